@@ -1,0 +1,1 @@
+"""The machine's shared entries: filled once, verified, bounded."""

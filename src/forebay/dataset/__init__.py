@@ -1,0 +1,1 @@
+"""Readers, and the immutable description of a dataset's steps."""

@@ -1,0 +1,1 @@
+"""Decoding fused with cropping and resizing."""

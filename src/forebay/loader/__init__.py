@@ -1,0 +1,1 @@
+"""Plan ahead, run the steps, collate, deliver and measure."""

@@ -1,0 +1,1 @@
+"""Sources become frozen listings; files are read by byte range."""
