@@ -1,0 +1,159 @@
+"""Azure Blob Storage, signed in to as the `az` tool would."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from obstore.store import AzureStore
+
+from forebay._extras import require
+from forebay.storage.clouds.base import ANONYMOUS, GIVEN, NO_RETRIES, Cloud, Fixed, Login, Renewing
+from forebay.storage.clouds.options import checked_endpoint, is_true, normalize, take_client_options
+from forebay.storage.faults import Fault, Kind
+
+SECRETS = ("account_key", "sas_key", "token")
+IDENTITY = (  # obstore signs in with these by itself, from the options or the environment.
+    *("client_secret", "federated_token_file", "use_azure_cli", "client_id", "tenant_id"),
+    *("authority_host", "msi_endpoint", "object_id", "msi_resource_id", "credential_type"),
+)
+NAMES = (
+    *SECRETS,
+    *IDENTITY,
+    *("account_name", "endpoint", "connection_string", "credential", "credential_provider"),
+    *("skip_signature", "use_emulator", "use_fabric_endpoint", "encryption_key"),
+)
+ALIASES = {
+    **dict.fromkeys(("key", "access_key", "master_key"), "account_key"),
+    **dict.fromkeys(("account_host", "account_url"), "endpoint"),
+    "account": "account_name",
+    "sas_token": "sas_key",
+    "bearer_token": "token",
+}
+VARIABLES = (
+    *("account", "account_name", "key", "account_key", "access_key", "sas_token", "sas_key"),
+    *("token", "endpoint", "connection_string", "use_emulator", "skip_signature"),
+)
+SCOPE = "https://storage.azure.com/.default"
+EMULATOR_ACCOUNT = "devstoreaccount1"
+EMULATOR_KEY = (  # Published by Microsoft, and the same in every Azurite.
+    "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw=="
+)
+
+
+class Azure(Cloud):
+    how_to_sign_in = (
+        "Sign in (`az login`) with the Storage Blob Data Reader role, set AZURE_STORAGE_KEY, "
+        'or pass storage_options={"anon": True} for a public container.'
+    )
+    seeks = False
+    refusals = (*Cloud.refusals, Kind.MISSING)  # Strangers are told that nothing is there.
+
+    def __init__(self, bucket: str, given: Mapping[str, Any]) -> None:
+        env = os.environ.get
+        found = {name: env(f"AZURE_STORAGE_{name.upper()}") or None for name in VARIABLES}
+        ambient, options = (_unpack(normalize(part, NAMES, ALIASES)) for part in (found, given))
+        self.bucket, _, host = bucket.partition("@")  # container@account.dfs.core.windows.net
+        account = options.get("account_name") or host.partition(".")[0]
+        if account and ambient.get("account_name", account) != account:  # Not this account's keys.
+            ambient = {"use_emulator": ambient.get("use_emulator")}
+        place = ambient | options
+        emulated = is_true(place.get("use_emulator"))
+        account = account or ambient.get("account_name") or (EMULATOR_ACCOUNT if emulated else "")
+        if not account and "endpoint" not in place:
+            raise Fault(
+                Kind.OTHER,
+                "no storage account is named",
+                'Set AZURE_STORAGE_ACCOUNT, or pass storage_options={"account_name": ...}.',
+            )
+        if emulated:
+            usual = f"{env('AZURITE_BLOB_STORAGE_URL', 'http://127.0.0.1:10000').rstrip('/')}/"
+            usual += account
+            if account == EMULATOR_ACCOUNT and not ambient.keys() & SECRETS:
+                ambient["account_key"] = EMULATOR_KEY
+        elif "." in host:
+            usual = host.replace(".dfs.", ".blob.")
+        elif is_true(options.get("use_fabric_endpoint")):
+            usual = f"{account}.blob.fabric.microsoft.com"
+        else:
+            usual = f"{account}.blob.core.windows.net"
+        self.endpoint = checked_endpoint(place.get("endpoint", usual))
+        if not account:  # https://account.blob.core.windows.net or http://host:port/account
+            address, _, path = self.endpoint.partition("://")[2].partition("/")
+            account = path or address.partition(".")[0]
+
+        settings = {name: options[name] for name in options.keys() & {*IDENTITY, "encryption_key"}}
+        settings |= {"account_name": account, "endpoint": self.endpoint, "use_emulator": False}
+        settings |= {"client_options": take_client_options(options), "retry_config": NO_RETRIES}
+        settings["skip_signature"] = False
+        ways = _named(options, GIVEN) or _named(ambient, "the AZURE_STORAGE_ variables") or _found()
+        self.logins = [
+            Login.of(who, AzureStore, self.bucket, settings | way) for who, way in ways.items()
+        ]
+
+
+def _unpack(options: dict[str, Any]) -> dict[str, Any]:
+    """`options` with the fields of their connection string as options of their own."""
+    pairs = (part.partition("=") for part in options.pop("connection_string", "").split(";"))
+    fields = {name.strip().lower(): value.strip() for name, _, value in pairs}
+    if "endpointsuffix" in fields and "accountname" in fields:
+        host = f"{fields['accountname']}.blob.{fields['endpointsuffix']}"
+        protocol = fields.get("defaultendpointsprotocol", "https")
+        fields.setdefault("blobendpoint", f"{protocol}://{host}")
+    names = {
+        "accountname": "account_name",
+        "accountkey": "account_key",
+        "sharedaccesssignature": "sas_key",
+        "blobendpoint": "endpoint",
+        "usedevelopmentstorage": "use_emulator",
+    }
+    return {names[name]: value for name, value in fields.items() if name in names} | options
+
+
+def _named(options: dict[str, Any], who: str) -> dict[str, dict[str, Any]]:
+    """The login that `options` name, if any."""
+    if is_true(options.get("skip_signature")):
+        return {ANONYMOUS: {"skip_signature": True}}
+    provider, credential = options.get("credential_provider"), options.get("credential")
+    if isinstance(credential, str):
+        options = {"sas_key" if "sig=" in credential else "account_key": credential}
+    elif credential:
+        provider = _renewing(credential)
+    for name, field in zip(SECRETS, ("access_key", "sas_token", "token"), strict=True):
+        if name in options and not provider:
+            provider = Fixed(**{field: options[name].lstrip("?")})
+    if provider:
+        return {who: {"credential_provider": provider}}
+    return {who: {}} if options.keys() & IDENTITY else {}
+
+
+def _found() -> dict[str, dict[str, Any]]:
+    """The logins to try when the user names none."""
+    env = os.environ.get
+    if env("AZURE_CLIENT_SECRET") or env("AZURE_FEDERATED_TOKEN_FILE"):
+        return {"the application in AZURE_CLIENT_ID": {}}
+    if env("AZURE_CLIENT_CERTIFICATE_PATH"):
+        identity = require("azure.identity", "azure", "Signing in to Azure with a certificate")
+        provider = _renewing(identity.EnvironmentCredential())
+        return {"AZURE_CLIENT_CERTIFICATE_PATH": {"credential_provider": provider}}
+    ways: dict[str, dict[str, Any]] = {ANONYMOUS: {"skip_signature": True}}
+    if Path(env("AZURE_CONFIG_DIR", "~/.azure")).expanduser().exists() and shutil.which("az"):
+        ways["the account of `az login`"] = {"use_azure_cli": True}
+    return {**ways, "this machine's managed identity": {}}
+
+
+def _renewing(credential: Any) -> Renewing:
+    """A provider around an azure-identity credential, some of which keep no cache."""
+    token = None
+
+    def fetch(rejected: bool) -> dict[str, Any]:
+        nonlocal token
+        if rejected or token is None or token.expires_on - time.time() < 300:
+            token = credential.get_token(SCOPE)
+        return {"token": token.token}
+
+    return Renewing(fetch)

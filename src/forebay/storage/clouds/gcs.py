@@ -1,0 +1,143 @@
+"""Google Cloud Storage, signed in to as `gcloud` or Google's own libraries would."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from obstore.store import GCSStore
+
+from forebay._extras import require
+from forebay.storage.clouds.base import ANONYMOUS, GIVEN, NO_RETRIES, Cloud, Fixed, Login, Renewing
+from forebay.storage.clouds.options import checked_endpoint, is_true, normalize, take_client_options
+
+NAMES = (
+    "token",
+    "bearer_token",
+    "credential_provider",
+    "endpoint",
+    "skip_signature",
+    "project",
+    "requester_pays",
+)
+ALIASES = {
+    **dict.fromkeys(("service_account", "service_account_path", "service_account_key"), "token"),
+    **dict.fromkeys(("application_credentials", "credentials"), "token"),
+    "base_url": "endpoint",
+}
+VARIABLES = (
+    *("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH", "GOOGLE_SERVICE_ACCOUNT_KEY"),
+    "GOOGLE_APPLICATION_CREDENTIALS",
+)
+SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+GCLOUD_SECONDS = 240  # The tool hands out a cached token only while it has longer than this left.
+
+# The provider is never called. It keeps obstore from reading a key file that it cannot parse.
+UNSIGNED = {ANONYMOUS: {"skip_signature": True, "credential_provider": Fixed(token="none")}}
+
+
+class GCS(Cloud):
+    how_to_sign_in = (
+        "Sign in (`gcloud auth application-default login`) as someone who may read it, "
+        'or pass storage_options={"anon": True} for a public bucket.'
+    )
+
+    def __init__(self, bucket: str, given: Mapping[str, Any]) -> None:
+        env = os.environ.get
+        options = normalize(given, NAMES, ALIASES)
+        endpoint = options.get("endpoint") or env("GOOGLE_BASE_URL")
+        emulator = None if endpoint else env("STORAGE_EMULATOR_HOST")
+        self.bucket = bucket
+        self.endpoint = (
+            checked_endpoint(emulator, "http")
+            if emulator
+            else checked_endpoint(endpoint or "storage.googleapis.com")
+        )
+        client = take_client_options(options)
+        # Without this, GCS unpacks gzip-encoded files on the fly and ignores ranges and sizes.
+        headers = {"Accept-Encoding": "gzip", **client.get("default_headers", {})}
+        if payer := options.get("requester_pays"):
+            project = options.get("project") or env("GOOGLE_CLOUD_PROJECT", "")
+            headers["x-goog-user-project"] = project if payer is True else payer
+        settings = {"base_url": self.endpoint, "skip_signature": False, "retry_config": NO_RETRIES}
+        settings["client_options"] = {**client, "default_headers": headers}
+        ways = _ways_in(options, bool(emulator))
+        self.logins = [Login.of(who, GCSStore, bucket, settings | way) for who, way in ways.items()]
+
+
+def _ways_in(options: dict[str, Any], emulated: bool) -> dict[str, dict[str, Any]]:
+    """The settings of each login to try, by name."""
+    env = os.environ.get
+    token = options.get("token")
+    if is_true(options.get("skip_signature")) or token == "anon":
+        return UNSIGNED
+    if "credential_provider" in options:
+        return {GIVEN: {"credential_provider": options["credential_provider"]}}
+    if "bearer_token" in options:
+        return {GIVEN: {"credential_provider": Fixed(token=options["bearer_token"])}}
+    if token not in (None, "google_default", "cloud"):
+        return {GIVEN: _with_key(token)}
+    if emulated or is_true(env("GOOGLE_SKIP_SIGNATURE")):
+        return UNSIGNED
+    for name in VARIABLES:
+        if key := env(name):
+            return {name: _with_key(key)}
+    gcloud = Path(env("CLOUDSDK_CONFIG", "~/.config/gcloud")).expanduser()
+    if (default := gcloud / "application_default_credentials.json").exists():
+        return {"gcloud's application-default credentials": _with_key(default)}
+    ways = dict(UNSIGNED)
+    if (gcloud / "credentials.db").exists() and (tool := shutil.which("gcloud")):
+        ways["gcloud's account"] = {"credential_provider": _gcloud(tool)}
+    if not is_true(env("NO_GCE_CHECK")):
+        ways["this machine's service account"] = {}
+    return ways
+
+
+def _with_key(key: Any) -> dict[str, Any]:
+    """Settings for a key file, its contents, an access token or google-auth credentials."""
+    if isinstance(key, str) and key.startswith("ya29."):
+        return {"credential_provider": Fixed(token=key)}
+    if isinstance(key, str | os.PathLike):
+        inline = str(key).lstrip().startswith("{")
+        key = json.loads(str(key) if inline else Path(key).expanduser().read_text())
+    if isinstance(key, Mapping):
+        try:
+            auth = require("google.auth", "gcs", f"Signing in to Google as {key.get('type')}")
+        except Exception:
+            if key.get("type") != "service_account":
+                raise
+            return {"service_account_key": json.dumps(key)}  # obstore signs these by itself.
+        key = auth.load_credentials_from_dict(dict(key), scopes=SCOPES)[0]
+    request = require("google.auth.transport.requests", "gcs", "Signing in to Google").Request()
+
+    def fetch(rejected: bool) -> dict[str, Any]:
+        if rejected or not key.valid:
+            key.refresh(request)
+        return {"token": key.token}
+
+    return {"credential_provider": Renewing(fetch)}
+
+
+def _gcloud(tool: str) -> Renewing:
+    """The account of a plain `gcloud auth login`, which only the tool itself can read."""
+    env, token, asked_at = dict(os.environ), "", 0.0
+
+    def fetch(rejected: bool) -> dict[str, Any]:
+        nonlocal token, asked_at
+        if rejected or not token or time.monotonic() - asked_at > GCLOUD_SECONDS / 2:
+            command = [tool, "auth", "print-access-token", "--quiet"]
+            run = subprocess.run(
+                command, env=env, input="", capture_output=True, text=True, timeout=60
+            )
+            if run.returncode:
+                raise RuntimeError(run.stderr)
+            token, asked_at = run.stdout.strip(), time.monotonic()
+        return {"token": token}
+
+    return Renewing(fetch)

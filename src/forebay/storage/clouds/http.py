@@ -1,0 +1,286 @@
+"""Plain web servers.
+
+obstore is the fast path, for simple URLs on servers that behave like an object store. urllib3, in
+threads, takes the rest: signed URLs, and servers that lack HEAD, ranges or sizes, or that compress.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from email.utils import parsedate_to_datetime
+from functools import cached_property
+from typing import IO, TYPE_CHECKING, Any, TypeVar
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import obstore
+import xxhash
+from obstore.store import HTTPStore
+
+from forebay.storage.clouds.base import (
+    NO_RETRIES,
+    Cloud,
+    Entry,
+    Fixed,
+    Login,
+    check_version,
+    version_of,
+)
+from forebay.storage.clouds.options import checked_endpoint, is_true, normalize, take_client_options
+from forebay.storage.faults import Fault, Kind, changed, diagnose, from_connection, from_reply
+
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse
+
+T = TypeVar("T")
+
+THREADS = 64
+KEPT_COPIES = 32  # Each holds a descriptor.
+SIMPLE = re.compile(r"[\w~-][\w.~-]*(/[\w~-][\w.~-]*)*", re.ASCII)  # obstore respells all others.
+SIGNATURE = re.compile(  # The query fields of S3, CloudFront, GCS and Azure signatures.
+    r"(?i)x-(amz|goog)-.*|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id|policy"
+    r"|sig|s[etpvr]|spr|srt|ss|si|sip|sdd|sk(oid|tid|t|e|s|v)"
+)
+
+
+class Client:
+    """A blocking HTTP client for one host, set up from obstore's client options."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        import urllib3
+
+        connect, read = (
+            value.total_seconds() if isinstance(value, timedelta) else float(value.rstrip("s"))
+            for value in (options["connect_timeout"], options["read_timeout"])
+        )
+        settings: dict[str, Any] = {"maxsize": THREADS, "timeout": urllib3.Timeout(connect, read)}
+        if is_true(options.get("allow_invalid_certificates")):
+            settings["cert_reqs"] = "CERT_NONE"
+        elif pem := options.get("root_certificate"):
+            settings["ca_cert_data"] = os.fsdecode(pem)
+        self._pool = urllib3.PoolManager(**settings)
+        if proxy := options.get("proxy_url") or _proxy_for(url):
+            login = urllib3.util.parse_url(proxy).auth
+            headers = urllib3.make_headers(proxy_basic_auth=login and unquote(login))
+            self._pool = urllib3.ProxyManager(proxy, proxy_headers=headers, **settings)
+        self._headers = options.get("default_headers", {})
+        self._redirects = urllib3.Retry(None, connect=0, read=0, other=0, redirect=10, status=0)
+
+    @contextmanager
+    def open(
+        self, method: str, url: str, headers: dict[str, str], redirect: bool = True
+    ) -> Iterator[BaseHTTPResponse]:
+        from urllib3.exceptions import DecodeError, HTTPError
+
+        try:
+            reply = self._pool.request(
+                method,
+                url,
+                headers={**self._headers, **headers},
+                retries=self._redirects.new(respect_retry_after_header=False),
+                redirect=redirect,
+                preload_content=False,
+            )
+            try:
+                yield reply
+            finally:
+                reply.close()  # A reply that was read to its end has given its connection back.
+                reply.release_conn()
+        except DecodeError:
+            raise Fault(Kind.OTHER, "its Content-Encoding is damaged", "Replace it.") from None
+        except HTTPError as error:
+            raise from_connection(repr(getattr(error, "reason", error))) from None
+
+
+def _proxy_for(url: str) -> str | None:
+    from urllib.request import getproxies, proxy_bypass
+
+    parts = urlsplit(url)
+    return None if proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
+
+
+class Web(Cloud):
+    how_to_sign_in = (
+        'Check that the link is still valid, or pass storage_options={"headers": {...}}.'
+    )
+
+    def __init__(self, scheme: str, host: str, given: Mapping[str, Any]) -> None:
+        user, _, host = host.rpartition("@")
+        self.endpoint = checked_endpoint(f"{scheme}://{host}")
+        self._options: Any = take_client_options(normalize(given, (), {}))
+        headers = self._options["default_headers"] = dict(self._options.get("default_headers", {}))
+        if user:
+            headers["Authorization"] = "Basic " + base64.b64encode(unquote(user).encode()).decode()
+        store = HTTPStore(self.endpoint, client_options=self._options, retry_config=NO_RETRIES)
+        self.logins = [Login("", store, Fixed())]
+        self._client = Client(self.endpoint, self._options)
+        self._threads = ThreadPoolExecutor(THREADS, "forebay-http")
+        self._awkward = False  # Set once this server has done something that obstore cannot take.
+        self._copies: dict[str, _Copy] = {}
+        self._lock = threading.Lock()
+
+    def identity(self, key: str) -> str:
+        path, _, query = key.partition("#")[0].partition("?")
+        fields = parse_qsl(query, keep_blank_values=True, encoding="latin-1")
+        if any(name.lower().endswith(("signature", "sig")) for name, _ in fields):
+            fields = [field for field in fields if not SIGNATURE.fullmatch(field[0])]
+        # The other fields may choose the file, so they count; they may be secret, so as a hash.
+        rest = "?" + xxhash.xxh3_128_hexdigest(repr(fields).encode()) if fields else ""
+        return f"{self.endpoint}/{path}{rest}"
+
+    async def head(self, store: Any, key: str) -> Entry:
+        if not self._awkward and SIMPLE.fullmatch(key):
+            with self._noticing_quirks():
+                reply = await obstore.get_async(store, key, options={"head": True})
+                meta = reply.meta
+                if meta["size"] and "Content-Encoding" not in reply.attributes:
+                    version = version_of(meta["e_tag"], meta["last_modified"])
+                    return Entry(key, meta["size"], version)
+                self._awkward = bool(meta["size"])
+        return await self._in_thread(self._probe, key)
+
+    async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+        if not self._awkward and SIMPLE.fullmatch(entry.key):
+            with self._noticing_quirks():
+                return await super().read(store, entry, start, stop)
+        return memoryview(await self._in_thread(self._read, entry, start, stop))
+
+    @contextmanager
+    def _noticing_quirks(self) -> Iterator[None]:
+        """Swallow a failure that the slow path may not share."""
+        try:
+            yield
+        except Exception as error:
+            if diagnose(error).kind in (Kind.NETWORK, Kind.BUSY):
+                raise
+            self._awkward = True
+
+    async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+    @contextmanager
+    def _get(self, key: str, start: int, stop: int | None) -> Iterator[BaseHTTPResponse]:
+        headers = {} if stop is None else {"Range": f"bytes={start}-{stop - 1}"}
+        with self._client.open("GET", f"{self.endpoint}/{key}", headers) as reply:
+            if reply.status not in (200, 206, 416):
+                raise from_reply(reply.status, reply.read(4096).decode(errors="replace"))
+            yield reply
+
+    def _probe(self, key: str) -> Entry:
+        """Ask for one byte, since a signed URL is good for GET alone."""
+        with self._get(key, 0, 1) as reply:
+            if reply.status == 416:
+                return Entry(key, 0, _version(reply))
+            size = _size(key, reply)
+            if size is not None:
+                if reply.status == 206:
+                    reply.drain_conn()
+                return Entry(key, size, _version(reply))
+            copy = self._copy_of(key)
+            with copy.lock:
+                self._fill(copy, key, reply)
+                return Entry(key, copy.size, copy.version)
+
+    def _read(self, entry: Entry, start: int, stop: int) -> bytes:
+        key, whole = entry.key, stop - start == entry.size
+        copy = self._copies.get(key)
+        if copy is None or not copy.holds(entry):
+            with self._get(key, start, None if whole else stop) as reply:
+                if reply.status == 416:
+                    raise changed()
+                size = _size(key, reply)
+                exact = reply.headers.get("Content-Range", "").startswith(
+                    f"bytes {start}-{stop - 1}/"
+                )
+                if size is not None and (exact or (whole and reply.status == 200)):
+                    check_version(entry, size, _version(reply))
+                    data = reply.read(decode_content=False)
+                    if len(data) != stop - start:
+                        raise Fault(Kind.NETWORK, "the reply was cut short")
+                    return data
+                copy = self._copy_of(key)
+                with copy.lock:  # The other ranges of this file wait here for the one download.
+                    if not copy.holds(entry):
+                        self._fill(copy, key, reply)
+        with copy.lock:
+            check_version(entry, copy.size, copy.version)
+            copy.file.seek(start)
+            return copy.file.read(stop - start)
+
+    def _copy_of(self, key: str) -> _Copy:
+        with self._lock:
+            copy = self._copies.pop(key) if key in self._copies else _Copy()
+            self._copies[key] = copy
+            if len(self._copies) > KEPT_COPIES:
+                del self._copies[next(iter(self._copies))]
+            return copy
+
+    def _fill(self, copy: _Copy, key: str, reply: BaseHTTPResponse) -> None:
+        if reply.status == 200:
+            return copy.fill(reply, _encoded(key, reply))
+        with self._get(key, 0, None) as whole:
+            if whole.status != 200:
+                raise from_reply(whole.status)
+            copy.fill(whole, _encoded(key, whole))
+
+
+class _Copy:
+    """A whole file in an unnamed temporary file, for a server that cannot give a part or a size."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.size, self.version = -1, ""
+
+    @cached_property
+    def file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile()
+
+    def holds(self, entry: Entry) -> bool:
+        return self.size == entry.size and self.version == entry.version
+
+    def fill(self, reply: BaseHTTPResponse, decode: bool) -> None:
+        self.size = -1
+        try:
+            self.file.seek(0)
+            self.file.writelines(reply.stream(1 << 20, decode_content=decode))
+            self.file.flush()
+        except OSError as error:
+            raise Fault(
+                Kind.OTHER,
+                f"the server only sends it whole, and saving it failed ({error.strerror})",
+                "Point TMPDIR at a disk with room.",
+            ) from None
+        self.size, self.version = self.file.tell(), _version(reply)
+
+
+def _encoded(key: str, reply: BaseHTTPResponse) -> bool:
+    """Whether the body must be unpacked. Some servers call every .gz file gzip-encoded."""
+    encoding = reply.headers.get("Content-Encoding", "identity").lower()
+    if encoding == "identity" or key.partition("?")[0].endswith((".gz", ".tgz")):
+        return False
+    if encoding not in reply.CONTENT_DECODERS:
+        fix = "Store the file without it."
+        raise Fault(Kind.OTHER, f"its Content-Encoding, {encoding!r}, cannot be unpacked", fix)
+    return True
+
+
+def _size(key: str, reply: BaseHTTPResponse) -> int | None:
+    """The size of the whole file, if the reply's head tells it."""
+    header = "Content-Range" if reply.status == 206 else "Content-Length"
+    size = reply.headers.get(header, "").rpartition("/")[2]
+    return int(size) if size.isdigit() and not _encoded(key, reply) else None
+
+
+def _version(reply: BaseHTTPResponse) -> str:
+    modified = None
+    with suppress(ValueError):
+        modified = parsedate_to_datetime(reply.headers.get("Last-Modified", ""))
+    return version_of(reply.headers.get("ETag"), modified)

@@ -1,0 +1,135 @@
+"""What a failed request means, and whether to repeat it.
+
+obstore reports most failures as one exception type whose text holds the signed URL and the reply.
+That text is only ever matched here, never passed on.
+"""
+
+from __future__ import annotations
+
+import re
+from enum import Enum, auto
+
+
+class Kind(Enum):
+    MISSING = auto()
+    NO_BUCKET = auto()
+    CHANGED = auto()
+    DENIED = auto()
+    EXPIRED = auto()
+    SIGN_IN = auto()  # Credentials could not be had, so the store was never asked.
+    REGION = auto()
+    BUSY = auto()
+    NETWORK = auto()
+    OTHER = auto()
+
+
+REFUSALS = (Kind.DENIED, Kind.EXPIRED, Kind.SIGN_IN)
+
+# For how many seconds a request is repeated: before the store has ever answered, and after.
+# At first a fault is most likely a mistake in the URL or the keys, and someone is waiting to hear.
+# Later it is most likely passing, and giving up would end a training run.
+PATIENCE = {
+    Kind.NETWORK: (1.5, 180.0),
+    Kind.BUSY: (10.0, 180.0),
+    Kind.SIGN_IN: (0.0, 180.0),
+    Kind.EXPIRED: (2.0, 180.0),
+    Kind.DENIED: (0.0, 8.0),  # Stores deny falsely under load, but one file may be truly private.
+}
+
+
+class Fault(Exception):
+    """A failed request. `cause` and `fix` are safe to show; `Remote` adds the URL."""
+
+    def __init__(self, kind: Kind, cause: str, fix: str = "") -> None:
+        super().__init__(cause)
+        self.kind, self.cause, self.fix = kind, cause, fix
+
+
+def changed() -> Fault:
+    return Fault(
+        Kind.CHANGED,
+        "the file has changed since it was listed",
+        "Make the dataset again to read the new version.",
+    )
+
+
+def from_reply(status: int, body: str = "") -> Fault:
+    """The fault that an HTTP error reply stands for."""
+    found = re.search(r"<Code>([\w.]+)</Code>", body)
+    code = found[1] if found else ""
+    reply = f"HTTP {status} {code}".strip()
+    if code in ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName", "InvalidResourceName"):
+        return Fault(Kind.NO_BUCKET, "the bucket does not exist", "Check its name in the URL.")
+    if status in (404, 410):
+        return Fault(Kind.MISSING, f"it was not found ({reply})", "Check the URL.")
+    if status in (412, 416):
+        return changed()
+    if code == "InvalidObjectState" or code == "BlobArchived":
+        return Fault(Kind.OTHER, f"the file is archived ({reply})", "Restore it first.")
+    if code == "RequestTimeTooSkewed":
+        return Fault(Kind.OTHER, f"this machine's clock is wrong ({reply})", "Set the clock.")
+    if status in (301, 307) or re.search("HeaderMalformed|IllegalLocation|InvalidRegion", code):
+        return Fault(
+            Kind.REGION,
+            f"the bucket is in another region ({reply})",
+            'Name it in storage_options={"region": ...}.',
+        )
+    if status in (408, 429) or code == "RequestTimeout" or (status >= 500 and status != 501):
+        return Fault(Kind.BUSY, f"the store is busy or failing ({reply})", "Try again later.")
+    if status in (400, 401, 403) and re.search("(?i)expired|TokenRefreshRequired", body):
+        return Fault(Kind.EXPIRED, f"the credentials have expired ({reply})")
+    if status in (400, 401, 403) or code == "PublicAccessNotPermitted":
+        wrong_keys = re.search("Signature|AccessKey|Token|Authentication(Failed|Info)", code)
+        cause = "the credentials were rejected" if wrong_keys else "access was denied"
+        return Fault(Kind.DENIED, f"{cause} ({reply})")
+    return Fault(Kind.OTHER, f"the store answered {reply}", "Check the URL and the endpoint.")
+
+
+def from_connection(text: str) -> Fault:
+    """The fault that a client library's account of a failed connection stands for."""
+    if re.search("(?i)InvalidCertificate|certificate.verify", text):
+        return Fault(
+            Kind.OTHER,
+            "the server's TLS certificate is not trusted",
+            'Pass its authority\'s PEM file as storage_options={"verify": path}.',
+        )
+    causes = {
+        "refused": "the connection was refused",
+        "dns error|NameResolution": "the host name was not found",
+        "timed ?out": "the request timed out",
+        "Incomplete|Interrupted": "the reply was cut short",
+        "tls handshake|InvalidMessage|SSLError": "the TLS handshake failed",
+    }
+    cause = next((say for sign, say in causes.items() if re.search(sign, text, re.I)), None)
+    return Fault(Kind.NETWORK, cause or "the connection failed")
+
+
+def diagnose(error: Exception) -> Fault:
+    """The fault behind any exception from a request."""
+    if isinstance(error, Fault):
+        return error
+    text, _, debug = str(error).partition("\n\nDebug source:")
+    status = re.search(r"status code: (\d{3})", text)
+    if found := re.search(r"credential provider: Fault: (.*)", text):
+        return Fault(Kind.SIGN_IN, found[1])
+    if re.search(r"token request|credential provider|get-access-token|/latest/(api|meta-)", text):
+        return Fault(Kind.SIGN_IN, "signing in failed" + (f" (HTTP {status[1]})" if status else ""))
+    if status:
+        return from_reply(int(status[1]), text[status.end() :])
+    if "redirect without LOCATION" in text:
+        return from_reply(301)
+    if "HTTP error" in text:
+        return from_connection(re.sub(r"https?://\S+", "", debug))
+    if found := re.search(r'(?s)(?:Path|parsing Path) (".*?")(?: contained|:)', text):
+        return Fault(
+            Kind.OTHER,
+            f"the name {found[1]} has an empty part, a . or .. part, or a control character",
+            "Rename that file, or read a folder that does not hold it.",
+        )
+    if re.search("Requested .* got |Wanted range", text):
+        return changed()
+    return Fault(
+        Kind.OTHER,
+        f"the reply was not that of an object store ({type(error).__name__})",
+        "Check the endpoint and storage_options.",
+    )

@@ -1,0 +1,206 @@
+"""A bucket or a web server: list it and read from it, riding out faults."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import re
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import obstore
+
+from forebay._errors import ForebayError, SourceError
+from forebay.storage.clouds.azure import Azure
+from forebay.storage.clouds.base import ANONYMOUS, Cloud, Entry, Fixed, Renewing, summary
+from forebay.storage.clouds.gcs import GCS
+from forebay.storage.clouds.http import Web
+from forebay.storage.clouds.s3 import S3
+from forebay.storage.faults import PATIENCE, REFUSALS, Fault, Kind, diagnose
+from forebay.storage.walk import Walk
+
+__all__ = ["Entry", "Remote"]
+
+T = TypeVar("T")
+
+CLOUDS: dict[str, Callable[[str, Mapping[str, Any]], Cloud]] = {
+    **dict.fromkeys(("s3", "s3a"), S3),
+    **dict.fromkeys(("gs", "gcs"), GCS),
+    **dict.fromkeys(("az", "abfs", "abfss"), Azure),
+    "http": partial(Web, "http"),
+    "https": partial(Web, "https"),
+}
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 4.0  # Seconds between tries, doubling.
+UNPROVEN_SECONDS = 3.0  # Patience with a denial until a read has worked: listing is another right.
+
+
+class Remote:
+    """One bucket or host. Every failure is a `SourceError` that names the URL and no secret.
+
+    obstore does not survive a fork, so use it from one process, on one event loop.
+    """
+
+    def __init__(self, root: str, cloud: Cloud) -> None:
+        self._root, self._cloud = root, cloud
+        self._login = 0  # Which of `cloud.logins` is in use.
+        self._has_answered = self._has_read = False
+
+    @classmethod
+    async def open(cls, scheme: str, bucket: str, options: Mapping[str, Any]) -> Remote:
+        """Find the endpoint and the credentials, from `options` and the environment as it is."""
+        web = scheme.startswith("http")
+        root = f"{scheme}://{bucket.rpartition('@')[2] if web else bucket}"
+        if scheme not in CLOUDS:
+            known = ", ".join(f"{name}://" for name in CLOUDS)
+            raise SourceError(f"cannot open {scheme}:// URLs. Use a local path or one of {known}.")
+        if not web and not re.fullmatch(r"[\w$][\w.@:-]*", bucket, re.ASCII):
+            raise SourceError(f"cannot open {root}: that is no bucket's name. Check the URL.")
+        try:
+            return cls(root, await asyncio.to_thread(CLOUDS[scheme], bucket, options))
+        except Fault as fault:
+            problem = f"{fault.cause}. {fault.fix}"
+        except ForebayError as error:
+            problem = str(error)
+        except Exception as error:
+            problem = f"{summary(error)}. Check storage_options and the cloud's own settings."
+        raise SourceError(f"cannot open {root}: {problem}")
+
+    def identity(self, key: str) -> str:
+        """A name for the file that no other endpoint's file shares, and that holds no secret."""
+        return self._cloud.identity(key)
+
+    async def stat(self, key: str) -> Entry | None:
+        """The file at `key`, or None if there is none, as when `key` is a folder."""
+        if isinstance(self._cloud, Web):
+            return await self._head(key)
+        if not key or key.endswith("/"):
+            return None
+        try:
+            entry = await self._head(key)
+        except SourceError:
+            # One who may only list a folder is denied its name, and HEAD never says why.
+            if await self._is_folder(key):
+                return None
+            raise
+        if entry and not entry.size:  # Azure shows a folder as an empty file.
+            with suppress(SourceError):
+                return None if await self._is_folder(key) else entry
+        return entry
+
+    async def list(self, prefix: str, on_page: Callable[[list[Entry]], None]) -> None:
+        """Pass every file under the folder `prefix` to `on_page`, once each, in any order."""
+        if isinstance(self._cloud, Web):
+            raise SourceError(
+                f"cannot list {self._url(prefix)}: a web server has no listing. Give a list of "
+                f"URLs, or a brace pattern such as {self._root}/data/{{000..099}}.jpg."
+            )
+
+        async def exists(key: str) -> bool:
+            return await self._head(key) is not None
+
+        call = partial(self._call, "list", prefix)
+        await Walk(call, exists, on_page, self._cloud.seeks).run(prefix)
+
+    async def get(
+        self, entry: Entry, start: int, stop: int, on_retry: Callable[[], None]
+    ) -> memoryview:
+        """Exactly those bytes of exactly that version."""
+        if start >= stop:
+            return memoryview(b"")
+        read = self._cloud.read
+        data = await self._call(
+            "read", entry.key, lambda store: read(store, entry, start, stop), on_retry
+        )
+        self._has_read = True
+        return data
+
+    async def _head(self, key: str) -> Entry | None:
+        try:
+            return await self._call("open", key, lambda store: self._cloud.head(store, key))
+        except _NotFound:
+            return None
+
+    async def _is_folder(self, key: str) -> bool:
+        async def peek(store: Any) -> bool:
+            return bool(await anext(obstore.list(store, key, chunk_size=1), None))
+
+        return await self._call("open", key, peek)
+
+    async def _call(
+        self,
+        verb: str,
+        key: str,
+        request: Callable[[Any], Awaitable[T]],
+        on_retry: Callable[[], None] | None = None,
+    ) -> T:
+        """Run `request(store)` until it works or its fault has outlasted our patience."""
+        cloud, pause = self._cloud, FIRST_PAUSE
+        since: dict[Kind, float] = {}
+        while True:
+            logins, tried = cloud.logins, self._login
+            try:
+                result = await request(logins[tried].store)
+                self._has_answered = True
+                return result
+            except Exception as error:
+                fault = diagnose(error)
+            if fault.kind in (Kind.REGION, Kind.DENIED) and not self._has_answered:
+                with suppress(Fault):  # A HEAD in the wrong region gets a bare 400.
+                    if await cloud.relocate() and cloud.logins is not logins:
+                        continue
+            if fault.kind in cloud.refusals and logins[tried].who == ANONYMOUS:
+                for index in range(tried + 1, len(logins)):
+                    try:
+                        result = await request(logins[index].store)
+                    except Exception as error:
+                        other = diagnose(error)
+                        if other.kind is not Kind.SIGN_IN:  # It did reach the store.
+                            self._login = index
+                            break
+                    else:
+                        self._login, self._has_answered = index, True
+                        return result
+            if self._login != tried:
+                continue
+            if fault.kind in REFUSALS and isinstance(provider := logins[tried].provider, Renewing):
+                provider.reject()
+            waited = time.monotonic() - since.setdefault(fault.kind, time.monotonic())
+            if waited >= self._patience(fault.kind):
+                raise self._explain(verb, key, fault, waited) from None
+            if on_retry:
+                on_retry()
+            await asyncio.sleep(pause * random.uniform(0.5, 1.0))
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    def _patience(self, kind: Kind) -> float:
+        if kind is Kind.EXPIRED and isinstance(self._cloud.logins[self._login].provider, Fixed):
+            kind = Kind.DENIED  # Nothing will renew them.
+        seconds = PATIENCE.get(kind, (0.0, 0.0))[self._has_answered]
+        if kind is Kind.DENIED and not self._has_read:
+            return min(seconds, UNPROVEN_SECONDS)
+        return seconds
+
+    def _explain(self, verb: str, key: str, fault: Fault, waited: float) -> SourceError:
+        cloud, cause, fix = self._cloud, fault.cause, fault.fix
+        if fault.kind is Kind.MISSING and verb == "read":
+            cause = "the file has been deleted since it was listed"
+            fix = "Restore it, or make the dataset again."
+        elif fault.kind in REFUSALS:
+            who = cloud.logins[self._login].who
+            cause, fix = f"{cause}, using {who}" if who else cause, cloud.how_to_sign_in
+        elif fault.kind is Kind.NETWORK:
+            fix = f"Check the network, and that {cloud.endpoint} is the right endpoint."
+        if waited > 5:
+            cause += f", and retrying for {waited:.0f} s did not help"
+        kind = _NotFound if verb == "open" and fault.kind is Kind.MISSING else SourceError
+        return kind(f"cannot {verb} {self._url(key)}: {cause}. {fix}")
+
+    def _url(self, key: str) -> str:
+        return f"{self._root}/{key.partition('?')[0] if isinstance(self._cloud, Web) else key}"
+
+
+class _NotFound(SourceError):
+    pass
