@@ -25,6 +25,11 @@ class Kind(Enum):
 
 REFUSALS = (Kind.DENIED, Kind.EXPIRED, Kind.SIGN_IN)
 
+SIGNING_IN = (
+    r"Error performing token request|External \w+ credential provider"
+    r"|://[^/]+/latest/(api/token|meta-data/iam)"
+)
+
 # For how many seconds a request is repeated: before the store has ever answered, and after.
 # At first a fault is most likely a mistake in the URL or the keys, and someone is waiting to hear.
 # Later it is most likely passing, and giving up would end a training run.
@@ -43,6 +48,9 @@ class Fault(Exception):
     def __init__(self, kind: Kind, cause: str, fix: str = "") -> None:
         super().__init__(cause)
         self.kind, self.cause, self.fix = kind, cause, fix
+
+    def __reduce__(self) -> tuple[type[Fault], tuple[Kind, str, str]]:
+        return Fault, (self.kind, self.cause, self.fix)
 
 
 def changed() -> Fault:
@@ -64,7 +72,7 @@ def from_reply(status: int, body: str = "") -> Fault:
         return Fault(Kind.MISSING, f"it was not found ({reply})", "Check the URL.")
     if status in (412, 416):
         return changed()
-    if code == "InvalidObjectState" or code == "BlobArchived":
+    if code in ("InvalidObjectState", "BlobArchived"):
         return Fault(Kind.OTHER, f"the file is archived ({reply})", "Restore it first.")
     if code == "RequestTimeTooSkewed":
         return Fault(Kind.OTHER, f"this machine's clock is wrong ({reply})", "Set the clock.")
@@ -112,13 +120,13 @@ def diagnose(error: Exception) -> Fault:
     status = re.search(r"status code: (\d{3})", text)
     if found := re.search(r"credential provider: Fault: (.*)", text):
         return Fault(Kind.SIGN_IN, found[1])
-    if re.search(r"token request|credential provider|get-access-token|/latest/(api|meta-)", text):
+    if re.search(SIGNING_IN, text) or "source: AzureCli" in debug:
         return Fault(Kind.SIGN_IN, "signing in failed" + (f" (HTTP {status[1]})" if status else ""))
     if status:
         return from_reply(int(status[1]), text[status.end() :])
     if "redirect without LOCATION" in text:
         return from_reply(301)
-    if "HTTP error" in text:
+    if re.search("[-:] HTTP error", text):
         return from_connection(re.sub(r"https?://\S+", "", debug))
     if found := re.search(r'(?s)(?:Path|parsing Path) (".*?")(?: contained|:)', text):
         return Fault(

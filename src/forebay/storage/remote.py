@@ -33,7 +33,7 @@ CLOUDS: dict[str, Callable[[str, Mapping[str, Any]], Cloud]] = {
     "http": partial(Web, "http"),
     "https": partial(Web, "https"),
 }
-FIRST_PAUSE, LONGEST_PAUSE = 0.05, 4.0  # Seconds between tries, doubling.
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 3.0  # Seconds between tries.
 UNPROVEN_SECONDS = 3.0  # Patience with a denial until a read has worked: listing is another right.
 
 
@@ -78,13 +78,19 @@ class Remote:
             return await self._head(key)
         if not key or key.endswith("/"):
             return None
+        login = self._login
         try:
             entry = await self._head(key)
-        except SourceError:
+        except SourceError as error:
             # One who may only list a folder is denied its name, and HEAD never says why.
-            if await self._is_folder(key):
+            if _kind(error) is Kind.DENIED and await self._is_folder(key):
                 return None
             raise
+        if entry is None and self._may_be_hidden():
+            with suppress(SourceError):
+                await self._is_folder(key)  # A listing tells whether we have to sign in.
+        if entry is None and self._login != login:
+            entry = await self._head(key)
         if entry and not entry.size:  # Azure shows a folder as an empty file.
             with suppress(SourceError):
                 return None if await self._is_folder(key) else entry
@@ -120,14 +126,20 @@ class Remote:
     async def _head(self, key: str) -> Entry | None:
         try:
             return await self._call("open", key, lambda store: self._cloud.head(store, key))
-        except _NotFound:
-            return None
+        except SourceError as error:
+            if _kind(error) is Kind.MISSING:
+                return None
+            raise
 
     async def _is_folder(self, key: str) -> bool:
         async def peek(store: Any) -> bool:
             return bool(await anext(obstore.list(store, key, chunk_size=1), None))
 
-        return await self._call("open", key, peek)
+        return await self._call("list", key, peek)
+
+    def _may_be_hidden(self) -> bool:
+        stranger = self._cloud.logins[self._login].who == ANONYMOUS
+        return self._cloud.hides and stranger and not self._has_answered
 
     async def _call(
         self,
@@ -147,11 +159,14 @@ class Remote:
                 return result
             except Exception as error:
                 fault = diagnose(error)
-            if fault.kind in (Kind.REGION, Kind.DENIED) and not self._has_answered:
-                with suppress(Fault):  # A HEAD in the wrong region gets a bare 400.
+            if fault.kind is Kind.MISSING and verb != "open" and self._may_be_hidden():
+                fault = Fault(Kind.DENIED, "it is private or does not exist")
+            # A HEAD in the wrong region gets a bare 400.
+            if fault.kind is Kind.REGION or (fault.kind is Kind.DENIED and not self._has_answered):
+                with suppress(Fault):
                     if await cloud.relocate() and cloud.logins is not logins:
                         continue
-            if fault.kind in cloud.refusals and logins[tried].who == ANONYMOUS:
+            if fault.kind in REFUSALS and logins[tried].who == ANONYMOUS:
                 for index in range(tried + 1, len(logins)):
                     try:
                         result = await request(logins[index].store)
@@ -167,13 +182,14 @@ class Remote:
                 continue
             if fault.kind in REFUSALS and isinstance(provider := logins[tried].provider, Renewing):
                 provider.reject()
-            waited = time.monotonic() - since.setdefault(fault.kind, time.monotonic())
+            now = time.monotonic()
+            waited = now - since.setdefault(fault.kind, now)
             if waited >= self._patience(fault.kind):
-                raise self._explain(verb, key, fault, waited) from None
+                raise self._explain(verb, key, fault, waited) from fault
             if on_retry:
                 on_retry()
             await asyncio.sleep(pause * random.uniform(0.5, 1.0))
-            pause = min(2 * pause, LONGEST_PAUSE)
+            pause = min(1.5 * pause, LONGEST_PAUSE)
 
     def _patience(self, kind: Kind) -> float:
         if kind is Kind.EXPIRED and isinstance(self._cloud.logins[self._login].provider, Fixed):
@@ -195,12 +211,11 @@ class Remote:
             fix = f"Check the network, and that {cloud.endpoint} is the right endpoint."
         if waited > 5:
             cause += f", and retrying for {waited:.0f} s did not help"
-        kind = _NotFound if verb == "open" and fault.kind is Kind.MISSING else SourceError
-        return kind(f"cannot {verb} {self._url(key)}: {cause}. {fix}")
+        return SourceError(f"cannot {verb} {self._url(key)}: {cause}. {fix}")
 
     def _url(self, key: str) -> str:
         return f"{self._root}/{key.partition('?')[0] if isinstance(self._cloud, Web) else key}"
 
 
-class _NotFound(SourceError):
-    pass
+def _kind(error: SourceError) -> Kind | None:
+    return error.__cause__.kind if isinstance(error.__cause__, Fault) else None

@@ -51,7 +51,7 @@ class Azure(Cloud):
         'or pass storage_options={"anon": True} for a public container.'
     )
     seeks = False
-    refusals = (*Cloud.refusals, Kind.MISSING)  # Strangers are told that nothing is there.
+    hides = True
 
     def __init__(self, bucket: str, given: Mapping[str, Any]) -> None:
         env = os.environ.get

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import obstore
 
-from forebay.storage.faults import REFUSALS, Fault, Kind, changed
+from forebay.storage.faults import Fault, Kind, changed
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
@@ -45,8 +45,12 @@ def entry_of(meta: ObjectMeta) -> Entry:
 
 def check_version(entry: Entry, size: int, version: str) -> None:
     """Raise unless a reply is of the listed version. Not every server honours If-Match."""
-    if size != entry.size or (version != entry.version and entry.version[:1] != "?"):
+    if size != entry.size:
         raise changed()
+    if version != entry.version:
+        marks = {version[:1], entry.version[:1]}
+        if marks == {"@"} or not marks & {"@", "?"}:  # Two times, or two ETags.
+            raise changed()
 
 
 class Renewing:
@@ -126,7 +130,7 @@ class Cloud:
     logins: list[Login]  # Each is tried when the one before it is refused.
     how_to_sign_in: str
     seeks = True  # Whether a listing is sorted and can start after any key.
-    refusals: tuple[Kind, ...] = REFUSALS
+    hides = False  # Whether a stranger is told that a private bucket is not there.
 
     def identity(self, key: str) -> str:
         return f"{self.endpoint}/{self.bucket}/{key}"

@@ -13,8 +13,18 @@ from typing import Any
 
 from obstore.store import GCSStore
 
+from forebay._errors import ForebayError
 from forebay._extras import require
-from forebay.storage.clouds.base import ANONYMOUS, GIVEN, NO_RETRIES, Cloud, Fixed, Login, Renewing
+from forebay.storage.clouds.base import (
+    ANONYMOUS,
+    GIVEN,
+    NO_RETRIES,
+    Cloud,
+    Entry,
+    Fixed,
+    Login,
+    Renewing,
+)
 from forebay.storage.clouds.options import checked_endpoint, is_true, normalize, take_client_options
 
 NAMES = (
@@ -60,15 +70,29 @@ class GCS(Cloud):
             else checked_endpoint(endpoint or "storage.googleapis.com")
         )
         client = take_client_options(options)
-        # Without this, GCS unpacks gzip-encoded files on the fly and ignores ranges and sizes.
-        headers = {"Accept-Encoding": "gzip", **client.get("default_headers", {})}
+        headers = dict(client.get("default_headers", {}))
         if payer := options.get("requester_pays"):
             project = options.get("project") or env("GOOGLE_CLOUD_PROJECT", "")
             headers["x-goog-user-project"] = project if payer is True else payer
-        settings = {"base_url": self.endpoint, "skip_signature": False, "retry_config": NO_RETRIES}
-        settings["client_options"] = {**client, "default_headers": headers}
-        ways = _ways_in(options, bool(emulator))
-        self.logins = [Login.of(who, GCSStore, bucket, settings | way) for who, way in ways.items()]
+
+        def login(who: str, way: dict[str, Any], headers: dict[str, str]) -> Login:
+            settings = {"base_url": self.endpoint, "skip_signature": False, **way}
+            settings["client_options"] = {**client, "default_headers": headers}
+            return Login.of(who, GCSStore, bucket, {**settings, "retry_config": NO_RETRIES})
+
+        # Unless we accept gzip, GCS unpacks gzip-encoded files on the fly and ignores ranges. But
+        # obstore cannot parse a packed listing, so files are read through stores of their own.
+        self.logins, self._readers = [], {}
+        for who, way in _ways_in(options, bool(emulator)).items():
+            self.logins.append(login(who, way, headers))
+            reader = login(who, way, {**headers, "Accept-Encoding": "gzip"})
+            self._readers[id(self.logins[-1].store)] = reader.store
+
+    async def head(self, store: Any, key: str) -> Entry:
+        return await super().head(self._readers[id(store)], key)
+
+    async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+        return await super().read(self._readers[id(store)], entry, start, stop)
 
 
 def _ways_in(options: dict[str, Any], emulated: bool) -> dict[str, dict[str, Any]]:
@@ -103,16 +127,21 @@ def _with_key(key: Any) -> dict[str, Any]:
     """Settings for a key file, its contents, an access token or google-auth credentials."""
     if isinstance(key, str) and key.startswith("ya29."):
         return {"credential_provider": Fixed(token=key)}
-    if isinstance(key, str | os.PathLike):
-        inline = str(key).lstrip().startswith("{")
-        key = json.loads(str(key) if inline else Path(key).expanduser().read_text())
+    file = None
+    if isinstance(key, str) and key.lstrip().startswith("{"):
+        key = json.loads(key)
+    elif isinstance(key, str | os.PathLike):
+        file = Path(key).expanduser()
+        key = json.loads(file.read_text())
     if isinstance(key, Mapping):
         try:
             auth = require("google.auth", "gcs", f"Signing in to Google as {key.get('type')}")
-        except Exception:
-            if key.get("type") != "service_account":
-                raise
-            return {"service_account_key": json.dumps(key)}  # obstore signs these by itself.
+        except ForebayError:  # obstore knows the two common kinds by itself.
+            if key.get("type") == "service_account":
+                return {"service_account_key": json.dumps(key)}
+            if key.get("type") == "authorized_user" and file:
+                return {"application_credentials": str(file)}
+            raise
         key = auth.load_credentials_from_dict(dict(key), scopes=SCOPES)[0]
     request = require("google.auth.transport.requests", "gcs", "Signing in to Google").Request()
 

@@ -115,13 +115,13 @@ class Web(Cloud):
     def __init__(self, scheme: str, host: str, given: Mapping[str, Any]) -> None:
         user, _, host = host.rpartition("@")
         self.endpoint = checked_endpoint(f"{scheme}://{host}")
-        self._options: Any = take_client_options(normalize(given, (), {}))
-        headers = self._options["default_headers"] = dict(self._options.get("default_headers", {}))
+        options: Any = take_client_options(normalize(given, (), {}))
+        headers = options["default_headers"] = dict(options.get("default_headers", {}))
         if user:
             headers["Authorization"] = "Basic " + base64.b64encode(unquote(user).encode()).decode()
-        store = HTTPStore(self.endpoint, client_options=self._options, retry_config=NO_RETRIES)
+        store = HTTPStore(self.endpoint, client_options=options, retry_config=NO_RETRIES)
         self.logins = [Login("", store, Fixed())]
-        self._client = Client(self.endpoint, self._options)
+        self._client = Client(self.endpoint, options)
         self._threads = ThreadPoolExecutor(THREADS, "forebay-http")
         self._awkward = False  # Set once this server has done something that obstore cannot take.
         self._copies: dict[str, _Copy] = {}
