@@ -1,0 +1,1 @@
+"""Forebay beside its peers, on the same work and the same machine: `python -m benchmarks`."""
