@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from tests.corpus import CORPUS
+
 pytest_plugins = ["tests.servers"]
 
 # Cloud clients with no keys ask a metadata address for some, and Ray asks three at every start.
@@ -43,3 +45,10 @@ def cache_dir(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("FOREBAY_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not (CORPUS / "expected.json").exists():
+        pytest.skip("no corpus of public test files: set TEST_CORPUS to its folder")
+    return CORPUS

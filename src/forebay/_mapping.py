@@ -1,0 +1,47 @@
+"""Memory maps that hold no file descriptor, so that thousands fit under `ulimit -n 256`."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Buffer: TypeAlias = NDArray[np.uint8]
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_FAILED = ctypes.c_void_p(-1).value
+
+
+class Memory:
+    """Bytes at an address, for `np.asarray`. Every view of them keeps this, and `owner`, alive."""
+
+    def __init__(self, address: int, size: int, writable: bool, owner: object = None) -> None:
+        self.__array_interface__ = {
+            "data": (address, not writable),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+        self._owner = owner
+
+
+def map_file(descriptor: int, size: int, *, writable: bool = False, sparse: bool = False) -> Buffer:
+    """Map a file until its last view is dropped. `sparse` turns the kernel's read-ahead off."""
+    if not size:
+        return np.empty(0, np.uint8)
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    address = _libc.mmap(None, size, protection, mmap.MAP_SHARED, descriptor, 0)
+    if address == _FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    if sparse:
+        _libc.madvise(address, size, mmap.MADV_RANDOM)
+    memory = Memory(address, size, writable)
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False  # Threads may be reading.
+    return np.asarray(memory)

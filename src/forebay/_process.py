@@ -1,0 +1,112 @@
+"""Helper processes, and messages to and from them.
+
+A helper is a fresh interpreter, never a fork: obstore, Ray and CUDA all hang in a forked child.
+It runs none of the user's script, and ends when its parent does, however that ends.
+"""
+
+import importlib
+import os
+import pickle
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+HEADER = struct.Struct("<QI")  # The message's length, and how many descriptors follow it.
+
+_BOOT = "import sys; sys.path[:] = sys.argv[4:]; from forebay._process import boot; boot()"
+_ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+# glibc otherwise returns each image-sized block to the kernel, and faults it in again next time.
+_KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+
+
+class Channel:
+    """Pickled messages over a socket. Both directions raise EOFError once the other end is gone."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+        self.socket = connection
+
+    def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
+        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        try:
+            self.socket.sendall(HEADER.pack(len(body), len(descriptors)) + body)
+            for descriptor in descriptors:
+                socket.send_fds(self.socket, [b"d"], [descriptor])
+        except ConnectionError as error:
+            raise EOFError from error
+
+    def receive(self) -> tuple[Any, list[int]]:
+        try:
+            length, count = HEADER.unpack(self.read(HEADER.size))
+            body = self.read(length)
+            descriptors = [receive_descriptor(self.socket) for _ in range(count)]
+        except ConnectionError as error:
+            raise EOFError from error
+        return pickle.loads(body), descriptors
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def read(self, size: int) -> bytes:
+        parts = []
+        while size:
+            try:
+                parts.append(self.socket.recv(size, socket.MSG_WAITALL))
+            except ConnectionError as error:
+                raise EOFError from error
+            if not parts[-1]:
+                raise EOFError
+            size -= len(parts[-1])
+        return b"".join(parts)
+
+
+def receive_descriptor(connection: socket.socket) -> int:
+    _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
+    if not descriptors:
+        raise EOFError
+    os.set_inheritable(descriptors[0], False)
+    return descriptors[0]
+
+
+def spawn(module: str) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    """Start `module.main(connection)` in a new interpreter, and return our end of the socket."""
+    ours, theirs = socket.socketpair()
+    ours.setblocking(True)
+    paths = [os.path.abspath(path) for path in sys.path]
+    command = [sys.executable, "-c", _BOOT, module, str(theirs.fileno()), str(os.getpid()), *paths]
+    environment = _KEEP_HEAP | dict(os.environ) | dict.fromkeys(_ONE_THREAD, "1")
+    # Ctrl-C is for the user's process. The helper inherits this mask until it can ignore it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        with theirs:
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=environment
+            )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return process, ours
+
+
+def boot() -> None:
+    """What a helper runs first."""
+    module, descriptor, parent = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    del sys.argv[1:]
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    os.set_inheritable(descriptor, False)
+    threading.Thread(target=_follow, args=[parent], daemon=True).start()
+    importlib.import_module(module).main(socket.socket(fileno=descriptor))
+    os._exit(0)
+
+
+def _follow(parent: int) -> None:
+    # A closed socket is not enough: a process that the user forked may hold it open.
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(0)

@@ -1,0 +1,82 @@
+"""Where the cache is and how much may be used: from `configure`, the environment or defaults."""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import humanfriendly
+import platformdirs
+
+MOST_DEFAULT_MEMORY = 8 * 10**9
+
+_configured: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Settings:
+    cache_dir: str
+    cache_limit: int | None  # None: half of the room on the cache's disk
+    memory_limit: int
+
+
+def configure(
+    *,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_limit: int | str | None = None,
+    memory_limit: int | str | None = None,
+) -> None:
+    """Override `FOREBAY_CACHE_DIR`, `FOREBAY_CACHE_LIMIT` and `FOREBAY_MEMORY_LIMIT`.
+
+    Settings hold for datasets and loaders that start reading afterwards. One left out stays.
+
+        fb.configure(cache_dir="/nvme/cache", cache_limit="500GB", memory_limit="4GB")
+    """
+    if cache_dir is not None:
+        _configured["CACHE_DIR"] = os.path.abspath(os.path.expanduser(cache_dir))
+    for name, size in (("cache_limit", cache_limit), ("memory_limit", memory_limit)):
+        if size is not None:
+            _configured[name.upper()] = str(parse_size(size, name))
+
+
+def current_settings() -> Settings:
+    def read(name: str) -> str | None:
+        return _configured.get(name) or os.environ.get(f"FOREBAY_{name}")
+
+    def size(name: str) -> int | None:
+        return parse_size(text, f"FOREBAY_{name}") if (text := read(name)) else None
+
+    folder = read("CACHE_DIR") or platformdirs.user_cache_dir("forebay")
+    memory = size("MEMORY_LIMIT")
+    if memory is None:
+        machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        allowed = min([machine, *_cgroup_numbers("memory.max")])
+        memory = min(allowed // 4 // _ranks_here(), MOST_DEFAULT_MEMORY)
+    return Settings(os.path.abspath(os.path.expanduser(folder)), size("CACHE_LIMIT"), memory)
+
+
+def parse_size(size: int | str, name: str) -> int:
+    try:
+        return int(humanfriendly.parse_size(size if isinstance(size, str) else str(int(size))))
+    except humanfriendly.InvalidSize:
+        raise ValueError(f'{name} is {size!r}. Give bytes or a size such as "50GB".') from None
+
+
+def usable_cpus() -> int:
+    """This process's part of the CPUs that its affinity and its container allow."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
+    if len(quota := _cgroup_numbers("cpu.max")) == 2:
+        cpus = min(cpus, math.ceil(quota[0] / quota[1]))
+    return max(1, cpus // _ranks_here())
+
+
+def _ranks_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def _cgroup_numbers(name: str) -> list[int]:
+    with suppress(OSError, ValueError):  # No cgroup, or its limit is "max".
+        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    return []

@@ -1,0 +1,155 @@
+"""Some samples on their way from a source to a batch."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forebay._errors import ForebayError, SampleError
+from forebay.fetch.client import Session
+from forebay.formats.base import Column, Columns, Stored
+from forebay.order.hashing import Indices, Keys
+from forebay.storage.files import Span
+
+
+class Loose(list[Any]):
+    """Values made one sample at a time. Unlike a plain list, they are stacked when collated."""
+
+
+class Origin(NamedTuple):
+    """A file or a block."""
+
+    text: str  # For messages.
+    entry: str = ""  # Begins the names of the cache entries made from it.
+
+
+class Origins(NamedTuple):
+    """Where each sample comes from, with no object for each row of a table."""
+
+    all: Sequence[Origin]
+    which: Indices
+    rows: Indices | None = None
+
+    def name(self, at: int) -> str:
+        text = self.all[self.which[at]].text
+        return text if self.rows is None or self.rows[at] < 0 else f"row {self.rows[at]} of {text}"
+
+    def take(self, index: Indices | slice) -> "Origins":
+        used, which = np.unique(self.which[index], return_inverse=True)
+        rows = None if self.rows is None else self.rows[index]
+        return Origins([self.all[number] for number in used.tolist()], which, rows)
+
+
+class Context:
+    """What steps may use, in whichever process they run."""
+
+    def __init__(self, session: Session, skip: bool = False) -> None:
+        self.session = session
+        self.skip = skip  # Whether a bad sample is left out, instead of raised.
+        self.skipped: list[tuple[str, str]] = []  # Their names, and what is wrong.
+
+    def working_on(self, name: str) -> None:
+        """Note the sample, for the message if this process hangs or crashes."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    values: Columns | Loose  # `Loose` where the samples are not dicts with the same keys.
+    keys: Keys  # The seed of each sample's random steps.
+    places: Indices  # Each one's number among those that were asked for. Skipping leaves gaps.
+    origins: Origins
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        if isinstance(self.values, Loose):
+            return iter(self.values)
+        names, columns = list(self.values), map(items, self.values.values())
+        return (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+
+    def columns(self, step: str, names: Sequence[str] = ()) -> Columns:
+        """The values by column, for a step that needs them so, and needs these."""
+        values = self.values
+        if isinstance(values, Loose):
+            if not all(isinstance(sample, Mapping) for sample in values):
+                raise ForebayError(
+                    f"{step} needs samples that are dicts, not {type(values[0]).__name__}. "
+                    "Put a map that names the values before it."
+                )
+            shared = [name for name in values[0] if all(name in sample for sample in values)]
+            values = {name: Loose(sample[name] for sample in values) for name in shared}
+        check_columns(step, names, list(values))
+        return values
+
+    def holding(self, values: Columns | Loose) -> "Samples":
+        return replace(self, values=values)
+
+    def take(self, index: Indices | slice) -> "Samples":
+        values = self.values
+        if isinstance(values, Loose):
+            values = Loose(take(values, index))
+        else:
+            values = {name: take(column, index) for name, column in values.items()}
+        return Samples(values, self.keys[index], self.places[index], self.origins.take(index))
+
+    def spans(self) -> list[Span]:
+        """The bytes that are yet to be read, sample by sample."""
+        columns = [] if isinstance(self.values, Loose) else self.values.values()
+        stored = [column for column in columns if isinstance(column, Stored)]
+        return [span for row in zip(*stored, strict=True) for span in row if span is not None]
+
+    def loaded(self, context: Context) -> "Samples":
+        """With the bytes of every `Stored` column."""
+        if isinstance(self.values, Loose):
+            return self
+        values = dict(self.values)
+        for name, column in values.items():
+            if isinstance(column, Stored):
+                found = iter(context.session.read([span for span in column if span is not None]))
+                values[name] = [None if span is None else next(found) for span in column]
+        return self.holding(values)
+
+    def each(self, context: Context, work: Callable[[int], Any]) -> tuple["Samples", list[Any]]:
+        """Call `work` with each sample's number: the samples that it took, and its results.
+
+        It raises `SampleError` for a bad sample, with the sample's name in the message.
+        """
+        results, good = [], []
+        for at in range(len(self)):
+            context.working_on(name := self.origins.name(at))
+            try:
+                results.append(work(at))
+                good.append(at)
+            except SampleError as error:
+                if not context.skip or not getattr(error, "skippable", True):
+                    raise
+                context.skipped.append((name, str(error).partition("\n")[0]))
+        return self if len(good) == len(self) else self.take(np.array(good, np.int64)), results
+
+
+def items(column: Column) -> list[Any]:
+    """A column's value for each sample: Python's numbers, None for a null, NumPy's for the rest."""
+    if isinstance(column, list):
+        return column
+    if column.ndim == 1 and column.dtype.kind not in "mM":
+        return column.tolist()  # type: ignore[no-any-return]
+    return list(column)
+
+
+def take(column: Column, index: Indices | slice) -> Column:
+    if not isinstance(column, list):
+        if isinstance(index, slice) or column.ndim < 3:
+            return column[index]
+        taken = np.empty_like(column, shape=(len(index), *column.shape[1:]))  # Keeps channels last.
+        taken[...] = column[index]
+        return taken
+    picked = column[index] if isinstance(index, slice) else [column[at] for at in index.tolist()]
+    return type(column)(picked)
+
+
+def check_columns(user: str, wanted: Sequence[str], present: Sequence[str]) -> None:
+    if missing := [name for name in wanted if name not in present]:
+        shown = ", ".join(map(repr, present[:50])) + ", ..." * (len(present) > 50)
+        raise ForebayError(f"{user} names no column: {missing[0]!r}. The columns are {shown}.")

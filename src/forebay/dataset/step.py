@@ -1,0 +1,38 @@
+"""What a value step is, and the one function that runs steps, in any thread or process."""
+
+from collections.abc import Sequence
+
+from forebay.dataset.samples import Context, Samples
+from forebay.storage.files import Span
+
+SKIP_ADVICE = 'Replace the file, or pass on_error="skip" to Loader to train without it.'
+
+
+class Step:
+    """Changes what is in samples. It is pickled to the workers once, and its `repr` is shown."""
+
+    bulk = False  # Whether it is vectorised, so that a thread can do many batches in one call.
+    stage = "decode"  # Where its time counts in `Loader.stats()`: "decode" or "function".
+    random = False  # Whether it is known to draw from the samples' keys.
+
+    def __call__(self, samples: Samples, context: Context) -> Samples:
+        raise NotImplementedError
+
+    def needs(self, samples: Samples, context: Context) -> list[Span]:
+        """The bytes to fetch ahead when this is the first step. They are only a hint."""
+        return samples.spans()
+
+    def columns(self, before: list[str]) -> list[str] | None:
+        """The columns after this step, or None if only running it can tell."""
+        return before
+
+
+def run_steps(steps: Sequence[Step], samples: Samples, context: Context) -> Samples:
+    for step in steps:
+        if len(samples):
+            samples = step(samples, context)
+    return samples
+
+
+def spans_needed(steps: Sequence[Step], samples: Samples, context: Context) -> list[Span]:
+    return steps[0].needs(samples, context) if steps else samples.spans()

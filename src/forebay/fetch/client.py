@@ -1,0 +1,232 @@
+"""Read bytes from anywhere: local files in place, remote ones from the cache or the fetcher.
+
+The fetcher is one helper process for each user process, shared with its workers and forks. Asking
+it to fetch ahead is only a hint: `read` gives the right bytes whatever was or was not fetched.
+"""
+
+import os
+import socket
+import subprocess
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from forebay._errors import SourceError
+from forebay._mapping import Buffer
+from forebay._process import Channel, spawn
+from forebay._settings import Settings, current_settings
+from forebay.cache.cache import Cache, open_cache
+from forebay.cache.space import Lease
+from forebay.storage.files import File, Page, Place, Span
+from forebay.storage.listing import Listing
+from forebay.storage.local import check_unchanged, map_local, read_local
+
+T = TypeVar("T")
+
+RESTARTS = 2  # Of a fetcher that dies during one call.
+
+
+class _Fetcher:
+    """The way to the fetcher. A connection is made by sending it one end of a socket pair."""
+
+    def __init__(self) -> None:
+        self.door: socket.socket | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        self._idle: list[Channel] = []
+
+    def connect(self) -> Channel:
+        ours, theirs = socket.socketpair()
+        with self._lock, theirs:
+            if self.door is not None:
+                with suppress(ConnectionError):
+                    socket.send_fds(self.door, [b"c"], [theirs.fileno()])
+                    return Channel(ours)
+                self.door.close()
+            if self._process is not None:
+                self._process.poll()
+            self._process, self.door = spawn("forebay.fetch.server")
+            socket.send_fds(self.door, [b"c"], [theirs.fileno()])
+        return Channel(ours)
+
+    @contextmanager
+    def borrow(self) -> Iterator[Channel]:
+        """A connection for one exchange. After an exception it may be in mid-message: drop it."""
+        try:
+            channel = self._idle.pop()
+        except IndexError:
+            channel = self.connect()
+        try:
+            yield channel
+        except BaseException:
+            channel.close()
+            raise
+        self._idle.append(channel)
+
+    def call(self, *request: object) -> Any:
+        for _ in range(RESTARTS + 1):
+            try:
+                with self.borrow() as channel:
+                    channel.send(request)
+                    reply = channel.receive()[0]
+                    if request[0] == "read" and isinstance(reply, list):  # Sizes; the bytes follow.
+                        reply = [None if size is None else channel.read(size) for size in reply]
+            except EOFError:
+                self.forget_connections()
+                continue
+            if isinstance(reply, Exception):
+                raise reply
+            return reply
+        raise _keeps_dying()
+
+    def forget_connections(self) -> None:
+        idle, self._idle = self._idle, []
+        for channel in idle:
+            channel.close()
+
+    def after_fork(self) -> None:
+        self._lock, self._process = threading.Lock(), None
+        self.forget_connections()
+
+
+_fetcher = _Fetcher()
+os.register_at_fork(after_in_child=_fetcher.after_fork)
+
+
+def _keeps_dying() -> SourceError:
+    return SourceError(
+        "the process that fetches files keeps dying. Look for its message above; if there is "
+        "none, the machine may be out of memory, so lower FOREBAY_MEMORY_LIMIT."
+    )
+
+
+def fetcher_door() -> list[int]:
+    """The descriptor, if any, with which a worker can use this process's fetcher."""
+    return [] if _fetcher.door is None else [_fetcher.door.fileno()]
+
+
+def use_fetcher(door: int) -> None:
+    _fetcher.door = socket.socket(fileno=door)
+    _fetcher.door.setblocking(True)
+
+
+def find_remote(place: Place, keys: Sequence[str]) -> Iterator[tuple[int, bool, Page]]:
+    """Yield (the key's number, whether it names a file, page), with empty pages while waiting."""
+    _fetcher.call("ping")  # Replaces a fetcher that has died.
+    try:
+        with _fetcher.borrow() as channel:
+            channel.send(("find", current_settings(), place, list(keys)))
+            while (reply := channel.receive()[0]) is not None:
+                if isinstance(reply, Exception):
+                    raise reply
+                yield reply
+    except EOFError:
+        raise _keeps_dying() from None
+
+
+class Session:
+    """One user of the cache and the fetcher, such as a loader. Its copies count towards it."""
+
+    def __init__(self, settings: Settings | None = None, name: bytes | None = None) -> None:
+        self.settings = settings or current_settings()
+        self._name, self._original = name or os.urandom(8), name is None
+        self._leases: dict[Listing, Lease | None] = {}
+        self._hints: Channel | None = None
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Session, (self.settings, self._name)
+
+    @property
+    def cache(self) -> Cache:
+        return open_cache(self.settings)
+
+    def use(self, listing: Listing, label: str) -> None:
+        """Keep these files' entries in the cache until the session ends."""
+        if listing not in self._leases:
+            self._leases[listing] = self.cache.lease(label, listing.ids.tobytes())
+            if listing.remote and self._leases[listing] is None:
+                _fetcher.call("silence", self.settings)
+
+    def read(self, spans: Sequence[Span], keep: bool = True) -> list[bytes]:
+        """Without `keep`, what has to be fetched is not put in the cache."""
+        return self._get(spans, read_local, self.cache.read, keep)
+
+    def view(self, span: Span, sparse: bool = False) -> Buffer:
+        """Read-only, and mapped where it can be."""
+
+        def local(span: Span) -> Buffer:
+            return map_local(span.file, sparse)[span.start : span.stop]
+
+        data = self._get([span], local, self.cache.view, True)[0]
+        return np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
+
+    def check(self, file: File) -> None:
+        """Raise if views of this file no longer show what was listed."""
+        if file.place.local:
+            check_unchanged(file)
+
+    def fetch_ahead(self, ticket: int, spans: Sequence[Span]) -> None:
+        """Start on these spans. What the cache does not admit waits in memory until `release`."""
+        if remote := [span for span in spans if span.size and not span.file.place.local]:
+            self._hint("want", self.settings, self._name, ticket, remote)
+
+    def release(self, tickets: Sequence[int]) -> None:
+        """These tickets' spans have been read, or are no longer wanted."""
+        if self._hints is not None:
+            self._hint("release", tickets)
+
+    def counters(self) -> Counter[str]:
+        return Counter(_fetcher.call("counters", self._name) if self._hints else {})
+
+    def close(self) -> None:
+        for lease in self._leases.values():
+            if lease is not None:
+                lease.close()
+        self._leases.clear()
+        with self._lock:
+            if self._hints is not None:
+                self._hints.close()
+                self._hints = None
+
+    def _get(
+        self,
+        spans: Sequence[Span],
+        local: Callable[[Span], T],
+        cached: Callable[[str], T | None],
+        keep: bool,
+    ) -> list[T | bytes]:
+        found: list[T | bytes | None] = [
+            local(span) if span.file.place.local else cached(span.entry) if span.size else b""
+            for span in spans
+        ]
+        for delivery in ("cache", "both") if keep else ("message",):
+            if missing := [at for at, data in enumerate(found) if data is None]:
+                self._open_hints()  # The fetcher counts for a session while that connection lasts.
+                wanted = [spans[at] for at in missing]
+                replies = _fetcher.call("read", self.settings, self._name, wanted, delivery)
+                for at, data in zip(missing, replies, strict=True):
+                    found[at] = cached(spans[at].entry) if data is None else data
+        return found  # type: ignore[return-value]
+
+    def _open_hints(self) -> None:
+        if self._hints is None and self._original:
+            self._hint("want", self.settings, self._name, -1, [])
+
+    def _hint(self, *message: object) -> None:
+        # On a connection of the session's own: when that closes, the fetcher drops its hints.
+        with self._lock:
+            for _ in range(RESTARTS):
+                if self._hints is None:
+                    self._hints = _fetcher.connect()
+                    weakref.finalize(self, self._hints.close)
+                try:
+                    return self._hints.send(message)
+                except EOFError:
+                    self._hints.close()
+                    self._hints = None

@@ -1,0 +1,121 @@
+"""How a format gets bytes: by plain blocking calls, from any number of threads."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
+
+from forebay._mapping import Buffer
+from forebay._settings import usable_cpus
+from forebay.fetch.client import Session
+from forebay.storage.files import File, Span
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+THREADS = 64  # Most of them wait for the network.
+CHUNKS_AHEAD = 2
+
+
+class Access:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._cpus = threading.Semaphore(usable_cpus())
+        self._local = threading.local()
+
+    def read(self, spans: Sequence[Span], keep: bool = True) -> list[bytes]:
+        """Fetch these at once. Without `keep` they pass the cache by, as bytes to decode should."""
+        with self.waiting(any(not span.file.place.local for span in spans)):
+            return self.session.read(spans, keep)
+
+    def view(self, span: Span, sparse: bool = False) -> Buffer:
+        """Read-only and not copied: a local file in place, or the cache's copy of a remote span.
+
+        With `sparse`, only the pages that are touched are read from a local disk.
+        """
+        with self.waiting(not span.file.place.local):
+            return self.session.view(span, sparse)
+
+    def chunks(self, file: File, size: int, first: int = 0, keep: bool = True) -> Iterator[Buffer]:
+        """The file in chunks of `size` from chunk `first` on, fetched ahead once two are taken."""
+
+        def get(start: int) -> Buffer:
+            span = Span(file, start, min(start + size, file.size))
+            if keep:
+                return self.session.view(span)
+            return np.frombuffer(self.session.read([span], keep)[0], np.uint8)
+
+        starts = range(first * size, file.size, size)
+        if file.place.local:
+            yield from map(get, starts)
+            return
+        pool, ahead = ThreadPoolExecutor(CHUNKS_AHEAD + 1), deque[Future[Buffer]]()
+        try:
+            for at in range(len(starts)):
+                wanted = starts[at + len(ahead) : at + 1 + min(at, CHUNKS_AHEAD)]
+                ahead.extend(pool.submit(get, start) for start in wanted)
+                with self.waiting():
+                    chunk = ahead.popleft().result()
+                yield chunk
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def remember(self, file: File, name: str, find: Callable[[], bytes]) -> bytes:
+        """A small fact about a file, found once a machine. Put a format version in `name`."""
+        cache, entry = self.session.cache, f"{file.id}-{name}"
+        if (known := cache.read(entry)) is None:
+            with cache.filling(entry, file.size, self.waiting):
+                if (known := cache.read(entry)) is None:
+                    cache.write(entry, [known := find()])
+        return known
+
+    def each(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """`map`, with many waits for the network at once."""
+
+        def call(item: T) -> R:
+            with self.working():
+                return function(item)
+
+        pool, running = ThreadPoolExecutor(THREADS), deque[Future[R]]()
+
+        def oldest() -> R:
+            with self.waiting():
+                return running.popleft().result()
+
+        try:
+            for item in items:
+                running.append(pool.submit(call, item))
+                if len(running) > 2 * THREADS:
+                    yield oldest()
+            while running:
+                yield oldest()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Take a turn on a CPU. More busy threads than CPUs would only starve the training loop."""
+        with self._cpus:
+            self._local.working = True
+            try:
+                yield
+            finally:
+                self._local.working = False
+
+    @contextmanager
+    def waiting(self, long: bool = True) -> Iterator[None]:
+        """Lend this thread's turn, if it has one, to another."""
+        if not (long and getattr(self._local, "working", False)):
+            yield
+            return
+        self._local.working = False
+        self._cpus.release()
+        try:
+            yield
+        finally:
+            self._cpus.acquire()
+            self._local.working = True

@@ -1,0 +1,96 @@
+"""What a format of many samples a file must offer. It reads only through the `Access` it is given."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
+
+from forebay.formats.access import Access
+from forebay.order.hashing import Indices
+from forebay.storage.files import File, Span
+from forebay.storage.listing import Listing
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# One value a sample. An array becomes a tensor and a list stays a list. Integers and booleans with
+# nulls are a masked array.
+Column: TypeAlias = NDArray[Any] | list[Any]
+Columns: TypeAlias = dict[str, Column]
+# The name of a structured array that stands for several columns, which are then gathered at once.
+BUNDLE = "\0bundle"
+
+
+class Stored(list[Span | None]):
+    """A column of bytes that are still in their files. They are fetched ahead, and read late."""
+
+
+class Rows:
+    """An open block."""
+
+    nbytes: int = 0  # What it keeps mapped or in memory.
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def take(self, rows: Indices) -> Columns:
+        """Copies of these rows, with the same types from every block of the dataset."""
+        raise NotImplementedError
+
+
+class Cut(NamedTuple):
+    """A file's blocks. The order depends on it, so it owes nothing to where the file is."""
+
+    sizes: Sequence[int]  # About how many bytes each takes when open.
+    rows: Sequence[int] | None = None  # Where a footer or an index tells.
+    sequential: bool = False  # Whether a block can be found only by reading those before it.
+
+
+class Format:
+    """The files of one dataset, and their one schema. Many threads call it at once."""
+
+    listing: Listing  # The files that hold samples, in order.
+    columns: list[str]
+    signature: str = ""  # Stands for all that decides a decoded block, besides its file.
+    classes: list[str] | None = None  # The names of a stored `label` column's values.
+    exact = False  # Whether `index` serves every file, and a shuffle is always a permutation.
+    # Given a column's name, the function, if any, that turns a stored value into a sample's. It is
+    # pickled, and runs in the workers.
+    parser: Callable[[str], Callable[[Any], Any] | None] | None = None
+
+    def cut(self, access: Access) -> list[Cut]:
+        """Each file's blocks, from the listing and footers alone. A block may have no rows."""
+        raise NotImplementedError
+
+    def blocks(self, file: int, first: int, access: Access) -> Iterator["pa.Table | Rows"]:
+        """Open the file's blocks in turn. Unless they are sequential, only the first is asked for.
+
+        A table is something decoded, and is kept in the cache. `Rows` are a view of stored bytes.
+        """
+        raise NotImplementedError
+
+    def count(self, file: int, access: Access) -> Sequence[int] | None:
+        """The rows of each block, if there is a quicker way than opening them."""
+        return None
+
+    def index(self, file: int, access: Access) -> Rows | None:
+        """The whole file, if single rows can be read by range. Samplers prefer it to blocks."""
+        return None
+
+    def only(self, columns: Sequence[str]) -> "Format":
+        """The same blocks, with the work for other columns left undone where that is possible."""
+        return self
+
+    def file(self, number: int) -> File:
+        return self.listing.file(number)
+
+
+class Opener:
+    """A reader's options. It is a small pickle, and its `repr` holds no secret and no path."""
+
+    name: str  # The reader's.
+    extensions: tuple[str, ...] | None  # Of the files to take from a folder, in lower case.
+
+    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
+        """Settle the schema. Of `columns`, leave out those that the files do not have."""
+        raise NotImplementedError

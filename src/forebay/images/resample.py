@@ -1,0 +1,100 @@
+"""Carry a pass out on pixels. This is the one resizer, for every format, type and output."""
+
+import functools
+import importlib.util
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay.images.geometry import Box, Pass
+
+Pixels: TypeAlias = NDArray[Any]  # Height, width, bands.
+Area: TypeAlias = tuple[float, float, float, float]  # Left, top, width, height.
+
+_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
+
+
+def resample(pixels: Pixels, step: Pass, shrunk: int = 1) -> Pixels:
+    """The pass's result before its flip. `pixels` may have been decoded at 1/`shrunk` scale."""
+    if not step.resizes:
+        return _cut(pixels, step.source)
+    left, top, width, height = step.source
+    x, y = left // shrunk, top // shrunk
+    source = _cut(
+        pixels, (x, y, -(-(left + width) // shrunk) - x, -(-(top + height) // shrunk) - y)
+    )
+    across, down = width / step.size[0] / shrunk, height / step.size[1] / shrunk
+    x0, y0 = left / shrunk - x + step.window[0] * across, top / shrunk - y + step.window[1] * down
+    size = step.window[2:]
+    area = (
+        x0,
+        y0,
+        min(size[0] * across, (source.shape[1] - x0) * (1 - 1e-12)),  # Never past the edge,
+        min(size[1] * down, (source.shape[0] - y0) * (1 - 1e-12)),  # not even by rounding.
+    )
+    if step.interpolation == "nearest" or source.dtype == bool:
+        columns = (x0 + (np.arange(size[0]) + 0.5) * across).astype(np.intp)
+        rows = (y0 + (np.arange(size[1]) + 0.5) * down).astype(np.intp)
+        return source.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
+    resize = _resize_simd if _simd() else _resize_pillow
+    if source.dtype == np.uint8 and source.shape[2] in (1, 3):
+        return resize(source, area, size, step.interpolation)
+    # Band by band, so that a fourth band is never taken for transparency.
+    working = np.uint8 if source.dtype == np.uint8 else np.float32
+    bands = [source[:, :, [band]].astype(working) for band in range(source.shape[2])]
+    result = np.concatenate([resize(band, area, size, step.interpolation) for band in bands], 2)
+    if source.dtype.kind in "iu" and working is np.float32:
+        limits = np.iinfo(source.dtype)
+        result = np.rint(result, dtype=np.float64).clip(
+            limits.min, np.nextafter(limits.max + 1.0, 0)
+        )
+    return result.astype(source.dtype, copy=False)
+
+
+def copy_into(target: Pixels, pixels: Pixels, flip: bool) -> Pixels:
+    if flip:
+        for band in range(pixels.shape[2]):  # Four times as fast as all bands at once.
+            target[:, :, band] = pixels[:, ::-1, band]
+    else:
+        target[...] = pixels
+    return target
+
+
+def _cut(pixels: Pixels, box: Box) -> Pixels:
+    left, top, width, height = box
+    inside = pixels[max(top, 0) : top + height, max(left, 0) : left + width]
+    if inside.shape[:2] == (height, width):
+        return inside
+    padded = np.zeros((height, width, pixels.shape[2]), pixels.dtype)
+    padded[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
+    return padded
+
+
+@functools.cache
+def _simd() -> Any:
+    """cykooz.resizer, which is four times as fast as Pillow but has no wheel for Linux on Arm."""
+    if importlib.util.find_spec("cykooz_resizer") is None:
+        return None
+    import cykooz_resizer
+
+    return cykooz_resizer
+
+
+def _resize_simd(source: Pixels, area: Area, size: tuple[int, int], interpolation: str) -> Pixels:
+    simd, (height, width, bands) = _simd(), source.shape
+    kind = simd.PixelType["F32" if source.dtype == np.float32 else "U8x3" if bands == 3 else "U8"]
+    algorithm = simd.ResizeAlg.convolution(simd.FilterType[_FILTERS[interpolation]])
+    options = simd.ResizeOptions(algorithm, use_alpha=False, crop_box=simd.CropBox(*area))
+    target = simd.ImageData(*size, kind)
+    simd.Resizer().resize(simd.ImageData(width, height, kind, source.tobytes()), target, options)
+    return np.frombuffer(target.get_buffer(), source.dtype).reshape(size[1], size[0], bands)
+
+
+def _resize_pillow(source: Pixels, area: Area, size: tuple[int, int], interpolation: str) -> Pixels:
+    from PIL import Image
+
+    image = Image.fromarray(source if source.shape[2] == 3 else source[:, :, 0])
+    box = (area[0], area[1], area[0] + area[2], area[1] + area[3])
+    resized = image.resize(size, Image.Resampling[interpolation.upper()], box)
+    return np.asarray(resized).reshape(size[1], size[0], -1)

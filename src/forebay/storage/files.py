@@ -1,0 +1,103 @@
+"""The names of things to read: a place, a file in it, a span of that file's bytes."""
+
+from array import array
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import xxhash
+
+ID_BYTES = 16
+WEB = ("http", "https")
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+# How the names of the variables begin that decide which endpoint is reached, and as whom.
+CLOUD_VARIABLES = (
+    *("AWS_", "AZUR", "CLOUDSDK_", "GCE_", "GOOGLE_", "IDENTITY_", "NO_GCE_CHECK", "STORAGE_EMU"),
+    *("HOME", "PATH", "SSL_CERT", *_PROXIES, *map(str.lower, _PROXIES)),
+)
+
+
+class Place(NamedTuple):
+    """A bucket, a web server or the local disk, with what it takes to connect."""
+
+    scheme: str
+    bucket: str = ""
+    access: bytes = b""  # Pickled storage options and cloud variables. Never shown or stored.
+
+    @property
+    def local(self) -> bool:
+        return self.scheme == "file"
+
+    def url(self, key: str) -> str:
+        """A name fit for messages: with no password and no signature."""
+        if self.local:
+            return key or "/"
+        if self.scheme in WEB:
+            return f"{self.scheme}://{self.bucket.rpartition('@')[2]}/{key.partition('?')[0]}"
+        return f"{self.scheme}://{self.bucket}/{key}"
+
+    def __repr__(self) -> str:
+        return f"Place({self.url('')!r})"
+
+
+class File(NamedTuple):
+    place: Place
+    key: str
+    size: int
+    version: str
+    id: str  # A hash of the endpoint, the key, the size and the version.
+
+    @property
+    def url(self) -> str:
+        return self.place.url(self.key)
+
+
+class Span(NamedTuple):
+    file: File
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def entry(self) -> str:
+        """Its name in the cache."""
+        return f"{self.file.id}-{self.start}-{self.stop}"
+
+
+class Page(NamedTuple):
+    """Some listed files, packed: a million of them as objects would take several times the room."""
+
+    keys: bytes  # Joined by NUL, as are the versions.
+    versions: bytes
+    sizes: bytes
+    ids: bytes
+
+    def __bool__(self) -> bool:
+        return bool(self.sizes)
+
+    @property
+    def files(self) -> int:
+        return len(self.ids) // ID_BYTES
+
+
+def pack(entries: Iterable[tuple[str, int, str]], identity: Callable[[str], str]) -> Page:
+    """Pack (key, size, version) entries. `identity` gives a key's name across all endpoints."""
+    keys, versions, sizes, ids = [], [], array("q"), []
+    for key, size, version in entries:
+        keys.append(key)
+        versions.append(version)
+        sizes.append(size)
+        ids.append(xxhash.xxh3_128_digest(encode(f"{identity(key)}\0{size}\0{version}")))
+    return Page(
+        encode("\0".join(keys)), encode("\0".join(versions)), sizes.tobytes(), b"".join(ids)
+    )
+
+
+def encode(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def decode(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")

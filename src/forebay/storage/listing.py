@@ -1,0 +1,80 @@
+"""A frozen, sorted list of files, held as arrays."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from forebay.order.hashing import Indices
+from forebay.storage.files import File, Place, decode, encode
+
+
+class Strings:
+    """Many short strings in one buffer, so that a forked process does not copy them by reading."""
+
+    def __init__(self, items: Sequence[bytes]) -> None:
+        self.buffer = b"".join(items)
+        self.offsets = np.zeros(len(items) + 1, np.int64)
+        np.cumsum(np.fromiter(map(len, items), np.int64, len(items)), out=self.offsets[1:])
+
+    def take(self, indices: Indices) -> list[str]:
+        starts, stops = self.offsets[indices].tolist(), self.offsets[indices + 1].tolist()
+        return [decode(self.buffer[start:stop]) for start, stop in zip(starts, stops, strict=True)]
+
+    def __iter__(self) -> Iterator[str]:
+        count = len(self.offsets) - 1
+        for start in range(0, count, 4096):
+            yield from self.take(np.arange(start, min(start + 4096, count)))
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    names: Strings  # Relative to the source.
+    keys: Strings
+    versions: Strings
+    sizes: Indices
+    ids: NDArray[np.uint8]  # One row a file.
+    origins: NDArray[np.int32]  # Which of the user's sources gave each file.
+    places: tuple[Place, ...]  # One for each of those sources,
+    folders: tuple[str, ...]  # and its own folder's part of the names, "" or ending in "/".
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @cached_property
+    def digest(self) -> str:
+        """Stands for the names and sizes, so a copy of the files elsewhere has the same one."""
+        digest = xxhash.xxh3_128(self.names.buffer)
+        digest.update(self.names.offsets.astype("<i8").tobytes())
+        digest.update(self.sizes.astype("<i8").tobytes())
+        return digest.hexdigest()
+
+    @property
+    def remote(self) -> bool:
+        return not all(place.local for place in self.places)
+
+    def subset(self, indices: Indices) -> "Listing":
+        names, keys, versions = (
+            Strings(list(map(encode, strings.take(indices))))
+            for strings in (self.names, self.keys, self.versions)
+        )
+        sizes, ids, origins = self.sizes[indices], self.ids[indices], self.origins[indices]
+        return Listing(names, keys, versions, sizes, ids, origins, self.places, self.folders)
+
+    def file(self, number: int) -> File:
+        return self.files(np.array([number]))[0]
+
+    def files(self, indices: Indices) -> list[File]:
+        return list(
+            map(
+                File,
+                [self.places[origin] for origin in self.origins[indices].tolist()],
+                self.keys.take(indices),
+                self.sizes[indices].tolist(),
+                self.versions.take(indices),
+                [row.tobytes().hex() for row in self.ids[indices]],
+            )
+        )

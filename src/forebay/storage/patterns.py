@@ -1,0 +1,45 @@
+"""Which files under a folder belong to a source: globs, extensions, and what is always left out."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+GLOB = re.compile(r"[*?]|\[.+\]")
+CACHE_FOLDER = "forebay-cache-"
+_JUNK = re.compile(
+    rf"(^|/)(\.|{CACHE_FOLDER}|(__MACOSX|Thumbs\.db|desktop\.ini)(/|$))|_\$folder\$$"
+)
+_PLAIN_EXTENSION = re.compile(r"\.\w+$")
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Accepts paths relative to the folder that is listed."""
+
+    extensions: tuple[str, ...] | None
+    glob: tuple[str, ...] = ()  # One pattern for each level. Whole folders may match.
+
+    def __call__(self, path: str, is_folder: bool = False) -> bool:
+        if self.glob:
+            if not _matches(self.glob, path.split("/"), is_folder):
+                return False
+            if _PLAIN_EXTENSION.search(self.glob[-1]) and fnmatchcase(path, f"*{self.glob[-1]}"):
+                return True  # `*.dat` asks for those files, whatever the reader expects.
+        elif _JUNK.search(path):
+            return False
+        return is_folder or self.extensions is None or path.lower().endswith(self.extensions)
+
+
+def _matches(glob: Sequence[str], parts: Sequence[str], is_folder: bool) -> bool:
+    """Whether the path matches or, for a folder, whether something in it may."""
+    if not glob:
+        return not _JUNK.search("/".join(parts))
+    if not parts:
+        return is_folder or set(glob) == {"**"}
+    if glob[0] == "**":
+        return _matches(glob[1:], parts, is_folder) or (
+            not _JUNK.search(parts[0]) and _matches(glob, parts[1:], is_folder)
+        )
+    allowed = not _JUNK.search(parts[0]) or bool(_JUNK.search(glob[0]))
+    return allowed and fnmatchcase(parts[0], glob[0]) and _matches(glob[1:], parts[1:], is_folder)

@@ -1,0 +1,244 @@
+"""Turn what the user calls a source (paths, URLs, globs, braces) into a listing."""
+
+import os
+import posixpath
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+import cloudpickle
+import numpy as np
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from forebay._errors import SourceError
+from forebay._progress import Progress
+from forebay.storage.files import CLOUD_VARIABLES, ID_BYTES, WEB, Page, Place, decode, encode
+from forebay.storage.listing import Listing, Strings
+from forebay.storage.local import find_local
+from forebay.storage.patterns import GLOB, Filter
+
+SourceLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+# Given keys, yields (the key's number, whether it names a file, some of the files found).
+FindRemote: TypeAlias = Callable[[Place, Sequence[str]], Iterator[tuple[int, bool, Page]]]
+
+MOST_EXPANSIONS = 1_000_000
+_URL = re.compile(r"([A-Za-z][\w+.-]+)://([^/]*)/?(.*)", re.DOTALL)
+_BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
+
+
+def absolute(source: SourceLike) -> tuple[str, ...]:
+    """The source's parts, in a form that means the same in another working directory."""
+    parts = [source] if isinstance(source, str | os.PathLike) else list(source)
+    if not parts or not all(isinstance(part, str | os.PathLike) and part for part in parts):
+        raise SourceError(f"a source is a path, a URL or a list of them, not {source!r}.")
+    texts = [os.fspath(part).removeprefix("file://") for part in parts]
+    return tuple(t if _URL.match(t) else os.path.abspath(os.path.expanduser(t)) for t in texts)
+
+
+def describe(sources: Sequence[str]) -> str:
+    place, key = _split(sources[0], b"")
+    return place.url(key) + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
+
+
+def list_sources(
+    sources: Sequence[str],
+    extensions: tuple[str, ...] | None,
+    options: Mapping[str, Any],
+    find_remote: FindRemote,
+) -> Listing:
+    """List afresh. Files in folders must have one of `extensions`; files named outright not."""
+    # The variables count as they are now. The nonce makes each listing read ~/.aws and the like.
+    variables = {k: v for k, v in os.environ.items() if k.startswith(CLOUD_VARIABLES)}
+    access = cloudpickle.dumps((dict(options), variables, os.urandom(8)))
+    origins = [_Origin(*_split(source, access)) for source in sources]
+    with Progress(f"Listing {describe(sources)}", "files") as progress:
+        search = _Search(extensions, find_remote, progress)
+        for _, group in groupby(origins, lambda origin: origin.place):
+            search.resolve(list(group))
+    return _sorted(origins)
+
+
+def _split(source: str, access: bytes) -> tuple[Place, str]:
+    if match := _URL.match(source):
+        return Place(match[1].lower(), match[2], access), match[3].rstrip("/")
+    return Place("file"), source.rstrip("/")
+
+
+@dataclass
+class _Origin:
+    """One of the user's sources, and the files found for it."""
+
+    place: Place
+    key: str
+    base: str = ""  # The folder that its names are relative to.
+    passed_over: str = ""  # One file that was left out, for the error message.
+    keys: list[bytes] = field(default_factory=list)
+    versions: list[bytes] = field(default_factory=list)
+    sizes: bytearray = field(default_factory=bytearray)
+    ids: bytearray = field(default_factory=bytearray)
+
+    def add(self, page: Page, folder: str, wanted: Filter | None) -> None:
+        skip = len(folder) + bool(folder or self.place.local)
+        pairs = zip(page.keys.split(b"\0"), page.versions.split(b"\0"), strict=True)
+        for at, (key, version) in enumerate(pairs):
+            if wanted is None or wanted(decode(key)[skip:]):
+                self.keys.append(key)
+                self.versions.append(version)
+                self.sizes += page.sizes[8 * at : 8 * at + 8]
+                self.ids += page.ids[ID_BYTES * at : ID_BYTES * (at + 1)]
+            else:
+                self.passed_over = decode(key)[skip:]
+
+
+@dataclass
+class _Search:
+    extensions: tuple[str, ...] | None
+    find_remote: FindRemote
+    progress: Progress
+
+    def resolve(self, origins: list[_Origin]) -> None:
+        """Find the files of sources in one place. A literal path wins over a pattern."""
+        kinds = self._collect([(origin, origin.key, Filter(self.extensions)) for origin in origins])
+        for number, origin in enumerate(origins):
+            if number in kinds:
+                origin.base = _parent(origin.place, origin.key) if kinds[number] else origin.key
+            else:
+                self._expand(origin)
+            if not origin.keys:
+                raise self._nothing(origin, origin.key)
+
+    def _expand(self, origin: _Origin) -> None:
+        parts = origin.key.split("/")
+        fixed = self._literal_parts(origin.place, parts)
+        if fixed == len(parts):
+            return
+        origin.base = "/".join(parts[:fixed])
+        targets = []
+        for rest in _expand_braces("/".join(parts[fixed:])):
+            levels = rest.split("/")
+            plain = [_is_glob(origin.place, level) for level in levels] + [True]
+            key = "/".join(parts[:fixed] + levels[: plain.index(True)])
+            glob = tuple(levels[plain.index(True) :])
+            targets.append((origin, key, Filter(self.extensions, glob)))
+        kinds = self._collect(targets)
+        for number, (_, key, wanted) in enumerate(targets):
+            if number not in kinds and not wanted.glob:  # A missing shard must not go unnoticed.
+                raise self._nothing(origin, key)
+
+    def _literal_parts(self, place: Place, parts: list[str]) -> int:
+        """How many leading parts are no pattern. A real folder called `[a]` is none."""
+        for at, part in enumerate(parts):
+            if _is_glob(place, part) or "{" in part:
+                folder = "/".join(parts[: at + 1])
+                if place.local:
+                    real = os.path.isdir(folder)
+                else:
+                    odd = at + 1 < len(parts) and "*" not in part and place.scheme not in WEB
+                    real = odd and any(page for _, _, page in self.find_remote(place, [folder]))
+                if not real:
+                    return at
+        return len(parts)
+
+    def _collect(self, targets: list[tuple[_Origin, str, Filter]]) -> dict[int, bool]:
+        """Add the targets' files to their origins. For those found, tell which name a file."""
+        kinds = {}
+        for number, named, page in self._find(targets):
+            origin, key, wanted = targets[number]
+            if page and not (named and wanted.glob):
+                kinds[number] = named
+                origin.add(page, key, None if named else wanted)
+            self.progress.add(page.files)
+        return kinds
+
+    def _find(self, targets: list[tuple[_Origin, str, Filter]]) -> Iterator[tuple[int, bool, Page]]:
+        place = targets[0][0].place
+        if not place.local:
+            yield from self.find_remote(place, [key for _, key, _ in targets])
+            return
+        for number, (origin, key, wanted) in enumerate(targets):
+
+            def note(path: str, is_folder: bool, at: _Origin = origin, by: Filter = wanted) -> bool:
+                if not (keep := by(path, is_folder)) and not is_folder:
+                    at.passed_over = path
+                return keep
+
+            for named, page in find_local(key, note):
+                yield number, named, page
+
+    def _nothing(self, origin: _Origin, key: str) -> SourceError:
+        url = origin.place.url(key)
+        if origin.place.scheme in WEB:
+            return SourceError(
+                f"found no file at {url}. Check its spelling. A web server has no listing, so "
+                "for many files give a list of URLs, or a brace pattern such as {000..099}.jpg."
+            )
+        if key != origin.key or not origin.passed_over:
+            return SourceError(f"found no file at {url}. Check the path and its spelling.")
+        kinds = f"files that end in {', '.join(self.extensions)}" if self.extensions else "files"
+        return SourceError(
+            f"found no matching file at {url}, only others such as {origin.passed_over}. In a "
+            f"folder this reader takes {kinds}, unless hidden. Name others with a pattern such "
+            "as folder/*.ext."
+        )
+
+
+def _is_glob(place: Place, part: str) -> bool:
+    return place.scheme not in WEB and bool(GLOB.search(part))
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    if not _BRACES.search(pattern):
+        return [pattern]
+    try:
+        found = list(islice(braceexpand(pattern, escape=False), MOST_EXPANSIONS + 1))
+    except UnbalancedBracesError:
+        return [pattern]
+    if len(found) > MOST_EXPANSIONS:
+        raise SourceError(
+            f"{pattern.partition('?')[0]} stands for over {MOST_EXPANSIONS:,} names. "
+            "Name the folder instead."
+        )
+    return found
+
+
+def _parent(place: Place, key: str) -> str:
+    return (key.partition("?")[0] if place.scheme in WEB else key).rpartition("/")[0]
+
+
+def _sorted(origins: list[_Origin]) -> Listing:
+    """Name each file relative to its sources' common folder, and sort by name."""
+    bases: dict[Place, list[list[str]]] = {}
+    for origin in origins:
+        bases.setdefault(origin.place, []).append(origin.base.split("/"))
+    roots = {place: "/".join(posixpath.commonprefix(each)) for place, each in bases.items()}
+    names: list[bytes] = []
+    folders, numbers = [], array("i")
+    for number, origin in enumerate(origins):
+        root, local = roots[origin.place], origin.place.local
+        skip = len(encode(root)) + bool(root or local)
+        relative = [key[skip:] for key in (*origin.keys, encode(f"{origin.base}/"))]
+        if origin.place.scheme in WEB:
+            relative = [encode(unquote(decode(name).partition("?")[0])) for name in relative]
+        folders.append(decode(relative.pop()).lstrip("/"))
+        names += relative
+        numbers.extend([number] * len(relative))
+    ids = np.frombuffer(b"".join(origin.ids for origin in origins), f"V{ID_BYTES}")
+    once = np.sort(np.unique(ids, return_index=True)[1]).tolist()  # Sources may overlap.
+    # Folder by folder, so that a/ comes before a-b/ as class a comes before class a-b.
+    order = sorted(once, key=lambda at: names[at].replace(b"/", b"\0"))
+    keys = [key for origin in origins for key in origin.keys]
+    versions = [version for origin in origins for version in origin.versions]
+    return Listing(
+        names=Strings([names[at] for at in order]),
+        keys=Strings([keys[at] for at in order]),
+        versions=Strings([versions[at] for at in order]),
+        sizes=np.frombuffer(b"".join(origin.sizes for origin in origins), np.int64)[order],
+        ids=ids[order].view(np.uint8).reshape(-1, ID_BYTES),
+        origins=np.frombuffer(numbers, np.int32)[order],
+        places=tuple(origin.place for origin in origins),
+        folders=tuple(folders),
+    )
