@@ -97,8 +97,31 @@ class Transform:
             (self.size, self.size) if isinstance(self.size, int) else (self.size[1], self.size[0])
         )
 
+    @property
+    def _random(self) -> bool:
+        return self.flip
+
+    @property
+    def _fixes_size(self) -> bool:
+        return True
+
     def _apply(self, plan: Plan, draw: Draw) -> None:
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class RandomTransform(Transform):
+    _: KW_ONLY
+    crops: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.crops is not None and not (hasattr(self.crops, "__index__") and self.crops > 0):
+            raise ValueError(f"crops is {self.crops!r}. Give a positive integer.")
+
+    @property
+    def _random(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -112,6 +135,10 @@ class Resize(Transform):
 
     _: KW_ONLY
     interpolation: str = "bilinear"
+
+    @property
+    def _fixes_size(self) -> bool:
+        return not isinstance(self.size, int)
 
     def _apply(self, plan: Plan, draw: Draw) -> None:
         width, height = self._shape
@@ -138,10 +165,12 @@ class CenterCrop(Transform):
 
 
 @dataclass(frozen=True)
-class RandomCrop(Transform):
+class RandomCrop(RandomTransform):
     """Cut `size` or `(height, width)` from a random place. A smaller image is an error.
 
-    fb.read_images("photos", transform=fb.RandomCrop(224, flip=True))
+    `crops=n` makes a sample of n crops, shaped (n, C, H, W), for one fetch and one decode.
+
+        fb.read_images("slides", transform=fb.RandomCrop(512, flip=True, crops=8))
     """
 
     def _apply(self, plan: Plan, draw: Draw) -> None:
@@ -155,10 +184,12 @@ class RandomCrop(Transform):
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(Transform):
+class RandomResizedCrop(RandomTransform):
     """Cut out a random `scale` of the area, at a random aspect `ratio`, and resize it to `size`.
 
-    fb.read_images("photos", transform=fb.RandomResizedCrop(224, flip=True))
+    `crops=n` makes a sample of n crops, as it does for `RandomCrop`.
+
+        fb.read_images("photos", transform=fb.RandomResizedCrop(224, flip=True))
     """
 
     scale: tuple[float, float] = (0.08, 1.0)

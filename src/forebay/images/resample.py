@@ -1,49 +1,39 @@
-"""Carry a pass out on pixels. This is the one resizer, for every format, type and output."""
+"""Resize, cut and flip pixels. This is the one resizer, for every format, type and output."""
 
 import functools
 import importlib.util
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from forebay.images.geometry import Box, Pass
+from forebay.images.geometry import Box
+from forebay.images.picture import Pixels
 
-Pixels: TypeAlias = NDArray[Any]  # Height, width, bands.
 Area: TypeAlias = tuple[float, float, float, float]  # Left, top, width, height.
 
 _FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
 
 
-def resample(pixels: Pixels, step: Pass, shrunk: int = 1) -> Pixels:
-    """The pass's result before its flip. `pixels` may have been decoded at 1/`shrunk` scale."""
-    if not step.resizes:
-        return _cut(pixels, step.source)
-    left, top, width, height = step.source
-    x, y = left // shrunk, top // shrunk
-    source = _cut(
-        pixels, (x, y, -(-(left + width) // shrunk) - x, -(-(top + height) // shrunk) - y)
-    )
-    across, down = width / step.size[0] / shrunk, height / step.size[1] / shrunk
-    x0, y0 = left / shrunk - x + step.window[0] * across, top / shrunk - y + step.window[1] * down
-    size = step.window[2:]
+def resize(source: Pixels, area: Area, size: tuple[int, int], interpolation: str) -> Pixels:
+    """Resize an area, whose edges may be within pixels. The filter sees what lies around it."""
+    left, top = max(area[0], 0.0), max(area[1], 0.0)
     area = (
-        x0,
-        y0,
-        min(size[0] * across, (source.shape[1] - x0) * (1 - 1e-12)),  # Never past the edge,
-        min(size[1] * down, (source.shape[0] - y0) * (1 - 1e-12)),  # not even by rounding.
+        left,
+        top,
+        min(area[2], (source.shape[1] - left) * (1 - 1e-12)),  # Never past the edge,
+        min(area[3], (source.shape[0] - top) * (1 - 1e-12)),  # not even by rounding.
     )
-    if step.interpolation == "nearest" or source.dtype == bool:
-        columns = (x0 + (np.arange(size[0]) + 0.5) * across).astype(np.intp)
-        rows = (y0 + (np.arange(size[1]) + 0.5) * down).astype(np.intp)
+    if interpolation == "nearest" or source.dtype == bool:
+        columns = (left + (np.arange(size[0]) + 0.5) * area[2] / size[0] + 1e-6).astype(np.intp)
+        rows = (top + (np.arange(size[1]) + 0.5) * area[3] / size[1] + 1e-6).astype(np.intp)
         return source.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
-    resize = _resize_simd if _simd() else _resize_pillow
+    convolve = _resize_simd if _simd() else _resize_pillow
     if source.dtype == np.uint8 and source.shape[2] in (1, 3):
-        return resize(source, area, size, step.interpolation)
+        return convolve(source, area, size, interpolation)
     # Band by band, so that a fourth band is never taken for transparency.
     working = np.uint8 if source.dtype == np.uint8 else np.float32
     bands = [source[:, :, [band]].astype(working) for band in range(source.shape[2])]
-    result = np.concatenate([resize(band, area, size, step.interpolation) for band in bands], 2)
+    result = np.concatenate([convolve(band, area, size, interpolation) for band in bands], 2)
     if source.dtype.kind in "iu" and working is np.float32:
         limits = np.iinfo(source.dtype)
         result = np.rint(result, dtype=np.float64).clip(
@@ -61,7 +51,7 @@ def copy_into(target: Pixels, pixels: Pixels, flip: bool) -> Pixels:
     return target
 
 
-def _cut(pixels: Pixels, box: Box) -> Pixels:
+def cut_padded(pixels: Pixels, box: Box) -> Pixels:
     left, top, width, height = box
     inside = pixels[max(top, 0) : top + height, max(left, 0) : left + width]
     if inside.shape[:2] == (height, width):

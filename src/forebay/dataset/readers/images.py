@@ -1,0 +1,41 @@
+"""The reader of image files."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.decode import Decode, Transforms
+from forebay.dataset.files import FileSource
+from forebay.dataset.labels import Labelling
+from forebay.dataset.listed import Files
+from forebay.images.picture import MAX_PIXELS
+
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".btf", ".svs", ".ppm", ".pgm", ".pbm", ".jp2", ".avif"),
+)
+
+
+def read_images(
+    source: Any,
+    transform: Transforms = None,
+    mode: str | None = "RGB",
+    *,
+    labels: str | None = "auto",
+    classes: Sequence[str] | None = None,
+    exif: bool = True,
+    max_pixels: int = MAX_PIXELS,
+    storage_options: Mapping[str, Any] | None = None,
+    index: Any = None,
+) -> Dataset:
+    """One sample a file: `image` as (C, H, W), `path`, and `label` where there are class folders.
+
+    `transform` is a built-in one, which is fused with decoding, a function of a PIL image, or a
+    list of them. `mode` is "RGB" or "L" for 8 bits, or None for the stored bands and type.
+    `exif=False` leaves images as stored, not upright. `max_pixels` is the most to decode at once.
+
+        ds = fb.read_images("s3://pets/train", transform=fb.RandomResizedCrop(224, flip=True))
+    """
+    decode = Decode({"image": transform}, mode=mode, exif=exif, max_pixels=max_pixels)
+    files = Files(source, EXTENSIONS, storage_options, index)
+    return Dataset(FileSource(files, Labelling(labels, classes), column="image"), (decode,))

@@ -1,0 +1,122 @@
+"""JPEG through libjpeg-turbo, at the smallest scale that serves. Damage is never passed over."""
+
+import io
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import simplejpeg
+
+from forebay._extras import require
+from forebay.images.colour import to_bytes, to_mode
+from forebay.images.geometry import Box
+from forebay.images.picture import Options, Picture, Pixels, cut, decoding, exif_orientation
+
+MAGIC = b"\xff\xd8\xff"
+SCALES = (8, 4, 2)  # The decoder's other eighths are slower than no scaling.
+KEPT_BUFFER_BYTES = 64 << 20  # Fresh memory costs page faults, but a huge buffer should not linger.
+_APP1, _SCAN = 0xE1, 0xDA
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_BARE = frozenset((0x00, 0x01, 0xFF, *range(0xD0, 0xD9)))  # No length follows these.
+# The decoder's complaints that mean lost pixels. The others are about quirks, which Pillow takes.
+_DAMAGE = {
+    "Premature end": "the JPEG ends early",
+    "premature end": "the JPEG ends early",
+    "bad Huffman": "the JPEG's data are corrupt",
+    "bad arithmetic": "the JPEG's data are corrupt",
+    "instead of RST": "the JPEG's data are corrupt",
+}
+
+_thread = threading.local()
+
+
+class Jpeg(Picture):
+    def __init__(self, data: bytes, options: Options) -> None:
+        self._data, self._options = data, options
+        at, frame, exif = 2, 0, b""
+        try:
+            while (marker := data[at + 1]) != _SCAN or data[at] != 0xFF:
+                if data[at] != 0xFF or marker in _BARE:
+                    at = data.index(b"\xff", at + 1)
+                    continue
+                end = at + 2 + (data[at + 2] << 8 | data[at + 3])
+                if marker in _FRAMES:
+                    frame = at
+                elif marker == _APP1 and not exif and data.startswith(b"Exif\0", at + 4):
+                    exif = data[at + 10 : end]
+                at = end
+        except (IndexError, ValueError):
+            raise ValueError("the JPEG ends early") from None
+        self._bits, self._bands = data[frame + 4], data[frame + 9]
+        self.height = data[frame + 5] << 8 | data[frame + 6]
+        self.width = data[frame + 7] << 8 | data[frame + 8]
+        if not (frame and self.width and self.height):
+            raise ValueError("the JPEG's header gives no size")
+        options.check(self.width, self.height)
+        if exif and options.exif:
+            self.orientation = exif_orientation(exif)
+        self._plain = self._bits == 8 and self._bands in (1, 3) and data[frame + 1] & 3 != 3
+
+    def reduction(self, most: float) -> tuple[float, float]:
+        if most >= 2 and self._plain:
+            for scale in SCALES:
+                if scale <= most and 8 * scale <= min(self.width, self.height):
+                    return scale, scale
+        return 1, 1
+
+    def read(self, boxes: Sequence[Box], reduction: tuple[float, float]) -> list[Pixels]:
+        scale, mode = int(reduction[0]), self._options.mode
+        if self._bits == 12:
+            return cut(self._deep(), boxes)
+        grey = self._bands == 1 and mode != "RGB"
+        try:
+            pixels = self._decode("CMYK" if self._bands == 4 else "GRAY" if grey else "RGB", scale)
+        except ValueError as error:
+            for complaint, meaning in _DAMAGE.items():
+                if complaint in str(error):
+                    raise ValueError(meaning) from None
+            return cut(self._tolerant(scale), boxes)
+        if self._bands == 4:  # That only checked it. Pillow knows whose inks are inverted.
+            return cut(self._tolerant(scale), boxes)
+        parts = cut(pixels, boxes)
+        return [to_mode(part, mode) for part in parts] if mode == "L" else parts
+
+    def _decode(self, colours: str, scale: int) -> Pixels:
+        width, height = -(-self.width // scale), -(-self.height // scale)
+        buffer = _buffer(width * height * 4)
+        least = (height, width) if scale > 1 else (0, 0)
+        pixels: Pixels = simplejpeg.decode_jpeg(
+            self._data, colours, False, False, *least, buffer=buffer
+        )
+        if pixels.shape[:2] != (height, width):
+            raise ValueError("the decoder chose another scale")
+        return pixels
+
+    def _tolerant(self, scale: int) -> Pixels:
+        from PIL.JpegImagePlugin import JpegImageFile
+
+        from forebay.images.pillow import from_pillow
+
+        with decoding():
+            image = JpegImageFile(io.BytesIO(self._data))
+            if scale > 1:
+                image.draft(None, (self.width // scale, self.height // scale))
+            return from_pillow(image, self._options.mode)
+
+    def _deep(self) -> Pixels:
+        codecs = require("imagecodecs", "codecs", "A 12-bit JPEG")
+        if self._data.rfind(b"\xff\xd9") < self._data.rfind(b"\xff\xda"):  # It would not say.
+            raise ValueError("the JPEG ends early")
+        with decoding():
+            pixels: Pixels = np.atleast_3d(codecs.jpeg8_decode(self._data))
+        mode = self._options.mode
+        return pixels if mode is None else to_mode(to_bytes(pixels, self._bits), mode)
+
+
+def _buffer(size: int) -> Pixels:
+    buffer: Pixels | None = getattr(_thread, "buffer", None)
+    if buffer is None or buffer.size < size:
+        buffer = np.empty(size, np.uint8)
+        if size <= KEPT_BUFFER_BYTES:
+            _thread.buffer = buffer
+    return buffer
