@@ -4,6 +4,7 @@ The fetcher is one helper process for each user process, shared with its workers
 it to fetch ahead is only a hint: `read` gives the right bytes whatever was or was not fetched.
 """
 
+import itertools
 import os
 import socket
 import subprocess
@@ -22,6 +23,7 @@ from forebay._process import Channel, spawn
 from forebay._settings import Settings, current_settings
 from forebay.cache.cache import Cache, open_cache
 from forebay.cache.space import Lease
+from forebay.fetch import members
 from forebay.storage.files import File, Page, Place, Span
 from forebay.storage.listing import Listing
 from forebay.storage.local import check_unchanged, map_local, read_local
@@ -29,6 +31,8 @@ from forebay.storage.local import check_unchanged, map_local, read_local
 T = TypeVar("T")
 
 RESTARTS = 2  # Of a fetcher that dies during one call.
+
+_own_tickets = itertools.count(-2, -1)  # Callers number theirs from 0.
 
 
 class _Fetcher:
@@ -149,16 +153,26 @@ class Session:
     def use(self, listing: Listing, label: str) -> None:
         """Keep these files' entries in the cache until the session ends."""
         if listing not in self._leases:
-            self._leases[listing] = self.cache.lease(label, listing.ids.tobytes())
+            self._leases[listing] = self.cache.lease(label, listing.cache_ids)
             if listing.remote and self._leases[listing] is None:
                 _fetcher.call("silence", self.settings)
 
     def read(self, spans: Sequence[Span], keep: bool = True) -> list[bytes]:
         """Without `keep`, what has to be fetched is not put in the cache."""
-        return self._get(spans, read_local, self.cache.read, keep)
+        if all(span.file.member is None for span in spans):
+            return self._get(spans, read_local, self.cache.read, keep)
+        needs = [members.needs(self, span) for span in spans]
+        found = self.read([each for some in needs for each in some], keep)[::-1]
+        return [
+            bytes(members.assemble(self, span, [found.pop() for _ in some]))
+            for span, some in zip(spans, needs, strict=True)
+        ]
 
     def view(self, span: Span, sparse: bool = False) -> Buffer:
         """Read-only, and mapped where it can be."""
+        if span.file.member is not None:
+            parts = [self.view(each, sparse).data for each in members.needs(self, span)]
+            return np.frombuffer(members.assemble(self, span, parts, view=True), np.uint8)
 
         def local(span: Span) -> Buffer:
             return map_local(span.file, sparse)[span.start : span.stop]
@@ -168,17 +182,29 @@ class Session:
 
     def check(self, file: File) -> None:
         """Raise if views of this file no longer show what was listed."""
-        if file.place.local:
+        if file.member is not None:
+            self.check(file.member.archive)
+        elif file.place.local:
             check_unchanged(file)
 
     def fetch_ahead(self, ticket: int, spans: Sequence[Span]) -> None:
         """Start on these spans. What the cache does not admit waits in memory until `release`."""
-        if remote := [span for span in spans if span.size and not span.file.place.local]:
+        remote = [span for span in spans if span.size and not span.file.place.local]
+        if any(span.file.member is not None for span in remote):
+            self.fetch_ahead(
+                ticket, [each for span in remote for each in members.needs(self, span)]
+            )
+        elif remote:
             self._hint("want", self.settings, self._name, ticket, remote)
+
+    def hint(self, spans: Sequence[Span]) -> int:
+        """`fetch_ahead` under a new ticket, which is returned."""
+        self.fetch_ahead(ticket := next(_own_tickets), spans)
+        return ticket
 
     def release(self, tickets: Sequence[int]) -> None:
         """These tickets' spans have been read, or are no longer wanted."""
-        if self._hints is not None:
+        if tickets and self._hints is not None:
             self._hint("release", tickets)
 
     def counters(self) -> Counter[str]:

@@ -12,6 +12,7 @@ _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 # How the names of the variables begin that decide which endpoint is reached, and as whom.
 CLOUD_VARIABLES = (
     *("AWS_", "AZUR", "CLOUDSDK_", "GCE_", "GOOGLE_", "IDENTITY_", "NO_GCE_CHECK", "STORAGE_EMU"),
+    *("FSSPEC_", "HF_", "HUGGING"),
     *("HOME", "PATH", "SSL_CERT", *_PROXIES, *map(str.lower, _PROXIES)),
 )
 
@@ -29,7 +30,7 @@ class Place(NamedTuple):
 
     def url(self, key: str) -> str:
         """A name fit for messages: with no password and no signature."""
-        if self.local:
+        if self.local or self == INFLATED:
             return key or "/"
         if self.scheme in WEB:
             return f"{self.scheme}://{self.bucket.rpartition('@')[2]}/{key.partition('?')[0]}"
@@ -39,22 +40,48 @@ class Place(NamedTuple):
         return f"Place({self.url('')!r})"
 
 
+# Where a compressed member of an archive is if, like a remote file, it cannot be mapped in place.
+INFLATED = Place("inflated")
+# How a member is kept: in a plain or a compressed tar, or stored or deflated in a zip.
+TAR, COMPRESSED_TAR, STORED, DEFLATED = range(4)
+SMALL_MEMBER = 1 << 20  # Of a zip. It is read whole, and checked, for any part of it.
+
+
+class Member(NamedTuple):
+    """Where in an archive a file is. Only the fetch layer needs to know."""
+
+    archive: "File"
+    kind: int
+    start: int  # Of its data in a tar, once that is inflated; of its header in a zip.
+    stop: int = 0  # The rest is for zips: an offset that the data cannot pass,
+    packed: int = 0  # and the data's size there.
+    crc: int = 0
+
+
 class File(NamedTuple):
     place: Place
     key: str
     size: int
     version: str
     id: str  # A hash of the endpoint, the key, the size and the version.
+    member: Member | None = None
 
     @property
     def url(self) -> str:
         return self.place.url(self.key)
+
+    def holding(self, key: str, size: int, id: str, member: Member) -> "File":
+        """A member of this archive."""
+        if member.kind == COMPRESSED_TAR or (member.kind == DEFLATED and size > SMALL_MEMBER):
+            return File(INFLATED, self.place.url(key), size, self.version, id, member)
+        return File(self.place, key, size, self.version, id, member)
 
 
 class Span(NamedTuple):
     file: File
     start: int
     stop: int
+    note: object = None  # What the format's parser needs besides the bytes. It gets (note, bytes).
 
     @property
     def size(self) -> int:

@@ -1,7 +1,7 @@
 """A frozen, sorted list of files, held as arrays."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from forebay.order.hashing import Indices
-from forebay.storage.files import File, Place, decode, encode
+from forebay.storage.files import File, Member, Place, decode, encode
 
 
 class Strings:
@@ -40,6 +40,8 @@ class Listing:
     origins: NDArray[np.int32]  # Which of the user's sources gave each file.
     places: tuple[Place, ...]  # One for each of those sources,
     folders: tuple[str, ...]  # and its own folder's part of the names, "" or ending in "/".
+    archives: tuple[File | None, ...] = ()  # If any source is an archive: one for each source,
+    members: NDArray[np.int64] | None = None  # and for each file a row of `Member`'s numbers.
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -56,25 +58,46 @@ class Listing:
     def remote(self) -> bool:
         return not all(place.local for place in self.places)
 
+    @property
+    def cache_ids(self) -> bytes:
+        """The ids that begin the names of these files' cache entries."""
+        archives = "".join(archive.id for archive in self.archives if archive is not None)
+        return self.ids.tobytes() + bytes.fromhex(archives)
+
     def subset(self, indices: Indices) -> "Listing":
         names, keys, versions = (
             Strings(list(map(encode, strings.take(indices))))
             for strings in (self.names, self.keys, self.versions)
         )
-        sizes, ids, origins = self.sizes[indices], self.ids[indices], self.origins[indices]
-        return Listing(names, keys, versions, sizes, ids, origins, self.places, self.folders)
+        return replace(
+            self,
+            names=names,
+            keys=keys,
+            versions=versions,
+            sizes=self.sizes[indices],
+            ids=self.ids[indices],
+            origins=self.origins[indices],
+            members=None if self.members is None else self.members[indices],
+        )
 
     def file(self, number: int) -> File:
         return self.files(np.array([number]))[0]
 
     def files(self, indices: Indices) -> list[File]:
-        return list(
+        origins = self.origins[indices].tolist()
+        files = list(
             map(
                 File,
-                [self.places[origin] for origin in self.origins[indices].tolist()],
+                [self.places[origin] for origin in origins],
                 self.keys.take(indices),
                 self.sizes[indices].tolist(),
                 self.versions.take(indices),
                 [row.tobytes().hex() for row in self.ids[indices]],
             )
         )
+        if self.members is not None:
+            for at, numbers in enumerate(self.members[indices].tolist()):
+                if (archive := self.archives[origins[at]]) is not None:
+                    _, key, size, _, id, _ = files[at]
+                    files[at] = archive.holding(key, size, id, Member(archive, *numbers))
+        return files

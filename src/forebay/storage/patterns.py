@@ -4,12 +4,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import islice
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from forebay._errors import SourceError
 
 GLOB = re.compile(r"[*?]|\[.+\]")
+MOST_EXPANSIONS = 1_000_000
 CACHE_FOLDER = "forebay-cache-"
 _JUNK = re.compile(
     rf"(^|/)(\.|{CACHE_FOLDER}|(__MACOSX|Thumbs\.db|desktop\.ini)(/|$))|_\$folder\$$"
 )
+_BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
 _PLAIN_EXTENSION = re.compile(r"\.\w+$")
 
 
@@ -24,11 +31,35 @@ class Filter:
         if self.glob:
             if not _matches(self.glob, path.split("/"), is_folder):
                 return False
-            if _PLAIN_EXTENSION.search(self.glob[-1]) and fnmatchcase(path, f"*{self.glob[-1]}"):
-                return True  # `*.dat` asks for those files, whatever the reader expects.
+            if self.asks_for(path):
+                return True
         elif _JUNK.search(path):
             return False
         return is_folder or self.extensions is None or path.lower().endswith(self.extensions)
+
+    def asks_for(self, path: str) -> bool:
+        """`*.dat` asks for those files, whatever the reader expects."""
+        last = self.glob[-1] if self.glob else ""
+        return bool(_PLAIN_EXTENSION.search(last)) and fnmatchcase(path, f"*{last}")
+
+
+def is_junk(path: str) -> bool:
+    return bool(_JUNK.search(path))
+
+
+def expand_braces(pattern: str) -> list[str]:
+    if not _BRACES.search(pattern):
+        return [pattern]
+    try:
+        found = list(islice(braceexpand(pattern, escape=False), MOST_EXPANSIONS + 1))
+    except UnbalancedBracesError:
+        return [pattern]
+    if len(found) > MOST_EXPANSIONS:
+        raise SourceError(
+            f"{pattern.partition('?')[0]} stands for over {MOST_EXPANSIONS:,} names. "
+            "Name the folder instead."
+        )
+    return found
 
 
 def _matches(glob: Sequence[str], parts: Sequence[str], is_folder: bool) -> bool:

@@ -6,28 +6,28 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 import cloudpickle
 import numpy as np
-from braceexpand import UnbalancedBracesError, braceexpand
+import xxhash
 
 from forebay._errors import SourceError
 from forebay._progress import Progress
-from forebay.storage.files import CLOUD_VARIABLES, ID_BYTES, WEB, Page, Place, decode, encode
+from forebay.storage.archives import MEMBER_NUMBERS, Contents, bare, select, suffix, wrapper
+from forebay.storage.files import CLOUD_VARIABLES, ID_BYTES, WEB, File, Page, Place, decode, encode
 from forebay.storage.listing import Listing, Strings
 from forebay.storage.local import find_local
-from forebay.storage.patterns import GLOB, Filter
+from forebay.storage.patterns import GLOB, Filter, expand_braces
 
 SourceLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 # Given keys, yields (the key's number, whether it names a file, some of the files found).
 FindRemote: TypeAlias = Callable[[Place, Sequence[str]], Iterator[tuple[int, bool, Page]]]
+ReadArchives: TypeAlias = Callable[[Sequence[File]], Iterable[Contents]]
 
-MOST_EXPANSIONS = 1_000_000
 _URL = re.compile(r"([A-Za-z][\w+.-]+)://([^/]*)/?(.*)", re.DOTALL)
-_BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
 
 
 def absolute(source: SourceLike) -> tuple[str, ...]:
@@ -49,17 +49,24 @@ def list_sources(
     extensions: tuple[str, ...] | None,
     options: Mapping[str, Any],
     find_remote: FindRemote,
+    read_archives: ReadArchives | None = None,
 ) -> Listing:
-    """List afresh. Files in folders must have one of `extensions`; files named outright not."""
+    """List afresh. Files in folders must have one of `extensions`; files named outright not.
+
+    With `read_archives`, an archive that is named, and is not of `extensions`, is like a folder.
+    """
     # The variables count as they are now. The nonce makes each listing read ~/.aws and the like.
     variables = {k: v for k, v in os.environ.items() if k.startswith(CLOUD_VARIABLES)}
     access = cloudpickle.dumps((dict(options), variables, os.urandom(8)))
     origins = [_Origin(*_split(source, access)) for source in sources]
     with Progress(f"Listing {describe(sources)}", "files") as progress:
         search = _Search(extensions, find_remote, progress)
-        for _, group in groupby(origins, lambda origin: origin.place):
+        if read_archives is not None:
+            origins = [search.around(origin) for origin in origins]
+        unresolved = [origin for origin in origins if not origin.keys]
+        for _, group in groupby(unresolved, lambda origin: origin.place):
             search.resolve(list(group))
-    return _sorted(origins)
+    return _sorted(origins if read_archives is None else search.unpack(origins, read_archives))
 
 
 def _split(source: str, access: bytes) -> tuple[Place, str]:
@@ -80,12 +87,26 @@ class _Origin:
     versions: list[bytes] = field(default_factory=list)
     sizes: bytearray = field(default_factory=bytearray)
     ids: bytearray = field(default_factory=bytearray)
+    named: list[int] = field(default_factory=list)  # The files asked for by name or by ending.
+    inner: str = ""  # The rest of a path that leads into an archive.
+    # The rest is for the members of one archive.
+    archive: File | None = None
+    members: bytes = b""
+    folder: str | None = None  # Where class folders are, if that is not `base`.
+
+    def pop(self, at: int) -> File:
+        size = int(np.frombuffer(self.sizes[8 * at : 8 * at + 8], np.int64)[0])
+        id = self.ids[ID_BYTES * at : ID_BYTES * (at + 1)].hex()
+        del self.sizes[8 * at : 8 * at + 8], self.ids[ID_BYTES * at : ID_BYTES * (at + 1)]
+        return File(self.place, decode(self.keys.pop(at)), size, decode(self.versions.pop(at)), id)
 
     def add(self, page: Page, folder: str, wanted: Filter | None) -> None:
         skip = len(folder) + bool(folder or self.place.local)
         pairs = zip(page.keys.split(b"\0"), page.versions.split(b"\0"), strict=True)
         for at, (key, version) in enumerate(pairs):
             if wanted is None or wanted(decode(key)[skip:]):
+                if wanted is None or (wanted.glob and wanted.asks_for(decode(key)[skip:])):
+                    self.named.append(len(self.keys))
                 self.keys.append(key)
                 self.versions.append(version)
                 self.sizes += page.sizes[8 * at : 8 * at + 8]
@@ -101,15 +122,71 @@ class _Search:
     progress: Progress
 
     def resolve(self, origins: list[_Origin]) -> None:
-        """Find the files of sources in one place. A literal path wins over a pattern."""
+        """Find the files of sources in one place."""
+        self._search(origins)
+        for origin in origins:
+            if not origin.keys:
+                raise self._nothing(origin, origin.key)
+
+    def around(self, origin: _Origin) -> _Origin:
+        """For a path such as `data.zip/train`, the archives that it leads into."""
+        place, path = origin.place, bare(origin.place, origin.key)
+        parts, query = path.split("/"), origin.key[len(path) :]
+        for at in range(1, len(parts)):
+            if suffix(place, parts[at - 1]):
+                outer = _Origin(place, "/".join(parts[:at]) + query, inner="/".join(parts[at:]))
+                self._search([outer])
+                if outer.keys and len(outer.named) == len(outer.keys):
+                    return outer
+        return origin
+
+    def unpack(self, origins: list[_Origin], read_archives: ReadArchives) -> list[_Origin]:
+        """Replace each archive by an origin of its own."""
+        taken = [self._take_archives(origin) for origin in origins]
+        contents = iter(read_archives([archive for archives in taken for archive in archives]))
+        found = []
+        for origin, archives in zip(origins, taken, strict=True):
+            inside = [self._members(origin, archive, next(contents)) for archive in archives]
+            if not (filled := [each for each in (origin, *inside) if each.keys]):
+                raise self._nothing(inside[0], inside[0].key)
+            found += filled
+        return found
+
+    def _take_archives(self, origin: _Origin) -> list[File]:
+        kept = (None,) if origin.inner else (None, *(self.extensions or ()))
+        return [
+            origin.pop(at)
+            for at in reversed(origin.named)
+            if suffix(origin.place, decode(origin.keys[at])) not in kept
+        ]
+
+    def _members(self, outer: _Origin, archive: File, contents: Contents) -> _Origin:
+        place, path = outer.place, bare(outer.place, archive.key)
+        inner = unquote(outer.inner) if place.scheme in WEB else outer.inner
+        rows, base, passed_over = select(archive.url, contents, inner, self.extensions)
+        names, table = [contents.names[at] for at in rows], contents.table[rows]
+        top = base if inner or not names else wrapper(list(map(decode, names)))
+        origin = _Origin(place, f"{path}/{inner}".rstrip("/"), f"{path}/{base}"[:-1], passed_over)
+        origin.folder = f"{path}/{top}"[:-1]
+        if archive.key != outer.key:  # One match of a pattern. With no folders in it, it is one.
+            origin.base = outer.base
+            if not any(b"/" in name[len(encode(top)) :] for name in names):
+                origin.folder = outer.base
+        prefix, salt = encode(f"{path}/"), archive.id.encode()
+        origin.keys, origin.versions = [prefix + name for name in names], [b""] * len(names)
+        origin.ids += b"".join(xxhash.xxh3_128_digest(salt + name) for name in names)
+        origin.sizes += table[:, 0].tobytes()
+        origin.archive, origin.members = archive, table[:, 1:].tobytes()
+        return origin
+
+    def _search(self, origins: list[_Origin]) -> None:
+        """A literal path wins over a pattern."""
         kinds = self._collect([(origin, origin.key, Filter(self.extensions)) for origin in origins])
         for number, origin in enumerate(origins):
             if number in kinds:
                 origin.base = _parent(origin.place, origin.key) if kinds[number] else origin.key
             else:
                 self._expand(origin)
-            if not origin.keys:
-                raise self._nothing(origin, origin.key)
 
     def _expand(self, origin: _Origin) -> None:
         parts = origin.key.split("/")
@@ -118,7 +195,7 @@ class _Search:
             return
         origin.base = "/".join(parts[:fixed])
         targets = []
-        for rest in _expand_braces("/".join(parts[fixed:])):
+        for rest in expand_braces("/".join(parts[fixed:])):
             levels = rest.split("/")
             plain = [_is_glob(origin.place, level) for level in levels] + [True]
             key = "/".join(parts[:fixed] + levels[: plain.index(True)])
@@ -171,7 +248,7 @@ class _Search:
 
     def _nothing(self, origin: _Origin, key: str) -> SourceError:
         url = origin.place.url(key)
-        if origin.place.scheme in WEB:
+        if origin.place.scheme in WEB and origin.archive is None:
             return SourceError(
                 f"found no file at {url}. Check its spelling. A web server has no listing, so "
                 "for many files give a list of URLs, or a brace pattern such as {000..099}.jpg."
@@ -190,23 +267,8 @@ def _is_glob(place: Place, part: str) -> bool:
     return place.scheme not in WEB and bool(GLOB.search(part))
 
 
-def _expand_braces(pattern: str) -> list[str]:
-    if not _BRACES.search(pattern):
-        return [pattern]
-    try:
-        found = list(islice(braceexpand(pattern, escape=False), MOST_EXPANSIONS + 1))
-    except UnbalancedBracesError:
-        return [pattern]
-    if len(found) > MOST_EXPANSIONS:
-        raise SourceError(
-            f"{pattern.partition('?')[0]} stands for over {MOST_EXPANSIONS:,} names. "
-            "Name the folder instead."
-        )
-    return found
-
-
 def _parent(place: Place, key: str) -> str:
-    return (key.partition("?")[0] if place.scheme in WEB else key).rpartition("/")[0]
+    return bare(place, key).rpartition("/")[0]
 
 
 def _sorted(origins: list[_Origin]) -> Listing:
@@ -220,9 +282,16 @@ def _sorted(origins: list[_Origin]) -> Listing:
     for number, origin in enumerate(origins):
         root, local = roots[origin.place], origin.place.local
         skip = len(encode(root)) + bool(root or local)
-        relative = [key[skip:] for key in (*origin.keys, encode(f"{origin.base}/"))]
+        folder = origin.base if origin.folder is None else origin.folder
+        relative = [key[skip:] for key in (*origin.keys, encode(f"{folder}/"))]
         if origin.place.scheme in WEB:
-            relative = [encode(unquote(decode(name).partition("?")[0])) for name in relative]
+            # What follows the name of an archive is no part of a URL.
+            path = origin.archive and bare(origin.place, origin.archive.key)
+            edge = max(0, len(encode(path)) - skip) if path else 1 << 30
+            relative = [
+                encode(unquote(decode(name[:edge]).partition("?")[0])) + name[edge:]
+                for name in relative
+            ]
         folders.append(decode(relative.pop()).lstrip("/"))
         names += relative
         numbers.extend([number] * len(relative))
@@ -232,6 +301,12 @@ def _sorted(origins: list[_Origin]) -> Listing:
     order = sorted(once, key=lambda at: names[at].replace(b"/", b"\0"))
     keys = [key for origin in origins for key in origin.keys]
     versions = [version for origin in origins for version in origin.versions]
+    members = None
+    if any(origin.archive for origin in origins):
+        rows = [
+            origin.members or bytes(8 * MEMBER_NUMBERS * len(origin.keys)) for origin in origins
+        ]
+        members = np.frombuffer(b"".join(rows), np.int64).reshape(-1, MEMBER_NUMBERS)[order]
     return Listing(
         names=Strings([names[at] for at in order]),
         keys=Strings([keys[at] for at in order]),
@@ -241,4 +316,6 @@ def _sorted(origins: list[_Origin]) -> Listing:
         origins=np.frombuffer(numbers, np.int32)[order],
         places=tuple(origin.place for origin in origins),
         folders=tuple(folders),
+        archives=() if members is None else tuple(origin.archive for origin in origins),
+        members=members,
     )

@@ -1,0 +1,142 @@
+"""Which files are archives, and which of an archive's members belong to a source."""
+
+import posixpath
+import re
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay._errors import FormatError, SourceError
+from forebay._progress import log
+from forebay.storage.compression import MAX_EXPANSION, SUFFIXES, Codec, with_compressed
+from forebay.storage.files import DEFLATED, WEB, File, Place, decode
+from forebay.storage.patterns import GLOB, Filter, expand_braces
+
+_SHORT_SUFFIXES: dict[str, Codec] = {".tgz": "gzip", ".tbz2": "bz2", ".txz": "xz", ".tzst": "zstd"}
+TARS = (*with_compressed([".tar"]), *_SHORT_SUFFIXES)
+ARCHIVES = (".zip", *TARS)
+MEMBER_NUMBERS = 5  # The fields of a `Member` after its archive.
+
+# Kinds of member that cannot be read. They matter only to a source that takes them.
+LINK, ENCRYPTED, OTHER_METHOD, TOO_DENSE = range(DEFLATED + 1, DEFLATED + 5)
+_REFUSALS = {
+    ENCRYPTED: "is encrypted. Make the archive again without a password.",
+    OTHER_METHOD: "is neither stored nor deflated. Make the archive again with `zip -r`.",
+    TOO_DENSE: f"expands to more than {MAX_EXPANSION} times its size, which is the limit for "
+    "compressed files. If you trust it, unpack the archive first.",
+}
+_LEADING = re.compile(rb"(\.{0,2}/)*")
+
+
+class Contents(NamedTuple):
+    """An archive's members."""
+
+    names: list[bytes]
+    table: NDArray[np.int64]  # For each, its size and then the numbers of its `Member`.
+
+
+def tabulate(members: Iterable[tuple[bytes, tuple[int, ...]]]) -> Contents:
+    """Of members with one name the last counts, as it would if they were unpacked."""
+    rows, numbers = {}, array("q")
+    for at, (name, row) in enumerate(members):
+        rows[name] = at
+        numbers.extend(row)
+    table = np.frombuffer(numbers, np.int64).reshape(-1, 1 + MEMBER_NUMBERS)
+    return Contents(list(rows), table[list(rows.values())])
+
+
+def tidy(name: bytes) -> bytes:
+    """A member's name without the `./` or `/` that some tools put first."""
+    return _LEADING.sub(b"", name, 1) if name.startswith((b".", b"/")) else name
+
+
+def bare(place: Place, key: str) -> str:
+    """A key without its query."""
+    return key.partition("?")[0] if place.scheme in WEB else key
+
+
+def suffix(place: Place, key: str) -> str | None:
+    """The ending that makes this the name of an archive."""
+    name = bare(place, key).lower()
+    return next((ending for ending in ARCHIVES if name.endswith(ending)), None)
+
+
+def tar_codec(file: File) -> Codec | None:
+    ending = "." + bare(file.place, file.key).rpartition(".")[2].lower()
+    return SUFFIXES.get(ending) or _SHORT_SUFFIXES.get(ending)
+
+
+class Selection(NamedTuple):
+    rows: list[int]
+    base: str  # The folder that their names are relative to, "" or ending in "/".
+    passed_over: str
+
+
+def select(url: str, contents: Contents, inner: str, wanted: tuple[str, ...] | None) -> Selection:
+    """The members that `inner` stands for: a file, a folder or a pattern, as outside an archive."""
+    names = list(map(decode, contents.names))
+    parts = inner.split("/") if inner else []
+    fixed = len(parts)
+    while fixed and _is_pattern(parts[:fixed], names):
+        fixed -= 1
+    base = "".join(f"{part}/" for part in parts[:fixed])
+    if inner and inner in names:
+        rows, base = [names.index(inner)], inner[: inner.rfind("/") + 1]
+    elif fixed == len(parts):
+        rows = _under(names, base, Filter(wanted))
+    else:
+        rows, numbers = [], {name: at for at, name in enumerate(names)}
+        for rest in expand_braces("/".join(parts[fixed:])):
+            if base + rest in numbers:
+                rows.append(numbers[base + rest])
+            elif GLOB.search(rest):
+                rows += _under(names, base, Filter(wanted, tuple(rest.split("/"))))
+            elif found := _under(names, f"{base}{rest}/", Filter(wanted)):
+                rows += found
+            else:
+                raise SourceError(f"found no file at {url}/{base}{rest}. Check its spelling.")
+    passed_over = next((name for name in names if name.startswith(base)), "")
+    return Selection(_readable(url, contents, rows), base, passed_over[len(base) :])
+
+
+def wrapper(names: list[str]) -> str:
+    """The folders that hold everything, such as `pets/` in `pets/cat/1.jpg` and `pets/dog/2.jpg`.
+
+    The last folder above the files is never one of them: it may be an only class.
+    """
+    folders = [folder.split("/")[:-1] for folder in {n[: n.rfind("/") + 1] for n in names}]
+    common = posixpath.commonprefix(folders)
+    return "".join(f"{part}/" for part in common[: max(map(len, folders)) - 1])
+
+
+def _is_pattern(parts: list[str], names: list[str]) -> bool:
+    """A real folder called `[a]` is none."""
+    path = "/".join(parts) + "/"
+    odd = GLOB.search(path) or "{" in path
+    return bool(odd) and not any(name.startswith(path) for name in names)
+
+
+def _under(names: list[str], folder: str, wanted: Filter) -> list[int]:
+    skip = len(folder)
+    return [at for at, name in enumerate(names) if name.startswith(folder) and wanted(name[skip:])]
+
+
+def _readable(url: str, contents: Contents, rows: list[int]) -> list[int]:
+    links = []
+    for at in np.array(rows, np.int64)[contents.table[rows, 1] > DEFLATED].tolist():
+        name, kind = f"{url}/{decode(contents.names[at])}", int(contents.table[at, 1])
+        if kind != LINK:
+            raise FormatError(f"{name} {_REFUSALS[kind]}")
+        links.append(name)
+    if links:
+        log.warning(
+            "Leaving out %d links, such as %s. Make the archive again with the files that they "
+            "point to (`tar -h`, or `zip` without `-y`).",
+            len(links),
+            links[0],
+        )
+        return [at for at in rows if contents.table[at, 1] != LINK]
+    return rows

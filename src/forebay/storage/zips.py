@@ -1,0 +1,121 @@
+"""Read a zip's directory, and unpack a member's bytes."""
+
+import io
+import stat
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from forebay._errors import FormatError
+from forebay.storage import archives
+from forebay.storage.compression import FREE_EXPANSION, MAX_EXPANSION
+from forebay.storage.files import DEFLATED, STORED, File, Member, encode
+
+HEADER = struct.Struct("<4s22xHH")  # A member's own: a mark, and the lengths of what follows it.
+LONGEST_HEADER = HEADER.size + 2 * 0xFFFF
+TAIL_BYTES = 1 << 17  # Holds the end records whatever the comment, and a small directory too.
+_ENCRYPTED_FLAG, _UTF8_FLAG = 1, 1 << 11
+
+
+def read_directory(file: File, read: Callable[[int, int], bytes]) -> archives.Contents:
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(_Ranges(file.size, read)) as archive:
+            return archives.tabulate(_members(file, archive.infolist(), archive.start_dir))
+    except (zipfile.BadZipFile, NotImplementedError, OverflowError, ValueError) as error:
+        raise FormatError(
+            f"{file.url} is cut short, damaged or not a zip archive ({error}). Replace the file."
+        ) from None
+
+
+def header_size(file: File, member: Member, record: bytes | memoryview) -> int:
+    """Where a member's data begins, given the bytes from its header on."""
+    mark, name, extra = HEADER.unpack_from(record)
+    size: int = HEADER.size + name + extra
+    if mark != b"PK\3\4" or member.start + size + member.packed > member.stop:
+        raise damaged(file, "its header is not where the directory says")
+    return size
+
+
+def unpack(file: File, member: Member, record: bytes | memoryview) -> bytes | memoryview:
+    """A whole member, checked, given the bytes from its header on."""
+    start = header_size(file, member, record)
+    data: bytes | memoryview = memoryview(record)[start : start + member.packed]
+    if member.kind == DEFLATED:
+        try:
+            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, file.size + 1)
+        except zlib.error as error:
+            raise damaged(file, str(error)) from None
+    if len(data) != file.size:
+        raise wrong_size(file)
+    if zlib.crc32(data) != member.crc:
+        raise damaged(file, "its checksum does not match")
+    return data
+
+
+def wrong_size(file: File) -> FormatError:
+    return damaged(file, f"it does not expand to the {file.size:,} bytes that the archive states")
+
+
+def damaged(file: File, why: str) -> FormatError:
+    return FormatError(f"{file.url} is damaged: {why}. Replace the archive.")
+
+
+def _members(file: File, infos: list[Any], end: int) -> Iterator[tuple[bytes, tuple[int, ...]]]:
+    starts = sorted(info.header_offset for info in infos)
+    following = dict(zip(starts, [*starts[1:], end], strict=False))
+    if len(following) < len(infos) or min(starts, default=0) < 0:
+        raise damaged(file, "its members overlap")
+    for info in infos:
+        # Many tools write UTF-8 without saying so. As on a disk, a name is just its bytes.
+        text = info.orig_filename
+        name = encode(text) if info.flag_bits & _UTF8_FLAG else text.encode("cp437")
+        name = archives.tidy(name.partition(b"\0")[0].replace(b"\\", b"/"))
+        start, packed = info.header_offset, info.compress_size
+        if start + HEADER.size + packed > following[start]:
+            raise damaged(file, "its members overlap")
+        if name and not name.endswith(b"/"):
+            stop = min(following[start], start + LONGEST_HEADER + packed)
+            yield name, (info.file_size, _kind(file, info), start, stop, packed, info.CRC)
+
+
+def _kind(file: File, info: Any) -> int:
+    if stat.S_ISLNK(info.external_attr >> 16):
+        return archives.LINK
+    if info.flag_bits & _ENCRYPTED_FLAG:
+        return archives.ENCRYPTED
+    if info.compress_type == 0:
+        if info.file_size != info.compress_size:
+            raise damaged(file, f"it gives two sizes for {info.filename}")
+        return STORED
+    if info.compress_type != zlib.DEFLATED:
+        return archives.OTHER_METHOD
+    dense = info.file_size > FREE_EXPANSION + MAX_EXPANSION * info.compress_size
+    return archives.TOO_DENSE if dense else DEFLATED
+
+
+class _Ranges(io.BytesIO):
+    """A file for `zipfile`, whose several small reads near the end take one request."""
+
+    def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
+        self._size, self._read, self._at = size, read, 0
+        self._tail_start = max(0, size - TAIL_BYTES)
+        self._tail = read(self._tail_start, size)
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if (at := offset + (0, self._at, self._size)[whence]) < 0:
+            raise OSError("before the start of the file")
+        self._at = at
+        return at
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = min(self._at, self._size)
+        stop = self._size if size is None or size < 0 else min(start + size, self._size)
+        self._at, edge = stop, self._tail_start
+        head = self._read(start, min(stop, edge)) if start < edge else b""
+        return head + self._tail[max(0, start - edge) : max(0, stop - edge)]
