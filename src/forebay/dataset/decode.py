@@ -31,7 +31,7 @@ _AS_THEY_ARE = Options(mode=None, exif=False)  # For what a user's function retu
 
 
 class Decode(Step):
-    """Decode each named column. `mode` may be a dict, with a mode for each column that needs one."""
+    """Decode each named column. `mode` may be a dict, by column."""
 
     def __init__(
         self,
@@ -150,7 +150,7 @@ class _Recipe:
                 if isinstance(run, Caller):
                     value = run(value, derive("crop", key, number) if number else key, name)
                     continue
-                picture = open_picture(value, _AS_THEY_ARE)
+                picture = open_picture(value, _AS_THEY_ARE, name)
                 pixels = render(picture, [plan_passes(run, *picture.upright_size, draw)])[0]
                 value = to_pillow(pixels) if is_pillow(value) else pixels.transpose(2, 0, 1)
             if is_pillow(value):
@@ -201,17 +201,16 @@ def _decode_column(samples: Samples, name: str, recipe: _Recipe, context: Contex
     batch = _Batch(len(samples)) if recipe.fixes_size else None
 
     def work(at: int) -> Any:
-        value, draw = values[at], Draws(keys[at])
+        value, draw, where = values[at], Draws(keys[at]), samples.origins.name(at)
         try:
             if stored and value is not None:
-                picture = open_stored(value, context.session.read, recipe.options)
+                picture = open_stored(value, context.session.read, recipe.options, where)
             else:
-                picture = _open_value(value, recipe.options, name, samples.origins.name(at))
+                picture = _open_value(value, recipe.options, name, where)
             plans = recipe.plans(picture, draw)
             crops = batch.render(picture, plans) if batch else render(picture, plans)
-            return recipe.finish(crops, keys[at], draw, samples.origins.name(at))
+            return recipe.finish(crops, keys[at], draw, where)
         except ValueError as error:
-            where = samples.origins.name(at)
             where = where if name == "image" else f"{name!r} of {where}"
             reason = str(error).rstrip(".")
             raise SampleError(f"cannot decode {where}: {reason}.\n{SKIP_ADVICE}") from error
@@ -230,6 +229,6 @@ def _decode_column(samples: Samples, name: str, recipe: _Recipe, context: Contex
 
 def _open_value(value: Any, options: Options, column: str, sample: str) -> Picture:
     try:
-        return open_picture(value, options)
+        return open_picture(value, options, sample)
     except TypeError as error:  # The pipeline is wrong, not the sample, so it is never skipped.
         raise ForebayError(f"cannot decode {column!r} of {sample}: {error}") from None

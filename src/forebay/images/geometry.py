@@ -5,8 +5,8 @@ Sizes and boxes follow torchvision's definitions. Nothing here touches a pixel.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import TypeAlias
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple, TypeAlias
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 CROP_ATTEMPTS = 10
@@ -16,8 +16,7 @@ Size: TypeAlias = int | Sequence[int]
 Box: TypeAlias = tuple[int, int, int, int]  # Left, top, width, height.
 
 
-@dataclass(frozen=True)
-class Pass:
+class Pass(NamedTuple):
     """Cut `source` out (zeros where it overhangs), resize it, keep `window` of that, and flip."""
 
     source: Box
@@ -53,7 +52,7 @@ class Plan:
             x, y, _, _ = last.window if last.resizes else last.source
             box = (x + left, y + top, width, height)
             self.passes[-1] = (
-                replace(last, window=box)
+                last._replace(window=box)
                 if last.resizes
                 else Pass(box, box[2:], (0, 0, width, height), last.flip)
             )

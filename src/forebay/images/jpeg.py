@@ -10,12 +10,15 @@ import simplejpeg
 from forebay._extras import require
 from forebay.images.colour import to_bytes, to_mode
 from forebay.images.geometry import Box
+from forebay.images.ledger import fingerprint, is_sound, note_sound
 from forebay.images.picture import Options, Picture, Pixels, cut, decoding, exif_orientation
 
 MAGIC = b"\xff\xd8\xff"
 SCALES = (8, 4, 2)  # The decoder's other eighths are slower than no scaling.
 KEPT_BUFFER_BYTES = 64 << 20  # Fresh memory costs page faults, but a huge buffer should not linger.
 _APP1, _SCAN = 0xE1, 0xDA
+_SEQUENTIAL = (0xC0, 0xC1)
+_CONTEXT_ROWS = 2  # Colour is interpolated from the rows below.
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _BARE = frozenset((0x00, 0x01, 0xFF, *range(0xD0, 0xD9)))  # No length follows these.
 # The decoder's complaints that mean lost pixels. The others are about quirks, which Pillow takes.
@@ -31,8 +34,8 @@ _thread = threading.local()
 
 
 class Jpeg(Picture):
-    def __init__(self, data: bytes, options: Options) -> None:
-        self._data, self._options = data, options
+    def __init__(self, data: bytes, options: Options, name: str) -> None:
+        self._data, self._options, self._name = data, options, name
         at, frame, exif = 2, 0, b""
         try:
             while (marker := data[at + 1]) != _SCAN or data[at] != 0xFF:
@@ -45,6 +48,7 @@ class Jpeg(Picture):
                 elif marker == _APP1 and not exif and data.startswith(b"Exif\0", at + 4):
                     exif = data[at + 10 : end]
                 at = end
+            scanned = data[at + 4]
         except (IndexError, ValueError):
             raise ValueError("the JPEG ends early") from None
         self._bits, self._bands = data[frame + 4], data[frame + 9]
@@ -56,6 +60,8 @@ class Jpeg(Picture):
         if exif and options.exif:
             self.orientation = exif_orientation(exif)
         self._plain = self._bits == 8 and self._bands in (1, 3) and data[frame + 1] & 3 != 3
+        # Only a file of one scan, from top to bottom, can be left before its end.
+        self._frame = frame if data[frame + 1] in _SEQUENTIAL and scanned == self._bands else 0
 
     def reduction(self, most: float) -> tuple[float, float]:
         if most >= 2 and self._plain:
@@ -70,7 +76,8 @@ class Jpeg(Picture):
             return cut(self._deep(), boxes)
         grey = self._bands == 1 and mode != "RGB"
         try:
-            pixels = self._decode("CMYK" if self._bands == 4 else "GRAY" if grey else "RGB", scale)
+            colours = "CMYK" if self._bands == 4 else "GRAY" if grey else "RGB"
+            pixels = self._decode(colours, scale, max(box[1] + box[3] for box in boxes))
         except ValueError as error:
             for complaint, meaning in _DAMAGE.items():
                 if complaint in str(error):
@@ -81,15 +88,23 @@ class Jpeg(Picture):
         parts = cut(pixels, boxes)
         return [to_mode(part, mode) for part in parts] if mode == "L" else parts
 
-    def _decode(self, colours: str, scale: int) -> Pixels:
+    def _decode(self, colours: str, scale: int, rows: int) -> Pixels:
+        """At least the first `rows` rows."""
+        data: bytes | bytearray = self._data
         width, height = -(-self.width // scale), -(-self.height // scale)
+        mark = fingerprint(self._data, self._name)
+        stops = self._frame != 0 and rows + _CONTEXT_ROWS < height and is_sound(mark)
+        if stops:  # The decoder takes the header's word for the height.
+            data, height = bytearray(data), rows + _CONTEXT_ROWS
+            data[self._frame + 5 : self._frame + 7] = (height * scale).to_bytes(2, "big")
         buffer = _buffer(width * height * 4)
         least = (height, width) if scale > 1 else (0, 0)
         pixels: Pixels = simplejpeg.decode_jpeg(
-            self._data, colours, False, False, *least, buffer=buffer
+            data, colours, False, False, *least, buffer=buffer, strict=not stops
         )
         if pixels.shape[:2] != (height, width):
             raise ValueError("the decoder chose another scale")
+        note_sound(mark)
         return pixels
 
     def _tolerant(self, scale: int) -> Pixels:

@@ -20,22 +20,22 @@ class InMemory:
         return [self._data[start:stop] for start, stop in ranges]
 
 
-def open_picture(value: Any, options: Options) -> Picture:
+def open_picture(value: Any, options: Options, name: str) -> Picture:
     """A bad image is a `ValueError`. A value that is no image at all is a `TypeError`."""
     if isinstance(value, bytes | bytearray | memoryview):
-        return _open_file(bytes(value), options)
+        return _open_file(bytes(value), options, name)
     if is_pillow(value):
         from forebay.images.pillow import PillowImage
 
         return PillowImage(value, options)
     if hasattr(value, "__array__"):
-        return _open_array(np.asarray(value), options)
+        return _open_array(np.asarray(value), options, name)
     if isinstance(value, Mapping) and "bytes" in value:  # As Hugging Face stores images.
         if value["bytes"] is None and value.get("path"):
             raise TypeError(
                 f"it holds only the path {value['path']!r}. Read the file in a map() before this."
             )
-        return open_picture(value["bytes"], options)
+        return open_picture(value["bytes"], options, name)
     if value is None:
         raise ValueError("it is null")
     raise TypeError(
@@ -47,9 +47,9 @@ def is_pillow(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def _open_file(data: bytes, options: Options) -> Picture:
+def _open_file(data: bytes, options: Options, name: str) -> Picture:
     if data.startswith(jpeg.MAGIC):
-        return jpeg.Jpeg(data, options)
+        return jpeg.Jpeg(data, options, name)
     if data.startswith(TIFF_MAGIC):
         from forebay.images.tiff import Layout, Tiff
 
@@ -60,9 +60,9 @@ def _open_file(data: bytes, options: Options) -> Picture:
     return PillowFile(data, options)
 
 
-def _open_array(array: Any, options: Options) -> Picture:
+def _open_array(array: Any, options: Options, name: str) -> Picture:
     if array.ndim == 1 and array.dtype == np.uint8:
-        return _open_file(array.tobytes(), options)
+        return _open_file(array.tobytes(), options, name)
     if array.ndim not in (2, 3) or array.dtype.kind not in "biuf" or not array.size:
         raise TypeError(f"it is an array of {array.dtype}, shaped {array.shape}, not (C, H, W).")
     if (

@@ -1,4 +1,4 @@
-"""An image whose size is known and whose pixels are decoded on demand, and how it is stood upright."""
+"""An image whose size is known and whose pixels are decoded on demand, and its orientation."""
 
 import struct
 from collections.abc import Iterator, Sequence

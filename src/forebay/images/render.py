@@ -41,7 +41,7 @@ def request(picture: Picture, plans: Sequence[Sequence[Pass]]) -> Request:
 
 
 def render(picture: Picture, plans: Sequence[Sequence[Pass]], out: Pixels | None = None) -> Pixels:
-    """One image for each plan, all of a size: (plans, height, width, bands), in `out` if it fits."""
+    """An image for each plan, all of a size: (plans, height, width, bands), in `out` if it fits."""
     boxes, reduction, areas = request(picture, plans)
     for at, pixels in enumerate(picture.read(boxes, reduction)):
         step, *later = plans[at]

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import threading
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +12,10 @@ from forebay.images.picture import Pixels
 
 Area: TypeAlias = tuple[float, float, float, float]  # Left, top, width, height.
 
+MIRROR_PIXELS = 1 << 16  # At a time, so that they stay in the CPU's cache.
 _FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
+
+_thread = threading.local()  # The resizer and its buffers, kept while images come out at one size.
 
 
 def resize(source: Pixels, area: Area, size: tuple[int, int], interpolation: str) -> Pixels:
@@ -42,13 +46,35 @@ def resize(source: Pixels, area: Area, size: tuple[int, int], interpolation: str
     return result.astype(source.dtype, copy=False)
 
 
-def copy_into(target: Pixels, pixels: Pixels, flip: bool) -> Pixels:
+def copy_into(target: Pixels, pixels: Pixels, flip: bool) -> None:
+    """`target` is contiguous."""
+    height, width, bands = pixels.shape
     if flip:
-        for band in range(pixels.shape[2]):  # Four times as fast as all bands at once.
-            target[:, :, band] = pixels[:, ::-1, band]
+        pixels = pixels[:, ::-1]
+    if pixels.strides[1:] == (-3, 1) and bands == 3 and not width % 8:
+        _mirror_rgb(target.reshape(height, -1), pixels[:, ::-1].reshape(height, -1))
+    elif pixels.strides[1] != bands * pixels.itemsize and bands <= 4:
+        for band in range(bands):  # Four times as fast as all bands at once.
+            target[:, :, band] = pixels[:, :, band]
     else:
         target[...] = pixels
-    return target
+
+
+def _mirror_rgb(target: Pixels, rows: Pixels) -> None:
+    """Reverse each row's bytes, eight at a time, then swap red and blue back."""
+    target.view("<u8")[...] = rows.view(">u8")[:, ::-1]
+    flat = target.reshape(-1)
+    for start in range(0, len(flat), len(reds := _reds())):
+        part = flat[start : start + len(reds)]
+        difference = part[:-2] ^ part[2:]
+        difference &= reds[: len(difference)]
+        part[:-2] ^= difference
+        part[2:] ^= difference
+
+
+@functools.cache
+def _reds() -> Pixels:
+    return np.tile(np.array([255, 0, 0], np.uint8), MIRROR_PIXELS)
 
 
 def cut_padded(pixels: Pixels, box: Box) -> Pixels:
@@ -74,10 +100,13 @@ def _simd() -> Any:
 def _resize_simd(source: Pixels, area: Area, size: tuple[int, int], interpolation: str) -> Pixels:
     simd, (height, width, bands) = _simd(), source.shape
     kind = simd.PixelType["F32" if source.dtype == np.float32 else "U8x3" if bands == 3 else "U8"]
-    algorithm = simd.ResizeAlg.convolution(simd.FilterType[_FILTERS[interpolation]])
-    options = simd.ResizeOptions(algorithm, use_alpha=False, crop_box=simd.CropBox(*area))
-    target = simd.ImageData(*size, kind)
-    simd.Resizer().resize(simd.ImageData(width, height, kind, source.tobytes()), target, options)
+    if getattr(_thread, "job", None) != (job := (kind, size, interpolation)):
+        algorithm = simd.ResizeAlg.convolution(simd.FilterType[_FILTERS[interpolation]])
+        options = simd.ResizeOptions(algorithm, use_alpha=False)
+        _thread.job, _thread.tools = job, (simd.Resizer(), options, simd.ImageData(*size, kind))
+    resizer, options, target = _thread.tools
+    options.crop_box = simd.CropBox(*area)
+    resizer.resize(simd.ImageData(width, height, kind, source.tobytes()), target, options)
     return np.frombuffer(target.get_buffer(), source.dtype).reshape(size[1], size[0], bands)
 
 

@@ -1,4 +1,4 @@
-"""TIFF by tiles or strips: only those under a crop are read, from the smallest level that serves."""
+"""TIFF by tiles or strips: only those under a crop are read, from the least level that serves."""
 
 import io
 import math
