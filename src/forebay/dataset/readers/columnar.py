@@ -1,0 +1,148 @@
+"""Readers of Parquet, Arrow and NumPy files."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from forebay.dataset.readers.tables import read_table
+from forebay.formats.access import Access
+from forebay.formats.base import Format, Opener
+from forebay.storage.listing import Listing
+from forebay.storage.sources import SourceLike
+
+if TYPE_CHECKING:
+    from forebay.dataset.dataset import Dataset
+
+PARQUET = (".parquet", ".parq", ".pq")
+ARROW = (".arrow", ".arrows", ".feather", ".ipc")
+NUMPY = (".npy", ".npz")
+
+
+@dataclass(frozen=True)
+class ParquetOpener(Opener):
+    types: Mapping[str, Any]
+    name: str = field(default="read_parquet", repr=False)
+    extensions: tuple[str, ...] = field(default=PARQUET, repr=False)
+
+    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
+        from forebay.formats.parquet import open_parquet
+
+        return open_parquet(listing, columns, self.types, access)
+
+
+@dataclass(frozen=True)
+class ArrowOpener(Opener):
+    types: Mapping[str, Any]
+    name: str = field(default="read_arrow", repr=False)
+    extensions: tuple[str, ...] = field(
+        default=(*ARROW, "state.json", "dataset_dict.json"), repr=False
+    )
+
+    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
+        from forebay.formats.arrow.format import open_arrow
+
+        return open_arrow(listing, columns, self.types, access)
+
+
+@dataclass(frozen=True)
+class NumpyOpener(Opener):
+    types: Mapping[str, Any]
+    allow_pickle: bool
+    name: str = field(default="read_numpy", repr=False)
+    extensions: tuple[str, ...] = field(default=NUMPY, repr=False)
+
+    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
+        from forebay.formats.numpy.format import open_numpy
+
+        return open_numpy(listing, columns, self.types, self.allow_pickle, access)
+
+
+def read_parquet(
+    source: SourceLike,
+    columns: Sequence[str] | None = None,
+    *,
+    types: Mapping[str, Any] | None = None,
+    fill_null: Any = None,
+    labels: Literal["folder"] | None = None,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index: str | None = None,
+) -> "Dataset":
+    """Rows of Parquet files. Only the columns that are asked for are fetched.
+
+        ds = fb.read_parquet("s3://shop/orders", columns=["price", "label"])
+
+    Files are matched by column name, and their types widened. `types={"price": "float32"}` sets
+    a column's type, and lets some files lack it.
+    """
+    return read_table(
+        source,
+        ParquetOpener(dict(types or {})),
+        columns=columns,
+        fill_null=fill_null,
+        labels=labels,
+        classes=classes,
+        storage_options=storage_options,
+        index=index,
+    )
+
+
+def read_arrow(
+    source: SourceLike,
+    columns: Sequence[str] | None = None,
+    *,
+    types: Mapping[str, Any] | None = None,
+    fill_null: Any = None,
+    labels: Literal["folder"] | None = None,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index: str | None = None,
+) -> "Dataset":
+    """Rows of Arrow files or streams, Feather files, or a Hugging Face `save_to_disk` folder.
+
+        ds = fb.read_arrow("pets/train").decode(image=fb.Resize((224, 224)))
+
+    Uncompressed local files are read in place. A Hugging Face image column gives each file's
+    bytes, and the names of a class column are in `ds.classes`. `types=` is as in `read_parquet`.
+    """
+    return read_table(
+        source,
+        ArrowOpener(dict(types or {})),
+        columns=columns,
+        fill_null=fill_null,
+        labels=labels,
+        classes=classes,
+        storage_options=storage_options,
+        index=index,
+    )
+
+
+def read_numpy(
+    source: SourceLike,
+    columns: Sequence[str] | None = None,
+    *,
+    types: Mapping[str, Any] | None = None,
+    allow_pickle: bool = False,
+    fill_null: Any = None,
+    labels: Literal["folder"] | None = None,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index: str | None = None,
+) -> "Dataset":
+    """Rows of the first axis of npy files, as `data`, or of npz files, under the arrays' names.
+
+        ds = fb.read_numpy("mnist.npz", columns=["x_train", "y_train"])
+
+    Uncompressed local files are read in place. An array of objects is a pickle, which can run any
+    code, so it needs `allow_pickle=True`.
+    """
+    return read_table(
+        source,
+        NumpyOpener(dict(types or {}), allow_pickle),
+        columns=columns,
+        fill_null=fill_null,
+        labels=labels,
+        classes=classes,
+        storage_options=storage_options,
+        index=index,
+    )

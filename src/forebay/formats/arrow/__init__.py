@@ -1,0 +1,1 @@
+"""Arrow's IPC files and streams, and the folders of them that Hugging Face saves."""

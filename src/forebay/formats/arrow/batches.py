@@ -1,0 +1,132 @@
+"""Open chosen record batches of one Arrow file, given its layout."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types as kinds
+
+from forebay.formats.access import Access
+from forebay.formats.arrow.messages import Bytes, Malformed, decode, is_native
+from forebay.formats.arrow.walk import Layout, needed
+from forebay.formats.ranged import merged
+from forebay.formats.schema import Schema
+from forebay.storage.files import File, Span
+
+GAP_BYTES = 1 << 10  # Between two wanted buffers, this much is fetched instead of asking twice.
+
+
+class Place(NamedTuple):
+    """Which of a batch's arrays and buffers make up a column."""
+
+    type: pa.DataType
+    nodes: range
+    buffers: range
+
+
+def places(fields: Sequence[pa.Field], node: int = 0, buffer: int = 0) -> list[Place]:
+    found = []
+    for field in fields:
+        nodes, buffers = _parts(field.type)
+        found.append(Place(field.type, range(node, node + nodes), range(buffer, buffer + buffers)))
+        node, buffer = node + nodes, buffer + buffers
+    return found
+
+
+def _parts(kind: pa.DataType) -> tuple[int, int]:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _parts(kind.storage_type)
+    no_bitmap = kinds.is_null(kind) or kinds.is_union(kind) or kinds.is_run_end_encoded(kind)
+    children = [_parts(kind.field(at).type) for at in range(kind.num_fields)]
+    nodes, buffers = zip((1, kind.num_buffers - no_bitmap), *children, strict=True)
+    return sum(nodes), sum(buffers)
+
+
+@lru_cache(16)  # The files of a dataset mostly have the same one.
+def stored_schema(message: bytes) -> tuple[pa.Schema, list[Place]]:
+    schema = decode([message]).schema
+    return schema, places(schema)
+
+
+def checked_fields(file: File, message: bytes, schema: Schema) -> list[int]:
+    """The numbers of the dataset's columns in a file, once its schema is known to fit."""
+    stored = stored_schema(message)[0]
+    schema.check(file, stored)
+    return [at for at, name in enumerate(stored.names) if name in schema.types]
+
+
+def to_table(
+    file: File, messages: Sequence[Bytes], fields: Sequence[int], schema: Schema
+) -> pa.Table:
+    table = decode(messages, fields or [0])
+    for column in table.columns if fields else ():
+        # Offsets that point outside a buffer would crash. Odd dates and decimals do no harm.
+        column.validate(full=not (kinds.is_primitive(column.type) or kinds.is_decimal(column.type)))
+    return schema.conform(file, table)
+
+
+class Batches:
+    def __init__(self, file: File, layout: Layout, schema: Schema, access: Access) -> None:
+        self.file, self.layout, self.schema, self.access = file, layout, schema, access
+        self.stored, found = stored_schema(layout.schema)
+        empty = not layout.batches[:, 3].any()
+        self.fields = [] if empty else checked_fields(file, layout.schema, schema)
+        # Whether values are stored as they are used, so that nothing is worth caching.
+        self.raw = is_native(layout.schema) and not layout.batches[:, 4].any()
+        # Unknown where a type's buffers are not as many as expected, as with views and old unions.
+        self.places: list[Place] | None = None
+        counts = layout.nodes.shape[1], layout.buffers.shape[1]
+        if found and (found[-1].nodes.stop, found[-1].buffers.stop) == counts:
+            offsets, sizes = layout.buffers[:, :, 0], layout.buffers[:, :, 1]
+            room = layout.batches[:, 2:3] - layout.batches[:, 1:2]
+            if (layout.buffers < 0).any() or (sizes > room - offsets)[sizes > 0].any():
+                raise Malformed("a batch's buffers lie outside it")
+            self.places = found
+
+    def read(self, numbers: Sequence[int], schema: Schema, keep: bool) -> pa.Table:
+        """These batches, given in order, with the columns of `schema`."""
+        batches = self.layout.batches
+        if not (numbers := [number for number in numbers if batches[number, 3]]):
+            return schema.conform(self.file, pa.table({}))
+        fields = [at for at in self.fields if self.stored.field(at).name in schema.types]
+        spans = list(self._spans(numbers, fields))
+        if self.file.place.local:
+            data = self.access.view(Span(self.file, 0, self.file.size)).data
+            messages: list[Bytes] = [data[whole.start : whole.stop] for whole, _ in spans]
+        else:
+            found = iter(self.access.read([span for _, parts in spans for span in parts], keep))
+            messages = [_assemble(whole, parts, found) for whole, parts in spans]
+        return to_table(self.file, [self.layout.schema, *messages], fields, schema)
+
+    def _spans(
+        self, numbers: Sequence[int], fields: list[int]
+    ) -> Iterator[tuple[Span, list[Span]]]:
+        """Each message that it takes to open these batches, and the parts of it that are needed."""
+        layout, wanted, since = self.layout, None, -1
+        if self.places and len(fields) < len(self.places) and not self.file.place.local:
+            wanted = [at for field in fields or [0] for at in self.places[field].buffers]
+        for number in numbers:
+            start, body, stop = layout.batches[number, :3].tolist()
+            # In a file with a footer, a dictionary holds for every batch, wherever it stands.
+            until = self.file.size if layout.has_footer else start
+            for each in needed([one for one in layout.dictionaries if since < one.start < until]):
+                yield (whole := Span(self.file, each.start, each.stop)), [whole]
+            since, whole = until, Span(self.file, start, stop)
+            if wanted is None:
+                yield whole, [whole]
+                continue
+            offsets, sizes = layout.buffers[number, wanted].T
+            starts = np.append(body + offsets[sizes > 0], start)
+            stops = np.append((body + offsets + sizes)[sizes > 0], body)
+            yield whole, merged(self.file, starts, stops, GAP_BYTES)
+
+
+def _assemble(whole: Span, parts: list[Span], found: Iterator[bytes]) -> Bytes:
+    if parts == [whole]:
+        return next(found)
+    message = np.zeros(whole.size, np.uint8).data  # Pages that are never written take no memory.
+    for part in parts:
+        message[part.start - whole.start : part.stop - whole.start] = next(found)
+    return message

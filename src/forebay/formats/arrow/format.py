@@ -1,0 +1,189 @@
+"""Arrow files as blocks. A file is not opened until the order reaches it."""
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from forebay.formats.access import Access
+from forebay.formats.arrow.batches import Batches, checked_fields, stored_schema, to_table
+from forebay.formats.arrow.index import ArrowIndex
+from forebay.formats.arrow.messages import BATCH, MAGIC, SCHEMA, Bytes, Malformed, Message
+from forebay.formats.arrow.saved import data_files
+from forebay.formats.arrow.walk import ArrowFile, arrow_errors, hop, needed
+from forebay.formats.base import Cut, Format, Rows
+from forebay.formats.rows import TableRows
+from forebay.formats.schema import Schema, settle
+from forebay.order.hashing import Indices
+from forebay.storage.files import File
+from forebay.storage.listing import Listing
+
+BLOCK_BYTES = 4 << 20  # A block is the record batches that start within this much of a file.
+CHUNK_BYTES = 2 << 20  # A remote stream holds a few of these in memory.
+EXPANSION = 3  # A guess at how much a compressed batch grows.
+ALL_PROBED, PROBES = 8, 4  # The schema comes from all of a few files, or else from so many.
+OPEN_FILES = 64  # Whose layouts are kept between blocks.
+
+
+class Summary(NamedTuple):
+    """What the two ends of a file tell."""
+
+    schema: bytes
+    has_rows: bool
+    compressed: bool
+    sizes: list[int] | None  # Of its blocks, if it has a footer.
+
+
+@dataclass(eq=False)
+class Arrow(Format):
+    listing: Listing
+    schema: Schema
+    footers: bool  # Whether to look for them. Streams have none, and then the listing is enough.
+    expansion: int
+
+    def __post_init__(self) -> None:
+        self.columns = list(self.schema.types)
+        self.signature = f"arrow-{self.footers:d}-{self.schema.signature}"
+        self.classes = self.schema.label_names
+        self._batches = lru_cache(OPEN_FILES)(self._open)
+
+    def only(self, columns: Sequence[str]) -> "Arrow":
+        return replace(self, schema=self.schema.only(columns))
+
+    def cut(self, access: Access) -> list[Cut]:
+        def cut(number: int) -> Cut:
+            if self.footers and (sizes := _summary(self.file(number), access).sizes) is not None:
+                return Cut([size * self.expansion for size in sizes] or [1])
+            whole, rest = divmod(max(1, int(self.listing.sizes[number])), BLOCK_BYTES)
+            sizes = [BLOCK_BYTES * self.expansion] * whole + [rest * self.expansion] * bool(rest)
+            return Cut(sizes, sequential=True)
+
+        numbers = range(len(self.listing))
+        return list(access.each(cut, numbers) if self.footers else map(cut, numbers))
+
+    def count(self, file: int, access: Access) -> Sequence[int] | None:
+        batches = self._batches(file, access)
+        totals = np.append(0, np.cumsum(batches.layout.batches[:, 3]))
+        return np.diff(totals[self._edges(batches)]).tolist()  # type: ignore[no-any-return]
+
+    def index(self, file: int, access: Access) -> Rows | None:
+        batches = self._batches(file, access)
+        with arrow_errors(batches.file):
+            return ArrowIndex(batches) if batches.raw else None
+
+    def blocks(self, file: int, first: int, access: Access) -> Iterator[pa.Table | Rows]:
+        stored = self.file(file)
+        with arrow_errors(stored):
+            if not (first or stored.place.local or self.footers):
+                stream = _Forward(stored, access)
+                if stream.read(0, min(len(MAGIC), stored.size)) != MAGIC:
+                    yield from self._streamed(stored, stream)
+                    return
+            batches = self._batches(file, access)
+            edges = self._edges(batches).tolist()
+            for start, stop in zip(edges[first:], edges[first + 1 :], strict=False):
+                access.session.check(stored)
+                table = batches.read(range(start, stop), self.schema, keep=False)
+                access.session.check(stored)
+                yield TableRows(table) if batches.raw and stored.place.local else table
+
+    def _open(self, number: int, access: Access) -> Batches:
+        with arrow_errors(file := self.file(number)):
+            return Batches(file, ArrowFile(file, access).layout(), self.schema, access)
+
+    def _edges(self, batches: Batches) -> Indices:
+        """The first batch of each block, and then the number of batches."""
+        starts = batches.layout.batches[:, 0]
+        if self.footers and batches.layout.has_footer:
+            return _footer_edges(starts)
+        limits = np.arange(0, max(1, batches.file.size) + BLOCK_BYTES, BLOCK_BYTES)
+        return np.maximum.accumulate(starts).searchsorted(limits)
+
+    def _streamed(self, file: File, stream: "_Forward") -> Iterator[pa.Table]:
+        """A remote stream's blocks as its bytes arrive, with no walk first."""
+        messages = hop(stream.read, 0, file.size)
+        if (message := next(messages, None)) is None or message.kind != SCHEMA:
+            raise Malformed("it does not start with a schema")
+        schema, fields = bytes(stream.read(0, message.stop)), None
+        dictionaries: dict[Message, bytes] = {}
+        message = next(messages, None)
+        for start in range(0, file.size, BLOCK_BYTES):
+            dictionaries = {each: dictionaries[each] for each in needed(list(dictionaries))}
+            parts: list[Bytes] = [schema, *dictionaries.values()]
+            rows = 0
+            while message is not None and message.start < start + BLOCK_BYTES:
+                parts.append(stream.read(message.start, message.stop))
+                if message.kind != BATCH:
+                    dictionaries[message] = bytes(parts[-1])
+                rows, message = rows + message.rows, next(messages, None)
+            if not rows:
+                yield self.schema.conform(file, pa.table({}))
+                continue
+            fields = fields or checked_fields(file, schema, self.schema)
+            yield to_table(file, parts, fields, self.schema)
+
+
+def open_arrow(
+    listing: Listing, columns: Sequence[str] | None, types: Mapping[str, Any], access: Access
+) -> Arrow:
+    listing = data_files(listing, access)
+    count = len(listing)
+    numbers = (
+        np.arange(count) if count <= ALL_PROBED else np.arange(PROBES) * (count - 1) // (PROBES - 1)
+    )
+    files = listing.files(np.unique(np.append(numbers, listing.sizes.argmax())))
+    found = list(zip(files, access.each(lambda file: _summary(file, access), files), strict=True))
+    # A file with no rows has no say: its writer had no values to take the types from.
+    found = [(file, each) for file, each in found if each.has_rows] or found
+    schemas = []
+    for file, summary in found:
+        with arrow_errors(file):
+            schemas.append((file, stored_schema(summary.schema)[0]))
+    footers = all(summary.sizes is not None for _, summary in found)
+    expansion = EXPANSION if any(summary.compressed for _, summary in found) else 1
+    return Arrow(listing, settle(schemas, columns, types), footers, expansion)
+
+
+def _footer_edges(starts: Indices) -> Indices:
+    """As for a stream, but with no empty block unless there are no batches."""
+    blocks = np.maximum.accumulate(starts) // BLOCK_BYTES
+    return np.concatenate([[0], np.flatnonzero(np.diff(blocks)) + 1, [len(starts)]])
+
+
+def _summary(file: File, access: Access) -> Summary:
+    def find() -> bytes:
+        with arrow_errors(file):
+            head = (opened := ArrowFile(file, access)).head()
+            first = opened.first_rows(head)
+        listed = np.array(head.batches or [], np.int64).reshape(-1, 3)
+        totals = np.append(0, np.cumsum(listed[:, 2] - listed[:, 0]))
+        sizes = np.diff(totals[_footer_edges(listed[:, 0])]).clip(1)
+        flags = first is not None, first and first.compressed, head.batches is not None
+        return struct.pack("<3?q", *flags, len(head.schema)) + head.schema + sizes.tobytes()
+
+    data = find() if file.place.local else access.remember(file, "arrow-summary-1", find)
+    has_rows, compressed, has_footer, length = struct.unpack_from("<3?q", data)
+    sizes = np.frombuffer(data[11 + length :], np.int64).tolist() if has_footer else None
+    return Summary(data[11 : 11 + length], has_rows, compressed, sizes)
+
+
+class _Forward:
+    """A remote file that is read from start to end, each read starting no earlier than the last."""
+
+    def __init__(self, file: File, access: Access) -> None:
+        self._chunks = access.chunks(file, CHUNK_BYTES, keep=False)
+        self._start, self._data = 0, memoryview(b"")
+
+    def read(self, start: int, stop: int) -> memoryview:
+        if (end := self._start + len(self._data)) < stop:
+            parts = [self._data[start - self._start :]]
+            while end < stop:
+                parts.append(next(self._chunks).data)
+                end += len(parts[-1])
+            self._data = memoryview(b"".join(parts))
+            self._start = end - len(self._data)
+        return self._data[start - self._start : stop - self._start]

@@ -1,0 +1,213 @@
+"""One schema for many npy or npz files, and their blocks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from forebay._errors import ForebayError, FormatError
+from forebay.formats.access import Access
+from forebay.formats.base import Cut, Format, Rows
+from forebay.formats.numpy.headers import Array, arrays, numpy_errors, open_array
+from forebay.formats.numpy.rows import ArrayRows, RemoteRows, as_table
+from forebay.storage.files import File, Span
+from forebay.storage.listing import Listing
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+BLOCK_BYTES = 4 << 20
+SPARSE_ROW_BYTES = 16 << 10  # For narrower rows, a disk's read-ahead is mostly in vain.
+_ALIKE = {"b": "number", "i": "number", "u": "number", "f": "number", "c": "number"}
+
+
+class Contents(NamedTuple):
+    """The chosen arrays of one file."""
+
+    arrays: dict[str, Array]
+    rows: int
+    step: int  # The rows of a block.
+    sequential: bool
+
+
+@dataclass(eq=False)
+class Numpy(Format):
+    listing: Listing
+    types: dict[str, np.dtype[Any]]
+    contents: list[Contents]
+    signature: str
+
+    def __post_init__(self) -> None:
+        self.columns = list(self.types)
+
+    def only(self, columns: Sequence[str]) -> "Numpy":
+        types = {name: kind for name, kind in self.types.items() if name in columns}
+        if len(types) == len(self.types):
+            return self
+        signature = xxhash.xxh3_64_hexdigest(repr((self.signature, list(types))).encode())
+        return replace(self, types=types, signature=signature)
+
+    def cut(self, access: Access) -> list[Cut]:
+        cuts = []
+        for number, each in enumerate(self.contents):
+            rows, width = self.count(number, access), sum(a.row_bytes for a in each.arrays.values())
+            cuts.append(Cut([max(1, count * width) for count in rows], rows, each.sequential))
+        return cuts
+
+    def count(self, file: int, access: Access) -> list[int]:
+        _, rows, step, _ = self.contents[file]
+        return [min(step, rows - start) for start in range(0, rows, step)] or [0]
+
+    def index(self, file: int, access: Access) -> Rows | None:
+        stored, rows, chosen = self.file(file), self.contents[file].rows, self._chosen(file)
+        if any(array.start is None or array.dtype.hasobject for array in chosen.values()):
+            return None
+        if stored.place.local:
+            sparse = all(array.row_bytes < SPARSE_ROW_BYTES for array in chosen.values())
+            views = {
+                n: _view(stored, array, 0, rows, access, sparse) for n, array in chosen.items()
+            }
+            index = ArrayRows(stored, views, rows, self.types)
+            index.nbytes = 0  # A draw touches only a few pages, which the kernel can drop.
+            return index
+        if any(array.whole for array in chosen.values()):
+            return None
+        return RemoteRows(stored, chosen, rows, self.types, access)
+
+    def blocks(self, file: int, first: int, access: Access) -> Iterator["pa.Table | Rows"]:
+        stored, chosen = self.file(file), self._chosen(file)
+        _, rows, step, _ = self.contents[file]
+        streams: dict[str, IO[bytes]] = {}
+        for start in range(first * step, max(rows, 1), step):
+            stop, found = min(start + step, rows), {}
+            with numpy_errors(stored):
+                for name, array in chosen.items():
+                    if array.start is not None and not array.dtype.hasobject:
+                        found[name] = _view(stored, array, start, stop, access)
+                        continue
+                    if name not in streams:
+                        streams[name] = open_array(stored, array.member, access, BLOCK_BYTES)
+                    found[name] = _decode(streams[name], array, start, stop)
+            table = as_table(stored, found, self.types) if streams else None
+            yield ArrayRows(stored, found, stop - start, self.types) if table is None else table
+
+    def _chosen(self, file: int) -> dict[str, Array]:
+        found = self.contents[file].arrays
+        return {name: found[name] for name in self.types if name in found}
+
+
+def open_numpy(
+    listing: Listing,
+    columns: Sequence[str] | None,
+    types: Mapping[str, Any],
+    allow_pickle: bool,
+    access: Access,
+) -> Numpy:
+    def describe(number: int) -> Contents:
+        found = arrays(file := listing.file(number), access)
+        chosen = {name: found[name] for name in columns or () if name in found}
+        return _contents(file, chosen or found, allow_pickle)
+
+    contents = list(access.each(describe, range(len(listing))))
+    # A file with no rows has no say.
+    used = [number for number, each in enumerate(contents) if each.rows] or [0]
+    names = list(dict.fromkeys(name for number in used for name in contents[number].arrays))
+    if unknown := [name for name in types if name not in names]:
+        raise ForebayError(f"types= names no array: {unknown[0]!r}. The arrays are {names}.")
+    settled = {}
+    for name in names if columns is None else [name for name in columns if name in names]:
+        seen: dict[tuple[np.dtype[Any], tuple[int, ...]], int] = {}
+        for number in used:
+            if (array := contents[number].arrays.get(name)) is None:
+                raise FormatError(
+                    f"{listing.file(number).url} has no array {name!r}, which other files have. "
+                    "Leave it out with columns=."
+                )
+            seen.setdefault((array.dtype, array.shape[1:]), number)
+        found = [(listing.file(number), *key) for key, number in seen.items()]
+        settled[name] = _agree(name, found, types.get(name))
+    signature = xxhash.xxh3_64_hexdigest(repr(("numpy-1", BLOCK_BYTES, settled)).encode())
+    return Numpy(listing, settled, contents, signature)
+
+
+def _contents(file: File, chosen: dict[str, Array], allow_pickle: bool) -> Contents:
+    for name, array in chosen.items():
+        mend = "Leave it out with columns=." if array.member else "Save it with a first axis."
+        if not array.shape:
+            raise FormatError(f"array {name!r} of {file.url} is one value, with no rows. {mend}")
+        if array.dtype.hasobject and not allow_pickle:
+            raise FormatError(
+                f"array {name!r} of {file.url} holds pickled objects, which can run any code when "
+                "read. If you trust the file, pass allow_pickle=True."
+            )
+    rows, *others = {array.shape[0] for array in chosen.values()}
+    if others:
+        lengths = ", ".join(f"{name!r} has {array.shape[0]}" for name, array in chosen.items())
+        raise FormatError(
+            f"the arrays of {file.url} have different numbers of rows: {lengths}. "
+            "Choose those that belong together with columns=."
+        )
+    step = BLOCK_BYTES // max(1, sum(array.row_bytes for array in chosen.values()))
+    if any(a.whole and (a.start is None or a.dtype.hasobject) for a in chosen.values()):
+        step = rows
+    return Contents(chosen, rows, max(1, step), any(a.start is None for a in chosen.values()))
+
+
+def _agree(
+    name: str, found: list[tuple[File, np.dtype[Any], tuple[int, ...]]], forced: Any
+) -> np.dtype[Any]:
+    first, kind, shape = found[0]
+    for file, _, other in found:
+        if other != shape:
+            raise FormatError(
+                f"the rows of array {name!r} have the shape {other} in {file.url} but {shape} in "
+                f"{first.url}. Files that are read together are parts of one array: read these "
+                "apart, or use read_files if each file is one sample."
+            )
+    if forced is not None:
+        try:
+            return np.dtype(str if forced == "string" else forced)
+        except TypeError:
+            raise ForebayError(
+                f"types= gives array {name!r} the unknown type {forced!r}. Use one of NumPy's."
+            ) from None
+    kinds = [each for _, each, _ in found]
+    for file, other, _ in found:
+        alike = _ALIKE.get(other.kind, other.kind) == _ALIKE.get(kind.kind, kind.kind)
+        if not alike or other.names != kind.names:
+            raise FormatError(
+                f"array {name!r} is {other} in {file.url} but {kind} in {first.url}. "
+                f'Pass types={{"{name}": "str"}} to read them alike, or read them apart.'
+            )
+    wide = np.result_type(*kinds)
+    if wide.kind == "f" and not any(each.kind == "f" for each in kinds):
+        file = next(file for file, other, _ in found if other.kind == "u" and other.itemsize == 8)
+        raise FormatError(
+            f"array {name!r} is uint64 in {file.url} but signed in other files. "
+            f'Pass types={{"{name}": "int64"}} to read them alike.'
+        )
+    return wide
+
+
+def _view(
+    file: File, array: Array, start: int, stop: int, access: Access, sparse: bool = False
+) -> NDArray[Any]:
+    first, last = (0, array.shape[0]) if array.whole else (start, stop)
+    at = array.start or 0
+    span = Span(file, at + first * array.row_bytes, at + last * array.row_bytes)
+    shape, data = (last - first, *array.shape[1:]), access.view(span, sparse)
+    view = np.ndarray(shape, array.dtype, data, order="F" if array.fortran else "C")
+    return view[start - first : stop - first]
+
+
+def _decode(stream: IO[bytes], array: Array, start: int, stop: int) -> NDArray[Any]:
+    if array.whole:
+        return npy.read_array(stream, allow_pickle=array.dtype.hasobject)
+    stream.seek(array.header + start * array.row_bytes)
+    if len(data := stream.read(size := (stop - start) * array.row_bytes)) < size:
+        raise EOFError
+    return np.ndarray((stop - start, *array.shape[1:]), array.dtype, data)

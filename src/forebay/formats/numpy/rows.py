@@ -1,0 +1,111 @@
+"""Rows of NumPy arrays, in memory, mapped or in a remote file, as the columns of a batch."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay._errors import FormatError
+from forebay.formats.access import Access
+from forebay.formats.base import Column, Columns, Rows
+from forebay.formats.numpy.headers import Array
+from forebay.formats.ranged import Fetched, records
+from forebay.order.hashing import Indices
+from forebay.storage.files import File
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Types: TypeAlias = Mapping[str, np.dtype[Any]]
+
+
+class ArrayRows(Rows):
+    def __init__(self, file: File, arrays: Mapping[str, NDArray[Any]], count: int, types: Types):
+        self._file, self._arrays, self._count, self._types = file, arrays, count, types
+        self.nbytes = sum(array.nbytes for array in arrays.values())
+
+    def __len__(self) -> int:
+        return self._count
+
+    def take(self, rows: Indices) -> Columns:
+        return {
+            name: _column(_cast(self._file, name, array[rows], self._types[name]))
+            for name, array in self._arrays.items()
+        }
+
+
+class RemoteRows(Rows):
+    """A remote file, of which only the rows that are taken are fetched."""
+
+    def __init__(
+        self, file: File, arrays: Mapping[str, Array], count: int, types: Types, access: Access
+    ) -> None:
+        self._file, self._arrays, self._count, self._types = file, arrays, count, types
+        self._access = access
+
+    def __len__(self) -> int:
+        return self._count
+
+    def take(self, rows: Indices) -> Columns:
+        arrays = self._arrays
+        starts = {name: (each.start or 0) + rows * each.row_bytes for name, each in arrays.items()}
+        stops = [starts[name] + each.row_bytes for name, each in arrays.items()]
+        ranges = (np.concatenate([rows[:0], *each]) for each in (starts.values(), stops))
+        fetched, columns = Fetched(self._access, self._file, *ranges), {}
+        for name, array in arrays.items():
+            found = np.empty(0, array.dtype)
+            if len(rows) and array.row_bytes:
+                found = records(fetched.data, array.row_bytes)[fetched.find(starts[name])]
+            found = found.view(array.dtype).reshape(len(rows), *array.shape[1:])
+            columns[name] = _column(_cast(self._file, name, found, self._types[name]))
+        return columns
+
+
+def as_table(file: File, arrays: Mapping[str, NDArray[Any]], types: Types) -> "pa.Table | None":
+    """Arrays of plain numbers in the form that the cache keeps."""
+    plain = all(types[name].kind in "iuf" and types[name].itemsize <= 8 for name in arrays)
+    if not (arrays and plain and all(array.size for array in arrays.values())):
+        return None
+    import pyarrow as pa
+
+    columns = {}
+    for name, array in arrays.items():
+        flat = _cast(file, name, array, types[name]).ravel()
+        kind = pa.from_numpy_dtype(flat.dtype)
+        column = pa.Array.from_buffers(kind, len(flat), [None, pa.py_buffer(flat)])
+        for size in reversed(array.shape[1:]):
+            column = pa.FixedSizeListArray.from_arrays(column, size)
+        columns[name] = column
+    return pa.table(columns)
+
+
+def _cast(file: File, name: str, values: NDArray[Any], kind: np.dtype[Any]) -> NDArray[Any]:
+    if values.dtype == kind or kind.hasobject or (values.dtype.kind == kind.kind in "SU"):
+        return np.ascontiguousarray(values)
+    try:
+        with np.errstate(invalid="ignore"):
+            cast = values.astype(kind, order="C")
+        narrowed = kind.kind in "iub" and values.dtype.kind in "iuf"
+        if not narrowed or np.can_cast(values.dtype, kind) or np.array_equal(cast, values):
+            return cast
+    except (TypeError, ValueError):
+        pass
+    raise FormatError(
+        f"array {name!r} of {file.url} has values that do not fit {kind}. Give it another type "
+        f'in types=, such as {{"{name}": "{values.dtype.name}"}}.'
+    )
+
+
+def _column(values: NDArray[Any]) -> Column:
+    """Numbers and times stay an array. Records become dicts, as Arrow's structs do."""
+    if (names := values.dtype.names) is not None:
+        if values.ndim > 1:
+            return [_column(row) for row in values]
+        fields = [values[name].astype(values.dtype[name].base.newbyteorder("=")) for name in names]
+        plain = [
+            each.tolist() if each.ndim == 1 and each.dtype.kind not in "mM" else _column(each)
+            for each in fields
+        ]
+        return [dict(zip(names, row, strict=True)) for row in zip(*plain, strict=True)]
+    return values.tolist() if values.dtype.kind in "OSUV" else values  # type: ignore[no-any-return]

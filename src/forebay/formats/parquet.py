@@ -1,0 +1,149 @@
+"""Parquet. A block is a row group, of which only the wanted columns are fetched."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from forebay.formats.access import Access
+from forebay.formats.base import Cut, Format
+from forebay.formats.ranged import RangedFile, merged
+from forebay.formats.schema import Schema, damaged, reading, settle
+from forebay.storage.files import File, Span
+from forebay.storage.listing import Listing
+
+MAGIC = b"PAR1"
+TAIL_BYTES = 32 << 10  # Holds most footers, which then take one request.
+GAP_BYTES = 16 << 10  # Fetching this much in vain costs less than another request.
+READ_BYTES = 1 << 20  # Pages are read this much at a time, instead of a whole column at once.
+DECODE_BYTES = 2 << 20  # And decoded so, since a list's levels take as much room as its values.
+UNKNOWN_WIDTH = 8  # The least bytes that a text or a list takes once open.
+
+
+@dataclass(eq=False)
+class Parquet(Format):
+    listing: Listing
+    schema: Schema
+    cuts: list[Cut]
+
+    def __post_init__(self) -> None:
+        self.columns = list(self.schema.types)
+        self.signature = f"parquet-{self.schema.signature}"
+        self.classes = self.schema.label_names
+
+    def cut(self, access: Access) -> list[Cut]:
+        return self.cuts
+
+    def count(self, file: int, access: Access) -> Sequence[int] | None:
+        return self.cuts[file].rows
+
+    def only(self, columns: Sequence[str]) -> "Parquet":
+        return replace(self, schema=self.schema.only(columns))
+
+    def blocks(self, file: int, first: int, access: Access) -> Iterator[pa.Table]:
+        for group, size in enumerate(self.cuts[file].sizes[first:], first):
+            yield self._decode(self.file(file), group, size, access)
+
+    def _decode(self, file: File, number: int, size: int, access: Access) -> pa.Table:
+        stream = RangedFile(file, access)
+        with reading(file, "Parquet"):
+            parquet = _open(file, stream, access)
+            if number >= parquet.num_row_groups or not parquet.metadata.row_group(number).num_rows:
+                return self.schema.conform(file, pa.table({}))
+            group, leaves = parquet.metadata.row_group(number), _leaves(parquet, self.columns)
+            if not file.place.local:
+                stream.hold(_chunks(file, group, leaves))
+            step = max(1, group.num_rows * DECODE_BYTES // max(size, DECODE_BYTES))
+            batches = parquet.reader.iter_batches(step, [number], leaves, use_threads=False)
+            table = pa.Table.from_batches(list(batches) or [pa.record_batch({})])
+        if len(table) != group.num_rows:
+            problem = f"row group {number} has {len(table)} of its {group.num_rows} rows"
+            raise damaged(file, "Parquet", problem)
+        return self.schema.conform(file, table)
+
+
+def open_parquet(
+    listing: Listing, columns: Sequence[str] | None, types: Mapping[str, Any], access: Access
+) -> Parquet:
+    """Read every footer, so that a file that does not fit is reported before training starts."""
+
+    def describe(number: int) -> tuple[File, pa.Schema, Cut]:
+        file = listing.file(number)
+        with reading(file, "Parquet"):
+            parquet = _open(file, RangedFile(file, access), access)
+            return file, parquet.schema_arrow, _cut(parquet, columns)
+
+    cuts, schemas = [], dict[bool, dict[bytes, tuple[File, pa.Schema]]]()
+    for file, stored, cut in access.each(describe, range(len(listing))):
+        cuts.append(cut)
+        # A file with no rows has no say: its writer had no values to take the types from.
+        alike = schemas.setdefault(any(cut.rows or ()), {})
+        alike.setdefault(stored.serialize().to_pybytes(), (file, stored))
+    return Parquet(listing, settle(list(schemas[max(schemas)].values()), columns, types), cuts)
+
+
+def _open(file: File, stream: RangedFile, access: Access) -> pq.ParquetFile:
+    if file.place.local:
+        footer = _footer(file, access)
+    else:
+        footer = access.remember(file, "parquet-footer-1", lambda: _footer(file, access))
+    return pq.ParquetFile(
+        stream,
+        metadata=pq.read_metadata(pa.BufferReader(MAGIC + footer)),
+        buffer_size=READ_BYTES,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit="us",  # In nanoseconds, a year past 2262 wraps round silently.
+        page_checksum_verification=True,
+    )
+
+
+def _footer(file: File, access: Access) -> bytes:
+    start = max(0, file.size - TAIL_BYTES)
+    tail = access.read([Span(file, start, file.size)], keep=False)[0]
+    size = int.from_bytes(tail[-8:-4], "little") + 8
+    if tail.endswith(b"PARE"):
+        raise damaged(file, "Parquet", "it is encrypted, and encryption is not supported")
+    if not tail.endswith(MAGIC) or size > file.size:
+        raise damaged(file, "Parquet", "it has no footer" if file.size else "it is empty")
+    if size > len(tail):
+        tail = access.read([Span(file, file.size - size, start)], keep=False)[0] + tail
+    return tail[-size:]
+
+
+def _leaves(parquet: pq.ParquetFile, columns: Sequence[str]) -> list[int]:
+    """The stored columns that make up these. Asking by name would take `a.b` for a part of `a`."""
+    wanted = set(columns)
+    return [at for at, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
+
+
+def _cut(parquet: pq.ParquetFile, columns: Sequence[str] | None) -> Cut:
+    fields = [field for field in parquet.schema_arrow if columns is None or field.name in columns]
+    width = sum(_width(field.type) for field in fields)
+    leaves = None if columns is None else _leaves(parquet, columns)
+    sizes, rows = [], []
+    for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+        if leaves is None:
+            encoded = group.total_byte_size
+        else:
+            encoded = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
+        sizes.append(max(encoded, group.num_rows * width, 1))
+        rows.append(group.num_rows)
+    return Cut(sizes or [1], rows or [0])
+
+
+def _width(kind: pa.DataType) -> int:
+    if pa.types.is_fixed_size_list(kind):
+        return int(kind.list_size * _width(kind.value_type))
+    return max(1, kind.bit_width // 8) if pa.types.is_primitive(kind) else UNKNOWN_WIDTH
+
+
+def _chunks(file: File, group: pq.RowGroupMetaData, leaves: Sequence[int]) -> list[Span]:
+    chunks = [group.column(leaf) for leaf in leaves]
+    # Some writers give 0 for a page that is not there.
+    pages = [(chunk.dictionary_page_offset, chunk.data_page_offset) for chunk in chunks]
+    starts = np.array([min(filter(None, pair), default=0) for pair in pages], np.int64)
+    stops = starts + np.array([chunk.total_compressed_size for chunk in chunks], np.int64)
+    return merged(file, starts.clip(0, file.size), stops.clip(0, file.size), GAP_BYTES)
