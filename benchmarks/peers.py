@@ -23,6 +23,9 @@ RECIPES = {
     "litdata": ["s3fs", "zstd", "uvloop", "litdata"],  # it uses uvloop where it finds it
     "dali": ["--only-binary", ":all:", "nvidia-dali-cuda130"],  # runs with no GPU too
     "huggingface": ["datasets"],
+    "mosaicml": ["mosaicml-streaming"],
+    # It compiles, against Debian's libopencv-dev, libturbojpeg0-dev and pkg-config.
+    "ffcv": ["numba", "opencv-python-headless", "ffcv"],
 }
 
 
@@ -55,5 +58,7 @@ def python(peer: str | None) -> Path:
 
 def version(peer: str) -> str:
     package = RECIPES[peer][-1]
-    (found,) = metadata.distributions(name=package, path=[str(site_packages(peer))])
+    # pip installs nothing that the main environment already has.
+    path = [str(site_packages(peer)), sysconfig.get_path("purelib")]
+    found = next(iter(metadata.distributions(name=package, path=path)))
     return f"{package} {found.version}"
