@@ -1,0 +1,136 @@
+"""Readers of what other loaders' tools have written: FFCV, MosaicML Streaming and LitData."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from forebay._errors import FormatError, UsageError
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.readers.tables import read_table
+from forebay.formats.access import Access
+from forebay.formats.beton import BetonOpener
+from forebay.formats.litdata import LitDataOpener
+from forebay.formats.mds import MdsOpener
+from forebay.formats.shard_index import INDEX, find_indexes, load_index
+from forebay.storage.files import WEB
+from forebay.storage.listing import Listing
+from forebay.storage.sources import SourceLike, absolute
+
+
+def read_beton(
+    source: SourceLike,
+    columns: Sequence[str] | None = None,
+    *,
+    labels: str | None = None,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index: str | os.PathLike[str] | None = None,
+) -> Dataset:
+    """Read FFCV's `.beton` files, without FFCV. A sample is the stored fields.
+
+    An image is its JPEG bytes, or a `(3, H, W)` array if it was stored raw. `decode` takes both.
+
+        ds = fb.read_beton("train.beton").decode(image=fb.RandomResizedCrop(224, flip=True))
+    """
+    return read_table(
+        source,
+        BetonOpener(),
+        columns=columns,
+        labels=labels,
+        classes=classes,
+        storage_options=storage_options,
+        index=index,
+    )
+
+
+def read_mds(
+    source: SourceLike,
+    columns: Sequence[str] | None = None,
+    *,
+    allow_pickle: bool = False,
+    labels: str | None = None,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index: str | os.PathLike[str] | None = None,
+) -> Dataset:
+    """Read a folder that MosaicML's `MDSWriter` wrote, without it. A sample is the stored fields.
+
+    JPEG and PNG images stay bytes, for `decode`. Loading a pickle can run any code, so a `pkl`
+    column needs `allow_pickle=True`.
+
+        ds = fb.read_mds("s3://pets/train").decode(image=fb.RandomResizedCrop(224, flip=True))
+    """
+    return read_table(
+        _at_index(source),
+        MdsOpener(allow_pickle),
+        columns=columns,
+        labels=labels,
+        classes=classes,
+        storage_options=storage_options,
+        index=index,
+    )
+
+
+def read_litdata(
+    source: SourceLike,
+    columns: Sequence[str] | None = None,
+    *,
+    block_size: int | None = None,
+    fill_null: Any = None,
+    allow_pickle: bool = False,
+    labels: str | None = None,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index: str | os.PathLike[str] | None = None,
+) -> Dataset:
+    """Read a folder that LitData's `optimize` wrote, without it. A sample is the stored fields.
+
+    The parts of a tuple or a list are named `field0`, `field1` and so on, and a lone value `data`.
+    Media stay bytes, for `decode`. Runs of tokens are cut into samples of `block_size`. Loading a
+    pickle can run any code, so a pickled field needs `allow_pickle=True`.
+
+        ds = fb.read_litdata("s3://pets/train").decode(image=fb.RandomResizedCrop(224, flip=True))
+    """
+    if block_size is not None and (type(block_size) is not int or block_size < 1):
+        raise UsageError(f"block_size is the number of tokens in a sample, not {block_size!r}.")
+    return read_table(
+        _at_index(source),
+        LitDataOpener(allow_pickle, block_size),
+        columns=columns,
+        fill_null=fill_null,
+        labels=labels,
+        classes=classes,
+        storage_options=storage_options,
+        index=index,
+    )
+
+
+def converted_reader(listing: Listing, access: Access) -> Callable[..., Dataset] | None:
+    """The one of these readers, if any, that takes the files of this unfiltered listing."""
+    if any(name.lower().endswith(BetonOpener.extensions) for name in listing.names):
+        return read_beton
+    for found in find_indexes(listing)[:1]:
+        try:
+            index = load_index(found, access)
+        except FormatError:  # The name is a common one.
+            return None
+        if index.reader == "read_litdata":
+            config = index.content.get("config")
+            if isinstance(config, dict) and config.get("item_loader") != "ParquetLoader":
+                return read_litdata
+        elif index.reader == "read_mds":
+            shards = index.content["shards"][:1]
+            if any(isinstance(shard, dict) and shard.get("format") == "mds" for shard in shards):
+                return read_mds
+    return None
+
+
+def _at_index(source: SourceLike) -> list[str]:
+    """A web server cannot list a folder, so there the folder stands for its index."""
+    parts = []
+    for part in absolute(source):
+        path, mark, query = part.partition("?")
+        if part.partition("://")[0].lower() in WEB and not path.endswith(f"/{INDEX}"):
+            part = f"{path.rstrip('/')}/{INDEX}{mark}{query}"
+        parts.append(part)
+    return parts
