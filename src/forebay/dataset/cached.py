@@ -4,20 +4,21 @@ import io
 import pickle
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from forebay._errors import ForebayError
+from forebay._errors import UsageError
 from forebay.cache.cache import POLL_S
 from forebay.dataset.samples import Context, Loose, Samples, items
+from forebay.dataset.sequences import Lookup
+from forebay.dataset.signatures import Digest, describe
 from forebay.dataset.step import Step, run_steps, spans_needed
 from forebay.formats.base import Column, Columns, Stored
-from forebay.storage.files import Span
+from forebay.storage.files import ID_BYTES, Span
 
 FORMAT = 1  # Raise it when entries change, or when a built-in step gives other values.
 CLAIMED_AT_ONCE = 8  # Few, so that jobs that want the same batch share its work.
@@ -30,22 +31,40 @@ class Cached(Step):
 
     def __init__(self, steps: Sequence[Step], name: str | None = None) -> None:
         if name is not None and not (isinstance(name, str) and name):
-            raise TypeError(f'cache takes a name such as "v1", not {name!r}.')
+            raise UsageError(f'cache takes a name such as "v1", not {name!r}.')
         for step in steps:
             if step.random:
-                raise ForebayError(
+                raise UsageError(
                     f"{step!r} is random, and cache() would repeat one draw in every epoch. Cache "
                     "first: decode(image=fb.Resize(256)).cache().decode(image=fb.RandomCrop(224))."
                 )
             if name is None and step.stage == "function" and not isinstance(step, Cached):
-                raise ForebayError(
+                raise UsageError(
                     f"cache() cannot tell when your function in {step!r} changes. Give it a name, "
                     'as in cache("v1"), and change the name whenever you change the function.'
                 )
         self._steps, self._name = tuple(steps), name
+        self._with_sequence: Cached | None = None
         self.stage = "function" if any(step.stage == "function" for step in steps) else "decode"
-        described = [getattr(step, "signature", None) or repr(step) for step in steps]
-        self.signature = xxhash.xxh3_128_hexdigest(ascii((FORMAT, name, described)))
+        self.signature = xxhash.xxh3_128_hexdigest(ascii((FORMAT, name, describe(steps))).encode())
+
+    def after(self, steps: Sequence[Step]) -> "Cached":
+        """With a source's own steps inside, so that their work is saved too."""
+        if not steps:
+            return self
+        if self._with_sequence is not None:
+            return self._with_sequence
+        if self._steps and isinstance(inner := self._steps[0], Cached):
+            return Cached((inner.after(steps), *self._steps[1:]), self._name)
+        whole = Cached((*steps, *self._steps), self._name)
+        if isinstance(steps[0], Lookup):  # Describing a sequence is slow, and use may change it.
+            self._with_sequence = whole
+        return whole
+
+    @property
+    def writes(self) -> Sequence[str] | None:
+        written = [step.writes for step in self._steps]
+        return None if None in written else [name for names in written for name in names or ()]
 
     def __repr__(self) -> str:
         own = "cache()" if self._name is None else f"cache({self._name!r})"
@@ -58,10 +77,12 @@ class Cached(Step):
         return columns
 
     def needs(self, samples: Samples, context: Context) -> list[Span]:
-        if all(span.file.place.local for span in samples.spans()):
+        if all(span.file.place.local for span in _spans(samples)):
             return []
         names, cache = self._identify(samples)[0], context.session.cache
         missing = [at for at, name in enumerate(names) if not cache.has(name)]
+        if not missing:
+            return []
         return spans_needed(self._steps, samples.take(np.array(missing, np.int64)), context)
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
@@ -73,30 +94,23 @@ class Cached(Step):
             self._fill(fresh, missing, names, found, context)
         if len(found) < len(samples):
             samples = samples.take(np.array(sorted(found), np.int64))
-        return samples.holding(_join([found[at] for at in sorted(found)])) if found else samples
+        values = _join([found[at] for at in sorted(found)]) if found else Loose()
+        return Samples(values, samples.keys, samples.places, samples.origins)
 
     def _identify(self, samples: Samples) -> tuple[list[str], list[int]]:
         """Each sample's entry, and a key that owes nothing to where its file is.
 
         Both cover the values that go in, since `label` and `path` change while a file does not.
         """
-        origins, values = samples.origins, samples.values
-        columns = {"": values} if isinstance(values, Loose) else values
-        kinds = [(name, str(getattr(column, "dtype", ""))) for name, column in columns.items()]
-        stored = [column for column in columns.values() if isinstance(column, Stored)]
-        plain = [items(column) for column in columns.values() if not isinstance(column, Stored)]
+        origins, digest, names, keys = samples.origins, Digest(), [], []
         rows = [-1] * len(samples) if origins.rows is None else origins.rows.tolist()
-        hasher = xxhash.xxh3_128()
-        pickler = pickle.Pickler(SimpleNamespace(write=hasher.update), 4)
-        pickler.fast = True  # Equal values then give equal bytes, whichever objects they share.
-        names, keys = [], []
-        for at, which in enumerate(origins.which.tolist()):
-            hasher.reset()
-            pickler.dump((kinds, rows[at], [column[at] for column in plain]))
-            keys.append(hasher.intdigest() >> 64)
-            spans = [span and span.entry for span in (column[at] for column in stored)]
-            pickler.dump((self.signature, origins.all[which].entry, spans))
-            names.append(f"{origins.all[which].entry[:32] or self.signature}-{hasher.hexdigest()}")
+        each = zip(origins.which.tolist(), rows, _inputs(samples), strict=True)
+        for which, row, (values, spans) in each:
+            digest.hash.reset()
+            digest.dump((row, values))
+            keys.append(digest.hash.intdigest() >> 64)
+            digest.dump((self.signature, entry := origins.all[which].entry, spans))
+            names.append(f"{entry[: 2 * ID_BYTES] or self.signature}-{digest.hash.hexdigest()}")
         return names, keys
 
     def _fill(
@@ -108,7 +122,7 @@ class Cached(Step):
         context: Context,
     ) -> None:
         cache, since = context.session.cache, time.monotonic()
-        size = sum(span.size for span in samples.spans()) * CLAIMED_AT_ONCE // len(samples)
+        size = sum(span.size for span in _spans(samples)) * CLAIMED_AT_ONCE // len(samples)
         while missing:
             mine: list[int] = []
             for at in missing:
@@ -129,6 +143,37 @@ class Cached(Step):
                 for at in mine:
                     cache.unclaim(names[at])
             missing, since = [at for at in missing if at not in mine], time.monotonic()
+
+
+def _parts(samples: Samples) -> list[tuple[int, Samples]]:
+    """Joined datasets' samples are still apart, each with its dataset's number."""
+    return getattr(samples, "parts", [])
+
+
+def _spans(samples: Samples) -> list[Span]:
+    return samples.spans() + [span for _, part in _parts(samples) for span in _spans(part)]
+
+
+def _inputs(samples: Samples) -> Iterator[tuple[object, object]]:
+    """For each sample, the values that it has, and where those are that it has yet to read."""
+    if parts := _parts(samples):
+        found = {
+            place: ((number, values), spans)
+            for number, part in parts
+            for place, (values, spans) in zip(part.places.tolist(), _inputs(part), strict=True)
+        }
+        return (found[at] for at in range(len(samples)))
+    columns = {"": samples.values} if isinstance(samples.values, Loose) else samples.values
+    kinds = ascii([(name, getattr(column, "dtype", None)) for name, column in columns.items()])
+    stored = [column for column in columns.values() if isinstance(column, Stored)]
+    plain = [items(column) for column in columns.values() if not isinstance(column, Stored)]
+    return (
+        (
+            (kinds, [column[at] for column in plain]),
+            [getattr(column[at], "entry", column[at]) for column in stored],
+        )
+        for at in range(len(samples))
+    )
 
 
 def _look_up(
@@ -160,7 +205,7 @@ def _join_column(parts: list[Column]) -> Column:
     if len(arrays) < len(parts) or len({(part.shape, part.dtype) for part in arrays}) > 1:
         return Loose(items(part)[0] for part in parts)
     if any(isinstance(part, np.ma.MaskedArray) for part in arrays):
-        return np.ma.concatenate(arrays)  # type: ignore[no-any-return]
+        return np.ma.concatenate(arrays)  # type: ignore[no-any-return, no-untyped-call]
     order = np.argsort([-stride for stride in arrays[0].strides[1:]], kind="stable") + 1
     joined = np.concatenate([part.transpose(0, *order) for part in arrays])  # Keeps channels last.
     return joined.transpose(0, *np.argsort(order) + 1)
@@ -176,18 +221,20 @@ class _Packer(pickle.Pickler):
         return np.ndarray.transpose, (stored, np.argsort(order).tolist())
 
 
-def _pack(values: Columns | Loose, name: str) -> list[bytes | memoryview]:
+def _pack(values: Columns | Loose, name: str) -> list[memoryview]:
     """The number of parts and their sizes, then the parts: a pickle and its arrays' memory."""
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     try:
         _Packer(stream, 5, buffer_callback=buffers.append).dump(values)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise ForebayError(
+        raise UsageError(
             f"cache() cannot store {name}: {error}. Return arrays and plain values before it."
         ) from error
     parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
     sizes = struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))
-    return [piece for part in (sizes, *parts) for piece in (part, bytes(-len(part) % _ALIGNMENT))]
+    parts.insert(0, memoryview(sizes))
+    padded = ((part, memoryview(bytes(-len(part) % _ALIGNMENT))) for part in parts)
+    return [piece for pair in padded for piece in pair]
 
 
 def _unpack(data: bytes) -> Columns | Loose:

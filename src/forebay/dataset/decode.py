@@ -9,14 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from forebay._errors import ForebayError, SampleError
-from forebay.dataset.functions import Caller
+from forebay._errors import ForebayError, SampleError, UsageError
+from forebay.dataset.functions import Caller, name_of
 from forebay.dataset.pictures import open_stored, read_by_tiles, tile_spans
 from forebay.dataset.samples import Context, Loose, Samples, check_columns, items
+from forebay.dataset.signatures import describe, looks_random
 from forebay.dataset.step import SKIP_ADVICE, Step
 from forebay.formats.access import Access
 from forebay.formats.base import Column, Stored
-from forebay.images.geometry import Pass, Transform, plan_passes
+from forebay.images.geometry import Pass, RandomTransform, Transform, plan_passes
 from forebay.images.opening import is_pillow, open_picture
 from forebay.images.picture import MAX_PIXELS, Options, Picture, Pixels
 from forebay.images.render import render
@@ -42,7 +43,7 @@ class Decode(Step):
         max_pixels: int = MAX_PIXELS,
     ) -> None:
         if not transforms:
-            raise TypeError("decode needs a column, as in decode(image=fb.Resize(256)).")
+            raise UsageError("decode needs a column, as in decode(image=fb.Resize(256)).")
         modes = mode if isinstance(mode, Mapping) else dict.fromkeys(transforms, mode)
         check_columns("mode", list(modes), list(transforms))
         self._recipes = {
@@ -58,8 +59,12 @@ class Decode(Step):
 
     @property
     def signature(self) -> str:
-        """All that decides the result, but for users' functions."""
+        """What decides the result, for `cache`."""
         return repr([(name, recipe.signature) for name, recipe in self._recipes.items()])
+
+    @property
+    def writes(self) -> list[str]:
+        return list(self._recipes)
 
     def columns(self, before: list[str]) -> list[str]:
         check_columns("decode", list(self._recipes), before)
@@ -80,7 +85,7 @@ class Decode(Step):
             for name, recipe in self._recipes.items()
             if isinstance(column := columns.get(name), Stored)
             for span, key in zip(column, samples.keys.tolist(), strict=True)
-            if span is not None and not span.file.place.local and read_by_tiles(span)
+            if isinstance(span, Span) and not span.file.place.local and read_by_tiles(span)
         ]
         if not large:
             return samples.spans()
@@ -106,7 +111,7 @@ class _Recipe:
         self._all: list[Any] = [] if transforms is None else list(listed)
         for one in self._all:
             if isinstance(one, type) or not (isinstance(one, Transform) or callable(one)):
-                raise TypeError(
+                raise UsageError(
                     f"{one!r} is not a transform. Give one such as fb.Resize(256), a function of "
                     "a PIL image, or a list of them."
                 )
@@ -117,21 +122,20 @@ class _Recipe:
             Caller(_Chain(run), salt) if callable(run[0]) else run for salt, run in enumerate(runs)
         ]
         self.callers = [run for run in self._later if isinstance(run, Caller)]
-        self.random = any(one._random for one in self._all if not callable(one))
-        counts = [one.crops for one in self._all if not callable(one) and getattr(one, "crops", 0)]
+        self.random = any(looks_random(t) if callable(t) else t._random for t in self._all)
+        counts = [t.crops for t in self._all if isinstance(t, RandomTransform) and t.crops]
         self.crops: int | None = counts[0] if counts else None
         self.fixes_size = not self._later and any(one._fixes_size for one in self._fused)
         if len(counts) > 1:
-            raise ValueError("crops= is on two transforms of one list. Keep it on one.")
+            raise UsageError("crops= is on two transforms of one list. Keep it on one.")
 
     def __repr__(self) -> str:
-        names = [getattr(one, "__name__", type(one).__name__) for one in self._all]
-        shown = [n if callable(one) else repr(one) for one, n in zip(self._all, names, strict=True)]
+        shown = [name_of(one) if callable(one) else repr(one) for one in self._all]
         return shown[0] if len(shown) == 1 else f"[{', '.join(shown)}]" if shown else "None"
 
     @property
     def signature(self) -> str:
-        return repr([self.options, *("function" if callable(one) else one for one in self._all)])
+        return repr([self.options, describe(self._all)])
 
     def plans(self, picture: Picture, draw: Draws) -> list[list[Pass]]:
         width, height = picture.upright_size
@@ -162,7 +166,7 @@ class _Recipe:
 class _Chain:
     def __init__(self, functions: Sequence[Function]) -> None:
         self._functions = functions
-        self.__name__ = ", ".join(getattr(f, "__name__", type(f).__name__) for f in functions)
+        self.__name__ = ", ".join(map(name_of, functions))
 
     def __call__(self, value: Any) -> Any:
         for function in self._functions:
@@ -197,19 +201,21 @@ class _Batch:
 
 def _decode_column(samples: Samples, name: str, recipe: _Recipe, context: Context) -> Samples:
     column = samples.columns("decode", [name])[name]
-    values, keys, stored = items(column), samples.keys.tolist(), isinstance(column, Stored)
+    values, keys = items(column), samples.keys.tolist()
     batch = _Batch(len(samples)) if recipe.fixes_size else None
 
     def work(at: int) -> Any:
         value, draw, where = values[at], Draws(keys[at]), samples.origins.name(at)
         try:
-            if stored and value is not None:
+            if isinstance(value, Span):
                 picture = open_stored(value, context.session.read, recipe.options, where)
             else:
                 picture = _open_value(value, recipe.options, name, where)
             plans = recipe.plans(picture, draw)
             crops = batch.render(picture, plans) if batch else render(picture, plans)
             return recipe.finish(crops, keys[at], draw, where)
+        except ForebayError:
+            raise
         except ValueError as error:
             where = where if name == "image" else f"{name!r} of {where}"
             reason = str(error).rstrip(".")
@@ -231,4 +237,4 @@ def _open_value(value: Any, options: Options, column: str, sample: str) -> Pictu
     try:
         return open_picture(value, options, sample)
     except TypeError as error:  # The pipeline is wrong, not the sample, so it is never skipped.
-        raise ForebayError(f"cannot decode {column!r} of {sample}: {error}") from None
+        raise UsageError(f"cannot decode {column!r} of {sample}: {error}") from None

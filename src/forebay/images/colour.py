@@ -21,7 +21,7 @@ def to_bytes(pixels: Pixels, bits: int = 0) -> Pixels:
             float(pixels.max(where=finite, initial=1)),
         )
         scaled = (pixels.astype(np.result_type(pixels, np.float32)) - low) * (255 / (high - low))
-        return np.rint(np.nan_to_num(scaled, posinf=255, neginf=0)).astype(np.uint8)
+        return np.asarray(np.rint(np.nan_to_num(scaled, posinf=255, neginf=0)), np.uint8)
     bits = bits or 8 * pixels.itemsize
     if bits < 8:
         return (pixels.astype(np.uint16) * 255 // ((1 << bits) - 1)).astype(np.uint8)

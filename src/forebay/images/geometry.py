@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, TypeAlias
 
+from forebay._errors import UsageError
+
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 CROP_ATTEMPTS = 10
 
@@ -83,11 +85,11 @@ class Transform:
     def __post_init__(self) -> None:
         sides = tuple(self.size) if isinstance(self.size, Sequence) else (self.size,)
         if len(sides) not in (1, 2) or not all(hasattr(s, "__index__") and s > 0 for s in sides):
-            raise ValueError(f"size is {self.size!r}. Give a positive integer or (height, width).")
+            raise UsageError(f"size is {self.size!r}. Give a positive integer or (height, width).")
         size = tuple(map(int, sides))
         object.__setattr__(self, "size", size if len(size) == 2 else size[0])
         if (name := getattr(self, "interpolation", "bilinear")) not in INTERPOLATIONS:
-            raise ValueError(f"interpolation is {name!r}. Choose one of {INTERPOLATIONS}.")
+            raise UsageError(f"interpolation is {name!r}. Choose one of {INTERPOLATIONS}.")
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -116,7 +118,7 @@ class RandomTransform(Transform):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.crops is not None and not (hasattr(self.crops, "__index__") and self.crops > 0):
-            raise ValueError(f"crops is {self.crops!r}. Give a positive integer.")
+            raise UsageError(f"crops is {self.crops!r}. Give a positive integer.")
 
     @property
     def _random(self) -> bool:
@@ -200,7 +202,7 @@ class RandomResizedCrop(RandomTransform):
         super().__post_init__()
         for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
             if len(bounds) != 2 or not 0 <= bounds[0] <= bounds[1] or self.ratio[0] == 0:
-                raise ValueError(f"{name} is {bounds!r}. Give (least, most), both above zero.")
+                raise UsageError(f"{name} is {bounds!r}. Give (least, most), both above zero.")
 
     def _apply(self, plan: Plan, draw: Draw) -> None:
         (smallest, largest), (narrowest, widest) = self.scale, self.ratio

@@ -2,7 +2,7 @@
 
 import io
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import simplejpeg
@@ -13,13 +13,14 @@ from forebay.images.geometry import Box
 from forebay.images.ledger import fingerprint, is_sound, note_sound
 from forebay.images.picture import Options, Picture, Pixels, cut, decoding, exif_orientation
 
-MAGIC = b"\xff\xd8\xff"
+MAGIC, _END = b"\xff\xd8\xff", b"\xff\xd9"
 SCALES = (8, 4, 2)  # The decoder's other eighths are slower than no scaling.
 KEPT_BUFFER_BYTES = 64 << 20  # Fresh memory costs page faults, but a huge buffer should not linger.
 _APP1, _SCAN = 0xE1, 0xDA
 _SEQUENTIAL = (0xC0, 0xC1)
 _CONTEXT_ROWS = 2  # Colour is interpolated from the rows below.
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_NOTES = frozenset(range(0xE1, 0xEE))  # Such as ICC profiles. No pixel depends on them.
 _BARE = frozenset((0x00, 0x01, 0xFF, *range(0xD0, 0xD9)))  # No length follows these.
 # The decoder's complaints that mean lost pixels. The others are about quirks, which Pillow takes.
 _DAMAGE = {
@@ -36,32 +37,30 @@ _thread = threading.local()
 class Jpeg(Picture):
     def __init__(self, data: bytes, options: Options, name: str) -> None:
         self._data, self._options, self._name = data, options, name
-        at, frame, exif = 2, 0, b""
-        try:
-            while (marker := data[at + 1]) != _SCAN or data[at] != 0xFF:
-                if data[at] != 0xFF or marker in _BARE:
-                    at = data.index(b"\xff", at + 1)
-                    continue
-                end = at + 2 + (data[at + 2] << 8 | data[at + 3])
-                if marker in _FRAMES:
-                    frame = at
-                elif marker == _APP1 and not exif and data.startswith(b"Exif\0", at + 4):
-                    exif = data[at + 10 : end]
-                at = end
-            scanned = data[at + 4]
-        except (IndexError, ValueError):
-            raise ValueError("the JPEG ends early") from None
+        frame, exif, self._kept = 0, b"", []
+        for marker, start, end in _segments(data):
+            if marker in _FRAMES:
+                frame = start
+            elif marker == _APP1 and not exif and data.startswith(b"Exif\0", start + 4):
+                exif = data[start + 10 : end]
+            if marker not in _NOTES:
+                self._kept.append((start, end))
+        scan = self._kept[-1][0]
+        if not frame or len(data) < max(scan + 5, frame + 10):
+            raise ValueError("the JPEG's header is damaged")
         self._bits, self._bands = data[frame + 4], data[frame + 9]
         self.height = data[frame + 5] << 8 | data[frame + 6]
         self.width = data[frame + 7] << 8 | data[frame + 8]
-        if not (frame and self.width and self.height):
+        if not (self.width and self.height):
             raise ValueError("the JPEG's header gives no size")
         options.check(self.width, self.height)
         if exif and options.exif:
             self.orientation = exif_orientation(exif)
         self._plain = self._bits == 8 and self._bands in (1, 3) and data[frame + 1] & 3 != 3
         # Only a file of one scan, from top to bottom, can be left before its end.
-        self._frame = frame if data[frame + 1] in _SEQUENTIAL and scanned == self._bands else 0
+        self._frame = (
+            frame if data[frame + 1] in _SEQUENTIAL and data[scan + 4] == self._bands else 0
+        )
 
     def reduction(self, most: float) -> tuple[float, float]:
         if most >= 2 and self._plain:
@@ -75,13 +74,11 @@ class Jpeg(Picture):
         if self._bits == 12:
             return cut(self._deep(), boxes)
         grey = self._bands == 1 and mode != "RGB"
+        colours = "CMYK" if self._bands == 4 else "GRAY" if grey else "RGB"
         try:
-            colours = "CMYK" if self._bands == 4 else "GRAY" if grey else "RGB"
             pixels = self._decode(colours, scale, max(box[1] + box[3] for box in boxes))
-        except ValueError as error:
-            for complaint, meaning in _DAMAGE.items():
-                if complaint in str(error):
-                    raise ValueError(meaning) from None
+        except ValueError:
+            self._refuse_damage(colours)
             return cut(self._tolerant(scale), boxes)
         if self._bands == 4:  # That only checked it. Pillow knows whose inks are inverted.
             return cut(self._tolerant(scale), boxes)
@@ -107,6 +104,20 @@ class Jpeg(Picture):
         note_sound(mark)
         return pixels
 
+    def _refuse_damage(self, colours: str) -> None:
+        """The decoder stops at its first complaint, so look past the header's quirks."""
+        tidy = b"".join([b"\xff\xd8", *(self._data[start:end] for start, end in self._kept)])
+        if self._frame:  # One scan that has all its rows is whole, with or without its end mark.
+            tidy += _END
+        try:
+            simplejpeg.decode_jpeg(tidy, colours)
+        except ValueError as error:
+            for complaint, meaning in _DAMAGE.items():
+                if complaint in str(error):
+                    raise ValueError(meaning) from None
+        else:
+            self._data = tidy
+
     def _tolerant(self, scale: int) -> Pixels:
         from PIL.JpegImagePlugin import JpegImageFile
 
@@ -120,12 +131,26 @@ class Jpeg(Picture):
 
     def _deep(self) -> Pixels:
         codecs = require("imagecodecs", "codecs", "A 12-bit JPEG")
-        if self._data.rfind(b"\xff\xd9") < self._data.rfind(b"\xff\xda"):  # It would not say.
+        if self._data.rfind(_END) < self._data.rfind(b"\xff\xda"):  # It would not say.
             raise ValueError("the JPEG ends early")
         with decoding():
             pixels: Pixels = np.atleast_3d(codecs.jpeg8_decode(self._data))
         mode = self._options.mode
         return pixels if mode is None else to_mode(to_bytes(pixels, self._bits), mode)
+
+
+def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each part of the header, and of all that follows it."""
+    at = 2
+    try:
+        while (marker := data[at + 1]) != _SCAN or data[at] != 0xFF:
+            if data[at] != 0xFF or marker in _BARE:
+                at = data.index(b"\xff", at + 1)
+            else:
+                yield marker, at, (at := at + 2 + (data[at + 2] << 8 | data[at + 3]))
+    except (IndexError, ValueError):
+        raise ValueError("the JPEG ends early") from None
+    yield _SCAN, at, len(data)
 
 
 def _buffer(size: int) -> Pixels:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from forebay._errors import ForebayError
+from forebay._errors import ForebayError, UsageError
 from forebay.images.geometry import Box
 
 Pixels: TypeAlias = NDArray[Any]  # Height, width, bands.
@@ -38,7 +38,7 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
-            raise ValueError(f"mode is {self.mode!r}. Choose one of {MODES}.")
+            raise UsageError(f"mode is {self.mode!r}. Choose one of {MODES}.")
 
     def check(self, width: int, height: int) -> None:
         """Call this before making room for that many pixels."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
+from forebay._errors import UsageError
 from forebay._extras import require
 from forebay.images.colour import to_bytes, to_mode
 from forebay.images.geometry import Box
@@ -64,8 +65,13 @@ class PillowFile(Picture):
             if self._mode is None and self._loses_depth():
                 codecs = require("imagecodecs", "codecs", "A 16-bit colour PNG with mode=None")
                 return cut(np.atleast_3d(codecs.png_decode(self._data)), boxes)
-            pixels = from_pillow(self._image, self._mode)
-        if self._mode is None and getattr(self._image, "tag_v2", {}).get(_PHOTOMETRIC_TAG) == 0:
+            image = self._image
+            if image.format == "TIFF":  # Given room, it does not look at its own limit.
+                image.im = Image.new(image.mode, (self.width, self.height)).im
+            elif image.mode not in ("I", "F"):  # Those are scaled by the whole image's range.
+                return [from_pillow(_crop(image, box), self._mode) for box in boxes]
+            pixels = from_pillow(image, self._mode)
+        if self._mode is None and getattr(image, "tag_v2", {}).get(_PHOTOMETRIC_TAG) == 0:
             pixels = ~pixels  # White is stored as zero, which Pillow has inverted.
         return cut(upright(pixels, _UNDO.get(self._turned, self._turned)), boxes)
 
@@ -94,10 +100,19 @@ def to_pillow(pixels: Pixels) -> Image.Image:
     try:
         return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
     except TypeError:
-        raise TypeError(
+        raise UsageError(
             f"a PIL image cannot hold {pixels.shape[2]} bands of {pixels.dtype}. Decode without "
             "your function, and give the function to map(), which gets the array."
         ) from None
+
+
+def _crop(image: Image.Image, box: Box) -> Image.Image:
+    """`Image.crop` without Pillow's limit on pixels."""
+    left, top, width, height = box
+    if (width, height) == image.size:
+        return image
+    area = (left, top, left + width, top + height)
+    return image.resize((width, height), Image.Resampling.NEAREST, area)
 
 
 def _open(data: bytes) -> Image.Image:
