@@ -213,12 +213,13 @@ def _join_column(parts: list[Column]) -> Column:
 
 class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """Keep an image channels-last, and out of the pickle, where it would be copied twice."""
-        if type(value) is not np.ndarray or value.ndim < 3 or value.flags.c_contiguous:
+        """Keep an image channels-last. NumPy's own way is also five times as slow to load."""
+        if type(value) is not np.ndarray or value.dtype.kind not in "biuf" or not value.size:
             return NotImplemented
         order = np.argsort([-stride for stride in value.strides], kind="stable")
-        stored = np.ascontiguousarray(value.transpose(order))
-        return np.ndarray.transpose, (stored, np.argsort(order).tolist())
+        stored = value.transpose(order).copy()
+        strides = stored.transpose(np.argsort(order)).strides
+        return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(stored), 0, strides)
 
 
 def _pack(values: Columns | Loose, name: str) -> list[memoryview]:

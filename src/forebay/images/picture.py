@@ -40,12 +40,12 @@ class Options:
         if self.mode not in MODES:
             raise UsageError(f"mode is {self.mode!r}. Choose one of {MODES}.")
 
-    def check(self, width: int, height: int) -> None:
-        """Call this before making room for that many pixels."""
-        if width * height > self.max_pixels:
+    def check(self, width: int, height: int, bands: int = 1) -> None:
+        """Call this before making room for that many pixels. Four bands count as one pixel."""
+        if width * height * -(-bands // 4) > self.max_pixels:
             raise ValueError(
-                f"{width} x {height} pixels are more than the limit of {self.max_pixels:,} "
-                "(raise max_pixels= if the image is genuine)"
+                f"{width} x {height} pixels{f' of {bands} bands' * (bands > 4)} are more than the "
+                f"limit of {self.max_pixels:,} (raise max_pixels= if the image is genuine)"
             )
 
 

@@ -20,6 +20,9 @@ _thread = threading.local()  # The resizer and its buffers, kept while images co
 
 def resize(source: Pixels, area: Area, size: tuple[int, int], interpolation: str) -> Pixels:
     """Resize an area, whose edges may be within pixels. The filter sees what lies around it."""
+    if interpolation == "nearest" or source.dtype == bool:
+        rows, columns = _centres(area[1], area[3], size[1]), _centres(area[0], area[2], size[0])
+        return source.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
     left, top = max(area[0], 0.0), max(area[1], 0.0)
     area = (
         left,
@@ -27,10 +30,6 @@ def resize(source: Pixels, area: Area, size: tuple[int, int], interpolation: str
         min(area[2], (source.shape[1] - left) * (1 - 1e-12)),  # Never past the edge,
         min(area[3], (source.shape[0] - top) * (1 - 1e-12)),  # not even by rounding.
     )
-    if interpolation == "nearest" or source.dtype == bool:
-        columns = (left + (np.arange(size[0]) + 0.5) * area[2] / size[0] + 1e-6).astype(np.intp)
-        rows = (top + (np.arange(size[1]) + 0.5) * area[3] / size[1] + 1e-6).astype(np.intp)
-        return source.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
     convolve = _resize_simd if _simd() else _resize_pillow
     if source.dtype == np.uint8 and source.shape[2] in (1, 3):
         return convolve(source, area, size, interpolation)
@@ -44,6 +43,13 @@ def resize(source: Pixels, area: Area, size: tuple[int, int], interpolation: str
             limits.min, np.nextafter(limits.max + 1.0, 0)
         )
     return result.astype(source.dtype, copy=False)
+
+
+def _centres(start: float, length: float, count: int) -> Pixels:
+    """The pixel under the centre of each new one, summed as Pillow does so that ties fall alike."""
+    steps = np.full(count, round(length, 9) / count)
+    steps[0] = start + steps[0] / 2
+    return steps.cumsum().astype(np.intp)
 
 
 def copy_into(target: Pixels, pixels: Pixels, flip: bool) -> None:

@@ -42,6 +42,8 @@ class Level:
         self.dtype = np.dtype(page.dtype)
         self.bits, self.photometric = page.bitspersample, int(page.photometric)
         self.colormap = page.colormap if self.photometric == _PALETTE else None
+        if self.colormap is not None and np.shape(self.colormap) != (3, 1 << self.bits):
+            raise ValueError("the TIFF's palette is damaged")
         self._decode, self._tables, self._header = page.decode, page.jpegtables, page.jpegheader
         self._jpeg, self._empty = page.compression == _JPEG, page.nodata
         self._starts = np.array(page.dataoffsets, np.int64)
@@ -51,10 +53,12 @@ class Level:
             if page.is_tiled
             else (self.width, min(int(page.rowsperstrip) or self.height, self.height))
         )
+        if min(self.width, self.height, *self.tile, self.planes, self.bands) < 1:
+            raise ValueError("the TIFF's header gives no size")
         plain = page.compression == _RAW and page.predictor == 1 and page.fillorder == 1
         plain = plain and self.bits == 8 * self.dtype.itemsize and self.dtype != bool
         self._raw = self.dtype.newbyteorder(page.parent.byteorder) if plain else None
-        self._run = 1
+        self.end, self._run = int(self._stops.max()), 1
         if not page.is_tiled and np.array_equal(self._starts[1:], self._stops[:-1]):
             self._regroup_strips()
         self._across = -(-self.width // self.tile[0])
@@ -182,13 +186,13 @@ class Tiff(Picture):
     def _wanted(self, level: Level, boxes: Sequence[Box]) -> dict[Range, dict[int, list[int]]]:
         """For each range, its tiles, and for each of those, the boxes that it is under."""
         wanted: dict[Range, dict[int, list[int]]] = {}
-        self._options.check(*level.tile)
+        if level.end > self._source.size:
+            raise ValueError("the TIFF ends early")
+        self._options.check(*level.tile, level.bands)
         for user, box in enumerate(boxes):
-            self._options.check(*box[2:])
+            self._options.check(*box[2:], level.planes * level.bands)
             for tile in level.under(box):
                 wanted.setdefault(level.range(tile), {}).setdefault(tile, []).append(user)
-        if any(stop > self._source.size for _, stop in wanted):
-            raise ValueError("the TIFF ends early")
         return wanted
 
     def _convert(self, level: Level, pixels: Pixels) -> Pixels:
