@@ -19,3 +19,7 @@ class SampleError(ForebayError):
 
 class StateError(ForebayError):
     """A saved loader state does not fit this loader's data or options."""
+
+
+class UsageError(ForebayError, ValueError):
+    """An argument that cannot be right, such as an unknown column or a negative weight."""

@@ -1,16 +1,19 @@
 """Some samples on their way from a source to a batch."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from forebay._errors import ForebayError, SampleError
+from forebay._errors import SampleError, UsageError
 from forebay.fetch.client import Session
 from forebay.formats.base import Column, Columns, Stored
 from forebay.order.hashing import Indices, Keys
 from forebay.storage.files import Span
+
+WEIGHED = 16  # How many of a list's items stand for all when its size is estimated.
 
 
 class Loose(list[Any]):
@@ -74,7 +77,7 @@ class Samples:
         values = self.values
         if isinstance(values, Loose):
             if not all(isinstance(sample, Mapping) for sample in values):
-                raise ForebayError(
+                raise UsageError(
                     f"{step} needs samples that are dicts, not {type(values[0]).__name__}. "
                     "Put a map that names the values before it."
                 )
@@ -93,6 +96,17 @@ class Samples:
         else:
             values = {name: take(column, index) for name, column in values.items()}
         return Samples(values, self.keys[index], self.places[index], self.origins.take(index))
+
+    def nbytes(self) -> int:
+        """About how much memory the values take."""
+        total = 0
+        for column in [self.values] if isinstance(self.values, Loose) else self.values.values():
+            if isinstance(column, list):
+                some = column[:: len(column) // WEIGHED + 1]
+                total += sum(map(_weight, some)) * len(column) // max(len(some), 1)
+            else:
+                total += column.nbytes
+        return total
 
     def spans(self) -> list[Span]:
         """The bytes that are yet to be read, sample by sample."""
@@ -149,7 +163,14 @@ def take(column: Column, index: Indices | slice) -> Column:
     return type(column)(picked)
 
 
+def _weight(value: Any) -> int:
+    if isinstance(value, dict | list):
+        inner = list(value.values() if isinstance(value, dict) else value)
+        return sum(map(_weight, inner[:WEIGHED])) * max(1, len(inner) // WEIGHED)
+    return max(sys.getsizeof(value), getattr(value, "nbytes", 0))
+
+
 def check_columns(user: str, wanted: Sequence[str], present: Sequence[str]) -> None:
     if missing := [name for name in wanted if name not in present]:
         shown = ", ".join(map(repr, present[:50])) + ", ..." * (len(present) > 50)
-        raise ForebayError(f"{user} names no column: {missing[0]!r}. The columns are {shown}.")
+        raise UsageError(f"{user} names no column: {missing[0]!r}. The columns are {shown}.")

@@ -15,6 +15,11 @@ class Step:
     stage = "decode"  # Where its time counts in `Loader.stats()`: "decode" or "function".
     random = False  # Whether it is known to draw from the samples' keys.
 
+    @property
+    def writes(self) -> Sequence[str] | None:
+        """The columns that it changes, where it is known to leave the others as they are."""
+        return None
+
     def __call__(self, samples: Samples, context: Context) -> Samples:
         raise NotImplementedError
 

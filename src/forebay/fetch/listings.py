@@ -11,8 +11,8 @@ from forebay._progress import Progress
 from forebay.fetch.client import Session, find_remote
 from forebay.fetch.tape import Tape
 from forebay.storage import tars, zips
-from forebay.storage.archives import LINK, MEMBER_NUMBERS, Contents, suffix, tabulate, tar_codec
-from forebay.storage.files import COMPRESSED_TAR, TAR, File, Span
+from forebay.storage.archives import LINK, Contents, suffix, tabulate, tar_codec
+from forebay.storage.files import COMPRESSED_TAR, MEMBER_NUMBERS, TAR, File, Span
 from forebay.storage.listing import Listing
 from forebay.storage.sources import describe, list_sources
 

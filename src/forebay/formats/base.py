@@ -13,12 +13,13 @@ from forebay.storage.listing import Listing
 if TYPE_CHECKING:
     import pyarrow as pa
 
-# One value a sample. An array becomes a tensor and a list stays a list. Integers and booleans with
-# nulls are a masked array.
+# One value a sample. An array becomes a tensor and a list stays a list. Once gathered, integers and
+# booleans with nulls are a masked array.
 Column: TypeAlias = NDArray[Any] | list[Any]
 Columns: TypeAlias = dict[str, Column]
 # The name of a structured array that stands for several columns, which are then gathered at once.
 BUNDLE = "\0bundle"
+NULLS = "\0nulls "  # Before a column's name, it names a mask, which blocks with no nulls leave out.
 
 
 class Stored(list[Span | None]):
@@ -53,6 +54,7 @@ class Format:
     columns: list[str]
     signature: str = ""  # Stands for all that decides a decoded block, besides its file.
     classes: list[str] | None = None  # The names of a stored `label` column's values.
+    skims = False  # Whether `count` reads only headers, and so is quick on a local disk.
     exact = False  # Whether `index` serves every file, and a shuffle is always a permutation.
     # Given a column's name, the function, if any, that turns a stored value into a sample's. It is
     # pickled, and runs in the workers.

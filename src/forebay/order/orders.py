@@ -4,7 +4,9 @@ An order lays an epoch out as a row of *places*. A step covers some consecutive 
 rank takes a slice of them. What stands at a place depends on neither the batch size nor the ranks.
 """
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +47,11 @@ class Order:
         """The places in an epoch. This may have to count rows."""
         raise NotImplementedError
 
-    def open(self, epoch: int, place: int, bookmark: Any) -> Cursor:
+    def open(self, epoch: int, bookmark: Any) -> Cursor:
+        raise NotImplementedError
+
+    def endless(self, width: int) -> Cursor:
+        """One stream without end, to be read in steps of `width` places."""
         raise NotImplementedError
 
 
@@ -56,8 +62,17 @@ class IndexedOrder(Order):
         """The `group` samples at each place, in one flat array."""
         raise NotImplementedError
 
-    def open(self, epoch: int, place: int, bookmark: Any) -> Cursor:
-        return _IndexedCursor(self, epoch)
+    def along(self, places: Indices, width: int) -> Indices:
+        """The same for places that count on through the epochs."""
+        epochs, places = np.divmod(places, self.length())
+        each = [self.at(epoch, places[epochs == epoch]) for epoch in np.unique(epochs).tolist()]
+        return np.concatenate(each)
+
+    def open(self, epoch: int, bookmark: Any) -> Cursor:
+        return _IndexedCursor(partial(self.at, epoch), self.length(), self.group)
+
+    def endless(self, width: int) -> Cursor:
+        return _IndexedCursor(partial(self.along, width=width), sys.maxsize, self.group)
 
 
 class Exact(IndexedOrder):
@@ -75,18 +90,33 @@ class Exact(IndexedOrder):
         return permute(places, self._count, derive("shuffle", self._seed, epoch))
 
 
-def places_of(steps: Sequence[Step]) -> Indices:
-    return np.concatenate([np.arange(step.first, step.last) for step in steps])
+class Given(IndexedOrder):
+    """These samples, in every epoch."""
+
+    def __init__(self, samples: Indices) -> None:
+        self._samples = samples
+
+    def length(self) -> int:
+        return len(self._samples)
+
+    def at(self, epoch: int, places: Indices) -> Indices:
+        return self._samples[places]
+
+
+def ranges(starts: Indices, lengths: Indices) -> Indices:
+    """The ranges, one after another."""
+    ends = np.cumsum(lengths)
+    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
 
 
 class _IndexedCursor(Cursor):
-    def __init__(self, order: IndexedOrder, epoch: int) -> None:
-        self._order, self._epoch = order, epoch
+    def __init__(self, at: Callable[[Indices], Indices], length: int, group: int) -> None:
+        self._at, self._length, self._group = at, length, group
 
     def reach(self, place: int) -> int:
-        return min(place, self._order.length())
+        return min(place, self._length)
 
     def read(self, steps: Sequence[Step]) -> tuple[Indices, Indices]:
-        places, group = places_of(steps), self._order.group
-        numbers = (places[:, None] * group + np.arange(group)).ravel()
-        return self._order.at(self._epoch, places), numbers
+        _, _, firsts, lasts = np.array(steps).T
+        places = ranges(firsts, lasts - firsts)
+        return self._at(places), (places[:, None] * self._group + np.arange(self._group)).ravel()

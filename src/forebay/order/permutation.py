@@ -7,32 +7,43 @@ from forebay.order.hashing import Indices, Keys, derive, hash_each
 ROUNDS = 6
 # A Feistel network over a handful of values favours some orders, so short ranges are sorted.
 SORTED_UP_TO = 4096
+_ROUND_KEYS = [np.uint64(derive("round", number)) for number in range(ROUNDS)]
 
 
 def shuffled(length: int, key: int) -> Indices:
     """A whole permutation of range(length), for ranges that fit in memory."""
-    return np.argsort(hash_each(np.arange(length), key))
+    # Sorting the numbers with a hash in their high bits is several times as fast as argsort.
+    numbers, low = np.arange(length, dtype=np.uint64), np.uint64((1 << length.bit_length()) - 1)
+    tagged = hash_each(numbers, key) & ~low | numbers
+    tagged.sort()
+    return (tagged & low).view(np.int64)
 
 
 def permute(places: Indices, length: int, key: int) -> Indices:
     """What stands at `places` in the permutation of range(length) that `key` picks."""
     if length <= SORTED_UP_TO:
         return shuffled(length, key)[places]
-    bits = (length - 1).bit_length()
-    round_keys = [derive("round", key, number) for number in range(ROUNDS)]
-    values = _feistel(places.astype(np.uint64), bits, round_keys)
+    return permute_each(places, np.full(len(places), length), np.full(len(places), key, np.uint64))
+
+
+def permute_each(places: Indices, lengths: Indices, keys: Keys) -> Indices:
+    """The same for many permutations at once: each place has its own length and key."""
+    bits = np.maximum(np.frexp(lengths - 1)[1], 2).astype(np.uint64)
+    values, limits = _feistel(places.astype(np.uint64), bits, keys), lengths.astype(np.uint64)
     # The network permutes 2**bits values: apply it again to those that land outside the range.
-    outside = np.flatnonzero(values >= length)
+    outside = np.flatnonzero(values >= limits)
     while len(outside):
-        values[outside] = _feistel(values[outside], bits, round_keys)
-        outside = outside[values[outside] >= length]
-    return values.astype(np.int64)
+        values[outside] = _feistel(values[outside], bits[outside], keys[outside])
+        outside = outside[values[outside] >= limits[outside]]
+    return values.view(np.int64)
 
 
-def _feistel(values: Keys, bits: int, round_keys: list[int]) -> Keys:
-    low_bits, high_bits = bits // 2, bits - bits // 2
-    high, low = values >> np.uint64(low_bits), values & np.uint64((1 << low_bits) - 1)
-    for key in round_keys:
-        high, low = low, high ^ (hash_each(low, key) >> np.uint64(64 - high_bits))
-        high_bits, low_bits = low_bits, high_bits
-    return high << np.uint64(low_bits) | low
+def _feistel(values: Keys, bits: Keys, keys: Keys) -> Keys:
+    low_bits = bits >> np.uint64(1)
+    high = values >> low_bits
+    low = values - (high << low_bits)
+    drop, next_drop = np.uint64(64) - (bits - low_bits), np.uint64(64) - low_bits
+    for round_key in _ROUND_KEYS:  # An even number, so the halves end as wide as they began.
+        high, low = low, high ^ (hash_each(low, keys ^ round_key) >> drop)
+        drop, next_drop = next_drop, drop
+    return high << low_bits | low

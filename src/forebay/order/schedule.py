@@ -1,12 +1,10 @@
 """Cut an order into steps and ranks' slices, and keep the position that a state records."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from forebay._errors import ForebayError
+from forebay._errors import UsageError
 from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.order.orders import Cursor, Order, Step
 
@@ -63,15 +61,15 @@ class Schedule:
         steps = (epoch - known.epoch) * self.steps_per_epoch - known.step
         return Position(epoch, 0, max(0, known.place + steps * self.width))
 
-    def runs(self, start: Position, most_steps: int) -> Iterator[Run]:
+    def runs(self, start: Position, most_steps: Callable[[], int]) -> Iterator[Run]:
         """The rest of `start`'s epoch. Runs begin short, so that the first batch comes soon."""
         if self.steps_per_epoch is None:
-            cursor = self.order.open(start.epoch, start.place, start.bookmark)
-            key = derive("sample", self.seed, start.epoch)
-            if self.world_size > 1 and not self.drop_last:
+            if self.world_size > 1:  # The ranks have to agree where the epoch ends.
                 self._check(self.order.length() - start.place)
+            cursor = self.order.open(start.epoch, start.bookmark)
+            key = derive("sample", self.seed, start.epoch)
         else:
-            cursor, key = _Endless(self.order), derive("sample", self.seed)
+            cursor, key = self.order.endless(self.width), derive("sample", self.seed)
         position, count = start, 1
         step = self._step(cursor, position)
         while step is not None:
@@ -85,7 +83,7 @@ class Schedule:
             samples, numbers = cursor.read(steps)
             sizes = [(each.last - each.first) * self.order.group for each in steps]
             yield Run(samples, hash_each(numbers, key), sizes, positions, cursor)
-            count = min(2 * count, most_steps)
+            count = min(2 * count, most_steps())
 
     def _step(self, cursor: Cursor, position: Position) -> Step | None:
         """The step after `position`, or None where this rank's epoch ends."""
@@ -108,33 +106,9 @@ class Schedule:
 
     def _check(self, places: int) -> None:
         starved = 0 < places % self.width < self.world_size and not self._can_borrow(places)
-        if starved and not self.uneven:
-            raise ForebayError(
+        if starved and not self.uneven and not self.drop_last:
+            raise UsageError(
                 f"{places} samples in batches of {self.batch_size} leave some of the "
                 f"{self.world_size} ranks with an empty last batch. For training pass "
                 "drop_last=True; for evaluation pass uneven=True, which lets those ranks end early."
             )
-
-
-class _Endless(Cursor):
-    """An order's epochs, one after another without end."""
-
-    def __init__(self, order: Order) -> None:
-        self._order, self._length = order, order.length()
-        self._open: tuple[int, Cursor] | None = None
-
-    def reach(self, place: int) -> int:
-        return place
-
-    def read(self, steps: Sequence[Step]) -> tuple[Indices, Indices]:
-        samples, numbers = [], []
-        for step in steps:
-            for lap in range(step.first // self._length, (step.last - 1) // self._length + 1):
-                base = lap * self._length
-                part = Step(*(min(max(place - base, 0), self._length) for place in step))
-                if self._open is None or self._open[0] != lap:
-                    self._open = lap, self._order.open(lap, part.start, None)
-                found, places = self._open[1].read([part])
-                samples.append(found)
-                numbers.append(places + base * self._order.group)
-        return np.concatenate(samples), np.concatenate(numbers)

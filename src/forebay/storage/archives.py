@@ -12,13 +12,12 @@ from numpy.typing import NDArray
 from forebay._errors import FormatError, SourceError
 from forebay._progress import log
 from forebay.storage.compression import MAX_EXPANSION, SUFFIXES, Codec, with_compressed
-from forebay.storage.files import DEFLATED, WEB, File, Place, decode
+from forebay.storage.files import DEFLATED, MEMBER_NUMBERS, WEB, File, Place, decode
 from forebay.storage.patterns import GLOB, Filter, expand_braces
 
 _SHORT_SUFFIXES: dict[str, Codec] = {".tgz": "gzip", ".tbz2": "bz2", ".txz": "xz", ".tzst": "zstd"}
 TARS = (*with_compressed([".tar"]), *_SHORT_SUFFIXES)
 ARCHIVES = (".zip", *TARS)
-MEMBER_NUMBERS = 5  # The fields of a `Member` after its archive.
 
 # Kinds of member that cannot be read. They matter only to a source that takes them.
 LINK, ENCRYPTED, OTHER_METHOD, TOO_DENSE = range(DEFLATED + 1, DEFLATED + 5)

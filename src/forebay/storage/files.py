@@ -8,6 +8,7 @@ import xxhash
 
 ID_BYTES = 16
 WEB = ("http", "https")
+_INFLATED = "inflated"  # For a member of an archive that, like a remote file, cannot be mapped.
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 # How the names of the variables begin that decide which endpoint is reached, and as whom.
 CLOUD_VARIABLES = (
@@ -30,7 +31,10 @@ class Place(NamedTuple):
 
     def url(self, key: str) -> str:
         """A name fit for messages: with no password and no signature."""
-        if self.local or self == INFLATED:
+        if self.scheme == _INFLATED:
+            scheme, _, bucket = self.bucket.partition(":")
+            return Place(scheme, bucket).url(key)
+        if self.local:
             return key or "/"
         if self.scheme in WEB:
             return f"{self.scheme}://{self.bucket.rpartition('@')[2]}/{key.partition('?')[0]}"
@@ -40,8 +44,6 @@ class Place(NamedTuple):
         return f"Place({self.url('')!r})"
 
 
-# Where a compressed member of an archive is if, like a remote file, it cannot be mapped in place.
-INFLATED = Place("inflated")
 # How a member is kept: in a plain or a compressed tar, or stored or deflated in a zip.
 TAR, COMPRESSED_TAR, STORED, DEFLATED = range(4)
 SMALL_MEMBER = 1 << 20  # Of a zip. It is read whole, and checked, for any part of it.
@@ -58,6 +60,9 @@ class Member(NamedTuple):
     crc: int = 0
 
 
+MEMBER_NUMBERS = len(Member._fields) - 1
+
+
 class File(NamedTuple):
     place: Place
     key: str
@@ -72,9 +77,10 @@ class File(NamedTuple):
 
     def holding(self, key: str, size: int, id: str, member: Member) -> "File":
         """A member of this archive."""
+        place = self.place
         if member.kind == COMPRESSED_TAR or (member.kind == DEFLATED and size > SMALL_MEMBER):
-            return File(INFLATED, self.place.url(key), size, self.version, id, member)
-        return File(self.place, key, size, self.version, id, member)
+            place = Place(_INFLATED, f"{place.scheme}:{place.bucket}")
+        return File(place, key, size, self.version, id, member)
 
 
 class Span(NamedTuple):

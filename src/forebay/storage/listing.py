@@ -9,7 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from forebay.order.hashing import Indices
-from forebay.storage.files import File, Member, Place, decode, encode
+from forebay.storage.files import ID_BYTES, MEMBER_NUMBERS, File, Member, Place, decode, encode
 
 
 class Strings:
@@ -78,6 +78,23 @@ class Listing:
             ids=self.ids[indices],
             origins=self.origins[indices],
             members=None if self.members is None else self.members[indices],
+        )
+
+    def holding(
+        self, names: Sequence[str], files: Sequence[File], origins: Sequence[int]
+    ) -> "Listing":
+        """Other files of the same sources."""
+        ids = bytes.fromhex("".join(file.id for file in files))
+        numbers = [file.member[1:] if file.member else (0,) * MEMBER_NUMBERS for file in files]
+        return replace(
+            self,
+            names=Strings(list(map(encode, names))),
+            keys=Strings([encode(file.key) for file in files]),
+            versions=Strings([encode(file.version) for file in files]),
+            sizes=np.array([file.size for file in files], np.int64),
+            ids=np.frombuffer(ids, np.uint8).reshape(-1, ID_BYTES),
+            origins=np.array(origins, np.int32),
+            members=None if self.members is None else np.array(numbers, np.int64),
         )
 
     def file(self, number: int) -> File:

@@ -1,4 +1,4 @@
-"""A bucket or a web server: list it and read from it, riding out faults."""
+"""A bucket, a web server or another file system: list it and read from it, riding out faults."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ import obstore
 from forebay._errors import ForebayError, SourceError
 from forebay.storage.clouds.azure import Azure
 from forebay.storage.clouds.base import ANONYMOUS, Cloud, Entry, Fixed, Renewing, summary
+from forebay.storage.clouds.filesystems import FileSystem
 from forebay.storage.clouds.gcs import GCS
 from forebay.storage.clouds.http import Web
+from forebay.storage.clouds.hub import Hub
 from forebay.storage.clouds.s3 import S3
 from forebay.storage.faults import PATIENCE, REFUSALS, Fault, Kind, diagnose
 from forebay.storage.walk import Walk
@@ -32,6 +34,7 @@ CLOUDS: dict[str, Callable[[str, Mapping[str, Any]], Cloud]] = {
     **dict.fromkeys(("az", "abfs", "abfss"), Azure),
     "http": partial(Web, "http"),
     "https": partial(Web, "https"),
+    "hf": Hub,
 }
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 3.0  # Seconds between tries.
 UNPROVEN_SECONDS = 3.0  # Patience with a denial until a read has worked: listing is another right.
@@ -51,15 +54,13 @@ class Remote:
     @classmethod
     async def open(cls, scheme: str, bucket: str, options: Mapping[str, Any]) -> Remote:
         """Find the endpoint and the credentials, from `options` and the environment as it is."""
-        web = scheme.startswith("http")
-        root = f"{scheme}://{bucket.rpartition('@')[2] if web else bucket}"
-        if scheme not in CLOUDS:
-            known = ", ".join(f"{name}://" for name in CLOUDS)
-            raise SourceError(f"cannot open {scheme}:// URLs. Use a local path or one of {known}.")
-        if not web and not re.fullmatch(r"[\w$][\w.@:-]*", bucket, re.ASCII):
+        host = scheme.startswith("http") or scheme not in CLOUDS  # It may come with a password.
+        root = f"{scheme}://{bucket.rpartition('@')[2] if host else bucket}"
+        if not host and not re.fullmatch(r"[\w$][\w.@:-]*", bucket, re.ASCII):
             raise SourceError(f"cannot open {root}: that is no bucket's name. Check the URL.")
         try:
-            return cls(root, await asyncio.to_thread(CLOUDS[scheme], bucket, options))
+            cloud = CLOUDS.get(scheme, partial(FileSystem, scheme))
+            return cls(root, await asyncio.to_thread(cloud, bucket, options))
         except Fault as fault:
             problem = f"{fault.cause}. {fault.fix}"
         except ForebayError as error:
@@ -74,7 +75,7 @@ class Remote:
 
     async def stat(self, key: str) -> Entry | None:
         """The file at `key`, or None if there is none, as when `key` is a folder."""
-        if isinstance(self._cloud, Web):
+        if isinstance(self._cloud, Web | FileSystem):
             return await self._head(key)
         if not key or key.endswith("/"):
             return None
@@ -103,6 +104,8 @@ class Remote:
                 f"cannot list {self._url(prefix)}: a web server has no listing. Give a list of "
                 f"URLs, or a brace pattern such as {self._root}/data/{{000..099}}.jpg."
             )
+        if isinstance(cloud := self._cloud, FileSystem):
+            return on_page(await self._call("list", prefix, lambda _: cloud.find(prefix)))
 
         async def exists(key: str) -> bool:
             return await self._head(key) is not None

@@ -16,8 +16,18 @@ import xxhash
 
 from forebay._errors import SourceError
 from forebay._progress import Progress
-from forebay.storage.archives import MEMBER_NUMBERS, Contents, bare, select, suffix, wrapper
-from forebay.storage.files import CLOUD_VARIABLES, ID_BYTES, WEB, File, Page, Place, decode, encode
+from forebay.storage.archives import Contents, bare, select, suffix, wrapper
+from forebay.storage.files import (
+    CLOUD_VARIABLES,
+    ID_BYTES,
+    MEMBER_NUMBERS,
+    WEB,
+    File,
+    Page,
+    Place,
+    decode,
+    encode,
+)
 from forebay.storage.listing import Listing, Strings
 from forebay.storage.local import find_local
 from forebay.storage.patterns import GLOB, Filter, expand_braces

@@ -1,0 +1,243 @@
+"""The description of a dataset: a source, then selections, then steps."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from forebay._errors import UsageError
+from forebay.dataset.columns import Select, Stack
+from forebay.dataset.functions import Map, MapBatches
+from forebay.dataset.joined import Joined, Part
+from forebay.dataset.samplers import checked_weights, whole_number
+from forebay.dataset.samples import Context
+from forebay.dataset.scan import chunks, random_keys
+from forebay.dataset.selections import First, Passing, Share, Subset
+from forebay.dataset.sequences import SequenceSource
+from forebay.dataset.source import Memo, Reader, Source
+from forebay.dataset.step import Step, run_steps
+from forebay.fetch.client import Session
+
+
+class Dataset:
+    """Samples that are yet to be read. Readers make one, and each method returns a new one.
+
+    ds = fb.read_parquet("s3://shop/orders").select("price", "label")
+    train, validation = ds.split(0.9, 0.1)
+    """
+
+    def __init__(self, source: Source, steps: Sequence[Step] = ()) -> None:
+        self._source, self._steps = source, tuple(steps)
+        self._memo = Memo()
+
+    def __repr__(self) -> str:
+        return f"<Dataset {'.'.join(map(repr, (self._source, *self._steps)))}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle  # So that a lambda survives a plain pickle too.
+
+        return cloudpickle.loads, (cloudpickle.dumps(_Parts(self._source, self._steps)),)
+
+    def __copy__(self) -> "Dataset":
+        return self
+
+    def __len__(self) -> int:
+        return self._source.count(quick=True)
+
+    def __bool__(self) -> bool:
+        return True  # Or `if ds:` would count it.
+
+    def __getitem__(self, index: int) -> Any:
+        if not hasattr(index, "__index__"):
+            raise TypeError(f"a dataset is indexed by a number, not {index!r}. See take and select.")
+        at = operator.index(index)
+        at += self.count() if at < 0 else 0
+        if at < 0 or self._source.count_up_to(at + 1) <= at:
+            raise IndexError(f"there is no sample {index} among {self.count():,}.")
+        reader, steps, context = self._memo.here("reader", self._open)
+        samples = run_steps(steps, reader.take(np.array([at]), self._keys(steps, 1)), context)
+        return next(iter(samples.loaded(context)))
+
+    def __iter__(self) -> Iterator[Any]:
+        source, steps = self._plan()
+        with closing(Session()) as session:
+            context = Context(session)
+            for chunk in chunks(source, steps, context):
+                size = len(chunk) if all(step.bulk for step in steps) else 1
+                for start in range(0, len(chunk), size):
+                    samples = chunk.take(slice(start, start + size))
+                    samples = replace(samples, keys=self._keys(steps, len(samples)))
+                    yield from run_steps(steps, samples, context).loaded(context)
+
+    @property
+    def columns(self) -> list[str]:
+        """The names in a sample. After a user's function, finding them reads one."""
+        columns = self._known_columns()
+        if columns is None:
+            return list(sample) if isinstance(sample := self[0], Mapping) else []
+        return list(columns)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each `label`, or None if there are none."""
+        return None if (classes := self._source.classes()) is None else list(classes)
+
+    def count(self) -> int:
+        """The number of samples, however much must be read to know. The cache remembers it."""
+        return self._source.count()
+
+    def take(self, n: int) -> "Dataset":
+        """The first `n` samples in file order, or all if there are fewer."""
+        return self._keeping(First(whole_number(n, "n")))
+
+    def split(self, *fractions: float, seed: int = 0, by: str | None = None) -> tuple["Dataset", ...]:
+        """Parts of about these sizes. A sample stays in its part as files are added.
+
+        With `by`, all samples with one value in that column are in one part.
+
+            train, validation = ds.split(0.9, 0.1, by="patient")
+        """
+        if len(fractions) < 2 or min(fractions) <= 0 or not math.isclose(sum(fractions), 1):
+            raise UsageError(f"split needs fractions that add up to 1, not {fractions}.")
+        edges = [0.0, *accumulate(fractions[:-1]), 1.0]
+        return tuple(self._keeping(Share(*ends, operator.index(seed), by)) for ends in pairwise(edges))
+
+    def filter(self, fn: Callable[[Any], Any], columns: Sequence[str] | None = None) -> "Dataset":
+        """The samples for which `fn` is true. It sees stored columns: all, or only `columns`.
+
+        ds.filter(lambda row: row["age"] >= 18, columns=["age"])
+        """
+        return self._keeping(Passing(fn, None if columns is None else _names(columns, "filter")))
+
+    def select(self, *columns: str) -> "Dataset":
+        """Only these columns. Where the format allows, the others are not even fetched."""
+        listed = len(columns) == 1 and not isinstance(columns[0], str)
+        return self._then(Select(_names(columns[0] if listed else columns, "select")))
+
+    def stack(self, **matrices: Sequence[str]) -> "Dataset":
+        """Replace each list of numeric columns with one float32 matrix.
+
+        ds.stack(x=["age", "height", "weight"])
+        """
+        return self._then(Stack({name: _names(of, "stack") for name, of in matrices.items()}))
+
+    def decode(self, *, mode: str | None = "RGB", **transforms: Any) -> "Dataset":
+        """Decode the named columns as images, each with a transform or None.
+
+        ds.decode(image=fb.RandomResizedCrop(224, flip=True))
+        """
+        from forebay.dataset.decode import Decode
+
+        return self._then(Decode(transforms, mode=mode))
+
+    def map(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """Call `fn` on each sample. In a loader it runs in workers, seeded for that sample.
+
+        ds.map(lambda sample: (sample["image"] / 255, sample["label"]))
+        """
+        return self._then(Map(fn, len(self._steps) + 1))
+
+    def map_batches(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """Call `fn` on each batch, a dict of NumPy arrays and lists. It keeps the batch's length.
+
+        ds.map_batches(lambda batch: {**batch, "price": np.log1p(batch["price"])})
+        """
+        return self._then(MapBatches(fn, len(self._steps) + 1))
+
+    def cache(self, name: str | None = None) -> "Dataset":
+        """Keep the result of the steps so far in the machine's cache, for all jobs and epochs.
+
+        After a user's function it needs a `name`, to be changed whenever the function is.
+
+            ds.decode(image=fb.Resize(256)).cache().decode(image=fb.RandomResizedCrop(224))
+        """
+        from forebay.dataset.cached import Cached
+
+        return Dataset(self._source, (Cached(self._steps, name),))
+
+    def _then(self, step: Step) -> "Dataset":
+        return Dataset(self._source, (*self._steps, step))
+
+    def _keeping(self, rule: Callable[[Source], Any]) -> "Dataset":
+        return Dataset(Subset(self._source, rule), self._steps)
+
+    def _known_columns(self) -> list[str] | None:
+        columns = self._source.columns()
+        for step in self._steps:
+            columns = None if columns is None else step.columns(columns)
+        return columns
+
+    def _plan(self) -> tuple[Source, tuple[Step, ...]]:
+        """The source, reading no more columns than are used, and all the steps to run."""
+        self._known_columns()  # Raises for a step that names one that is not there.
+        source, used = self._source, list[str]()
+        for step in self._steps:
+            if not isinstance(step, Select | Stack):
+                break
+            used += step.names
+            if isinstance(step, Select):
+                present = source.columns()
+                source = source.only([name for name in present if name in used]) if present else source
+                break
+        return source, (*source.steps, *self._steps)
+
+    def _open(self) -> tuple[Reader, tuple[Step, ...], Context]:
+        (source, steps), session = self._plan(), Session()
+        return source.reader(session), steps, Context(session)
+
+    @staticmethod
+    def _keys(steps: Sequence[Step], count: int) -> Any:
+        return np.zeros(count, np.uint64) if all(s.bulk for s in steps) else random_keys(count)
+
+
+class _Parts:
+    """Unpickles as a dataset."""
+
+    def __init__(self, source: Source, steps: tuple[Step, ...]) -> None:
+        self._arguments = source, steps
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, self._arguments
+
+
+def concat(datasets: Sequence[Any]) -> Dataset:
+    """The datasets one after another, each with its own steps. They must give the same columns.
+
+    fb.concat([fb.read_images("2024", transform=crop), fb.read_images("2025", transform=crop)])
+    """
+    return Dataset(Joined(_parts(datasets), None))
+
+
+def mix(datasets: Sequence[Any], weights: Sequence[float] | None = None) -> Dataset:
+    """A dataset from which a loader draws in these proportions, equal ones by default.
+
+    An epoch has as many samples as all have together. Each is used up before it starts again.
+
+        fb.mix([web, books], weights=[0.7, 0.3])
+    """
+    parts = _parts(datasets)
+    shares = checked_weights([1] * len(parts) if weights is None else weights)
+    if len(shares) != len(parts):
+        raise UsageError(f"mix has {len(shares)} weights for {len(parts)} datasets.")
+    return Dataset(Joined(parts, (shares / shares.sum()).tolist()))
+
+
+def _parts(datasets: Sequence[Any]) -> list[Part]:
+    if not isinstance(datasets, list | tuple) or not datasets:
+        raise UsageError("give a list of one or more datasets.")
+    return [
+        Part(each._source, each._steps) if isinstance(each, Dataset) else Part(SequenceSource(each), ())
+        for each in datasets
+    ]
+
+
+def _names(columns: Sequence[str], user: str) -> tuple[str, ...]:
+    names = (columns,) if isinstance(columns, str) else tuple(columns)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise UsageError(f"{user} needs the names of one or more columns, not {columns!r:.60}.")
+    return names

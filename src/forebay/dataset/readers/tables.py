@@ -1,0 +1,32 @@
+"""What the readers of files with many samples have in common."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forebay._errors import UsageError
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.labels import Labelling
+from forebay.dataset.listed import Files
+from forebay.dataset.tables import TableSource
+from forebay.formats.base import Opener
+from forebay.storage.sources import SourceLike
+
+
+def read_table(
+    source: SourceLike,
+    opener: Opener,
+    *,
+    columns: Sequence[str] | None = None,
+    fill_null: Any = None,
+    labels: str | None = None,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index: str | os.PathLike[str] | None = None,
+) -> Dataset:
+    if columns is not None and not len(columns):
+        raise UsageError("columns is empty. Name some, or leave it out to read all.")
+    wanted = [columns] if isinstance(columns, str) else columns
+    files = Files(source, opener.extensions, storage_options, index)
+    names = None if wanted is None else tuple(dict.fromkeys(wanted))
+    return Dataset(TableSource(files, opener, names, Labelling(labels, classes), fill_null))

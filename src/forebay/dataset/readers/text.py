@@ -1,0 +1,138 @@
+"""The readers of CSV and JSON Lines."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.readers.tables import read_table
+from forebay.formats.text import Csv, Jsonl, Types
+
+
+def read_csv(
+    source: Any,
+    columns: Sequence[str] | None = None,
+    *,
+    types: Mapping[str, Any] | None = None,
+    encoding: str = "utf-8",
+    delimiter: str | None = None,
+    multiline: bool = False,
+    header: int | Sequence[str] | None = None,
+    decimal: str | None = None,
+    quote: str | None = '"',
+    fill_null: Any = None,
+    labels: Any = None,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index: Any = None,
+) -> Dataset:
+    """Read CSV or TSV files, plain or compressed. A sample is a row, as a dict of its columns.
+
+        ds = fb.read_csv("gs://logs/clicks", types={"user": str, "day": "%d/%m/%Y"})
+        loader = fb.Loader(ds.stack(x=["age", "price"]), batch_size=1024, shuffle=True)
+
+    The delimiter, the header and the types are found from a sample of the files.
+
+    Args:
+        source: A file, a folder, an archive or a pattern, or a list of them.
+        columns: The columns to read. By default all, which every file must then have.
+        types: For some columns, `str`, `int`, `float`, `bool`, a NumPy or Arrow type, or the
+            spelling of their dates.
+        encoding: The files' text encoding.
+        delimiter: The character between fields, if it is not a comma, semicolon, tab or bar.
+        multiline: Say that quoted fields hold line breaks, where the sample shows none.
+        header: The number of lines above the header, or the columns' names if there is no header.
+        decimal: The decimal mark, `"."` or `","`, where numbers such as `1,200` leave it open.
+        quote: The character around fields, or None if quotes are text like any other.
+        fill_null: What stands for a missing value: one for all columns, or a dict of them.
+        labels: `"folder"` adds a `label` from each file's top folder, numbered as in `classes`.
+    """
+    delimiter = "\t" if delimiter == "\\t" else delimiter
+    for option, value in (("delimiter", delimiter), ("quote", quote)):
+        if value is not None and not _is_character(value):
+            raise ValueError(f"{option}= must be one ASCII character, but is {value!r}.")
+    if delimiter is not None and delimiter == quote:
+        raise ValueError(f"delimiter= and quote= must differ, but both are {quote!r}.")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f'decimal= must be "." or ",", but is {decimal!r}.')
+    opener = Csv(
+        _types(types, json=False),
+        _encoding(encoding),
+        delimiter,
+        bool(multiline),
+        _header(header),
+        decimal,
+        quote,
+    )
+    return read_table(
+        source,
+        opener,
+        columns=columns,
+        fill_null=fill_null,
+        labels=labels,
+        classes=classes,
+        storage_options=storage_options,
+        index=index,
+    )
+
+
+def read_jsonl(
+    source: Any,
+    columns: Sequence[str] | None = None,
+    *,
+    types: Mapping[str, Any] | None = None,
+    encoding: str = "utf-8",
+    fill_null: Any = None,
+    labels: Any = None,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index: Any = None,
+) -> Dataset:
+    """Read files of one JSON object a line, plain or compressed. A sample is such an object.
+
+        ds = fb.read_jsonl("s3://corpus/chats", columns=["messages"], types={"messages": object})
+
+    The options are those of `read_csv`. In `types`, `object` keeps whatever JSON value each row
+    has, and Arrow's lists and structs are allowed. A key that a row lacks is a missing value.
+    """
+    return read_table(
+        source,
+        Jsonl(_types(types, json=True), _encoding(encoding)),
+        columns=columns,
+        fill_null=fill_null,
+        labels=labels,
+        classes=classes,
+        storage_options=storage_options,
+        index=index,
+    )
+
+
+def _types(types: Mapping[str, Any] | None, json: bool) -> Types:
+    if types is None:
+        return ()
+    from forebay.formats.text.cells import declare
+
+    return declare(types, json)
+
+
+def _encoding(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise ValueError(f'encoding={encoding!r} is not a text encoding, as "cp1252" is.') from None
+    return codecs.lookup(encoding).name.removesuffix("-sig")  # A byte-order mark is always dropped.
+
+
+def _header(header: int | Sequence[str] | None) -> int | tuple[str, ...] | None:
+    if header is None or (type(header) is int and header >= 0):
+        return header
+    if isinstance(header, list | tuple) and header and all(isinstance(n, str) for n in header):
+        return tuple(header)
+    raise ValueError(
+        "header= must be the number of lines above the header, or a list of names for files "
+        f"that have none, but is {header!r}."
+    )
+
+
+def _is_character(value: object) -> bool:
+    return isinstance(value, str) and len(value) == 1 and value.isascii() and value not in "\0\r\n"

@@ -1,0 +1,46 @@
+"""Read WebDataset's tar shards."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal
+
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.readers.tables import read_table
+from forebay.formats.webdataset.format import KEY, WebDatasets
+from forebay.storage.sources import SourceLike
+
+
+def read_webdataset(
+    source: SourceLike,
+    columns: Sequence[str] | None = None,
+    *,
+    key_dot: Literal["first", "last"] | None = None,
+    allow_pickle: bool = False,
+    labels: Literal["folder"] | None = None,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index: str | PathLike[str] | None = None,
+) -> Dataset:
+    """Read tars in which `0001.jpg` and `0001.cls` are the fields `jpg` and `cls` of one sample.
+
+    A sample also has `__key__`. Text, integers, JSON, npy and npz are decoded. Media stays bytes,
+    for `decode`, and so do pickles unless `allow_pickle` is true. With `columns`, other members
+    are passed over. A key ends at the first dot of a member's name, or with `key_dot="last"` at
+    the last.
+
+        ds = fb.read_webdataset("s3://pets/train-{000..127}.tar")
+        ds = ds.decode(jpg=fb.RandomResizedCrop(224, flip=True))
+    """
+    if key_dot not in (None, "first", "last"):
+        raise ValueError(f'key_dot is {key_dot!r}. Give "first" or "last".')
+    columns = [columns] if isinstance(columns, str) else columns
+    fields = tuple(name for name in columns or () if name != KEY)
+    return read_table(
+        source,
+        WebDatasets(fields or None, key_dot, allow_pickle),
+        columns=columns,
+        labels=labels,
+        classes=classes,
+        storage_options=storage_options,
+        index=index,
+    )

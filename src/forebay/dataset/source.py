@@ -1,0 +1,128 @@
+"""What every dataset begins with: stored samples that can be counted and got by number."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from forebay.dataset.samples import Samples
+from forebay.dataset.step import Step
+from forebay.fetch.client import Session
+from forebay.order.draws import Groups
+from forebay.order.hashing import Indices, Keys
+from forebay.order.orders import Exact, Order
+
+T = TypeVar("T")
+
+
+class Reader:
+    """Gets samples by their ids, for one session. Ids are indices unless a route says otherwise."""
+
+    def hold(self, ids: Indices) -> object:
+        """These will be taken soon: keep what they need at hand while the result lives."""
+        return None
+
+    def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
+        """`held` is from `hold`. Bytes that can be read by range may be left `Stored`."""
+        raise NotImplementedError
+
+    def hits(self) -> int:
+        """How many decoded blocks it has found in the cache."""
+        return 0
+
+    def close(self) -> None:
+        pass
+
+
+class Route(NamedTuple):
+    """An order, and the reader that understands its ids."""
+
+    order: Order
+    reader: Reader
+
+
+class Source:
+    """Immutable. What it finds out is kept in a `Memo`, and so stays out of its pickle."""
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """What turns stored values into this source's samples."""
+        return ()
+
+    def columns(self) -> list[str] | None:
+        """None if only reading a sample can tell."""
+        raise NotImplementedError
+
+    def classes(self) -> list[str] | None:
+        return None
+
+    def count(self, quick: bool = False) -> int:
+        """With `quick`, a TypeError instead of a long read."""
+        raise NotImplementedError
+
+    def count_up_to(self, most: int) -> int:
+        return min(most, self.count())
+
+    def identities(self, indices: Indices) -> Keys:
+        """A hash for each of these samples, which stays the same as files are added."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """Tells a saved state whether these are the same samples. It is shown where it differs."""
+        raise NotImplementedError
+
+    def only(self, columns: Sequence[str]) -> "Source":
+        """The same samples in the same orders. Other columns may be left out."""
+        return self
+
+    def reader(self, session: Session) -> Reader:
+        raise NotImplementedError
+
+    def in_file_order(self, session: Session) -> Route:
+        return Route(Exact(self.count(), None), self.reader(session))
+
+    def route(self, session: Session, seed: int | None, shuffle_bytes: int) -> Route:
+        """A loader's order: that of `shuffle=True` or, with no seed, of `shuffle=False`."""
+        if seed is None:
+            return self.in_file_order(session)
+        return Route(Exact(self.count(), seed), self.reader(session))
+
+    def groups(self, column: str, session: Session) -> tuple[Groups, Reader] | None:
+        """The samples of each value of `column`, if they can be had without reading it."""
+        return None
+
+
+class Memo:
+    """Values that are found once in a process, by whichever thread asks first."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self._lock, self._pid = threading.RLock(), os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Memo, ()
+
+    def get(self, name: str, find: Callable[[], T]) -> T:
+        if name not in self.values:
+            if self._pid != os.getpid():  # A thread of the parent may have held it at the fork.
+                self._lock, self._pid = threading.RLock(), os.getpid()
+            with self._lock:
+                if name not in self.values:
+                    self.values[name] = find()
+        return self.values[name]  # type: ignore[no-any-return]
+
+    def here(self, name: str, find: Callable[[], T]) -> T:
+        """For what a fork must not share, such as threads and connections."""
+        return self.get(f"{name} {os.getpid()}", find)
+
+
+def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each different value, rising, with the places where it stands."""
+    bits = len(values).bit_length()
+    tagged = np.sort(values << bits | np.arange(len(values)))  # Much quicker than argsort.
+    values, places = tagged >> bits, tagged & ((1 << bits) - 1)
+    starts = np.flatnonzero(np.diff(values, prepend=-1)).tolist()
+    for start, stop in zip(starts, [*starts[1:], len(values)], strict=False):
+        yield int(values[start]), places[start:stop]

@@ -1,0 +1,211 @@
+"""The source whose files hold many samples each: tables, arrays, tar shards."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay._errors import FormatError
+from forebay.dataset.counting import Counter
+from forebay.dataset.functions import blame
+from forebay.dataset.gather import check_fill
+from forebay.dataset.labels import Labelling
+from forebay.dataset.layout import Layout
+from forebay.dataset.listed import Files, fingerprint, name_hashes
+from forebay.dataset.rows import FolderGroups, IndexReader, LaneReader, RowReader, Table
+from forebay.dataset.samples import Context, Loose, Samples, check_columns, items
+from forebay.dataset.source import Memo, Reader, Route, Source
+from forebay.dataset.step import Step
+from forebay.fetch.client import Session
+from forebay.formats.access import Access
+from forebay.formats.base import Format, Opener
+from forebay.formats.hive import partitions
+from forebay.order.dealing import deal, one_lane
+from forebay.order.draws import Groups
+from forebay.order.hashing import Indices, Keys, hash_each
+from forebay.order.lanes import Lanes
+
+UNSHUFFLED_WINDOW = 32 << 20  # How far an unshuffled table is opened ahead.
+MOST_UNMIXED = 0.1  # Of an epoch, before a warning.
+
+
+class _Opened(NamedTuple):
+    format: Format
+    constants: dict[str, NDArray[Any]]  # Columns with one value a file.
+    columns: list[str]
+    classes: list[str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class TableSource(Source):
+    files: Files
+    opener: Opener
+    wanted: tuple[str, ...] | None
+    labelling: Labelling
+    fill_null: Any = None
+    narrowed: tuple[str, ...] | None = None  # Unlike `wanted`, this has no say in the order.
+    memo: Memo = field(default_factory=Memo)
+
+    def __repr__(self) -> str:
+        return f"{self.opener.name}({self.files.summary()})"
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        parser = self._opened.format.parser
+        if parser is None or not any(map(parser, self._columns())):
+            return ()
+        return (Parse(parser, self._opened.format.signature),)
+
+    def columns(self) -> list[str]:
+        return self._opened.columns
+
+    def classes(self) -> list[str] | None:
+        return self._opened.classes
+
+    def count(self, quick: bool = False) -> int:
+        return self.memo.get("count", lambda: self.counter.total(quick))
+
+    def count_up_to(self, most: int) -> int:
+        return min(most, int(self.counter.ends(most).max(initial=0)))
+
+    def identities(self, indices: Indices) -> Keys:
+        files, rows = self._index_reader.locate(indices)
+        used, which = np.unique(files, return_inverse=True)
+        return hash_each(rows, name_hashes(self._opened.format.listing, used)[which])
+
+    def fingerprint(self) -> str:
+        return fingerprint(self._opened.format.listing)
+
+    def only(self, columns: Sequence[str]) -> Source:
+        return replace(self, narrowed=tuple(columns))
+
+    def reader(self, session: Session) -> Reader:
+        return IndexReader(self._table(session))
+
+    def in_file_order(self, session: Session) -> Route:
+        if not self._has_lanes() or self._opened.constants.keys() >= set(self._columns()):
+            return super().in_file_order(session)
+        reader = LaneReader(self._table(session))
+        return Route(Lanes(one_lane(self._layout.sizes, UNSHUFFLED_WINDOW), reader, None), reader)
+
+    def route(self, session: Session, seed: int | None, shuffle_bytes: int) -> Route:
+        if seed is None or not self._has_lanes():
+            return super().route(session, seed, shuffle_bytes)
+        layout = self._layout
+        dealt = deal(layout.sizes, layout.weights, layout.strands(), shuffle_bytes)
+        if dealt.unmixed() > MOST_UNMIXED:
+            warnings.warn(
+                f"The shuffle draws on few places in {self.files} at a time, since its files or "
+                "row groups are few and must be read in large pieces. If the data is sorted, "
+                'batches will be badly mixed. Raise shuffle_bytes, or pass shuffle="global".',
+                stacklevel=2,
+            )
+        reader = LaneReader(self._table(session))
+        return Route(Lanes(dealt, reader, seed), reader)
+
+    def groups(self, column: str, session: Session) -> tuple[Groups, Reader] | None:
+        values = self._opened.constants.get(column)
+        if values is None or values.dtype == object or np.ma.is_masked(values):
+            return None
+        reader = RowReader(self._table(session))
+        return FolderGroups(values, reader), reader
+
+    @property
+    def counter(self) -> Counter:
+        return self._index_reader.table.counter
+
+    @property
+    def _index_reader(self) -> IndexReader:
+        whole = replace(self, narrowed=None)
+        return self.memo.here("reader", lambda: IndexReader(whole._table(self.files.session)))
+
+    @property
+    def _opened(self) -> _Opened:
+        return self.memo.get("opened", self._open)
+
+    @property
+    def _layout(self) -> Layout:
+        format = self._opened.format
+        return self.memo.get("layout", lambda: Layout(format.cut(Access(self.files.session))))
+
+    def _has_lanes(self) -> bool:
+        return not self._opened.format.exact and len(self._layout.sizes) > 0
+
+    def _columns(self) -> list[str]:
+        return [name for name in self.columns() if self.narrowed is None or name in self.narrowed]
+
+    def _table(self, session: Session) -> Table:
+        self.files.use(session)
+        (format, constants, everything, _), columns = self._opened, self._columns()
+        stored = [name for name in columns if name in format.columns]
+        if stored and len(columns) < len(everything):
+            format = format.only(stored)
+        constants = {name: values for name, values in constants.items() if name in columns}
+        # A format may find more columns as it reads, as in a tar, unless some were asked for.
+        closed = self.wanted is not None or self.narrowed is not None
+        return Table(
+            format, self._layout, Access(session), str(self.files), columns, constants,
+            self.fill_null, closed,
+        )  # fmt: skip
+
+    def _open(self) -> _Opened:
+        self.files.use(self.files.session)
+        access, listing = Access(self.files.session), self.files.listing
+        format = self.opener.open(listing, self.wanted, access)
+        if self.wanted and not format.columns:  # Its rows have to be counted all the same.
+            format = self.opener.open(listing, None, access)
+        found = partitions(format.listing)
+        constants = {name: values for name, values in found.items() if name not in format.columns}
+        columns, classes = [*format.columns, *constants], format.classes
+        if (labels := self.labelling.find(format.listing, str(self.files))) is not None:
+            if "label" in columns:
+                raise FormatError(
+                    f"{self.files} has a column 'label' already. Leave out labels=, or leave "
+                    "that column out with columns=."
+                )
+            constants["label"], classes = labels
+        if self.wanted is not None:
+            if missing := [name for name in self.wanted if name not in [*columns, *constants]]:
+                whole = self.opener.open(listing, None, access).columns
+                check_columns(f"columns= for {self.files}", missing, [*whole, *constants])
+            columns = list(self.wanted)
+        if labels is not None and "label" not in columns:
+            columns.append("label")
+        check_fill(self.fill_null, columns)
+        return _Opened(format, constants, columns, classes)
+
+
+@dataclass(frozen=True, eq=False)
+class Parse(Step):
+    """Turns stored values into samples' values, where a format needs that done one by one."""
+
+    parser: Callable[[str], Callable[[Any], Any] | None]
+    signature: str
+
+    def __repr__(self) -> str:
+        return f"parse({self.signature})"
+
+    def __call__(self, samples: Samples, context: Context) -> Samples:
+        for name in list(samples.columns("parse")):
+            if (parse := self.parser(name)) is not None and len(samples):
+                samples = self._parse(samples, context, name, parse)
+        return samples
+
+    def _parse(
+        self, samples: Samples, context: Context, name: str, parse: Callable[[Any], Any]
+    ) -> Samples:
+        alone = samples.holding({name: samples.columns("parse")[name]}).loaded(context)
+        stored = items(alone.columns("parse")[name])
+
+        def one(at: int) -> Any:
+            try:
+                return None if stored[at] is None else parse(stored[at])
+            except Exception as error:
+                raise blame(error, f"cannot read {name!r} of {samples.origins.name(at)}") from error
+
+        kept, values = samples.each(context, one)
+        structured = any(isinstance(value, dict | list) for value in values)  # Such as JSON.
+        return kept.holding(kept.columns("parse") | {name: values if structured else Loose(values)})

@@ -1,0 +1,253 @@
+"""Cut text files into blocks of whole rows: by range where that is possible, else in turn."""
+
+import copy
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, islice
+
+import pyarrow as pa
+import xxhash
+
+from forebay._errors import FormatError
+from forebay.formats.access import Access
+from forebay.formats.base import Cut, Format
+from forebay.formats.text import lines
+from forebay.formats.text.cells import Kind
+from forebay.formats.text.lines import Layout, Lines, RowError, after_next_break, too_long
+from forebay.formats.text.sample import Excerpt
+from forebay.formats.text.stream import HEAD_BYTES, Unpacker, cuttable, find_head, whole_rows
+from forebay.storage.compression import MAGIC_BYTES, codec_of_magic, codec_of_name
+from forebay.storage.files import File, Span
+from forebay.storage.listing import Listing
+
+VERSION = 1  # Of what a block holds, for the cache.
+BLOCK = 1 << 20  # Worth a request, and soon enough for the first batch.
+# A small dataset has smaller blocks, so that lanes and nodes can share it,
+FEWEST_BLOCKS, SMALLEST_BLOCK = 512, 64 << 10
+# and a huge one has larger blocks, so that the list of them stays small.
+MOST_BLOCKS, LARGEST_BLOCK = 1 << 18, 8 << 20
+EXPANSION = 4  # Of typical text.
+LEAST_MARGIN = 512  # Fetched past a block's end, in the hope that its last row ends there.
+# A multiline file with more than this share of the data is scanned for its cuts. Read in turn, it
+# would stay in one lane, and batches would draw on too few places.
+SCANNED_SHARE = 1 / 32
+REREAD_BLOCKS = 16  # Of a file that proves to be compressed, each of which is read from its start.
+
+
+class TextFormat(Format):
+    """What CSV and JSONL share. A subclass reads headers and parses rows."""
+
+    kinds: dict[str, Kind]
+    usual: Layout  # The first file's, and most likely every file's.
+    above = 0  # Lines that are known to come before a header.
+    multiline = False
+
+    def __init__(self, listing: Listing, encoding: str, sample: Sequence[Excerpt]) -> None:
+        self.listing, self.encoding = listing, encoding
+        self._total = int(listing.sizes.sum())
+        self._block = min(max(self._total // FEWEST_BLOCKS, SMALLEST_BLOCK), BLOCK)
+        self._block = min(max(self._total // MOST_BLOCKS, self._block), LARGEST_BLOCK)
+        # A store may keep `a.csv` compressed. If one such file is, the others probably are.
+        self._all_packed = any(e.expansion and not codec_of_name(e.file.key) for e in sample)
+        expansions = [e.expansion for e in sample if e.expansion]
+        self._expansion = round(sum(expansions) / len(expansions)) if expansions else EXPANSION
+        text = b"".join(e.start[: 4 * HEAD_BYTES] for e in sample)
+        rows = max(text.count(b"\n"), text.count(b"\r"), 1)
+        cells = rows + max(map(text.count, b",;\t|"))
+        self._growth = max(round(8 * cells / max(len(text), 1)), 1)  # "0," takes 8 bytes parsed.
+        self._margin = min(max(3 * len(text) // rows, LEAST_MARGIN), self._block // 4)
+        self._held = {e.file.id: e.stored for e in sample if e.stored and not e.file.place.local}
+        self._layouts: dict[int, Layout] = {}
+        self._options: object = None
+
+    def read_layout(self, head: bytes, file: File) -> Layout:
+        raise NotImplementedError
+
+    def parse(self, text: Lines, file: File) -> pa.Table:
+        raise NotImplementedError
+
+    def settle(self, kinds: dict[str, Kind], options: object) -> None:
+        self.kinds, self.columns, self._options = kinds, list(kinds), options
+        facts = VERSION, options, kinds, self.usual, self.multiline, self._block, self._all_packed
+        self.signature = xxhash.xxh3_64_hexdigest(ascii((facts, self._scanned_size)).encode())
+
+    def only(self, columns: Sequence[str]) -> Format:
+        fewer = copy.copy(self)
+        fewer.settle({n: kind for n, kind in self.kinds.items() if n in columns}, self._options)
+        return fewer
+
+    def layout(self, head: bytes, file: File) -> Layout:
+        return self.usual if self._is_usual(head) else self.read_layout(head, file)
+
+    def table(self, arrays: Sequence[pa.Array], rows: int) -> pa.Table:
+        if not arrays:
+            return pa.table({"": pa.nulls(rows)}).select([])
+        return pa.Table.from_arrays(arrays, self.columns)
+
+    def cut(self, access: Access) -> list[Cut]:
+        cuts = []
+        for key, size in zip(self.listing.keys, self.listing.sizes.tolist(), strict=True):
+            step, count = self._steps(key, size)
+            weight = self._growth * (max(self._expansion, 1) if self._packed(key) else 1)
+            cuts.append(Cut([step * weight] * count, None, count > 1 and self._in_turn(key, size)))
+        return cuts
+
+    def blocks(self, file: int, first: int, access: Access) -> Iterator[pa.Table]:
+        stored = self.file(file)
+        for text in self._texts(file, first, access):
+            try:
+                table = self.parse(text, stored)
+            except RowError as error:
+                raise FormatError(f"{error}{self._cut_advice(stored)}") from None
+            yield table
+
+    def count(self, file: int, access: Access) -> Sequence[int] | None:
+        stored = self.file(file)
+        if not stored.place.local and stored.id not in self._held:
+            return None  # Opening its blocks keeps them, which saves a second download.
+        try:
+            return [text.rows(stored.url)[1] for text in self._texts(file, 0, access)]
+        except RowError:
+            return None  # Parsing says what is wrong.
+
+    @property
+    def _scanned_size(self) -> int:
+        return int(self._total * SCANNED_SHARE) if self.multiline else 0
+
+    def _packed(self, key: str) -> bool:
+        return self._all_packed or codec_of_name(key.partition("?")[0]) is not None
+
+    def _steps(self, key: str, size: int) -> tuple[int, int]:
+        """The stored bytes of each of a file's blocks, and their number."""
+        count = max(-(-size // (self._block // (EXPANSION if self._packed(key) else 1))), 1)
+        step = max(-(-size // count), 1)
+        return step, max(-(-size // step), 1)
+
+    def _in_turn(self, key: str, size: int) -> bool:
+        return self._packed(key) or not cuttable(self.encoding) or size <= self._scanned_size
+
+    def _is_usual(self, start: bytes) -> bool:
+        return bool(self.usual.top) and start.startswith(self.usual.top)
+
+    def _cut_advice(self, file: File) -> str:
+        count = self._steps(file.key, file.size)[1]
+        if self.multiline or count == 1 or self._in_turn(file.key, file.size):
+            return ""
+        return " If its quoted fields hold line breaks, pass multiline=True."
+
+    def _read(self, file: File, ranges: Sequence[tuple[int, int]], access: Access) -> list[bytes]:
+        if held := self._held.get(file.id):
+            return [held[start:stop] for start, stop in ranges]
+        spans = [Span(file, start, min(stop, file.size)) for start, stop in ranges]
+        return access.read(spans, keep=False)
+
+    def _texts(self, number: int, first: int, access: Access) -> Iterator[Lines]:
+        file = self.file(number)
+        step, count = self._steps(file.key, file.size)
+        if count == 1 or self._in_turn(file.key, file.size):
+            layout, texts = self._from_start(file, access)
+            yield from (Lines(text, layout) for text in islice(texts, first, None))
+            return
+        for block in range(first, count):
+            start, stop = max(block * step - 1, 0), (block + 1) * step
+            ranges = [] if self.multiline else [(start, stop + self._margin)]
+            if not (known := number in self._layouts):  # In the same round trip.
+                ranges.append((0, max(len(self.usual.top), MAGIC_BYTES)))
+            fetched = self._read(file, ranges, access)
+            if not known and codec_of_magic(fetched[-1]):
+                yield self._reread(file, block, count, access)
+                continue
+            if not known:
+                self._layouts[number] = self._fetch_layout(file, fetched[-1], access)
+            layout = self._layouts[number]
+            if self.multiline:
+                edges = self._scan(file, access)
+                yield Lines(self._read(file, [(edges[block], edges[block + 1])], access)[0], layout)
+                continue
+            text = self._starting_in(file, block, fetched[0], layout, access)
+            if text.stray and block:  # An inch mark, or the end of a field that was cut in two?
+                (before,) = self._read(file, [(max(start - step, 0), start + self._margin)], access)
+                if self._starting_in(file, block - 1, before, layout, access).unclosed is not None:
+                    raise FormatError(
+                        f"{file.url} has a line break in a quoted field near byte {start:,}, where "
+                        "it was cut into blocks. Pass multiline=True."
+                    )
+            yield text
+
+    def _from_start(self, file: File, access: Access) -> tuple[Layout, Iterator[bytes]]:
+        """The file's layout, and for each block the rows that its stored bytes complete."""
+        step, count = self._steps(file.key, file.size)
+        if count == 1 or file.id in self._held:
+            chunks = iter(map(memoryview, self._read(file, [(0, file.size)], access)))
+        else:
+            size = step * max(BLOCK // step, 1)
+            chunks = (chunk.data for chunk in access.chunks(file, size, keep=False))
+        unpacker = Unpacker(file, self.encoding)
+        texts = (
+            unpacker.feed(bytes(chunk[at : at + step]))
+            for chunk in chunks
+            for at in range(0, len(chunk) or 1, step)
+        )
+        seen: list[bytes] = []
+
+        def watched() -> Iterator[bytes]:
+            for text in texts:
+                seen.append(text)
+                yield text
+
+        layout = self.layout(find_head(watched(), file.url, self.above), file)
+        return layout, whole_rows(chain(seen, texts), count, layout, file.url)
+
+    def _fetch_layout(self, file: File, start: bytes, access: Access) -> Layout:
+        if self._is_usual(start) or not self.usual.delimiter:
+            return self.usual
+
+        def pieces() -> Iterator[bytes]:
+            at = 0
+            while at < file.size:
+                yield self._read(file, [(at, at := 4 * at + HEAD_BYTES + 1)], access)[0]
+
+        return self.layout(find_head(pieces(), file.url, self.above), file)
+
+    def _starting_in(
+        self, file: File, block: int, data: bytes, layout: Layout, access: Access
+    ) -> Lines:
+        """The rows that start in a block, given its bytes with the one before and some after."""
+        step = self._steps(file.key, file.size)[0]
+        start = max(block * step - 1, 0)
+        size = min((block + 1) * step, file.size) - start
+        if block * step <= len(layout.top):
+            first = len(layout.top) - start
+        else:
+            first = after_next_break(data) or size
+        if first >= size:
+            return Lines(b"", layout)
+        while not (last := after_next_break(data, size - 1)) and start + len(data) < file.size:
+            if len(data) - size > lines.MAX_ROW:
+                raise too_long(file.url)
+            more = min(3 * (len(data) - size), lines.MAX_ROW // 4) + self._margin
+            data += self._read(file, [(start + len(data), start + len(data) + more)], access)[0]
+        return Lines(data[first : last or None], layout)
+
+    def _scan(self, file: File, access: Access) -> Sequence[int]:
+        """Where each block of a multiline file starts, and where the last one ends."""
+
+        def scan() -> bytes:
+            layout, texts = self._from_start(file, access)
+            return array("q", accumulate(map(len, texts), initial=len(layout.top))).tobytes()
+
+        return memoryview(access.remember(file, f"cuts-{self._cuts_key}", scan)).cast("q")
+
+    @property
+    def _cuts_key(self) -> str:
+        facts = VERSION, self._options, self.usual, self._block
+        return xxhash.xxh3_64_hexdigest(ascii(facts).encode())
+
+    def _reread(self, file: File, block: int, count: int, access: Access) -> Lines:
+        if count > REREAD_BLOCKS:
+            raise FormatError(
+                f"{file.url} is compressed, unlike the files around it, and its name does not say "
+                "so. Decompress it, or give it its extension, such as .gz."
+            )
+        layout, texts = self._from_start(file, access)
+        return Lines(next(islice(texts, block, None)), layout)

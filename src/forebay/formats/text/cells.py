@@ -1,0 +1,217 @@
+"""Turn a column of text into values of a settled kind, or say which text does not fit."""
+
+import datetime
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from forebay._errors import FormatError
+from forebay.formats.text.lines import shown
+
+# Among numbers, booleans and times. In a column of text they are text.
+MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "NULL", "null", "None", "NaT", "\\N")
+EXACT_FLOAT = 2.0**53  # From here on, a float skips whole numbers.
+_GROUPING = {".": ",' \u00a0\u202f", ",": ".' \u00a0\u202f"}  # For each decimal mark.
+SPELLED = {
+    mark: rf"^[-+]?((\d+|[1-9]\d?\d?([{marks}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
+    r"|^[-+]?(?i:nan|inf|infinity)$"
+    for mark, marks in _GROUPING.items()
+}
+
+
+class Kind(NamedTuple):
+    """A column's type, and how its values are spelled."""
+
+    type: pa.DataType
+    declared: bool = False  # If the user asks for numbers, `007` is 7.
+    decimal: str | None = None  # Where it is set, digits may be grouped too.
+    spelling: str | None = None  # Of times, for strptime.
+    json: bool = False  # Any JSON value, kept as its text until a sample is made.
+
+
+class Misfit(Exception):
+    def __init__(self, value: str, mend: str = "str") -> None:
+        self.value, self.mend = value, mend
+
+    def error(self, url: str, name: str, kind: Kind) -> FormatError:
+        origin = "as types= says" if kind.declared else "judging by a sample of the dataset"
+        return FormatError(
+            f"{url} has {shown(self.value)} in column {name!r}, which holds "
+            f"{kind.spelling or kind.type}, {origin}. Mend the value, or pass "
+            f"types={{{name!r}: {self.mend}}}."
+        )
+
+
+def declare(types: Mapping[str, Any], json: bool) -> tuple[tuple[str, Kind], ...]:
+    """The kinds that a reader's `types=` stands for."""
+    if not isinstance(types, Mapping):
+        raise TypeError(f"types= maps columns to types, as in {{'zip': str}}, but is {types!r}.")
+    kinds = []
+    for name, given in types.items():
+        kind = _declared(given)
+        if kind is None or (not json and (kind.json or pa.types.is_nested(kind.type))):
+            raise ValueError(
+                f"types= gives {given!r} for column {name!r}. Use str, int, float, bool, a NumPy "
+                'or Arrow type, or the spelling of a date, such as "%d/%m/%Y".'
+            )
+        kinds.append((name, kind._replace(declared=True)))
+    return tuple(kinds)
+
+
+def _declared(given: Any) -> Kind | None:
+    if isinstance(given, pa.DataType):
+        return Kind(given)
+    if given in (object, "object"):
+        return Kind(pa.string(), json=True)
+    if given in (datetime.date, datetime.datetime):
+        return Kind(pa.date32() if given is datetime.date else pa.timestamp("us"))
+    if isinstance(given, str):
+        if "%" in given:
+            return spelled_time(given)
+        with suppress(ValueError):
+            return Kind(pa.type_for_alias({"float": "float64", "date": "date32"}.get(given, given)))
+    with suppress(TypeError, pa.ArrowException):
+        return None if given is None else Kind(pa.from_numpy_dtype(np.dtype(given)))
+    return None
+
+
+def spelled_time(spelling: str) -> Kind:
+    if not re.search("%[HIMSTR]", spelling):
+        return Kind(pa.date32(), spelling=spelling)
+    return Kind(pa.timestamp("us", "UTC" if "%z" in spelling else None), spelling=spelling)
+
+
+def from_buffers(
+    type: pa.DataType, valid: NDArray[np.bool_], *buffers: Any, children: Any = None
+) -> pa.Array:
+    """`pa.array` would do, but it imports pandas."""
+    validity = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return pa.Array.from_buffers(
+        type, len(valid), [validity, *map(pa.py_buffer, buffers)], children=children
+    )
+
+
+def offsets(lengths: Sequence[int]) -> NDArray[np.int32]:
+    return np.cumsum([0, *lengths]).astype(np.int32)
+
+
+def strings(values: Sequence[str | None]) -> pa.Array:
+    encoded = [value.encode() if value else b"" for value in values]
+    valid = np.array([value is not None for value in values], bool)
+    return from_buffers(pa.string(), valid, offsets(list(map(len, encoded))), b"".join(encoded))
+
+
+_MISSING = strings(MISSING)
+
+
+def is_number(type: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type)
+    )
+
+
+def matches(text: pa.Array, pattern: str) -> int:
+    return int(pc.match_substring_regex(text, pattern).true_count)
+
+
+def first_match(text: pa.Array, pattern: str, invert: bool = False) -> str | None:
+    found = pc.match_substring_regex(text, pattern)
+    chosen = text.filter(pc.invert(found) if invert else found)
+    return chosen[0].as_py() if len(chosen) else None
+
+
+def tidy(text: pa.Array) -> pa.Array:
+    """Without spaces around values, and with nulls for the ways of writing "no value"."""
+    text = pc.utf8_trim_whitespace(text)
+    if not pc.all(pc.string_is_ascii(text)).as_py():
+        text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+    missing = pc.is_in(text, _MISSING)
+    return pc.if_else(missing, pa.nulls(len(text), text.type), text) if missing.true_count else text
+
+
+def convert(text: pa.Array, kind: Kind) -> pa.Array:
+    """Raises `Misfit` for the first value that does not fit, or that would be changed."""
+    stored = kind.type.value_type if pa.types.is_dictionary(kind.type) else kind.type
+    if stored in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return text.cast(kind.type)
+    if (values := attempt(text, kind)) is not None:
+        return values
+    text = tidy(text)
+    if (values := _lenient(text, kind)) is not None:
+        return values
+    while len(text) > 1:
+        half = text[: len(text) // 2]
+        text = half if _lenient(half, kind) is None else text[len(half) :]
+    wider = {"float": pa.float64(), '"timestamp[us]"': pa.timestamp("us")}
+    mend = "float" if is_number(kind.type) else '"timestamp[us]"'
+    fits = attempt(text, Kind(wider[mend], decimal=kind.decimal)) is not None
+    raise Misfit(text[0].as_py(), mend if fits and kind.type != pa.bool_() else "str")
+
+
+def attempt(text: pa.Array, kind: Kind) -> pa.Array | None:
+    """The values, if all fit as they are written."""
+    try:
+        if kind.spelling:
+            times = pc.strptime(text, format=kind.spelling, unit="s")
+            # strptime takes "24" for a year of the first century.
+            if "%Y" in kind.spelling and matches(text, r"\d{4}") < len(text) - text.null_count:
+                return None
+            return times.cast(kind.type)
+        if kind.decimal and (text := ungroup(text, kind.decimal)) is None:
+            return None
+        values = text.cast(kind.type)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+    if is_number(kind.type) and not kind.declared and _has_codes(text, values):
+        return None
+    return values
+
+
+def ungroup(text: pa.Array, decimal: str) -> pa.Array | None:
+    """Numbers with this decimal mark, spelled as a program would. None if some are not numbers."""
+    if matches(text, SPELLED[decimal]) < len(text) - text.null_count:
+        return None
+    bare = pc.replace_substring_regex(text, f"[{_GROUPING[decimal]}]", "")
+    return pc.replace_substring(bare, decimal, ".")
+
+
+def _lenient(text: pa.Array, kind: Kind) -> pa.Array | None:
+    """`+1` and `1.0` are whole numbers too, and NaN is no value among those."""
+    if (values := attempt(text, kind)) is not None or not pa.types.is_integer(kind.type):
+        return values
+    if kind.decimal and (text := ungroup(text, kind.decimal)) is None:
+        return None
+    text = pc.replace_substring_regex(text, r"^\+(\d{1,6})$|^(-?\d+)\.0*$|^(?i:nan)$", r"\1\2")
+    return attempt(tidy(text), kind._replace(decimal=None))
+
+
+def _has_codes(text: pa.Array, values: pa.Array) -> bool:
+    """Whether there is a `007`, a `0x1f`, a telephone number, or an id too long for a float."""
+    _, edges, data = text.buffers()
+    if not len(text) or not data or not data.size:
+        return False
+    bounds = np.frombuffer(edges, np.int32, len(text) + 1, 4 * text.offset)
+    codes, starts = np.frombuffer(data, np.uint8), bounds[:-1].astype(np.intp)
+    sign = codes.take(starts, mode="clip")
+    starts += (sign == ord("-")) | (plus := sign == ord("+"))
+    second = codes.take(starts + 1, mode="clip")
+    padded = (codes.take(starts, mode="clip") == ord("0")) & (starts + 1 < bounds[1:])
+    if (padded & (second != ord(".")) & (second | 32 != ord("e"))).any():
+        return True
+    if plus.any() and matches(text, r"^\+\d{7,}$"):
+        return True
+    return has_huge_floats(values) and matches(text, r"^[-+]?\d{16,}$") > 0
+
+
+def has_huge_floats(values: pa.Array) -> bool:
+    """Whether a whole number may have been rounded on its way into this array."""
+    if values.type != pa.float64() or not len(values):
+        return False
+    floats = np.frombuffer(values.buffers()[1], np.float64, len(values), 8 * values.offset)
+    return bool(np.fmax.reduce(np.abs(floats)) >= EXACT_FLOAT)

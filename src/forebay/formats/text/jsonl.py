@@ -1,0 +1,218 @@
+"""JSON Lines: one schema from a sample, and each block parsed into it."""
+
+import difflib
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.json as arrow_json
+
+from forebay._errors import FormatError
+from forebay.formats.access import Access
+from forebay.formats.text import Jsonl
+from forebay.formats.text.blocks import TextFormat
+from forebay.formats.text.cells import Kind, Misfit, convert, has_huge_floats
+from forebay.formats.text.json_values import MAX_DEPTH, build, common_type, too_deep
+from forebay.formats.text.lines import BOM, Layout, Lines, shown
+from forebay.formats.text.sample import read_sample
+from forebay.formats.text.stream import to_utf8
+from forebay.storage.files import File
+from forebay.storage.listing import Listing
+
+MAX_COLUMNS = 4096  # Keys that are really data would make a column each, as long as the sample.
+
+Record = dict[str, Any]
+
+
+class JsonlFormat(TextFormat):
+    usual = Layout()
+
+    def __init__(
+        self, options: Jsonl, listing: Listing, columns: Sequence[str] | None, access: Access
+    ) -> None:
+        sample = read_sample(listing, options.encoding, 0, access)
+        super().__init__(listing, options.encoding, sample)
+        pieces = [
+            (excerpt.file, _load(to_utf8(text, self.encoding, excerpt.file.url), excerpt.file))
+            for excerpt in sample
+            for text in (excerpt.start, *excerpt.others)
+        ]
+        records = [record for _, some in pieces for record in some]
+        if not records:
+            raise FormatError(f"{listing.file(0).url} is empty: it has no rows.")
+        names, declared = dict.fromkeys(chain.from_iterable(records)), dict(options.types)
+        whole = sum(excerpt.file.size for excerpt in sample if excerpt.whole) == listing.sizes.sum()
+        for name in declared.keys() - names.keys():
+            # A key that the sample lacks may still come, so only a likely slip is refused.
+            if close := difflib.get_close_matches(name, names, 1, 0 if whole else 0.85):
+                raise FormatError(
+                    f"types= names {name!r}, but {pieces[0][0].url} has no such key. The nearest "
+                    f"is {close[0]!r}."
+                )
+        self._names = names | dict.fromkeys(declared)
+        self._chosen = columns is not None
+        wanted = [name for name in columns or () if name in self._names]
+        if len(wanted := wanted if self._chosen else list(self._names)) > MAX_COLUMNS:
+            raise FormatError(
+                f"{pieces[0][0].url} has more than {MAX_COLUMNS:,} different keys, which is the "
+                "limit. Choose some with columns=."
+            )
+        kinds = {name: declared.get(name) or _guess(name, pieces) for name in wanted}
+        self.settle(kinds, (options, self._chosen))
+        if loose := frozenset(name for name, kind in kinds.items() if kind.json):
+            self.parser = partial(_parser, loose)
+
+    def read_layout(self, head: bytes, file: File) -> Layout:
+        return self.usual
+
+    def parse(self, text: Lines, file: File) -> pa.Table:
+        data, rows = text.rows(file.url)
+        data = to_utf8(data, self.encoding, file.url)
+        if rows and not any(kind.json for kind in self.kinds.values()):
+            with suppress(pa.ArrowException, Misfit):
+                if (table := self._parse_quickly(data, rows)) is not None:
+                    return table
+        records = _load(data, file)
+        if len(records) != rows:
+            raise FormatError(f"{file.url} has a line with only a byte-order mark. Remove it.")
+        if not self._chosen and (new := set(chain.from_iterable(records)) - self._names.keys()):
+            name = min(new)
+            raise FormatError(
+                f"{file.url} has the key {name!r}, which was not in the sample that settled the "
+                f"dataset's columns. Add it with types={{{name!r}: object}} or its type, or choose "
+                "others with columns=."
+            )
+        arrays = []
+        for name, kind in self.kinds.items():
+            values = [record.get(name) for record in records]
+            _check_depth(values, name, file)
+            try:
+                arrays.append(build(values, kind))
+            except Misfit as misfit:
+                raise misfit.error(file.url, name, kind) from None
+        return self.table(arrays, rows)
+
+    def _parse_quickly(self, data: bytes, rows: int) -> pa.Table | None:
+        # Where other columns are passed over, so are new keys inside objects: those must be seen.
+        partial = self._chosen or len(self.kinds) < len(self._names)
+        if partial and any(_has_struct(kind.type) for kind in self.kinds.values()):
+            unexpected = "infer"
+        else:
+            unexpected = "ignore" if partial else "error"
+        types = {name: _parsed_as(kind.type) for name, kind in self.kinds.items()}
+        table = arrow_json.read_json(
+            pa.BufferReader(data),
+            arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            arrow_json.ParseOptions(pa.schema(types), unexpected_field_behavior=unexpected),
+        )
+        if table.num_rows != rows:
+            return None
+        arrays = []
+        for name, kind in self.kinds.items():
+            column = table[name]
+            values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+            if values.type != types[name] or (not kind.declared and _may_be_rounded(values)):
+                return None
+            values.validate()
+            text = values.type == pa.string()
+            arrays.append(convert(values, kind) if text else values.cast(kind.type))
+        return self.table(arrays, rows)
+
+
+def _load(data: bytes, file: File) -> list[Record]:
+    records = []
+    for line in data.splitlines():
+        if not (line := line.removeprefix(BOM).strip(b" \t")):
+            continue
+        try:
+            record = json.loads(line.decode())
+        except RecursionError:
+            raise _nested_too_deeply(file.url) from None
+        except ValueError as error:
+            raise _not_a_row(line, file, error) from None
+        if type(record) is not dict:
+            raise _not_a_row(line, file, None)
+        records.append(record)
+    return records
+
+
+def _not_a_row(line: bytes, file: File, error: ValueError | None) -> FormatError:
+    fix = "JSON Lines has one whole object on each line."
+    if line.startswith(b"["):
+        cause = "holds a JSON array"
+        fix += " Write its items that way, for example with: jq -c '.[]'"
+    elif line == b"{":
+        cause = "has an object that is spread over several lines"
+        fix += " Write it that way, for example with: jq -c ."
+    elif error is None:
+        cause = "has a line that is not a JSON object"
+    elif isinstance(error, json.JSONDecodeError):
+        cause = f"has a line that is not JSON ({error.msg} at character {error.pos + 1})"
+    else:
+        cause = "has a number with too many digits"
+    return FormatError(f"{file.url} {cause}: {shown(line)}. {fix}")
+
+
+def _guess(name: str, pieces: Sequence[tuple[File, list[Record]]]) -> Kind:
+    columns = [(file, [record.get(name) for record in records]) for file, records in pieces]
+    for file, values in columns:
+        _check_depth(values, name, file)
+    values = [value for _, some in columns for value in some if value is not None]
+    if (found := common_type(values)) is not None:
+        return Kind(found)
+    types = set(map(type, values))
+    if types == {int}:  # Ids too long for any integer, which are kept digit for digit.
+        return Kind(pa.string(), declared=True)
+    if not types.isdisjoint((list, dict)):
+        return Kind(pa.string(), json=True)
+    first = Kind(pa.float64() if type(values[0]) in (int, float) else common_type(values[:1]))
+    for file, some in columns:
+        try:
+            build(some, first)
+        except Misfit as misfit:
+            raise FormatError(
+                f"column {name!r} of {file.url} has {shown(misfit.value)}, and elsewhere values of "
+                f"another type, such as {shown(json.dumps(values[0]))}. Pass types={{{name!r}: str}}"
+                ", or float, to convert them, or object to keep each as it is."
+            ) from None
+    return first
+
+
+def _check_depth(values: Sequence[Any], name: str, file: File) -> None:
+    if too_deep(values):
+        raise _nested_too_deeply(f"column {name!r} of {file.url}")
+
+
+def _nested_too_deeply(what: str) -> FormatError:
+    return FormatError(f"{what} is nested more than {MAX_DEPTH} levels deep, which is the limit.")
+
+
+def _parsed_as(type: pa.DataType) -> pa.DataType:
+    if pa.types.is_temporal(type) or pa.types.is_dictionary(type):
+        return pa.string()
+    return pa.list_(type.value_type) if pa.types.is_fixed_size_list(type) else type
+
+
+def _has_struct(type: pa.DataType) -> bool:
+    inner = (type.field(at).type for at in range(type.num_fields))
+    return pa.types.is_struct(type) or any(map(_has_struct, inner))
+
+
+def _may_be_rounded(values: pa.Array) -> bool:
+    if pa.types.is_struct(values.type):
+        return any(_may_be_rounded(values.field(at)) for at in range(values.type.num_fields))
+    return (
+        _may_be_rounded(values.values) if pa.types.is_list(values.type) else has_huge_floats(values)
+    )
+
+
+def _parser(loose: frozenset[str], name: str) -> Callable[[Any], Any] | None:
+    return _parse_value if name in loose else None
+
+
+def _parse_value(text: str | None) -> Any:
+    return None if text is None else json.loads(text)

@@ -1,0 +1,174 @@
+"""Find where rows end, and which of them hold nothing, without a loop over the rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay._errors import FormatError
+from forebay.order.hashing import Indices
+
+BOM = b"\xef\xbb\xbf"
+MAX_ROW = 64 << 20
+_LF, _CR, _SPACE = b"\n\r "
+_SHOWN = 80  # Characters of a row or a value in a message.
+
+
+class RowError(FormatError):
+    """Text that is not whole rows. A cut inside a quoted field looks the same."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one file is written. A JSONL file has no header, no delimiter and no quote."""
+
+    top: bytes = b""  # All that comes before the first row.
+    names: tuple[str, ...] = ()
+    delimiter: str = ""
+    quote: str | None = None
+    padded: bool = False  # Whether a space follows each delimiter.
+    repeat: bytes = b""  # The header, if a copy of it further down cannot be a row.
+
+
+class Lines:
+    """Text that starts where a row starts."""
+
+    def __init__(self, data: bytes, layout: Layout) -> None:
+        self.data = data if data.endswith((b"\n", b"\r")) else data + b"\n"
+        self.layout = layout
+        self.codes = np.frombuffer(self.data, np.uint8)
+        self.multiline = False  # Whether a quoted field holds a line break.
+        self.unclosed: int | None = None  # Where the field opens in which the text ends.
+        self.malformed: int | None = None  # Where a field first goes on after its closing quote.
+        self.stray = False  # Whether a field ends in a quote that it did not start with.
+        self._runs: Indices = np.empty(0, np.int64)
+        self._inside = np.zeros(1, bool)  # Before each run of quotes, and after the last.
+        breaks = self.codes == _LF
+        if b"\r" in self.data:
+            breaks |= self.codes == _CR
+        self.ends: Indices = np.flatnonzero(breaks)  # A CRLF ends a row, and then an empty one.
+        if layout.quote and layout.quote.encode() in self.data:
+            self._follow_quotes(ord(layout.quote))
+
+    @property
+    def complete(self) -> int:
+        """How many of the bytes are whole rows."""
+        return int(self.ends[-1]) + 1 if len(self.ends) else 0
+
+    def unquoted(self, positions: Indices) -> Indices:
+        return positions[~self._inside[np.searchsorted(self._runs, positions)]]
+
+    def delimiters(self) -> Indices:
+        return self.unquoted(np.flatnonzero(self.codes == ord(self.layout.delimiter)))
+
+    def rows(self, url: str) -> tuple[bytes, int]:
+        """The text without what a parser would stumble on, and the number of its rows."""
+        self._check_quotes(url)
+        starts = np.concatenate([[0], self.ends[:-1] + 1])
+        filled = self.ends > starts
+        starts, ends = starts[filled], self.ends[filled]
+        if not len(starts):
+            return b"", 0
+        if (ends - starts).max() > MAX_ROW:
+            raise too_long(url)
+        junk = self._blank(starts, ends) | self._repeats(starts, ends)
+        if not junk.any() and not self.layout.padded:
+            return self.data, len(starts)
+        keep = np.ones(len(self.codes), bool)
+        keep[starts[0] :] = np.repeat(~junk, np.diff(starts, append=len(keep)))
+        if self.layout.padded:
+            after = self.delimiters() + 1
+            keep[after[self.codes[after] == _SPACE]] = False
+        return self.codes[keep].tobytes(), int((~junk).sum())
+
+    def _follow_quotes(self, quote: int) -> None:
+        """A quote counts only at a field's start or inside quotes, so `5" nail` is plain text.
+
+        An even run of quotes changes nothing. An odd one after a delimiter or a line break opens
+        a field or closes one. Any other odd one closes a field or is text: we are outside after it.
+        """
+        codes, delimiter = self.codes, ord(self.layout.delimiter)
+        quotes = np.flatnonzero(codes == quote)
+        apart = np.diff(quotes) != 1
+        starts, stops = quotes[np.append(True, apart)], quotes[np.append(apart, True)] + 1
+        edge = _table(bytes([delimiter, _LF, _CR]))
+        leading = edge[codes[starts - 1]]  # Position -1 holds the last line break.
+        if self.layout.padded:
+            leading |= (codes[starts - 1] == _SPACE) & (codes[starts - 2] == delimiter)
+        odd = ((stops - starts) & 1).astype(bool)
+        flips = np.cumsum(odd & leading)
+        after = ((flips - np.maximum.accumulate(flips * (odd & ~leading))) & 1).astype(bool)
+        self._runs, self._inside = starts, np.append(False, after)
+        counted, trailing = self._inside[:-1] | leading, edge[codes[stops]]
+        self.stray = bool((odd & ~counted & trailing).any())
+        if len(early := stops[counted & ~after & ~trailing]):
+            spaced = (codes[early] == _SPACE) & edge[codes[early + 1]]
+            self.malformed = None if spaced.all() else int(early[~spaced][0])
+        if after[-1]:
+            self.unclosed = int(starts[~self._inside[:-1]][-1])
+        ends = self.unquoted(self.ends)
+        self.multiline, self.ends = len(ends) < len(self.ends), ends
+
+    def _check_quotes(self, url: str) -> None:
+        fix = "If quotes are plain characters in this file, pass quote=None."
+        if self.malformed is not None:
+            near = shown(self.data[max(self.malformed - 30, 0) : self.malformed + 30])
+            raise RowError(
+                f"{url} has a field that goes on after its closing quote, in {near}. A quote "
+                f"inside a quoted field must be doubled. {fix}"
+            )
+        if self.unclosed is not None:
+            near = shown(self.data[self.unclosed : self.unclosed + 60])
+            raise RowError(f"{url} has a quote that is not closed, at {near}. {fix}")
+
+    def _blank(self, starts: Indices, ends: Indices) -> NDArray[np.bool_]:
+        """Rows of spaces and delimiters, as a spreadsheet saves the cells that were once used."""
+        filler = _table(b" \t\r\n" + self.layout.delimiter.encode())
+        blank: NDArray[np.bool_] = filler[self.codes[starts]] & filler[self.codes[ends - 1]]
+        if blank.any():
+            blank &= np.logical_and.reduceat(filler[self.codes], starts)
+        return blank
+
+    def _repeats(self, starts: Indices, ends: Indices) -> NDArray[np.bool_]:
+        """Copies of the header, as `cat *.csv` leaves."""
+        repeats = np.zeros(len(starts), bool)
+        for header in (self.layout.repeat, BOM + self.layout.repeat) if self.layout.repeat else ():
+            alike = np.flatnonzero(
+                (ends - starts == len(header)) & (self.codes[starts] == header[0])
+            )
+            if len(alike):
+                rows = np.lib.stride_tricks.sliding_window_view(self.codes, len(header))
+                repeats[alike] = (rows[starts[alike]] == np.frombuffer(header, np.uint8)).all(1)
+        return repeats
+
+
+def after_last_break(data: bytes) -> int:
+    feed = data.rfind(b"\n")
+    return max(feed, data.rfind(b"\r", feed + 1)) + 1
+
+
+def after_next_break(data: bytes, start: int = 0) -> int:
+    """The position after the first line break from `start` on, or 0."""
+    feed = data.find(b"\n", start)
+    carriage = data.find(b"\r", start, len(data) if feed < 0 else feed)
+    return (feed if carriage < 0 else carriage) + 1
+
+
+def shown(text: bytes | str) -> str:
+    """Some of a file's text, short enough for a message."""
+    start = text[: 4 * _SHOWN]
+    start = start.decode(errors="replace") if isinstance(start, bytes) else start
+    return repr(start if len(start) <= _SHOWN else start[:_SHOWN] + "...")
+
+
+def too_long(url: str) -> FormatError:
+    return FormatError(
+        f"{url} has a row of more than {MAX_ROW >> 20} MiB, which is the limit. Check that it is a "
+        "text file of one row a line, and that its quotes are closed."
+    )
+
+
+def _table(members: bytes) -> NDArray[np.bool_]:
+    table = np.zeros(256, bool)
+    table[list(members)] = True
+    return table

@@ -1,0 +1,93 @@
+"""Read the text from which types are settled. The listing alone says which text that is."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from forebay.formats.access import Access
+from forebay.formats.text.lines import after_last_break, after_next_break
+from forebay.formats.text.stream import Unpacker, cuttable, find_head
+from forebay.storage.compression import codec_of_name
+from forebay.storage.files import File, Span
+from forebay.storage.listing import Listing
+
+SMALL_BYTES, SMALL_FILES = 8 << 20, 512  # A dataset within both is read whole,
+SMALL_EXPANSION = 8  # unless that means more text than this many times its size.
+# Otherwise a few files are read at a few places, all at once, which costs one round trip.
+FILES, PLACES = 8, 16
+LEAST, MOST = 32 << 10, 64 << 10  # Bytes at each place.
+ROWS, ROWS_BYTES = 16, 1 << 20  # Where rows are long, a file's start grows until it has either.
+_STEP = 4 << 10  # Of compressed bytes at a time, so as to stop soon after there is enough.
+
+
+class Excerpt(NamedTuple):
+    """What was read of one file."""
+
+    number: int
+    file: File
+    head: bytes  # Where its header is.
+    start: bytes  # Whole lines from its start, the head among them.
+    others: list[bytes]  # Whole lines from further on.
+    whole: bool
+    expansion: float | None  # If it is compressed.
+    stored: bytes | None  # All of it, if that was fetched.
+
+
+def read_sample(listing: Listing, encoding: str, above: int, access: Access) -> list[Excerpt]:
+    filled = np.flatnonzero(listing.sizes)
+    total = int(listing.sizes.sum())
+    if total <= SMALL_BYTES and len(filled) <= SMALL_FILES:
+        size, places = SMALL_BYTES, 1
+    else:
+        size = min(max(total // 1024, LEAST), MOST)
+        files = min(max(PLACES * size * len(filled) // total, FILES), SMALL_FILES // 4, len(filled))
+        filled = filled[np.arange(files) * (len(filled) - 1) // max(files - 1, 1)]
+        places = max(PLACES // files, 2) if cuttable(encoding) else 1
+
+    def read(number: int) -> Excerpt:
+        return _excerpt(number, listing.file(number), size, places, encoding, above, access)
+
+    return list(access.each(read, filled.tolist()))
+
+
+def _excerpt(
+    number: int, file: File, size: int, places: int, encoding: str, above: int, access: Access
+) -> Excerpt:
+    if file.size <= places * size:
+        size, places = file.size, 1
+    elif codec_of_name(file.key):
+        places = 1
+    starts = [(file.size - size) * place // max(places - 1, 1) for place in range(places)]
+    first, *others = access.read([Span(file, start, start + size) for start in starts])
+    unpacker, text = Unpacker(file, encoding), bytearray()
+
+    def unpack() -> Iterator[bytes]:
+        stored = first
+        while stored:
+            for at in range(0, len(stored), _STEP):
+                text.extend(piece := unpacker.feed(stored[at : at + _STEP]))
+                yield piece
+            stop = min(4 * unpacker.taken, file.size)
+            stored = access.read([Span(file, unpacker.taken, stop)])[0]
+
+    pieces = unpack()
+    head = find_head(pieces, file.url, above)
+    wanted = max(SMALL_EXPANSION * size, LEAST) if size == file.size else size
+    while len(text) < wanted and next(pieces, None) is not None:
+        if len(text) >= wanted and wanted < ROWS_BYTES and _rows(text) < ROWS:
+            wanted *= 4
+    whole = unpacker.taken == file.size
+    start = bytes(text) if whole else bytes(text[: after_last_break(bytes(text))])
+    if unpacker.inflater or whole:
+        others = []
+    others = [other[after_next_break(other) : after_last_break(other)] for other in others]
+    expansion = len(text) / unpacker.taken if unpacker.inflater else None
+    stored = first if size == file.size else None
+    return Excerpt(number, file, head, start, others, whole, expansion, stored)
+
+
+def _rows(text: bytearray) -> int:
+    """About how many: the dialect is not known yet."""
+    unquoted = b"".join(text.split(b'"')[::2])
+    return max(unquoted.count(b"\n"), unquoted.count(b"\r"))

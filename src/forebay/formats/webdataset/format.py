@@ -1,0 +1,197 @@
+"""The fields of a set of tars, and their samples as rows."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from forebay._errors import FormatError
+from forebay._progress import log
+from forebay.fetch.inflated import CHUNK
+from forebay.fetch.tape import contents_file
+from forebay.formats.access import Access
+from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
+from forebay.formats.webdataset import values
+from forebay.formats.webdataset.samples import Rule, Sample
+from forebay.formats.webdataset.shard import Shard, count_blocks
+from forebay.order.hashing import Indices
+from forebay.storage.archives import TARS, tar_codec
+from forebay.storage.files import File, Span, decode
+from forebay.storage.listing import Listing, Strings
+from forebay.storage.tars import RECORD, cut_short
+
+KEY = "__key__"
+SMALL_DATASET = 8 << 20  # Every sample of it has a say in the fields.
+MOST_FIELDS = 256
+EXPANSION = 2  # A guess for compressed tars: media hardly shrinks, and text much more.
+_PART_OF_A_NAME = re.compile(r"(\d+|[^.]* [^.]*)\.")
+_DOT_ADVICE = 'If the dots are part of the names, pass key_dot="last"'
+
+
+@dataclass(frozen=True)
+class WebDatasets(Opener):
+    fields: tuple[str, ...] | None = None  # The only members that count.
+    key_dot: Literal["first", "last"] | None = None
+    allow_pickle: bool = False
+
+    name = "read_webdataset"
+    extensions = TARS
+
+    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> "Shards":
+        rule, files = (
+            Rule(self.key_dot == "last", self.fields),
+            listing.files(np.arange(len(listing))),
+        )
+        small = listing.sizes.sum() <= SMALL_DATASET
+        if small:
+            found = access.each(lambda file: Shard(file, rule, access).samples(), files)
+            examples = [sample for samples in found for sample in samples]
+        else:
+            examples = next(filter(None, (Shard(f, rule, access).examples() for f in files)), [])
+        for file in files:
+            if file.size % RECORD and not tar_codec(file):
+                Shard(file, rule, access).examples()  # It may not be a plain tar at all.
+                raise cut_short(file.url)
+        fields = self._fields(files[0].url, examples, small)
+        integers = [
+            name
+            for name in filter(values.is_integer, fields)
+            if all(each.fields[name][2] is not None for each in examples if name in each.fields)
+        ]
+        shards = Shards(listing, rule, fields, integers, self.allow_pickle)
+        shards.in_place = all(file.place.local and not tar_codec(file) for file in files)
+        return shards if columns is None else shards.only(columns)
+
+    def _fields(self, url: str, examples: list[Sample], everything: bool) -> list[str]:
+        counts = Counter(name for sample in examples for name in sample.fields)
+        if not counts:
+            named = f" with any of the fields {list(self.fields)}" if self.fields else ""
+            raise FormatError(
+                f"found no sample{named} in {url}. A sample's members are named KEY.FIELD, such as "
+                "0001.jpg and 0001.cls. For other tars use read_files or read_images."
+            )
+        if len(counts) > MOST_FIELDS:
+            raise FormatError(
+                f"{url} has over {MOST_FIELDS} different fields, such as {list(counts)[-1]!r}. "
+                f"{_DOT_ADVICE}; otherwise name those that you need with columns=."
+            )
+        if self.fields is not None:
+            if not everything and (unseen := [name for name in self.fields if name not in counts]):
+                log.warning("The first samples of %s have no field %r.", url, unseen[0])
+            return [name for name in self.fields if name in counts or not everything]
+        for name, count in counts.items() if self.key_dot is None else ():
+            if _PART_OF_A_NAME.match(name) or ("." in name and 2 * count <= len(examples)):
+                key = decode(next(each.key for each in examples if name in each.fields))
+                log.warning(
+                    "A key ends at the first dot, so %s in %s is the field %r of the sample %r. "
+                    '%s; if not, key_dot="first" silences this.',
+                    *(f"{key}.{name}", url, name, key, _DOT_ADVICE),
+                )
+                break
+        return list(counts)
+
+
+class Shards(Format):
+    in_place = False  # Whether workers can read members from the tars themselves.
+
+    def __init__(
+        self, listing: Listing, rule: Rule, fields: list[str], integers: list[str], pickles: bool
+    ) -> None:
+        self.listing, self.columns = listing, [KEY, *fields]
+        self.fields, self.integers, self._rule = set(fields), integers, rule
+        self.signature = repr((rule, fields, integers, pickles))
+        parsers = {name: values.parser(name, pickles) for name in fields if name not in integers}
+        self.parser = parsers.get if any(parsers.values()) else None
+
+    def cut(self, access: Access) -> list[Cut]:
+        cuts = []
+        for file in self.listing.files(np.arange(len(self.listing))):
+            whole, factor = count_blocks(file.size) - 1, EXPANSION if tar_codec(file) else 1
+            sizes = [factor * CHUNK] * whole + [factor * (file.size - whole * CHUNK)]
+            cuts.append(Cut(sizes, sequential=True))
+        return cuts
+
+    def blocks(self, file: int, first: int, access: Access) -> Iterator[Rows]:
+        tar = self.file(file)
+        stored = [name for name in self.columns if name != KEY and name not in self.integers]
+        shard = Shard(tar, self._rule, access)
+        for samples, data in shard.blocks(first, self.fields, [] if self.in_place else stored):
+            yield _Samples(self, tar, samples, None if self.in_place else data)
+
+    def count(self, file: int, access: Access) -> Sequence[int]:
+        return Shard(self.file(file), self._rule, access).rows()
+
+    def index(self, file: int, access: Access) -> Rows:
+        tar = self.file(file)
+        return _Samples(self, tar, Shard(tar, self._rule, access).samples(), None)
+
+    def only(self, columns: Sequence[str]) -> "Shards":
+        narrow = copy.copy(self)
+        narrow.columns = [name for name in columns if name in self.columns]
+        return narrow
+
+
+class _Samples(Rows):
+    """With `data`, members are copied from it. Without, they are left in the tar."""
+
+    def __init__(
+        self, shards: Shards, tar: File, samples: list[Sample], data: dict[int, memoryview] | None
+    ) -> None:
+        for sample in samples:
+            if not sample.fields.keys() <= shards.fields:
+                raise _new_field(tar, sample, shards.fields)
+        self._columns, self._data = shards.columns, data
+        self._contents = contents_file(tar)
+        self._keys, self._count = Strings([sample.key for sample in samples]), len(samples)
+        self._numbers: dict[str, Indices] = {}
+        self._extents: dict[str, Indices] = {}
+        for name in shards.columns:
+            if name in shards.integers:
+                self._numbers[name] = _integers(tar, samples, name)
+            elif name != KEY:
+                extents = [sample.fields.get(name, (-1, 0))[:2] for sample in samples]
+                self._extents[name] = np.array(extents, np.int64).reshape(-1, 2)
+        held = sum(map(len, data.values())) if data else 0
+        self.nbytes = held + len(self._keys.buffer) + 16 * len(samples) * len(shards.columns)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def take(self, rows: Indices) -> Columns:
+        return {name: self._column(name, rows) for name in self._columns}
+
+    def _column(self, name: str, rows: Indices) -> Column:
+        if name == KEY:
+            return self._keys.take(rows)
+        if name in self._numbers:
+            return self._numbers[name][rows]
+        extents, data, file = self._extents[name][rows].tolist(), self._data, self._contents
+        if data is None:
+            return Stored(None if at < 0 else Span(file, at, at + size) for at, size in extents)
+        return [None if at < 0 else data[at].tobytes() for at, _ in extents]
+
+
+def _integers(tar: File, samples: list[Sample], name: str) -> Indices:
+    extents = [sample.fields.get(name) for sample in samples]
+    numbers = [0 if extent is None else extent[2] for extent in extents]
+    if None in numbers:
+        raise FormatError(
+            f"{tar.url}/{decode(samples[numbers.index(None)].key)}.{name} does not hold an "
+            "integer, as that field does in the first samples. Correct it, or leave the field out "
+            "with columns=."
+        )
+    found = np.array(numbers, np.int64)
+    return np.ma.array(found, mask=[e is None for e in extents]) if None in extents else found
+
+
+def _new_field(tar: File, sample: Sample, fields: set[str]) -> FormatError:
+    name = next(name for name in sample.fields if name not in fields)
+    advice = f" {_DOT_ADVICE}." if "." in name else ""
+    return FormatError(
+        f"{tar.url} holds {decode(sample.key)}.{name}, but the first samples have no field "
+        f"{name!r}. Name the fields to read, as in columns={[*sorted(fields), name]}.{advice}"
+    )

@@ -1,0 +1,150 @@
+"""Read one tar's samples block by block, without first reading all of it where that is safe."""
+
+import marshal
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import groupby, takewhile
+
+import xxhash
+
+from forebay._errors import FormatError
+from forebay.fetch.inflated import CHUNK
+from forebay.fetch.tape import Tape, contents_file
+from forebay.formats.access import Access
+from forebay.formats.webdataset.samples import UNRESOLVED, Rule, Sample, runs, whole_samples
+from forebay.storage.archives import tar_codec
+from forebay.storage.files import File, Span, encode
+from forebay.storage.tars import RECORD, is_header
+
+FORMAT = 1
+BLOCKS_AHEAD = 2  # Each lane has a tape, so the link is full with few.
+COMPRESSED_HEAD = 16  # Blocks that show a compressed tar's fields, since its end is out of reach.
+_END = -1
+
+# A block's samples, and the bytes of their wanted fields by where those start.
+Block = tuple[list[Sample], dict[int, memoryview]]
+
+
+def count_blocks(size: int) -> int:
+    """Block p holds the samples whose first member starts in the file's chunk p."""
+    return max(1, -(-size // CHUNK))
+
+
+class Shard:
+    def __init__(self, file: File, rule: Rule, access: Access) -> None:
+        self._file, self._rule, self._access = file, rule, access
+        self._cache = access.session.cache
+
+    def samples(self) -> list[Sample]:
+        """All of them, from a walk through the headers that is made once a machine."""
+
+        def find() -> bytes:
+            with Tape(self._access.session, self._file, waiting=self._access.waiting) as tape:
+                found = whole_samples(tape, self._file.url, self._rule)
+            return marshal.dumps(list(map(tuple, found)))
+
+        self._access.session.check(self._file)
+        known = self._access.remember(self._file, self._name("samples"), find)
+        return [Sample(*each) for each in marshal.loads(known)]
+
+    def rows(self) -> list[int]:
+        """How many samples each block has."""
+
+        def find() -> bytes:
+            counts = [0] * count_blocks(self._file.size)
+            for sample in self.samples():
+                counts[sample.block] += 1
+            return marshal.dumps(counts)
+
+        return list(marshal.loads(self._access.remember(self._file, self._name("rows"), find)))
+
+    def examples(self) -> list[Sample]:
+        """Whole samples that show the fields: the first few, if the tar's two ends agree."""
+        file, compressed = self._file, tar_codec(self._file) is not None
+        blocks = COMPRESSED_HEAD if compressed else 1
+        with self._tape() as tape:
+            found = runs(tape, file.url, self._rule)
+            if (first := next(found, None)) is None:
+                return []
+            head = [first, *takewhile(lambda run: run.block < first.block + blocks, found)]
+        fields = first.fields.keys()
+        if all(_is_whole(run, fields) for run in head) and (compressed or self._ends_with(fields)):
+            return head
+        return self.samples()
+
+    def blocks(self, first: int, fields: Collection[str], wanted: list[str]) -> Iterator[Block]:
+        """While each run of neighbours has all the `fields`, none can have a part elsewhere."""
+        if not self._cache.has(f"{self._file.id}-{self._name('samples')}"):
+            for block in self._streamed(first, set(fields), wanted):
+                yield block
+                first += 1
+        if first < count_blocks(self._file.size):
+            yield from self._looked_up(first, wanted)
+
+    def _streamed(self, first: int, fields: set[str], wanted: list[str]) -> Iterator[Block]:
+        """Ends early at a run that is not a whole sample."""
+        file = self._file
+        starts = f"{file.id}-{self._name('start', sorted(fields))}"
+        known = self._cache.read(f"{starts}-{first}") if first else None
+        block, at = (0, 0) if known is None else (first, int(known))
+        data: dict[int, memoryview] = {}
+        with self._tape() as tape:
+            found = iter(()) if at == _END else runs(tape, file.url, self._rule, at, wanted, data)
+            self._access.session.check(file)
+            run = next(found, None)
+            for number in range(block, count_blocks(file.size)):
+                self._access.session.check(file)
+                samples = []
+                while run is not None and run.block <= number:
+                    if not _is_whole(run, fields):
+                        return
+                    samples.append(run)
+                    run = next(found, None)
+                kept = [sample.fields[name][0] for sample in samples for name in wanted]
+                own = {start: data.pop(start) for start in kept}
+                if not self._cache.has(entry := f"{starts}-{number + 1}"):
+                    self._cache.write(entry, [b"%d" % (_END if run is None else run.header)])
+                if number >= first:
+                    yield samples, own
+
+    def _looked_up(self, first: int, wanted: list[str]) -> Iterator[Block]:
+        groups = {block: list(some) for block, some in groupby(self.samples(), lambda s: s.block)}
+        begins = [some[0].header for some in groups.values()]
+        ends = dict(zip(groups, [*begins[1:], 1 << 62], strict=False))
+        contents = contents_file(self._file)
+        with self._tape() as tape:
+            for block in range(first, count_blocks(self._file.size)):
+                self._access.session.check(self._file)
+                samples, data, far = groups.pop(block, []), {}, []
+                extents = [
+                    s.fields[name][:2] for s in samples for name in wanted if name in s.fields
+                ]
+                for start, size in sorted(extents):
+                    if samples[0].header <= start < ends[block]:
+                        data[start] = tape.read(start, start + size)
+                    else:
+                        far.append(Span(contents, start, start + size))
+                for span, found in zip(far, self._access.read(far), strict=True):
+                    data[span.start] = memoryview(found)
+                yield samples, data
+
+    def _ends_with(self, fields: Collection[str]) -> bool:
+        """Whether the last members have no other fields, as they do in a tar sorted by ending."""
+        file = self._file
+        with self._tape() as tape, suppress(FormatError):  # What is wrong, a whole walk will say.
+            for at in range(max(0, file.size - CHUNK) // RECORD * RECORD, file.size, RECORD):
+                if is_header(bytes(tape.read(at, at + RECORD))):
+                    tail = runs(tape, file.url, self._rule, at)
+                    return all(name in fields for run in tail for name in run.fields)
+        return False
+
+    def _tape(self) -> Tape:
+        return Tape(self._access.session, self._file, BLOCKS_AHEAD, self._access.waiting)
+
+    def _name(self, what: str, *options: object) -> str:
+        digest = xxhash.xxh3_64_hexdigest(encode(repr((self._rule, options))))
+        return f"webdataset{FORMAT}-{digest}-{what}"
+
+
+def _is_whole(run: Sample, fields: Collection[str]) -> bool:
+    return run.fields.keys() == fields and UNRESOLVED not in run.fields.values()

@@ -1,0 +1,78 @@
+"""How a field's ending says to decode it."""
+
+import io
+import json
+import pickle
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from forebay._errors import FormatError
+from forebay.storage.compression import inflate
+
+INTEGERS = ("cls", "cls2", "index", "inx", "id")
+LONGEST_INTEGER = 64  # Bytes, with the space around it.
+
+
+def is_integer(field: str) -> bool:
+    return field.rpartition(".")[2] in INTEGERS
+
+
+def integer(data: memoryview) -> int | None:
+    """None for anything but an integer that fits in 64 bits."""
+    try:
+        value = int(bytes(data).decode("utf-8-sig"))
+    except ValueError:
+        return None
+    return value if -(2**63) <= value < 2**63 else None
+
+
+def parser(field: str, allow_pickle: bool) -> Callable[[bytes | None], Any] | None:
+    """None for a field that stays as it is."""
+    ending, zipped = field.removesuffix(".gz").rpartition(".")[2], field.endswith(".gz")
+    decode = _DECODERS.get(ending)
+    if ending in INTEGERS:  # Those that hold integers were read with the headers, unless zipped.
+        decode = int if zipped else _text
+    elif ending in ("npy", "npz"):
+        decode = partial(_arrays, allow_pickle)
+    elif allow_pickle:
+        decode = _PICKLES.get(ending, decode)
+    return partial(_parse, decode, zipped) if decode or zipped else None
+
+
+def _parse(decode: Callable[[bytes], Any] | None, zipped: bool, data: bytes | None) -> Any:
+    if data is None:
+        return None
+    if zipped:
+        try:
+            data = inflate(data, "gzip", "the member")
+        except FormatError as error:  # It is one bad sample, not a bad file.
+            raise ValueError(str(error).partition(". ")[0]) from None
+    return data if decode is None else decode(data)
+
+
+def _text(data: bytes) -> str:
+    return data.decode()
+
+
+def _arrays(allow_pickle: bool, data: bytes) -> Any:
+    found = np.load(io.BytesIO(data), allow_pickle=allow_pickle)
+    return dict(found) if isinstance(found, np.lib.npyio.NpzFile) else found
+
+
+def _torch(data: bytes) -> Any:
+    import torch
+
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+
+
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(("txt", "text", "transcript"), _text),
+    **dict.fromkeys(("json", "jsn"), json.loads),
+}
+_PICKLES: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(("pkl", "pickle", "pyd"), pickle.loads),
+    "pth": _torch,
+}

@@ -1,0 +1,144 @@
+"""Orders that draw from groups of samples: by label, by weight, or from several datasets."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay.order.hashing import Indices, Keys, derive, hash_each
+from forebay.order.orders import Exact, IndexedOrder
+from forebay.order.permutation import permute_each, shuffled
+
+MIX_PERIOD = 1024  # A mix meets its weights, to within one sample, over each of these.
+
+
+class Groups(Protocol):
+    """The samples of each label."""
+
+    def __len__(self) -> int: ...
+
+    def sizes(self, labels: Indices) -> Indices: ...
+
+    def members(self, labels: Indices, offsets: Indices) -> Indices: ...
+
+
+class ByLabel(IndexedOrder):
+    """Each label once an epoch, with the next `k` samples of its own endless shuffle."""
+
+    def __init__(self, groups: Groups, k: int, seed: int | None) -> None:
+        self._groups, self.group, self._seed = groups, k, seed
+
+    def length(self) -> int:
+        return len(self._groups)
+
+    def at(self, epoch: int, places: Indices) -> Indices:
+        labels = Exact(self.length(), self._seed).at(epoch, places)
+        return self._draw(labels, np.full_like(labels, epoch))
+
+    def along(self, places: Indices, width: int) -> Indices:
+        turns, labels = np.divmod(places, self.length())
+        if self._seed is not None:
+            keys = hash_each(np.zeros_like(places), derive("labels", self._seed))
+            labels = stream(places, np.full_like(places, self.length()), keys, width)
+        return self._draw(labels, turns)
+
+    def _draw(self, labels: Indices, turns: Indices) -> Indices:
+        k = self.group
+        sizes, labels = np.repeat(self._groups.sizes(labels), k), np.repeat(labels, k)
+        places = (turns[:, None] * k + np.arange(k)).ravel()
+        if self._seed is None:
+            return self._groups.members(labels, places % sizes)
+        keys = hash_each(labels, derive("label", self._seed))
+        return self._groups.members(labels, stream(places, sizes, keys, k))
+
+
+class Even(IndexedOrder):
+    """Single samples, from every label in turn."""
+
+    def __init__(self, groups: Groups, length: int, seed: int) -> None:
+        self._labels, self._length = ByLabel(groups, 1, seed), length
+
+    def length(self) -> int:
+        return self._length
+
+    def at(self, epoch: int, places: Indices) -> Indices:
+        return self._labels.along(epoch * self._length + places, 1)
+
+
+class ByWeight(IndexedOrder):
+    """Independent draws, with replacement."""
+
+    def __init__(self, weights: NDArray[np.float64], seed: int) -> None:
+        self._ends, self._seed = np.cumsum(weights / weights.max()), seed
+
+    def length(self) -> int:
+        return len(self._ends)
+
+    def at(self, epoch: int, places: Indices) -> Indices:
+        draws = hash_each(places, derive("weighted", self._seed, epoch)) >> np.uint64(11)
+        return np.searchsorted(self._ends, (draws + 1.0) / (1 << 53) * self._ends[-1])
+
+
+class Mixed(IndexedOrder):
+    """Parts laid end to end, drawn from by weight. Each is used up before it starts again."""
+
+    def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int | None) -> None:
+        self._sizes, self._weights, self._seed = np.array(sizes), weights, seed
+
+    def length(self) -> int:
+        return int(self._sizes.sum())
+
+    def at(self, epoch: int, places: Indices) -> Indices:
+        period = min(MIX_PERIOD, self.length())
+        numbers, offsets = np.divmod(epoch * self.length() + places, period)
+        parts, turns = np.empty_like(places), np.empty_like(places)
+        for number in np.unique(numbers).tolist():
+            before, after = self._drawn(number * period), self._drawn((number + 1) * period)
+            counts, inside = after - before, numbers == number
+            slots = np.repeat(np.arange(len(counts)), counts)
+            slots = slots[shuffled(period, derive("mix", self._seed or 0, number))]
+            earlier = np.argsort(np.argsort(slots, kind="stable"))
+            earlier += (before - np.cumsum(counts) + counts)[slots]
+            parts[inside], turns[inside] = slots[offsets[inside]], earlier[offsets[inside]]
+        sizes = self._sizes[parts]
+        if self._seed is not None:
+            turns = stream(turns, sizes, hash_each(parts, derive("part", self._seed)), 1)
+        return np.cumsum(self._sizes)[parts] - sizes + turns % sizes
+
+    def _drawn(self, total: int) -> Indices:
+        """How many of the first `total` draws go to each part. None falls as `total` grows."""
+        counts = []
+        for at, weight in enumerate(self._weights):
+            counts.append(int(total * (weight / sum(self._weights[at:]))) if weight else 0)
+            total -= counts[-1]
+        return np.array(counts)
+
+
+def stream(places: Indices, sizes: Indices, keys: Keys, k: int) -> Indices:
+    """What stands at `places` in endless rows of permutations, each of range(size) by its key.
+
+    Cut into draws of `k`, a row has no number twice in a draw, unless its size is under `k`.
+    """
+    laps, offsets = np.divmod(places, sizes)
+    straddles = sizes % k > 0
+    laps[straddles & (sizes < 3 * k)] = 0  # Too few to rearrange: go round and round one order.
+    found = permute_each(offsets, sizes, hash_each(laps, keys))
+    # Of a lap's first 2k numbers, those that ended the lap before go last.
+    early = np.flatnonzero(straddles & (laps > 0) & (offsets < 2 * k))
+    if len(early):
+        lap_keys = hash_each(laps[early], keys[early])
+        _, firsts, which = np.unique(lap_keys, return_index=True, return_inverse=True)
+        at = early[firsts]
+
+        def part(start: Indices, count: int, lap: Indices) -> Indices:
+            wanted = (start[:, None] + np.arange(count)).ravel()
+            each = np.repeat(sizes[at], count), np.repeat(hash_each(lap, keys[at]), count)
+            return permute_each(wanted, *each).reshape(-1, count)
+
+        heads, tails = part(0 * at, 2 * k, laps[at]), part(sizes[at] - k, k, laps[at] - 1)
+        rows = np.arange(len(at))[:, None] * sizes.max()  # Keeps the rows apart in one search.
+        again = np.isin(heads + rows, tails + rows)
+        heads = np.take_along_axis(heads, np.argsort(again, axis=1, kind="stable"), 1)
+        found[early] = heads[which, offsets[early]]
+    return found

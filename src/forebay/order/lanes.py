@@ -1,0 +1,291 @@
+"""The order of formats that are read a block at a time: round after round, one row a lane.
+
+Each epoch a lane shuffles its strands, then its rows within each window. A global batch is sorted
+by lane before the ranks take their slices, so a rank keeps to its own lanes. A sample's id is its
+block and its row in that block, so nothing is counted before the order reaches it.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from forebay._errors import UsageError
+from forebay.order.dealing import MOST_LANES, Deal, Pieces
+from forebay.order.hashing import Indices, derive, hash_each
+from forebay.order.orders import Cursor, Order, Step, ranges
+from forebay.order.permutation import permute, shuffled
+
+ROW_BITS = 32
+ROUND_ORDERS = 251  # How many different orders of the lanes the rounds go through.
+MOST_SORTED_ROWS = 1 << 18  # A larger window is permuted without an array of its own.
+UNEVEN = 1.1  # Lanes whose weights differ by more take turns in an endless stream.
+_NEVER = np.iinfo(np.int64).max // MOST_LANES
+
+
+class Counts(Protocol):
+    def rows(self, blocks: Indices) -> Indices:
+        """How many rows these blocks have. It opens those that it has to."""
+
+    def known(self, blocks: Indices) -> bool: ...
+
+    def total(self) -> int: ...
+
+    def open(self, blocks: Indices, soon: bool) -> object:
+        """Begin to open these blocks, and keep them open for as long as the result lives."""
+
+
+class Lanes(Order):
+    def __init__(self, deal: Deal, counts: Counts, seed: int | None) -> None:
+        self.deal, self.counts, self.seed = deal, counts, seed
+        self.ahead: dict[int, object] = {}  # Holds each lane's first window of the next epoch.
+
+    def length(self) -> int:
+        return self.counts.total()
+
+    def open(self, epoch: int, bookmark: Any) -> Cursor:
+        return _Epoch(self, epoch, bookmark)
+
+    def endless(self, width: int) -> Cursor:
+        return _Endless(self)
+
+    def key(self, purpose: str, *numbers: int) -> int | None:
+        return None if self.seed is None else derive(purpose, self.seed, *numbers)
+
+
+class _Lap:
+    """One pass over one lane."""
+
+    def __init__(self, order: Lanes, lane: int, epoch: int, window: int = 0, row: int = 0) -> None:
+        self._order, self._lane, self._epoch = order, lane, epoch
+        self._skipped = window  # A resumed lane never counts the windows before its bookmark.
+        self.starts = [row]  # Of each window from there on, as far as they have been counted.
+        self._holds: dict[int, object] = {}
+        self._open: tuple[int, Indices] = (-1, np.empty(0, np.int64))
+
+    @cached_property
+    def _windows(self) -> tuple[Pieces, Indices]:
+        key = self._order.key("strands", self._epoch, self._lane)
+        pieces, edges = self._order.deal.windows(self._lane, key)
+        return pieces, edges[self._skipped :]
+
+    @property
+    def counted(self) -> bool:
+        return len(self.starts) == len(self._windows[1])
+
+    def hold(self, window: int, soon: bool = True) -> object:
+        if window not in self._holds:
+            self._holds[window] = self._order.counts.open(self._pieces(window).blocks, soon)
+        return self._holds[window]
+
+    def prepare(self) -> None:
+        """Begin what `count_more` would wait for, so that many lanes wait at once."""
+        window = len(self.starts) - 1
+        if not self._order.counts.known(self._pieces(window).blocks):
+            self.hold(window)
+
+    def count_more(self) -> None:
+        pieces, edges = self._windows
+        rest = pieces.take(slice(edges[len(self.starts) - 1], None))
+        # All at once if the last is known, for then all are likely to be.
+        known = self._order.counts.known
+        edges = edges[len(self.starts) - 1 :]
+        if not (known(rest.blocks[-1:]) and known(rest.blocks)):
+            self.prepare()
+            edges = edges[:2]
+            rest = rest.take(slice(edges[1] - edges[0]))
+        ends = np.cumsum(rest.rows(self._order.counts.rows(rest.blocks))[1])
+        self.starts += (self.starts[-1] + ends[edges[1:] - edges[0] - 1]).tolist()
+
+    def ids(self, start: int, stop: int, then: "_Lap") -> list[Indices]:
+        """The rows `start:stop`, which have been counted. `then` is the lap that follows."""
+        first, last = bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop) - 1
+        found = []
+        for window in range(first, last + 1):
+            base, end = self.starts[window : window + 2]
+            self.hold(window)
+            found.append(self._ids(window, end - base, max(start, base) - base, min(stop, end) - base))
+        if last + 2 < len(self._windows[1]):
+            self.hold(last + 1, soon=False)
+            self._order.ahead.pop(self._lane, None)
+        else:
+            self._order.ahead[self._lane] = then.hold(0, soon=False)
+        for window in [window for window in self._holds if window < first]:
+            del self._holds[window]
+        return found
+
+    def forget(self) -> None:
+        self._holds.clear()
+
+    def bookmark(self, row: int) -> list[int]:
+        window = bisect_left(self.starts, row)
+        window -= self.starts[window] > row
+        return [self._skipped + window, self.starts[window]]
+
+    def _pieces(self, window: int) -> Pieces:
+        pieces, edges = self._windows
+        return pieces.take(slice(edges[window], edges[window + 1]))
+
+    def _ids(self, window: int, length: int, start: int, stop: int) -> Indices:
+        if self._open[0] == window:
+            return self._open[1][start:stop]
+        pieces = self._pieces(window)
+        firsts, counts = pieces.rows(self._order.counts.rows(pieces.blocks))
+        firsts += pieces.blocks << ROW_BITS
+        key = self._order.key("rows", self._epoch, self._lane, self._skipped + window)
+        if key is not None and length <= MOST_SORTED_ROWS:
+            self._open = window, ranges(firsts, counts)[shuffled(length, key)]
+            return self._open[1][start:stop]
+        rows = np.arange(start, stop)
+        rows = rows if key is None else permute(rows, length, key)
+        ends = np.cumsum(counts)
+        return rows + (firsts - ends + counts)[np.searchsorted(ends, rows, "right")]
+
+
+class _Rounds(Cursor):
+    """Turns places into rows of lanes, given how long the lanes are."""
+
+    def __init__(self, order: Lanes, epoch: int) -> None:
+        self._order, self._count = order, len(order.deal.lanes)
+        self._key = order.key("rounds", epoch)
+        self._turns = _turns(self._count, self._key or 0)
+        self._lengths = np.full(self._count, _NEVER)
+
+    def read(self, steps: Sequence[Step]) -> tuple[Indices, Indices]:
+        starts, stops, firsts, lasts = np.array(steps).T
+        taken = self._taken(np.append(starts, stops[-1]))
+        ends = starts[:, None] + np.cumsum(np.diff(taken, axis=0), axis=1)  # Of each lane's part.
+        begins = np.column_stack([starts, ends[:, :-1]])
+        low = np.maximum(begins, firsts[:, None])
+        counts = np.maximum(np.minimum(ends, lasts[:, None]) - low, 0)
+        rows = taken[:-1] + low - begins
+        lanes = np.flatnonzero(counts.any(0))
+        least = np.where(counts, rows, _NEVER).min(0)
+        most = np.where(counts, rows + counts, 0).max(0)
+        found = self._rows(lanes.tolist(), least[lanes].tolist(), most[lanes].tolist())
+        spans = np.maximum(most - least, 0)
+        picks = ranges((rows - least + np.cumsum(spans) - spans).ravel(), counts.ravel())
+        if self._key is not None:  # Or each lane's rows would stand side by side in a batch.
+            sizes = (lasts - firsts).tolist()
+            within = {size: shuffled(size, self._key) for size in set(sizes)}
+            offsets = np.repeat(np.cumsum(sizes) - sizes, sizes)
+            picks = picks[np.concatenate([within[size] for size in sizes]) + offsets]
+        numbers = ranges(least[lanes], spans[lanes]) * MOST_LANES + np.repeat(lanes, spans[lanes])
+        return np.concatenate(found)[picks], numbers[picks]
+
+    def _rows(self, lanes: list[int], starts: list[int], stops: list[int]) -> list[Indices]:
+        raise NotImplementedError
+
+    def _taken(self, places: Indices) -> Indices:
+        """How many rows each lane has given before each place."""
+        lengths = self._lengths
+        rising = np.append(0, np.sort(lengths))
+        left = np.arange(self._count, -1, -1)  # The lanes that go on after each has ended.
+        ended_at = np.cumsum(rising) + rising * left
+        ended = np.searchsorted(ended_at, places, "right") - 1
+        rounds, more = np.divmod(places - ended_at[ended], np.maximum(left[ended], 1))
+        rounds += rising[ended]
+        turns = self._turns[rounds % ROUND_ORDERS]
+        going = lengths[turns] > rounds[:, None]
+        extra = np.zeros(turns.shape, np.int64)
+        np.put_along_axis(extra, turns, going & (np.cumsum(going, 1) <= more[:, None]), 1)
+        return np.minimum(lengths, rounds[:, None]) + extra
+
+
+class _Epoch(_Rounds):
+    def __init__(self, order: Lanes, epoch: int, bookmark: Any) -> None:
+        super().__init__(order, epoch)
+        marks = bookmark or [()] * self._count
+        self._laps = [_Lap(order, lane, epoch, *mark) for lane, mark in enumerate(marks)]
+        self._next = [_Lap(order, lane, epoch + 1) for lane in range(self._count)]
+        self._sure = 0  # The places before this one are settled.
+
+    def reach(self, place: int) -> int:
+        while self._sure < place:
+            going = [lap for lap in self._laps if not lap.counted]
+            known = np.array([lap.starts[-1] for lap in self._laps])
+            rounds = min((lap.starts[-1] for lap in going), default=_NEVER)
+            self._lengths = np.where([lap.counted for lap in self._laps], known, _NEVER)
+            self._sure = int(np.minimum(known, rounds).sum())
+            if self._sure >= place or not going:
+                break
+            wanted = int(self._taken(np.array([place])).max())
+            short = [lap for lap in going if lap.starts[-1] < wanted]
+            for lap in short:
+                lap.prepare()
+            for lap in short:
+                lap.count_more()
+        return min(place, self._sure)
+
+    def bookmark(self, place: int) -> Any:
+        taken = self._taken(np.array([place]))[0].tolist()
+        return [lap.bookmark(row) for lap, row in zip(self._laps, taken, strict=True)]
+
+    def _rows(self, lanes: list[int], starts: list[int], stops: list[int]) -> list[Indices]:
+        return [
+            ids
+            for lane, start, stop in zip(lanes, starts, stops, strict=True)
+            for ids in self._laps[lane].ids(start, stop, self._next[lane])
+        ]
+
+
+class _Endless(_Rounds):
+    """Each lane starts again when it ends, so no rank has to count another's."""
+
+    def __init__(self, order: Lanes) -> None:
+        super().__init__(order, 0)
+        # A short lane's rows would otherwise come more often than a long one's.
+        self._uneven = order.deal.weights.max() > UNEVEN * order.deal.weights.min()
+        self._empty: set[int] = set()
+        self._tracks: dict[int, tuple[int, int, _Lap, _Lap]] = {}  # Lap, first row, it, the next.
+
+    def reach(self, place: int) -> int:
+        return place
+
+    def _rows(self, lanes: list[int], starts: list[int], stops: list[int]) -> list[Indices]:
+        for lane in lanes:
+            if lane not in self._tracks:
+                self._tracks[lane] = 0, 0, self._lap(lane, 0), self._lap(lane, 1)
+                self._tracks[lane][2].prepare()
+        found = []
+        for lane, start, stop in zip(lanes, starts, stops, strict=True):
+            number, base, lap, then = self._tracks[lane]
+            while True:
+                while not lap.counted and base + lap.starts[-1] < stop:
+                    lap.count_more()
+                    if base + lap.starts[-1] <= start:
+                        lap.forget()
+                end = min(stop, base + lap.starts[-1])
+                if start < end:
+                    found += lap.ids(start - base, end - base, then)
+                    start = end
+                if start == stop:
+                    break
+                if not lap.starts[-1] and not self._order.length():
+                    raise UsageError("the dataset has no samples.")
+                number, base = number + 1, base + lap.starts[-1]
+                if not lap.starts[-1]:  # A lane with no rows takes those of the lanes after it.
+                    self._empty.add(lane)
+                lap, then = then, self._lap(lane, number + 1)
+            self._tracks[lane] = number, base, lap, then
+        return found
+
+    def _lap(self, lane: int, number: int) -> _Lap:
+        shift = number if self._uneven or lane in self._empty else 0
+        return _Lap(self._order, (lane + shift) % self._count, number)
+
+
+def _turns(count: int, key: int) -> Indices:
+    """Orders of the lanes in which any 2**k neighbours in turn are spread evenly over the lanes.
+
+    So a small batch, too, has a part for each rank's own lanes. This is Owen's scrambling.
+    """
+    bits = (count - 1).bit_length()
+    turns, lanes = np.arange(1 << bits), np.zeros((ROUND_ORDERS, 1 << bits), np.int64)
+    for bit in range(bits):
+        nodes = (np.arange(ROUND_ORDERS)[:, None] << 8) + (1 << bit) + turns % (1 << bit)
+        flips = (hash_each(nodes, key) & np.uint64(1)).view(np.int64)
+        lanes = lanes << 1 | (turns >> bit & 1) ^ flips
+    return lanes[lanes < count].reshape(ROUND_ORDERS, count)

@@ -1,0 +1,142 @@
+"""Every other scheme, through fsspec. Its calls block, so they run in threads."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import uuid
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import xxhash
+
+from forebay._extras import require
+from forebay.storage.clouds.base import Cloud, Entry, Fixed, Login, check_version, summary
+from forebay.storage.faults import Fault, Kind, from_connection, from_reply
+
+T = TypeVar("T")
+
+# What file systems call the things that change with a file's contents. The first found is used.
+VERSIONS = (
+    *("etag", "blob_id", "xet_hash", "content_hash", "sha", "md5", "md5checksum", "crc"),
+    *("mtime", "modify", "modified", "lastmodified", "last_modified", "modificationtime"),
+    *("updated", "created"),
+)
+# By name, since they belong to whichever HTTP library the file system uses.
+_NETWORK = {"ConnectionError", "TimeoutError", "EOFError", "gaierror", "Timeout", "TransportError"}
+_NETWORK |= {"ClientConnectionError", "ClientPayloadError", "NoValidConnectionsError"}
+
+
+class FileSystem(Cloud):
+    """It cannot ask for one version, so it checks the version after each read."""
+
+    how_to_sign_in = "Pass the credentials in storage_options, as fsspec takes them."
+    threads = (
+        8  # Each may hold a connection, and an SSH server refuses over ten that start at once.
+    )
+
+    def __init__(self, scheme: str, bucket: str, options: Mapping[str, Any]) -> None:
+        self._fsspec = require("fsspec", "fsspec", f"{scheme}://")
+        if scheme == "memory":
+            fix = "Write its files to a folder, or use from_sequence."
+            raise Fault(Kind.OTHER, "other processes cannot see this one's memory", fix)
+        try:
+            self._fsspec.get_filesystem_class(scheme)
+        except ImportError as error:
+            raise Fault(Kind.OTHER, "fsspec lacks a package for it", f"{summary(error)}.") from None
+        except ValueError:
+            fix = "Use a local path, s3://, gs://, az://, https://, hf:// or a scheme of fsspec's."
+            raise Fault(Kind.OTHER, f"{scheme}:// is no known scheme", fix) from None
+        self._root, self._options = f"{scheme}://{bucket}", dict(options)
+        self.endpoint = f"{scheme}://{bucket.rpartition('@')[2]}"
+        # Any option may choose the server, so they all count; they may be secret, so as a hash.
+        self._choice = xxhash.xxh3_128_hexdigest(repr((bucket, sorted(options.items()))).encode())
+        self.logins = [Login("", None, Fixed())]
+        self._pool = ThreadPoolExecutor(self.threads, "forebay-fsspec")
+        self._local = threading.local()
+
+    def identity(self, key: str) -> str:
+        return f"{self.endpoint}/{self._choice}/{key}"
+
+    async def head(self, store: Any, key: str) -> Entry:
+        return await self._run(self._head, key)
+
+    async def find(self, prefix: str) -> list[Entry]:
+        """Every file under this folder."""
+        return await self._run(self._find, prefix)
+
+    async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+        data = await self._run(self._read, entry, start, stop)
+        if len(data) != stop - start:
+            raise Fault(Kind.NETWORK, "the reply was cut short")
+        return memoryview(data)
+
+    async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
+        def call() -> T:
+            try:
+                return function(*arguments)
+            except Exception as error:
+                if (fault := _fault(error)).kind is not Kind.MISSING:
+                    self._local.system = None  # Its connection may be broken.
+                raise fault from None
+
+        return await asyncio.get_running_loop().run_in_executor(self._pool, call)
+
+    def _locate(self, key: str) -> tuple[Any, str]:
+        """A file system that has forgotten its listings, and the key's path in it."""
+        url = f"{self._root}/{key}"
+        if getattr(self._local, "system", None) is None:  # Few are safe to share between threads.
+            options = {**self._options, "skip_instance_cache": True}
+            self._local.system = self._fsspec.url_to_fs(url, **options)[0]
+        self._local.system.invalidate_cache()
+        return self._local.system, self._local.system._strip_protocol(url)
+
+    def _head(self, key: str) -> Entry:
+        system, path = self._locate(key)
+        if (info := system.info(path))["type"] == "directory":
+            raise FileNotFoundError
+        return _entry(key, info)
+
+    def _find(self, prefix: str) -> list[Entry]:
+        system, path = self._locate(prefix)
+        try:
+            found = system.find(path, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        folder = f"{path.strip('/')}/".lstrip("/")
+        return [
+            _entry(f"{prefix}/{name.lstrip('/').removeprefix(folder)}".lstrip("/"), info)
+            for name, info in found.items()
+            if name.lstrip("/").startswith(folder) and info["type"] != "directory"
+        ]
+
+    def _read(self, entry: Entry, start: int, stop: int) -> bytes:
+        system, path = self._locate(entry.key)
+        data: bytes = system.cat_file(path, start=start, end=stop)
+        check_version(entry, *self._head(entry.key)[1:])
+        return data
+
+
+def _entry(key: str, info: Mapping[str, Any]) -> Entry:
+    """With nothing to tell a version by, one that is never used again: the cache is not reused."""
+    if info.get("size") is None:
+        raise Fault(Kind.OTHER, "its file system does not tell sizes", "Copy the files elsewhere.")
+    known = {name.lower(): value for name, value in info.items() if value is not None}
+    version = next((str(known[name]).strip('"') for name in VERSIONS if name in known), None)
+    return Entry(key, int(info["size"]), version or f"?{uuid.uuid4().hex}")
+
+
+def _fault(error: Exception) -> Fault:
+    if isinstance(error, Fault):
+        return error
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return Fault(Kind.MISSING, "it was not found", "Check the URL.")
+    if isinstance(error, PermissionError):
+        return Fault(Kind.DENIED, "access was denied")
+    reply = getattr(error, "response", None)
+    if isinstance(status := getattr(reply, "status_code", getattr(error, "status", None)), int):
+        return from_reply(status)
+    if _NETWORK & {kind.__name__ for kind in type(error).__mro__}:
+        return from_connection(repr(error))
+    return Fault(Kind.OTHER, summary(error), "Check the URL and storage_options.")
