@@ -71,8 +71,7 @@ class ArrowIndex(Rows):
             name, place = batches.stored.field(field).name, (batches.places or [])[field]
             if (column := self._locate(place, batches.schema.types[name])) is not None:
                 self._direct[name] = column
-        self._names = list(batches.schema.types)
-        self._rest = batches.schema.only([name for name in self._names if name not in self._direct])
+        self._rest = batches.schema.only([n for n in batches.schema.types if n not in self._direct])
         self._records = {}
         if self._map is not None:
             self._records = {n: records(self._map, c.strip.size) for n, c in self._direct.items()}
@@ -99,10 +98,7 @@ class ArrowIndex(Rows):
                 columns[name] = self._blobs(name, column, found, batch)
             else:
                 columns[name] = found.reshape(column.shape).astype(column.type, copy=False)
-        if not self._rest.types:
-            return columns
-        columns |= self._opened(rows, batch)
-        return {name: columns[name] for name in self._names}
+        return columns | self._opened(rows, batch) if self._rest.types else columns
 
     def _blobs(self, name: str, column: _Blobs, offsets: NDArray[Any], batch: Indices) -> Column:
         starts, stops = (
