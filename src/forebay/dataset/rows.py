@@ -3,33 +3,38 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError, UsageError
+from forebay._progress import Progress
 from forebay.dataset.blocks import Block, Blocks, Kept
 from forebay.dataset.counting import Counter
 from forebay.dataset.gather import fill_nulls, merge
 from forebay.dataset.layout import Layout
 from forebay.dataset.samples import Origin, Origins, Samples
-from forebay.dataset.source import Reader, by_value
+from forebay.dataset.source import Memo, Reader, by_value
 from forebay.formats.access import Access
 from forebay.formats.base import Columns, Format, Rows
 from forebay.order.hashing import Indices, Keys
 from forebay.order.lanes import ROW_BITS
+from forebay.order.orders import ranges
+from forebay.storage.files import File
 
 FILE_ROW_BITS = 40
 BLOCKS_AHEAD = 64  # Of one gather from all over a table.
+QUICK_FILE_BYTES = 16 << 20  # Smaller local files are opened sooner than threads are started.
 
 
 @dataclass(eq=False)
 class Table:
-    """A table as one session reads it."""
+    """A table as one session reads it. Rows that come by range need no other file's blocks."""
 
     format: Format
-    layout: Layout
+    cut: Callable[[], Layout]
     access: Access
     source: str
     columns: list[str]
@@ -38,22 +43,37 @@ class Table:
     closed: bool  # Whether columns besides `columns` are left out.
 
     def __post_init__(self) -> None:
-        self.blocks = Blocks(self.format, self.layout, self.access)
-        self.counter = Counter(self.blocks, self.source)
         self.budget = self.access.session.settings.memory_limit // 2
         self.kept = Kept(self.budget)
         self.stored = any(name not in self.constants for name in self.columns)
+        self._memo = Memo()
 
-    def take(self, rows: Rows, file: int, picks: Indices) -> Columns:
+    @cached_property
+    def layout(self) -> Layout:
+        return self.cut()
+
+    @property
+    def blocks(self) -> Blocks:
+        return self._memo.get("blocks", lambda: Blocks(self.format, self.layout, self.access))
+
+    @property
+    def counter(self) -> Counter:
+        return self._memo.get("counter", lambda: Counter(self.blocks, self.source))
+
+    @property
+    def has_blocks(self) -> bool:
+        return "blocks" in self._memo.values
+
+    def take(self, rows: Rows, file: File, picks: Indices) -> Columns:
         # Before, as a map of a file that was cut short would crash; after, as it may have changed.
-        self.access.session.check(source := self.blocks.file(file)[0])
+        self.access.session.check(file)
         try:
             columns = rows.take(picks)
         except FormatError as error:
-            if source.url in str(error):
+            if file.url in str(error):
                 raise
-            raise FormatError(f"cannot read {source.url}: {error}") from None
-        self.access.session.check(source)
+            raise FormatError(f"cannot read {file.url}: {error}") from None
+        self.access.session.check(file)
         return columns
 
     def samples(
@@ -78,10 +98,11 @@ class _TableReader(Reader):
         self.table = table
 
     def hits(self) -> int:
-        return self.table.blocks.hits
+        return self.table.blocks.hits if self.table.has_blocks else 0
 
     def close(self) -> None:
-        self.table.blocks.close()
+        if self.table.has_blocks:
+            self.table.blocks.close()
 
 
 class LaneReader(_TableReader):
@@ -118,7 +139,7 @@ class LaneReader(_TableReader):
                 several = len(table.layout.blocks_of(file)) > 1
                 text = f"block {at} of {source.url}" if several else source.url
                 origins.append(Origin(text, f"{prefix}-{at}"))
-                yield places, table.take(block.result(), file, rows[places])
+                yield places, table.take(block.result(), source, rows[places])
                 if self._fits and not block.private:  # It need not be verified again.
                     table.kept.put(number, block, 0)
 
@@ -135,35 +156,71 @@ class LaneReader(_TableReader):
         return [self.table.blocks.open(number, soon) for number in numbers]
 
 
+class _Opened(NamedTuple):
+    file: File
+    origin: Origin
+    index: Rows | None
+
+
 class RowReader(_TableReader):
     """Its ids are a file and a row, so that no other file has to be counted."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table)
+        kind = f"{type(table.format).__name__} {table.format.signature}"
+        self._key = xxhash.xxh3_64_hexdigest(kind.encode())
 
     def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
         table, files, rows = self.table, ids >> FILE_ROW_BITS, ids & ((1 << FILE_ROW_BITS) - 1)
         parts, which = list(by_value(files)), np.empty_like(ids)
-        origins = []
-        for file, places in parts:
-            source, prefix = table.blocks.file(file)
-            which[places] = len(origins)
-            origins.append(Origin(source.url, prefix))
-        found = self._gather(parts, rows) if table.stored else ()
-        return table.samples(found, lambda: files, keys, Origins(origins, which, rows))
+        for at, (_, places) in enumerate(parts):
+            which[places] = at
+        opened = self._open([file for file, _ in parts], table.stored)
+        found = self._gather(parts, opened, rows) if table.stored else ()
+        origins = Origins([each.origin for each in opened], which, rows)
+        return table.samples(found, lambda: files, keys, origins)
+
+    def lengths(self, files: Indices) -> Indices:
+        """How many rows these files have. Those that can be read by range stay open."""
+        indexes = [each.index for each in self._open(files.tolist(), True)]
+        lengths = np.array([-1 if index is None else len(index) for index in indexes], np.int64)
+        if (unknown := lengths < 0).any():
+            lengths[unknown] = self.table.counter.of_files(files[unknown])
+        return lengths
+
+    def _open(self, numbers: list[int], indexed: bool) -> list[_Opened]:
+        table = self.table
+
+        def open_one(number: int) -> _Opened:
+            file = table.format.file(number)
+            index = table.format.index(number, table.access) if indexed else None
+            opened = _Opened(file, Origin(file.url, f"{file.id}-rows-{self._key}"), index)
+            cost = 0 if index is None else index.private if file.place.local else index.nbytes
+            table.kept.put((number, indexed), opened, cost)
+            return opened
+
+        found = {number: table.kept.get((number, indexed)) for number in numbers}
+        if new := [number for number, opened in found.items() if opened is None]:
+            sizes = table.format.listing.sizes[new]
+            slow = indexed and (table.format.listing.remote or sizes.max() > QUICK_FILE_BYTES)
+            each = table.access.each if slow and len(new) > 1 else map
+            with Progress(f"Opening the files of {table.source}", "files", len(new)) as progress:
+                for number, opened in zip(new, each(open_one, new), strict=True):
+                    found[number] = opened
+                    progress.add(1)
+        return list(map(found.__getitem__, numbers))
 
     def _gather(
-        self, parts: list[tuple[int, Indices]], rows: Indices
+        self, parts: list[tuple[int, Indices]], opened: list[_Opened], rows: Indices
     ) -> Iterator[tuple[Indices, Columns]]:
         table = self.table
 
-        def by_index(part: tuple[int, Indices]) -> Columns | None:
-            file, places = part
-            if (known := table.kept.get(("file", file))) is None:
-                known = [table.format.index(file, table.access)]
-                local = table.blocks.file(file)[0].place.local
-                table.kept.put(("file", file), known, 0 if local or not known[0] else known[0].nbytes)
-            return None if known[0] is None else table.take(known[0], file, rows[places])
+        def by_index(at: int) -> Columns | None:
+            file, _, index = opened[at]
+            return None if index is None else table.take(index, file, rows[parts[at][1]])
 
-        threads = table.format.listing.remote and len(parts) > 1
-        found = table.access.each(by_index, parts) if threads else map(by_index, parts)
+        threads = table.format.listing.remote and sum(o.index is not None for o in opened) > 1
+        found = (table.access.each if threads else map)(by_index, range(len(parts)))
         wanted: list[tuple[int, Indices, Indices]] = []
         for (file, places), columns in zip(parts, found, strict=True):
             if columns is not None:
@@ -186,7 +243,8 @@ class RowReader(_TableReader):
             for coming, _, _ in wanted[at + len(opening) : at + ahead]:
                 opening.append(table.blocks.open(coming))
             block = opening.pop(0)
-            yield places, table.take(block.result(), table.layout.locate(number)[0], picks)
+            file = table.blocks.file(table.layout.locate(number)[0])[0]
+            yield places, table.take(block.result(), file, picks)
             table.kept.put(number, block, block.private)
 
 
@@ -212,30 +270,32 @@ class FolderGroups:
     """The rows of the files that share a value. A file is counted when its label is drawn."""
 
     def __init__(self, values: NDArray[Any], reader: RowReader) -> None:
-        numbers = np.unique(values, return_inverse=True)[1]
-        self._files = [files for _, files in by_value(numbers)]
-        self._table = reader.table
-        self._starts: dict[int, Indices] = {}  # Of each of a label's files, and the end.
+        self._reader, self._files = reader, np.argsort(values, kind="stable")
+        ranked = values[self._files]
+        self._firsts = np.flatnonzero(np.concatenate([[True], ranked[1:] != ranked[:-1], [True]]))
+        self._sizes = np.zeros(len(self), np.int64)  # 0 until a label is counted.
+        # Where each file ends within its label, after its label's number: so these always rise.
+        self._labels = np.repeat(np.arange(len(self)), np.diff(self._firsts)) << FILE_ROW_BITS
+        self._ends, self._starts = self._labels.copy(), self._labels.copy()
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(self._firsts) - 1
 
     def sizes(self, labels: Indices) -> Indices:
-        if new := [label for label in set(labels.tolist()) if label not in self._starts]:
-            counter = self._table.counter
-            counter.of_files(np.concatenate([self._files[label] for label in new]))  # At once.
-            for label in new:
-                starts = np.append(0, np.cumsum(counter.of_files(self._files[label])))
-                if not starts[-1]:
-                    url = self._table.format.file(int(self._files[label][0])).url
-                    raise UsageError(f"{url} has no rows, so its label has none. Leave it out.")
-                self._starts[label] = starts
-        return np.array([self._starts[label][-1] for label in labels.tolist()], np.int64)
+        if len(new := np.unique(labels[self._sizes[labels] == 0])):
+            counts = self._firsts[new + 1] - self._firsts[new]
+            at, lasts = ranges(self._firsts[new], counts), np.cumsum(counts) - 1
+            lengths = self._reader.lengths(self._files[at])
+            ends = np.cumsum(lengths)
+            sizes = np.diff(ends[lasts], prepend=0)
+            if not sizes.all():
+                file = self._reader.table.format.file(self._files[at[lasts[sizes.argmin()]]])
+                raise UsageError(f"{file.url} has no rows, so its label has none. Leave it out.")
+            self._ends[at] = self._labels[at] + ends - np.repeat(ends[lasts] - sizes, counts)
+            self._starts[at], self._sizes[new] = self._ends[at] - lengths, sizes
+        return self._sizes[labels]
 
     def members(self, labels: Indices, offsets: Indices) -> Indices:
-        ids = np.empty_like(offsets)
-        for label, places in by_value(labels):
-            starts, rows = self._starts[label], offsets[places]
-            at = starts.searchsorted(rows, "right") - 1
-            ids[places] = self._files[label][at] << FILE_ROW_BITS | rows - starts[at]
-        return ids
+        wanted = labels << FILE_ROW_BITS | offsets
+        at = self._ends.searchsorted(wanted, "right")
+        return self._files[at] << FILE_ROW_BITS | wanted - self._starts[at]

@@ -108,7 +108,7 @@ class TableSource(Source):
 
     def groups(self, column: str, session: Session) -> tuple[Groups, Reader] | None:
         values = self._opened.constants.get(column)
-        if values is None or values.dtype == object or np.ma.is_masked(values):
+        if values is None or np.ma.is_masked(values) or (values.dtype == object and None in values):
             return None
         reader = RowReader(self._table(session))
         return FolderGroups(values, reader), reader
@@ -147,7 +147,7 @@ class TableSource(Source):
         # A format may find more columns as it reads, as in a tar, unless some were asked for.
         closed = self.wanted is not None or self.narrowed is not None
         return Table(
-            format, self._layout, Access(session), str(self.files), columns, constants,
+            format, lambda: self._layout, Access(session), str(self.files), columns, constants,
             self.fill_null, closed,
         )  # fmt: skip
 

@@ -29,7 +29,8 @@ class Stored(list[Span | None]):
 class Rows:
     """An open block."""
 
-    nbytes: int = 0  # What it keeps mapped or in memory.
+    nbytes: int = 0  # What it keeps mapped or in memory,
+    private: int = 0  # and how much of that is no map even where its file is local.
 
     def __len__(self) -> int:
         raise NotImplementedError

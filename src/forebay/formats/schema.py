@@ -239,8 +239,10 @@ def _types(
 
 
 def _valueless(kind: pa.DataType) -> bool:
-    children = (kind.field(at).type for at in range(kind.num_fields))
-    return str(kind) in _NO_PYTHON_VALUE or any(map(_valueless, children))
+    fields = [kind.field(at) for at in range(kind.num_fields)]
+    if kinds.is_struct(kind) and len({field.name for field in fields}) < len(fields):
+        return True
+    return str(kind) in _NO_PYTHON_VALUE or any(_valueless(field.type) for field in fields)
 
 
 def _value_type(kind: pa.DataType, feature: Mapping[str, Any]) -> pa.DataType:

@@ -12,6 +12,9 @@ from tests.formats.columnar.helpers import python
 
 EXPECTED = CORPUS / "expected.json"
 ENTRIES = json.loads(EXPECTED.read_text()) if EXPECTED.exists() else {}
+# `ul_observation_date` is refused too: it is a struct of dates far past Python's year 9999.
+NO_VALUE = ("month_interval", "day_time_interval", "struct<: int32, : string>")
+NAT = np.iinfo(np.int64).min
 OPEN = {
     "parquet": lambda path: pq.ParquetFile(path).read(),
     "arrow_file": lambda path: pa.ipc.open_file(path).read_all(),
@@ -30,7 +33,7 @@ def test_a_table_reads_as_pyarrow_reads_it_or_is_refused_by_name(corpus, name):
     usable = [
         column
         for column, kind in zip(entry["columns"], entry["types"], strict=True)
-        if counts[column] == 1 and kind not in ("month_interval", "day_time_interval")
+        if counts[column] == 1 and kind not in NO_VALUE and column != "ul_observation_date"
     ]
     if usable != entry["columns"]:
         with pytest.raises(fb.FormatError, match=rf"{path.name}.*columns="):
@@ -50,9 +53,13 @@ def test_a_table_reads_as_pyarrow_reads_it_or_is_refused_by_name(corpus, name):
             if name.startswith("parquet"):
                 assert [each is None for each in ticks] == stored.is_null().to_pylist()
             else:
-                assert ticks == stored.combine_chunks().view(f"int{stored.type.bit_width}").tolist()
+                numbers = stored.combine_chunks().view(f"int{stored.type.bit_width}").tolist()
+                assert ticks == [None if each == NAT else each for each in numbers]
         elif isinstance(stored.type, pa.BaseExtensionType):
             assert found == stored.combine_chunks().storage.to_pylist()
+        elif pa.types.is_fixed_size_list(stored.type) and not stored.type.value_type.num_fields:
+            nulls = [None] * stored.type.list_size  # An array has no other way to be null.
+            assert python(found) == [row or nulls for row in python(stored.to_pylist())]
         elif "timestamp" not in str(stored.type):
             assert python(found) == python(stored.to_pylist()), column
 

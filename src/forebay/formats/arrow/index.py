@@ -76,7 +76,9 @@ class ArrowIndex(Rows):
         if self._map is not None:
             self._records = {n: records(self._map, c.strip.size) for n, c in self._direct.items()}
         # The map is left out: a draw touches only a few of its pages, which the kernel can drop.
-        self.nbytes = batches.layout.buffers.nbytes + batches.layout.nodes.nbytes + 4096
+        layout = batches.layout
+        arrays = layout.batches, layout.buffers, layout.nodes
+        self.nbytes = self.private = 2 * sum(array.nbytes for array in arrays) + 4096
 
     def __len__(self) -> int:
         return int(self._ends[-1]) if len(self._ends) else 0
