@@ -24,10 +24,12 @@ OFFLINE = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "DO_NOT_TRACK": "1",
+    "HF_ENDPOINT": "http://127.0.0.1:9",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 
 for name in list(os.environ):
-    if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "FOREBAY_")) or name in ("RANK", "WORLD_SIZE"):
+    if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "HF_", "FOREBAY_", "RANK", "WORLD_SIZE")):
         del os.environ[name]
 os.environ.update(OFFLINE)
 

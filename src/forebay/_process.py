@@ -22,7 +22,7 @@ HEADER = struct.Struct("<QI")  # The message's length, and how many descriptors 
 _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from forebay._process import boot; boot()"
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # glibc otherwise returns each image-sized block to the kernel, and faults it in again next time.
-_KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+_KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 class Channel:
@@ -100,13 +100,13 @@ def boot() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     os.set_inheritable(descriptor, False)
-    threading.Thread(target=_follow, args=[parent], daemon=True).start()
+    threading.Thread(target=follow, args=[parent], daemon=True).start()
     importlib.import_module(module).main(socket.socket(fileno=descriptor))
     os._exit(0)
 
 
-def _follow(parent: int) -> None:
-    # A closed socket is not enough: a process that the user forked may hold it open.
+def follow(parent: int) -> None:
+    """End with the parent. A closed socket is not enough: a fork of the user's may hold it open."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(0)

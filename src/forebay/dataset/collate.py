@@ -1,4 +1,7 @@
-"""Join samples into a batch of NumPy arrays and lists. Tensors that users made stay tensors."""
+"""Join samples into a batch of NumPy arrays and lists. Tensors that users made stay tensors.
+
+In a batch, a list has one item a sample, and a tuple holds the parts of samples that had several.
+"""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -59,7 +62,7 @@ def _join(values: Sequence[Any], key: str, name: Callable[[int], str]) -> Any:
         return {k: _join([value[k] for value in values], str(k), name) for k in first}
     if isinstance(first, tuple) or (isinstance(first, list) and (not key or _arrays(values))):
         _check_alike(values, len, "a length of", key, name)
-        parts = [_join(part, key, name) for part in zip(*values, strict=True)]
+        parts = tuple(_join(part, key, name) for part in zip(*values, strict=True))
         return type(first)(*parts) if hasattr(first, "_fields") else parts
     return list(values)
 

@@ -20,8 +20,9 @@ from forebay.dataset.scan import chunks, random_keys
 from forebay.dataset.selections import First, Passing, Share, Subset
 from forebay.dataset.sequences import SequenceSource
 from forebay.dataset.source import Memo, Reader, Source
-from forebay.dataset.step import Step, run_steps
+from forebay.dataset.step import Step, chain, run_steps
 from forebay.fetch.client import Session
+from forebay.images.picture import MAX_PIXELS
 
 
 class Dataset:
@@ -54,7 +55,9 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Any:
         if not hasattr(index, "__index__"):
-            raise TypeError(f"a dataset is indexed by a number, not {index!r}. See take and select.")
+            raise TypeError(
+                f"a dataset is indexed by a number, not {index!r}. See take and select."
+            )
         at = operator.index(index)
         at += self.count() if at < 0 else 0
         if at < 0 or self._source.count_up_to(at + 1) <= at:
@@ -95,7 +98,9 @@ class Dataset:
         """The first `n` samples in file order, or all if there are fewer."""
         return self._keeping(First(whole_number(n, "n")))
 
-    def split(self, *fractions: float, seed: int = 0, by: str | None = None) -> tuple["Dataset", ...]:
+    def split(
+        self, *fractions: float, seed: int = 0, by: str | None = None
+    ) -> tuple["Dataset", ...]:
         """Parts of about these sizes. A sample stays in its part as files are added.
 
         With `by`, all samples with one value in that column are in one part.
@@ -105,7 +110,9 @@ class Dataset:
         if len(fractions) < 2 or min(fractions) <= 0 or not math.isclose(sum(fractions), 1):
             raise UsageError(f"split needs fractions that add up to 1, not {fractions}.")
         edges = [0.0, *accumulate(fractions[:-1]), 1.0]
-        return tuple(self._keeping(Share(*ends, operator.index(seed), by)) for ends in pairwise(edges))
+        return tuple(
+            self._keeping(Share(*ends, operator.index(seed), by)) for ends in pairwise(edges)
+        )
 
     def filter(self, fn: Callable[[Any], Any], columns: Sequence[str] | None = None) -> "Dataset":
         """The samples for which `fn` is true. It sees stored columns: all, or only `columns`.
@@ -126,14 +133,28 @@ class Dataset:
         """
         return self._then(Stack({name: _names(of, "stack") for name, of in matrices.items()}))
 
-    def decode(self, *, mode: str | None = "RGB", **transforms: Any) -> "Dataset":
+    def decode(
+        self,
+        transforms: Mapping[str, Any] | None = None,
+        /,
+        *,
+        mode: str | Mapping[str, str | None] | None = "RGB",
+        exif: bool = True,
+        max_pixels: int = MAX_PIXELS,
+        **named: Any,
+    ) -> "Dataset":
         """Decode the named columns as images, each with a transform or None.
 
-        ds.decode(image=fb.RandomResizedCrop(224, flip=True))
+        A dict names columns that cannot be keywords, such as `seg.png`.
+
+            ds.decode(image=fb.RandomResizedCrop(224, flip=True))
         """
         from forebay.dataset.decode import Decode
 
-        return self._then(Decode(transforms, mode=mode))
+        if not isinstance(transforms, Mapping | None):
+            raise UsageError("decode needs a column, as in decode(image=fb.Resize(256)).")
+        columns = {**(transforms or {}), **named}
+        return self._then(Decode(columns, mode=mode, exif=exif, max_pixels=max_pixels))
 
     def map(self, fn: Callable[[Any], Any]) -> "Dataset":
         """Call `fn` on each sample. In a loader it runs in workers, seeded for that sample.
@@ -182,9 +203,11 @@ class Dataset:
             used += step.names
             if isinstance(step, Select):
                 present = source.columns()
-                source = source.only([name for name in present if name in used]) if present else source
+                source = (
+                    source.only([name for name in present if name in used]) if present else source
+                )
                 break
-        return source, (*source.steps, *self._steps)
+        return source, chain(source.steps, self._steps)
 
     def _open(self) -> tuple[Reader, tuple[Step, ...], Context]:
         (source, steps), session = self._plan(), Session()
@@ -231,7 +254,9 @@ def _parts(datasets: Sequence[Any]) -> list[Part]:
     if not isinstance(datasets, list | tuple) or not datasets:
         raise UsageError("give a list of one or more datasets.")
     return [
-        Part(each._source, each._steps) if isinstance(each, Dataset) else Part(SequenceSource(each), ())
+        Part(each._source, each._steps)
+        if isinstance(each, Dataset)
+        else Part(SequenceSource(each), ())
         for each in datasets
     ]
 

@@ -2,12 +2,14 @@
 
 import errno
 import operator
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 from urllib.error import URLError
 
+from forebay._clock import spent
 from forebay._errors import ForebayError, SampleError, UsageError
 from forebay.dataset.collate import collate, is_tensor
 from forebay.dataset.samples import Context, Loose, Samples
@@ -31,10 +33,13 @@ class Caller:
 
     def __call__(self, value: Any, key: int, name: str) -> Any:
         seed_all(int(key) ^ self._salt)
+        started = time.perf_counter()
         try:
             return self._function(value)
         except Exception as error:
             raise blame(error, f"{name_of(self._function)} failed on {name}") from error
+        finally:
+            spent.function += time.perf_counter() - started
 
 
 def blame(error: Exception, what: str, in_loader: bool = True) -> ForebayError:
@@ -123,6 +128,9 @@ class MapBatches(_Calling):
         if isinstance(values, Mapping):
             parts = [self._column(key, part, samples) for key, part in values.items()]
             return Loose(dict(zip(values, row, strict=True)) for row in zip(*parts, strict=True))
+        if isinstance(values, tuple) and all(getattr(part, "ndim", 0) for part in values):
+            parts = [self._column(name, part, samples) for part in values]
+            return Loose(zip(*parts, strict=True))
         sized = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
         if not sized or len(values) != len(samples):
             found = f"{len(values)} values" if sized else f"a {type(values).__name__}"

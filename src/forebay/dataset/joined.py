@@ -12,7 +12,7 @@ from forebay.dataset.columns import Select
 from forebay.dataset.gather import merge
 from forebay.dataset.samples import Context, Loose, Origins, Samples, items
 from forebay.dataset.source import Reader, Route, Source, by_value
-from forebay.dataset.step import Step, run_steps, spans_needed
+from forebay.dataset.step import Step, chain, run_steps, spans_needed
 from forebay.fetch.client import Session
 from forebay.formats.base import Columns
 from forebay.order.draws import Mixed
@@ -37,7 +37,7 @@ class Joined(Source):
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        return (Merge(tuple((*source.steps, *steps) for source, steps in self._parts)),)
+        return (Merge(tuple(chain(source.steps, steps) for source, steps in self._parts)),)
 
     def columns(self) -> list[str] | None:
         found = []
@@ -92,6 +92,11 @@ class Joined(Source):
             raise UsageError(f"a dataset in {self!r} has a weight but no samples.")
         return Route(Mixed(sizes, self._weights, seed), self.reader(session))
 
+    def exact_route(self, session: Session, seed: int) -> Route:
+        if self._weights is None:
+            return super().exact_route(session, seed)
+        return self.route(session, seed, 0)
+
     def _starts(self) -> Indices:
         return np.cumsum([0, *(source.count() for source, _ in self._parts)])
 
@@ -101,7 +106,9 @@ def _narrowed(part: Part, columns: Sequence[str]) -> Part:
     steps = list(part.steps)
     while steps and (made := steps[-1].writes) is not None and not set(made) & set(columns):
         steps.pop()
-    return Part(part.source if steps else part.source.only(columns), (*steps, Select(tuple(columns))))
+    return Part(
+        part.source if steps else part.source.only(columns), (*steps, Select(tuple(columns)))
+    )
 
 
 def _split(starts: Indices, indices: Indices) -> list[tuple[int, Indices, Indices]]:
@@ -148,7 +155,9 @@ class _Apart(Samples):
         parts = []
         for part, samples in self.parts:
             if len(kept := np.flatnonzero(moved[samples.places] >= 0)):
-                parts.append((part, replace(samples.take(kept), places=moved[samples.places[kept]])))
+                parts.append(
+                    (part, replace(samples.take(kept), places=moved[samples.places[kept]]))
+                )
         return _Apart({}, self.keys[index], self.places[index], self.origins.take(index), parts)
 
     def nbytes(self) -> int:

@@ -75,7 +75,9 @@ def _top_folders(listing: Listing) -> list[str]:
 
     skips = np.array(list(map(len, listing.folders)))[listing.origins].tolist()
     own = [top(name[skip:]) for name, skip in zip(listing.names, skips, strict=True)]
-    return own if "" not in known or len(set(listing.folders)) == 1 else list(map(top, listing.names))
+    return (
+        own if "" not in known or len(set(listing.folders)) == 1 else list(map(top, listing.names))
+    )
 
 
 def _compare(source: str, numbers: dict[str, int]) -> None:

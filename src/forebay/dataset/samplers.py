@@ -98,7 +98,9 @@ def checked_weights(weights: Any) -> NDArray[np.float64]:
     if array.ndim != 1 or not array.any():
         raise UsageError("weights must be a flat list of numbers, at least one above zero.")
     if len(bad := np.flatnonzero(~np.isfinite(array) | (array < 0))):
-        raise UsageError(f"weights must be finite and not negative: number {bad[0]} is {array[bad[0]]}.")
+        raise UsageError(
+            f"weights must be finite and not negative: number {bad[0]} is {array[bad[0]]}."
+        )
     return array
 
 

@@ -112,7 +112,7 @@ class Samples:
         """The bytes that are yet to be read, sample by sample."""
         columns = [] if isinstance(self.values, Loose) else self.values.values()
         stored = [column for column in columns if isinstance(column, Stored)]
-        return [span for row in zip(*stored, strict=True) for span in row if span is not None]
+        return [span for row in zip(*stored, strict=True) for span in row if isinstance(span, Span)]
 
     def loaded(self, context: Context) -> "Samples":
         """With the bytes of every `Stored` column."""
@@ -121,8 +121,10 @@ class Samples:
         values = dict(self.values)
         for name, column in values.items():
             if isinstance(column, Stored):
-                found = iter(context.session.read([span for span in column if span is not None]))
-                values[name] = [None if span is None else next(found) for span in column]
+                found = iter(context.session.read([v for v in column if isinstance(v, Span)]))
+                values[name] = [
+                    _noted(v, next(found)) if isinstance(v, Span) else v for v in column
+                ]
         return self.holding(values)
 
     def each(self, context: Context, work: Callable[[int], Any]) -> tuple["Samples", list[Any]]:
@@ -161,6 +163,10 @@ def take(column: Column, index: Indices | slice) -> Column:
         return taken
     picked = column[index] if isinstance(index, slice) else [column[at] for at in index.tolist()]
     return type(column)(picked)
+
+
+def _noted(span: Span, data: bytes) -> Any:
+    return data if span.note is None else (span.note, data)
 
 
 def _weight(value: Any) -> int:

@@ -26,7 +26,11 @@ def seed_all(key: int) -> None:
 def borrowed_generators() -> Iterator[None]:
     """Leave the generators as they were: in the user's own process, training draws from them."""
     torch = sys.modules.get("torch")
-    python, numpy, tensor = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    python, numpy, tensor = (
+        random.getstate(),
+        np.random.get_state(),
+        torch and torch.get_rng_state(),
+    )
     hook = _SeedOnImport()
     if torch is None:
         sys.meta_path.insert(0, hook)

@@ -114,7 +114,9 @@ class Share:
         if self.by is not None:
             values, which = np.unique(read_column(source, self.by, "split"), return_inverse=True)
             # A value falls on one side whatever its type: 7, 7.0 and "7" are one patient.
-            plain = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values.tolist()]
+            plain = [
+                int(v) if isinstance(v, float) and v.is_integer() else v for v in values.tolist()
+            ]
             hashes = [xxhash.xxh3_64_intdigest(encode(str(value))) for value in plain]
             return np.flatnonzero(self._inside(np.array(hashes, np.uint64))[which])
         count, kept = source.count(), [np.empty(0, np.int64)]

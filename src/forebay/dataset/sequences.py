@@ -1,12 +1,14 @@
 """The source that wraps any object with a length and indexing."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from forebay._errors import UsageError
 from forebay.dataset.functions import Caller
+from forebay.dataset.libraries import Batched, batched
 from forebay.dataset.samples import Context, Loose, Origin, Origins, Samples
 from forebay.dataset.source import Reader, Source
 from forebay.dataset.step import Step
@@ -17,6 +19,7 @@ from forebay.order.hashing import Indices, Keys, derive, hash_each
 @dataclass(frozen=True, eq=False)
 class SequenceSource(Source):
     sequence: Any
+    quick: Batched | None = field(init=False)
 
     def __post_init__(self) -> None:
         kind = type(self.sequence)
@@ -27,13 +30,14 @@ class SequenceSource(Source):
                 f"a {kind.__name__} is no dataset. Give an object with len() and indexing, or "
                 "read files with one of the fb.read_* functions."
             )
+        object.__setattr__(self, "quick", batched(self.sequence))
 
     def __repr__(self) -> str:
         return f"sequence({type(self.sequence).__name__})"
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        return (Lookup(self.sequence),)
+        return (Lookup(self.sequence, self.quick),)
 
     def columns(self) -> None:
         return None
@@ -66,6 +70,7 @@ class _Numbers(Reader):
 @dataclass(frozen=True, eq=False)
 class Lookup(Step):
     sequence: Any
+    quick: Batched | None
     stage = "function"
 
     def __repr__(self) -> str:
@@ -73,10 +78,17 @@ class Lookup(Step):
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
         indices = np.asarray(samples.columns("lookup")["index"]).tolist()
-        caller, keys = Caller(self.sequence.__getitem__, 0), samples.keys.tolist()
-        name = samples.origins.name
+        if self.quick is not None:
+            with suppress(Exception):  # One by one, the error names the sample at fault.
+                return samples.holding(self.quick.read(indices))
+        caller = Caller((self.sequence if self.quick is None else self.quick).__getitem__, 0)
+        keys, name = samples.keys.tolist(), samples.origins.name
+
+        def look_up(at: int) -> Any:
+            return caller(indices[at], keys[at], name(at))
+
         with caller.session():
-            samples, found = samples.each(context, lambda at: caller(indices[at], keys[at], name(at)))
+            samples, found = samples.each(context, look_up)
         return samples.holding(Loose(found))
 
     def columns(self, before: list[str]) -> None:

@@ -87,6 +87,10 @@ class Source:
         """A loader's order: that of `shuffle=True` or, with no seed, of `shuffle=False`."""
         if seed is None:
             return self.in_file_order(session)
+        return self.exact_route(session, seed)
+
+    def exact_route(self, session: Session, seed: int) -> Route:
+        """That of `shuffle="global"`."""
         return Route(Exact(self.count(), seed), self.reader(session))
 
     def groups(self, column: str, session: Session) -> tuple[Groups, Reader] | None:

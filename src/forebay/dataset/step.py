@@ -31,6 +31,15 @@ class Step:
         """The columns after this step, or None if only running it can tell."""
         return before
 
+    def following(self, steps: Sequence["Step"]) -> tuple["Step", ...]:
+        """What to run where this is the user's first step, and these are the source's own."""
+        return (*steps, self)
+
+
+def chain(own: Sequence[Step], users: Sequence[Step]) -> tuple[Step, ...]:
+    """A source's own steps, then the user's."""
+    return (*users[0].following(own), *users[1:]) if users else tuple(own)
+
 
 def run_steps(steps: Sequence[Step], samples: Samples, context: Context) -> Samples:
     for step in steps:

@@ -9,6 +9,7 @@ import os
 import socket
 import subprocess
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from forebay._clock import spent
 from forebay._errors import SourceError
 from forebay._mapping import Buffer
 from forebay._process import Channel, spawn
@@ -227,6 +229,7 @@ class Session:
         cached: Callable[[str], T | None],
         keep: bool,
     ) -> list[T | bytes]:
+        started = time.perf_counter()
         found: list[T | bytes | None] = [
             local(span) if span.file.place.local else cached(span.entry) if span.size else b""
             for span in spans
@@ -238,6 +241,7 @@ class Session:
                 replies = _fetcher.call("read", self.settings, self._name, wanted, delivery)
                 for at, data in zip(missing, replies, strict=True):
                     found[at] = cached(spans[at].entry) if data is None else data
+        spent.fetching += time.perf_counter() - started
         return found  # type: ignore[return-value]
 
     def _open_hints(self) -> None:

@@ -1,0 +1,11 @@
+"""Seconds that this thread has spent on things that `Loader.stats()` tells apart from decoding."""
+
+import threading
+
+
+class _Spent(threading.local):
+    fetching = 0.0
+    function = 0.0
+
+
+spent = _Spent()

@@ -1,0 +1,283 @@
+"""The public loader: epochs, and the position in them."""
+
+import os
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from forebay._progress import log
+from forebay._settings import parse_size
+from forebay.dataset.readers.files import from_sequence
+from forebay.dataset.samplers import Sampler, whole_number
+from forebay.loader import state
+from forebay.loader.engine import Engine
+from forebay.loader.options import Options
+from forebay.loader.ranks import Ranks, find_ranks
+from forebay.loader.stats import Meter
+from forebay.loader.stream import Stream
+from forebay.order.orders import Cursor
+from forebay.order.schedule import Position, Schedule
+
+CLOSING_S = 2.0  # How long `close` waits for threads that are in the middle of a read.
+
+
+class _Running:
+    """All that has to be closed. It does not refer to the loader, so dropping that closes it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.stream: Stream | None = None
+        self.loop: object = None  # The one that last took from the stream.
+        self._ending: list[threading.Thread] = []
+
+    def stop_stream(self) -> None:
+        stream, self.stream, self.loop = self.stream, None, None
+        self._ending = [thread for thread in self._ending if thread.is_alive()]
+        if stream is not None:
+            self._ending += stream.close()
+
+    def close(self) -> None:
+        if self.engine.pid == os.getpid():
+            self.stop_stream()
+            self.engine.close()
+            deadline = time.monotonic() + CLOSING_S
+            for thread in self._ending:
+                if thread is not threading.current_thread():
+                    thread.join(max(0.0, deadline - time.monotonic()))
+
+
+class Loader:
+    """Batches of a dataset, made ahead of the training loop. Each `for` loop is one epoch.
+
+    loader = fb.Loader(ds, batch_size=256, shuffle=True, device="cuda")
+    for epoch in range(90):
+        for batch in loader:
+            train_step(batch["image"], batch["label"])
+    """
+
+    batch_sampler = None  # Lightning looks for it wherever there is a `sampler`.
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: bool | str = False,
+        seed: int = 0,
+        sampler: Sampler | Iterable[int] | None = None,
+        drop_last: bool = False,
+        batches_per_epoch: int | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        device: Any = None,
+        output: str = "torch",
+        num_workers: int | None = None,
+        on_error: str = "raise",
+        rank: int | None = None,
+        world_size: int | None = None,
+        uneven: bool = False,
+        shuffle_bytes: int | str = "1GB",
+    ) -> None:
+        # Not `dataset`: trainers that find one build a stock DataLoader over it.
+        self._dataset = from_sequence(dataset)
+        self._options = Options(
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            sampler=sampler,
+            drop_last=drop_last,
+            batches_per_epoch=batches_per_epoch,
+            collate_fn=collate_fn,
+            device=device,
+            output=output,
+            num_workers=num_workers,
+            on_error=on_error,
+            rank=rank,
+            world_size=world_size,
+            uneven=uneven,
+            shuffle_bytes=parse_size(shuffle_bytes, "shuffle_bytes"),
+        )
+        self._meter = Meter()
+        self._running: _Running | None = None
+        self._go_to(Position())
+
+    def __repr__(self) -> str:
+        return f"<Loader of {self.batch_size} from {self._dataset!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle  # So that a lambda survives a plain pickle too.
+
+        kept = {"_position": self._marked(), "_cursor": None, "_running": None, "_meter": Meter()}
+        values = {k: v for k, v in (vars(self) | kept).items() if k != "_finalizer"}
+        return _restored, (type(self), cloudpickle.dumps(values))
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __bool__(self) -> bool:
+        return True  # Or `if loader:` would count the rows.
+
+    def __len__(self) -> int:
+        """This rank's batches in an epoch."""
+        options = self._options
+        if options.batches_per_epoch is not None:
+            return options.batches_per_epoch
+        if options.foreign_sampler:
+            full, rest = divmod(len(options.sampler), options.batch_size)  # type: ignore[arg-type]
+            return full + bool(rest and not options.drop_last)
+        ranks, started = find_ranks(options), time.perf_counter()
+        if ranks.world_size == 1 and options.sampler is None and options.shuffle != "global":
+            len(self._dataset)  # Nothing else needs the count, so it is not worth a long read.
+        length = self._open().engine.schedule(ranks).length()
+        self._meter.waited(started, {"listing": 1})
+        return length
+
+    def __iter__(self) -> Iterator[Any]:
+        started, ranks = time.perf_counter(), find_ranks(self._options)
+        self._open().engine.program()
+        schedule = self._open().engine.schedule(ranks)
+        if (position := self._start(schedule)) is None:
+            return
+        self._meter.waited(started, {"listing": 1})
+        loop, cursor, meter = object(), None, self._meter
+        while True:
+            running = self._open()
+            try:
+                if running.loop is not loop or running.stream is None:
+                    self._aim(running, schedule, _marked(position, cursor))
+                    running.loop = loop
+                assert running.stream is not None
+                delivery = running.stream.take()
+            except BaseException:
+                running.stop_stream()
+                raise
+            if delivery is None:
+                break
+            position, cursor = delivery.position, delivery.cursor
+            self._position, self._cursor, self._pending = position, cursor, False
+            meter.batches += 1
+            meter.samples += delivery.size
+            yield delivery.batch
+            if position.finished:
+                return
+        self._ended_early(position, cursor, ranks)
+
+    @property
+    def batch_size(self) -> int:
+        return self._options.batch_size
+
+    @property
+    def sampler(self) -> "_Epochs":
+        """For code that calls `loader.sampler.set_epoch(n)`, as Lightning does."""
+        return _Epochs(self.set_epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next loop this epoch. A loaded position within it is kept."""
+        epoch = whole_number(epoch, "epoch", 0)
+        if hasattr(sampler := self._options.sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+        if not self._pending or epoch != self._position.epoch:
+            self._go_to(self._start_of(epoch))
+        self._epoch_chosen = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches handed out, as plain JSON. It is the same on all ranks.
+
+        torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, path)
+        """
+        return state.save(self._marked(), self._dataset._source.fingerprint(), self._options)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next loop go on from a saved position, on any number of ranks."""
+        if state_dict == {}:
+            return self._go_to(Position())
+        self._go_to(state.load(state_dict, self._dataset._source.fingerprint(), self._options))
+
+    def stats(self) -> dict[str, Any]:
+        """How long the training loop has waited and for what, with the cache's and network's part.
+
+        print(loader.stats())
+        """
+        running = self._running
+        live = running is not None and running.engine.pid == os.getpid()
+        return self._meter.report(running.engine.counters() if running and live else Counter())
+
+    def close(self) -> None:
+        """Stop the workers and the look-ahead. Another loop would start them again."""
+        running, self._running = self._running, None
+        if running is not None and running.engine.pid == os.getpid():
+            self._position, self._cursor = self._marked(), None
+            self._meter.counters += running.engine.counters()
+            self._finalizer()
+
+    def _open(self) -> _Running:
+        if self._running is None or self._running.engine.pid != os.getpid():
+            self._running = _Running(Engine(self._dataset, self._options))
+            self._finalizer = weakref.finalize(self, self._running.close)
+        return self._running
+
+    def _go_to(self, position: Position) -> None:
+        self._position, self._pending, self._epoch_chosen = position, True, False
+        self._cursor: Cursor | None = None
+
+    def _marked(self) -> Position:
+        return _marked(self._position, self._cursor)
+
+    def _start_of(self, epoch: int) -> Position:
+        options = self._options
+        if options.batches_per_epoch is None or options.foreign_sampler:
+            return Position(epoch)
+        schedule = self._open().engine.schedule(find_ranks(options))
+        return schedule.start_of(epoch, self._position)
+
+    def _start(self, schedule: Schedule) -> Position | None:
+        """Where this loop begins. None if the user asks for an epoch that a state has finished."""
+        position = self._position
+        if self._pending and not position.finished:
+            return position
+        if self._pending and self._epoch_chosen:
+            self._pending = False
+            return None
+        return schedule.start_of(position.epoch + 1, position)
+
+    def _aim(self, running: _Running, schedule: Schedule, start: Position) -> None:
+        stream = running.stream
+        if stream is None or stream.schedule != schedule or not stream.goes_on_from(start):
+            running.stop_stream()
+            running.stream = Stream(running.engine, schedule, start, self._meter)
+
+    def _ended_early(self, position: Position, cursor: Cursor | None, ranks: Ranks) -> None:
+        """The epoch has ended without a batch that was known to be its last."""
+        self._position, self._cursor = position._replace(finished=True), cursor
+        self._pending = False
+        if not position.step and not self._options.uneven:
+            log.warning(
+                "An epoch of %r has no batch: it holds %s.",
+                self._dataset,
+                f"fewer than {self.batch_size * ranks.world_size} samples, and drop_last is set"
+                if self._options.drop_last
+                else "no samples",
+            )
+
+
+class _Epochs:
+    def __init__(self, set_epoch: Callable[[int], None]) -> None:
+        self.set_epoch = set_epoch
+
+
+def _marked(position: Position, cursor: Cursor | None) -> Position:
+    """With the bookmark, which is too slow to work out at every step."""
+    return position._replace(bookmark=cursor.bookmark(position.place)) if cursor else position
+
+
+def _restored(kind: type[Loader], values: bytes) -> Loader:
+    import cloudpickle
+
+    loader = kind.__new__(kind)
+    vars(loader).update(cloudpickle.loads(values))
+    return loader

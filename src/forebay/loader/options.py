@@ -1,0 +1,65 @@
+"""A loader's arguments, checked."""
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from forebay._errors import UsageError
+from forebay.dataset.samplers import Sampler, whole_number
+
+
+@dataclass(frozen=True)
+class Options:
+    batch_size: int
+    shuffle: bool | str
+    seed: int
+    sampler: Sampler | Iterable[int] | None
+    drop_last: bool
+    batches_per_epoch: int | None
+    collate_fn: Callable[[list[Any]], Any] | None
+    device: Any
+    output: str
+    num_workers: int | None
+    on_error: str
+    rank: int | None
+    world_size: int | None
+    uneven: bool
+    shuffle_bytes: int
+
+    def __post_init__(self) -> None:
+        least = {"batches_per_epoch": 1, "num_workers": 0, "rank": 0, "world_size": 1}
+        given = {name: low for name, low in least.items() if getattr(self, name) is not None}
+        for name, low in {"batch_size": 1, "shuffle_bytes": 1, **given}.items():
+            object.__setattr__(self, name, whole_number(getattr(self, name), name, low))
+        if not hasattr(self.seed, "__index__"):
+            raise UsageError(f"seed is {self.seed!r}. Give a whole number, the same on all ranks.")
+        object.__setattr__(self, "seed", operator.index(self.seed))
+        self._one_of("shuffle", False, True, "global")
+        self._one_of("output", "torch", "numpy")
+        self._one_of("on_error", "raise", "skip")
+        if self.device is not None and self.output == "numpy":
+            raise UsageError('device= moves tensors, so it cannot go with output="numpy".')
+        if self.collate_fn is not None and not callable(self.collate_fn):
+            raise UsageError(f"collate_fn is {self.collate_fn!r:.60}. Give a function of a list.")
+        if not isinstance(self.sampler, Sampler | Iterable | None):
+            raise UsageError(
+                f"sampler is {self.sampler!r:.60}. Give one such as fb.PerLabel(8), or a torch "
+                "Sampler."
+            )
+        if self.foreign_sampler and self.shuffle:
+            raise UsageError("a torch sampler decides the order itself. Leave shuffle= out.")
+
+    @property
+    def foreign_sampler(self) -> bool:
+        """Whether the user's own sampler supplies this rank's indices."""
+        return not isinstance(self.sampler, Sampler | None)
+
+    @property
+    def in_file_order(self) -> bool:
+        return not self.shuffle and self.sampler is None
+
+    def _one_of(self, name: str, *allowed: object) -> None:
+        if (value := getattr(self, name)) not in allowed:
+            raise UsageError(f"{name} is {value!r}. Give {' or '.join(map(repr, allowed))}.")
+        object.__setattr__(self, name, allowed[allowed.index(value)])

@@ -1,0 +1,82 @@
+"""Turn stored samples into batches. The same code runs in a thread, in a worker or inline."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forebay._clock import spent
+from forebay.dataset.collate import collate
+from forebay.dataset.samples import Context, Samples
+from forebay.dataset.seeding import borrowed_generators, seed_all
+from forebay.dataset.step import Step, run_steps
+from forebay.fetch.client import Session
+from forebay.loader.batches import each_value, grouped, without_tensors
+from forebay.loader.skipping import fillers
+from forebay.order.hashing import derive
+
+_COLLATE_KEY = derive("collate")
+
+
+class Result(NamedTuple):
+    batches: list[Any]  # Empty if every sample was bad.
+    skipped: list[tuple[str, str]]
+    seconds: dict[str, float]  # Spent on fetching, on decoding and in the user's functions.
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: tuple[Step, ...]
+    session: Session
+    collate_fn: Callable[[list[Any]], Any] | None
+    output: str
+    k: int | None  # Under `PerLabel`.
+    skip: bool
+    fill: bool  # Whether a skipped sample's place is filled.
+
+    @property
+    def bulk(self) -> bool:
+        """Whether a thread can make many batches in one call."""
+        return self.collate_fn is None and all(step.bulk for step in self.steps)
+
+    def run(self, samples: Samples, sizes: list[int], context: Context | None = None) -> Result:
+        context = context or Context(self.session, self.skip)
+        started, fetching, function = time.perf_counter(), spent.fetching, spent.function
+        samples = run_steps(self.steps, replace(samples, places=np.arange(len(samples))), context)
+        samples = samples.loaded(context)
+        if self.fill and 0 < len(samples) < sum(sizes):
+            samples = samples.take(fillers(samples.places, sum(sizes), self.k or 1))
+        batches = self._batches(samples, sizes, context) if len(samples) else []
+        fetching, function = spent.fetching - fetching, spent.function - function
+        decoding = max(0.0, time.perf_counter() - started - fetching - function)
+        seconds = {"fetching": fetching, "decoding": decoding, "function": function}
+        return Result(batches, context.skipped, seconds)
+
+    def _batches(self, samples: Samples, sizes: list[int], context: Context) -> list[Any]:
+        if self.collate_fn is not None:
+            return [self._users_collate(self.collate_fn, samples, context)]
+        batches = [collate(samples)]
+        if self.output == "numpy":
+            batches = [without_tensors(batches[0])]
+        if len(sizes) > 1:
+            edges = pairwise(accumulate(sizes, initial=0))
+            batches = [each_value(batches[0], itemgetter(slice(*ends))) for ends in edges]
+        return batches if self.k is None else [grouped(batch, self.k) for batch in batches]
+
+    @staticmethod
+    def _users_collate(function: Callable[..., Any], samples: Samples, context: Context) -> Any:
+        context.working_on(name := f"the batch that begins with {samples.origins.name(0)}")
+        given, started = list(samples), time.perf_counter()
+        try:
+            with borrowed_generators():
+                seed_all(int(samples.keys[0]) ^ _COLLATE_KEY)
+                return function(given)
+        except Exception as error:
+            error.add_note(f"collate_fn failed on {name}.")
+            raise
+        finally:
+            spent.function += time.perf_counter() - started

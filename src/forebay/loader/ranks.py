@@ -1,0 +1,41 @@
+"""Which of how many ranks this process is."""
+
+import os
+import sys
+from typing import NamedTuple
+
+from forebay._errors import UsageError
+from forebay.loader.options import Options
+
+
+class Ranks(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def find_ranks(options: Options) -> Ranks:
+    if options.foreign_sampler or (options.world_size == 1 and not options.rank):
+        return Ranks(0, 1)
+    found = _launched()
+    rank = options.rank if options.rank is not None else found and found.rank
+    size = options.world_size or (found.world_size if found else 1)
+    if rank is None and size > 1:
+        raise UsageError(f"world_size is {size}, but nothing says which rank this is. Pass rank=.")
+    if (rank or 0) >= size:
+        raise UsageError(f"there is no rank {rank} among {size}. Pass both rank= and world_size=.")
+    return Ranks(rank or 0, size)
+
+
+def _launched() -> Ranks | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return Ranks(distributed.get_rank(), distributed.get_world_size())
+    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if rank and size:
+        return Ranks(int(rank), int(size))
+    if size and int(size) > 1:
+        raise UsageError(
+            f"WORLD_SIZE is {size} but RANK is not set. Iterate after init_process_group, or pass "
+            "rank= and world_size=."
+        )
+    return None

@@ -1,0 +1,234 @@
+"""Batches from one position on: tasks are run ahead, and their results handed out in order."""
+
+import copy
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
+
+from forebay._errors import ForebayError
+from forebay._progress import log
+from forebay.loader.ahead import Ahead
+from forebay.loader.batches import as_output
+from forebay.loader.device import Device
+from forebay.loader.engine import Engine
+from forebay.loader.program import Result
+from forebay.loader.stats import Meter
+from forebay.loader.tasks import Task, Tasks
+from forebay.order.orders import Cursor
+from forebay.order.schedule import Position, Schedule
+
+FIRST_MESSAGE_S = 10.0  # Each later one comes after twice as long.
+READY_TASKS = 4  # Made by a thread, and waiting for training.
+ON_DEVICE_TASKS = 2
+
+
+class Job(NamedTuple):
+    task: Task
+    future: Future[Result] | None  # None at an epoch's end.
+    sent: Future[Result] | None = None  # The same, on the device.
+
+
+class Delivery(NamedTuple):
+    batch: Any
+    size: int
+    position: Position
+    cursor: Cursor | None
+
+
+_BAD = object()  # In place of a batch in which every sample was bad.
+
+
+class Stream:
+    def __init__(self, engine: Engine, schedule: Schedule, start: Position, meter: Meter) -> None:
+        options, self._program = engine.options, engine.program()
+        self.schedule, self._meter, self._pool = schedule, meter, engine.pool
+        self._device = None if options.device is None else Device(options.device)
+        self._one_epoch = options.foreign_sampler
+        alone = schedule.world_size == 1 or schedule.uneven
+        self._drops_bad = alone and options.in_file_order
+        self._memory = max(1, engine.session.settings.memory_limit // 4)
+        self._at: Position | None = start  # After what has been handed out.
+        self._epoch = start.epoch
+        self._ready: deque[Delivery | None] = deque()  # None ends an epoch.
+        self._owed: Future[Result] | None = None
+        workers = self._pool.size if self._pool else 0
+        reader = engine.route.reader
+        self._tasks = Tasks(schedule, start, self._one_epoch, reader, self._program, workers)
+        self._stages: list[Ahead[Job]] = []
+        self._jobs = self._run(self._tasks.ready)
+        if options.num_workers != 0:
+            self._behind("run", self._jobs, self._load)
+        if self._device is not None and self._device.copies_ahead:
+            self._jobs = self._transfer(self._jobs, self._device)
+            if options.num_workers != 0:
+                self._behind("transfer", self._jobs, lambda _: 1 / ON_DEVICE_TASKS)
+
+    def goes_on_from(self, start: Position) -> bool:
+        """Whether the next batch is the one after `start`. If so, it is now in that epoch."""
+        if (at := self._at) is None:
+            return False
+        if not at.finished:
+            return at[:4] == start[:4]
+        if self._one_epoch or self.schedule.start_of(at.epoch + 1, at)[:4] != start[:4]:
+            return False
+        self._tasks.next_epoch()
+        self._at, self._epoch = start, start.epoch
+        while self._ready or self._pull():  # The end of the last epoch may not have been read.
+            if self._ready.popleft() is None:
+                break
+        return True
+
+    def take(self) -> Delivery | None:
+        """The next batch, or None at the epoch's end. After an error the stream is of no use."""
+        at, self._at = self._at, None
+        assert at is not None
+        dropped = False
+        while not at.finished:
+            if not self._ready:
+                self._pull()
+            if (delivery := self._ready[0]) is None:
+                at = at._replace(finished=True)
+                break
+            self._ready.popleft()
+            if delivery.batch is _BAD and self._drops_bad:
+                at, dropped = delivery.position, at.step == 0 or dropped
+                continue
+            batch = self._next_good() if delivery.batch is _BAD else delivery.batch
+            if self._device is not None:
+                started, batch = time.perf_counter(), self._device.hand_over(batch)
+                self._meter.waited(started, {"transfer": 1})
+            self._at = delivery.position
+            return delivery if batch is delivery.batch else delivery._replace(batch=batch)
+        if dropped:
+            raise self._meter.skipped.give_up("every sample is bad")
+        self._at = at
+        return None
+
+    def close(self) -> list[threading.Thread]:
+        """The threads that are now ending."""
+        self._at = None
+        for stage in self._stages:
+            stage.close()
+        self._tasks.close()
+        self._ready.clear()
+        self._jobs, self._owed = iter(()), None
+        return [*self._tasks.threads, *(stage.thread for stage in self._stages)]
+
+    def _behind(self, name: str, jobs: Iterator[Job], load: Callable[[Job], float]) -> None:
+        self._stages.append(stage := Ahead(name, jobs, load))
+        self._jobs = stage
+
+    def _run(self, tasks: Iterator[Task]) -> Iterator[Job]:
+        for task in tasks:
+            if task.samples is None:
+                yield Job(task, None)
+                continue
+            if self._pool is not None:
+                future = self._pool.submit(task.samples, task.sizes)
+            else:
+                future = self._run_here(task)
+                if len(task.sizes) > 1 and future.exception():  # So that it comes at its own batch.
+                    yield from self._run(task.split())
+                    continue
+            done = task._replace(samples=None)
+            future.add_done_callback(lambda _, done=done: self._tasks.release(done))  # type: ignore[misc]
+            yield Job(done, future)
+
+    def _run_here(self, task: Task) -> Future[Result]:
+        assert task.samples is not None
+        future: Future[Result] = Future()
+        try:
+            future.set_result(self._finished(self._program.run(task.samples, task.sizes)))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def _finished(self, result: Result) -> Result:
+        if self._program.collate_fn is not None:
+            return result
+        return result._replace(batches=[as_output(b, self._program.output) for b in result.batches])
+
+    def _result(self, future: Future[Result]) -> Result:
+        return future.result() if self._pool is None else self._finished(future.result())
+
+    def _load(self, job: Job) -> float:
+        size = job.task.fetched + job.task.gathered
+        if self._pool is None:
+            return max(1 / READY_TASKS, size / self._memory)
+        return max(1 / self._pool.in_flight, (size + self._pool.batch_bytes) / (2 * self._memory))
+
+    def _transfer(self, jobs: Iterator[Job], device: Device) -> Iterator[Job]:
+        for job in jobs:
+            if job.future is not None:
+                self._owed = job.future
+                result = self._result(job.future)
+                started, batches = time.perf_counter(), device.send(result.batches)
+                seconds = {"transfer": time.perf_counter() - started}
+                if time.perf_counter() - started < sum(result.seconds.values()) / self._width():
+                    seconds = result.seconds
+                sent: Future[Result] = Future()
+                sent.set_result(Result(batches, result.skipped, seconds))
+                job = Job(job.task, sent, sent)
+            yield job
+
+    def _width(self) -> int:
+        return self._pool.size if self._pool else 1
+
+    def _pull(self) -> bool:
+        """Move the next task's batches to `_ready`, and count the wait. False if there is none."""
+        started, cpu = time.perf_counter(), time.process_time()
+        self._await((self._stages[-1] if self._stages else self._tasks.ready).wait)
+        # Training is idle, so the CPU time of this process went on opening and gathering blocks.
+        waited = time.perf_counter() - started
+        busy = min(waited, time.process_time() - cpu)
+        self._meter.waited(started, {"decoding": busy, "fetching": waited - busy})
+        started = time.perf_counter()
+        if (job := next(self._jobs, None)) is None:
+            if self._at is None and not self._one_epoch:
+                raise ForebayError("the loader has been closed.")
+            return False
+        self._tasks.taken += 1
+        if (future := job.future) is None:
+            self._ready.append(None)
+            return True
+        if not future.done():
+            self._owed = future
+            self._await(lambda seconds: bool(wait([future], seconds).done))
+        result = future.result() if job.sent else self._result(future)
+        self._owed = None
+        self._meter.waited(started, result.seconds)
+        task = job.task
+        self._meter.skipped.add(result.skipped, sum(task.sizes))
+        each = zip(result.batches or [_BAD], task.sizes, task.positions, strict=True)
+        self._ready.extend(Delivery(*values, task.cursor) for values in each)
+        return True
+
+    def _await(self, ready: Callable[[float], bool]) -> None:
+        started, seconds = time.monotonic(), FIRST_MESSAGE_S
+        while not ready(seconds):
+            log.warning("Waited %.0f s for %s.", time.monotonic() - started, self._holdup())
+            seconds *= 2
+
+    def _holdup(self) -> str:
+        if self._pool is not None and (future := self._owed) is not None and not future.done():
+            doing = self._pool.doing(future)
+            return f"a worker, which is busy with {doing}" if doing else "a worker to start or read"
+        counters = self._program.session.counters()
+        return (
+            f"the next batch's files to be read ({counters['bytes_fetched']:,} bytes fetched so "
+            f"far, with {counters['retries']:,} retries)"
+        )
+
+    def _next_good(self) -> Any:
+        """A copy of the next batch that is not all bad, from the next epoch if need be."""
+        at = ends = 0
+        while ends < 2 and (at < len(self._ready) or self._pull()):
+            if (delivery := self._ready[at]) is None:
+                ends += 1
+            elif delivery.batch is not _BAD:
+                return copy.deepcopy(delivery.batch)
+            at += 1
+        raise self._meter.skipped.give_up("no good sample is left to fill a batch")

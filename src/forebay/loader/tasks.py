@@ -1,0 +1,133 @@
+"""Walk the order ahead of training: plan runs of steps, gather their samples, start the fetching."""
+
+import itertools
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from forebay.dataset.samples import Context, Samples
+from forebay.dataset.source import Reader
+from forebay.dataset.step import spans_needed
+from forebay.loader.ahead import Ahead
+from forebay.loader.program import Program
+from forebay.order.orders import Cursor
+from forebay.order.schedule import Position, Run, Schedule
+
+# A run is long enough that Python's cost for each one vanishes, and small enough to stay in cache.
+RUN_STEPS, RUN_SAMPLES, RUN_BYTES = 64, 65536, 16 << 20
+RUNS_AHEAD = 4
+GATHERED_BYTES = 32 << 20
+MOST_TASKS = 512
+# Fetched ahead. It covers a stall of seconds, and keeps a fast link full.
+LEAST_FETCHED_BYTES, FETCHED_BYTES_A_WORKER = 128 << 20, 64 << 20
+
+_tickets = itertools.count()
+
+
+class Task(NamedTuple):
+    """One batch, or a run of them. With no `samples`, it marks an epoch's end."""
+
+    samples: Samples | None
+    sizes: list[int]
+    positions: list[Position]
+    cursor: Cursor | None = None
+    ticket: int | None = None
+    fetched: int = 0  # The bytes that are still in files.
+    gathered: int = 0  # And those in memory.
+
+    def split(self) -> Iterator["Task"]:
+        assert self.samples is not None
+        edges = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        for (start, stop), position in zip(edges, self.positions, strict=True):
+            samples = self.samples.take(slice(start, stop))
+            share = self.gathered * (stop - start) // len(self.samples)
+            yield Task(samples, [stop - start], [position], self.cursor, gathered=share)
+
+
+class Tasks:
+    """The tasks from a position on, to the end of the epoch after the one that is being read."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        start: Position,
+        one_epoch: bool,
+        reader: Reader,
+        program: Program,
+        workers: int,
+    ) -> None:
+        self._schedule, self._reader, self._program = schedule, reader, program
+        self._session, self._workers = program.session, workers
+        wanted = max(LEAST_FETCHED_BYTES, FETCHED_BYTES_A_WORKER * workers)
+        self._most_fetched = max(1, min(wanted, self._session.settings.memory_limit // 2))
+        self._most_gathered = max(1, min(GATHERED_BYTES, self._most_fetched // 2))
+        self._step_bytes: int | None = None
+        self._tickets: set[int] = set()
+        self._epochs = threading.Semaphore(1)
+        self._closed = False
+        self.taken = 0  # By training. The look-ahead grows with it, so that a peek costs little.
+        self._runs = Ahead("plan", self._plan(start, one_epoch), lambda _: 1 / RUNS_AHEAD)
+        self.ready = Ahead("gather", self._gather(), self._load)
+        self.threads = [self._runs.thread, self.ready.thread]
+
+    def next_epoch(self) -> None:
+        self._epochs.release()
+
+    def release(self, task: Task) -> None:
+        """Its bytes have been read."""
+        if task.ticket is not None and not self._closed:
+            self._tickets.discard(task.ticket)
+            self._session.release([task.ticket])
+
+    def close(self) -> None:
+        self._closed = True
+        self._runs.close()
+        self.ready.close()
+        self._epochs.release()
+        self._session.release(list(self._tickets))
+
+    def _plan(self, start: Position, one_epoch: bool) -> Iterator[tuple[Run | None, object]]:
+        while not self._closed:
+            for run in self._schedule.runs(start, self._most_steps):
+                yield run, self._reader.hold(run.samples)
+            yield None, None
+            if one_epoch:
+                return
+            self._epochs.acquire()
+            start = self._schedule.start_of(start.epoch + 1, start)
+
+    def _most_steps(self) -> int:
+        if self._step_bytes is None:
+            return 1
+        samples = self._schedule.batch_size * self._schedule.order.group
+        room = min(RUN_BYTES, self._most_gathered) // max(1, self._step_bytes)
+        return max(1, min(RUN_STEPS, RUN_SAMPLES // samples, room))
+
+    def _gather(self) -> Iterator[Task]:
+        program, context = self._program, Context(self._session)
+        for run, held in self._runs:
+            if run is None:
+                yield Task(None, [], [])
+                continue
+            samples = self._reader.take(run.samples, run.keys, held)
+            whole = Task(samples, run.sizes, run.positions, run.cursor, gathered=samples.nbytes())
+            together = program.bulk and not spans_needed(program.steps, samples, context)
+            for task in [whole] if together else whole.split():
+                task = task if together else self._fetching(task, context)
+                self._step_bytes = (task.fetched + task.gathered) // len(task.sizes)
+                yield task
+
+    def _fetching(self, task: Task, context: Context) -> Task:
+        assert task.samples is not None
+        spans = spans_needed(self._program.steps, task.samples, context)
+        if not spans or self._closed:
+            return task
+        self._tickets.add(ticket := next(_tickets))
+        self._session.fetch_ahead(ticket, spans)
+        if self._closed:
+            self._session.release([ticket])
+        return task._replace(ticket=ticket, fetched=sum(span.size for span in spans))
+
+    def _load(self, task: Task) -> float:
+        most = min(MOST_TASKS, 2 * self._workers + 4 + 2 * self.taken)
+        return max(1 / most, task.fetched / self._most_fetched, task.gathered / self._most_gathered)
