@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,12 +65,23 @@ def parse_size(size: int | str, name: str) -> int:
 
 
 def usable_cpus() -> int:
-    """This process's part of the CPUs that its affinity and its container allow."""
+    """This process's part of the CPUs that its affinity, its container and Ray allow."""
     affinity = getattr(os, "sched_getaffinity", None)
     cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
     if len(quota := _cgroup_numbers("cpu.max")) == 2:
         cpus = min(cpus, math.ceil(quota[0] / quota[1]))
-    return max(1, cpus // _ranks_here())
+    return max(1, min(cpus, _ray_cpus()) or cpus // _ranks_here())
+
+
+def _ray_cpus() -> int:
+    """What Ray gave this task, trial or Train worker. 0 outside one, or if it asked for none."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return 0
+    context = ray.get_runtime_context()
+    if context.worker.mode != ray.WORKER_MODE:
+        return 0
+    return math.ceil(float(context.get_assigned_resources().get("CPU", 0)))
 
 
 def _ranks_here() -> int:

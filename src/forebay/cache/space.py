@@ -38,13 +38,18 @@ class Lease:
     """A shared lock on a dataset's record: a line of JSON, then its files' ids."""
 
     def __init__(self, root: str, source: str, ids: bytes) -> None:
-        path = f"{root}/datasets/{xxhash.xxh3_128_hexdigest(ids)}"
+        self._path = path = f"{root}/datasets/{xxhash.xxh3_128_hexdigest(ids)}"
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self.close = weakref.finalize(self, _end_lease, descriptor)
         _wait_for_lock(descriptor, fcntl.LOCK_SH)
         header = json.dumps({"format": 1, "source": source[-200:]}).encode().ljust(2559) + b"\n"
         if os.fstat(descriptor).st_size != len(header) + len(ids):
             os.pwrite(descriptor, header + ids, 0)  # Rivals write the same ids in the same place.
+
+    def add(self, ids: bytes) -> None:
+        """Make these files part of it, for every process that holds it."""
+        with suppress(OSError), open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "wb") as out:
+            out.write(ids)
 
 
 def _end_lease(descriptor: int) -> None:

@@ -21,6 +21,7 @@ from forebay.storage.clouds.gcs import GCS
 from forebay.storage.clouds.http import Web
 from forebay.storage.clouds.hub import Hub
 from forebay.storage.clouds.s3 import S3
+from forebay.storage.clouds.share import Share
 from forebay.storage.faults import PATIENCE, REFUSALS, Fault, Kind, diagnose
 from forebay.storage.walk import Walk
 
@@ -35,6 +36,7 @@ CLOUDS: dict[str, Callable[[str, Mapping[str, Any]], Cloud]] = {
     "http": partial(Web, "http"),
     "https": partial(Web, "https"),
     "hf": Hub,
+    "forebay": Share,
 }
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 3.0  # Seconds between tries.
 UNPROVEN_SECONDS = 3.0  # Patience with a denial until a read has worked: listing is another right.
@@ -54,7 +56,7 @@ class Remote:
     @classmethod
     async def open(cls, scheme: str, bucket: str, options: Mapping[str, Any]) -> Remote:
         """Find the endpoint and the credentials, from `options` and the environment as it is."""
-        host = scheme.startswith("http") or scheme not in CLOUDS  # It may come with a password.
+        host = scheme.startswith(("http", "forebay")) or scheme not in CLOUDS  # Maybe with a login.
         root = f"{scheme}://{bucket.rpartition('@')[2] if host else bucket}"
         if not host and not re.fullmatch(r"[\w$][\w.@:-]*", bucket, re.ASCII):
             raise SourceError(f"cannot open {root}: that is no bucket's name. Check the URL.")
@@ -75,7 +77,7 @@ class Remote:
 
     async def stat(self, key: str) -> Entry | None:
         """The file at `key`, or None if there is none, as when `key` is a folder."""
-        if isinstance(self._cloud, Web | FileSystem):
+        if isinstance(self._cloud, Web | FileSystem | Share):
             return await self._head(key)
         if not key or key.endswith("/"):
             return None
@@ -104,7 +106,7 @@ class Remote:
                 f"cannot list {self._url(prefix)}: a web server has no listing. Give a list of "
                 f"URLs, or a brace pattern such as {self._root}/data/{{000..099}}.jpg."
             )
-        if isinstance(cloud := self._cloud, FileSystem):
+        if isinstance(cloud := self._cloud, FileSystem | Share):
             return on_page(await self._call("list", prefix, lambda _: cloud.find(prefix)))
 
         async def exists(key: str) -> bool:
@@ -210,6 +212,8 @@ class Remote:
         elif fault.kind in REFUSALS:
             who = cloud.logins[self._login].who
             cause, fix = f"{cause}, using {who}" if who else cause, cloud.how_to_sign_in
+        elif fault.kind is Kind.NETWORK and isinstance(cloud, Share):
+            fix = cloud.how_to_connect
         elif fault.kind is Kind.NETWORK:
             fix = f"Check the network, and that {cloud.endpoint} is the right endpoint."
         if waited > 5:
