@@ -85,7 +85,24 @@ class Cache:
                 mapped = map_file(stream.fileno(), status.st_size)
         except OSError:
             return None
-        data, trailer = mapped[: -_TRAILER.size], mapped[-_TRAILER.size :]
+        return self._verified(name, mapped, status)
+
+    def load(self, name: str) -> "Buffer | None":
+        """Like `read`, but writable."""
+        import numpy as np
+
+        try:
+            with open(self.path(name), "rb", buffering=0) as stream:
+                status = os.fstat(stream.fileno())
+                whole, filled = np.empty(status.st_size, np.uint8), 0
+                while filled < len(whole) and (count := stream.readinto(whole.data[filled:])):
+                    filled += count
+        except OSError:
+            return None
+        return self._verified(name, whole[:filled], status)
+
+    def _verified(self, name: str, whole: "Buffer", status: os.stat_result) -> "Buffer | None":
+        data, trailer = whole[: -_TRAILER.size], whole[-_TRAILER.size :]
         if trailer.tobytes() == _trailer(name, [data.data]) and status.st_uid == os.getuid():
             return data
         self.discard(name)

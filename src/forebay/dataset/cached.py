@@ -48,14 +48,17 @@ class Cached(Step):
         self.stage = "function" if any(step.stage == "function" for step in steps) else "decode"
         self.signature = xxhash.xxh3_128_hexdigest(ascii((FORMAT, name, describe(steps))).encode())
 
-    def after(self, steps: Sequence[Step]) -> "Cached":
+    def following(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+        return (self._after(steps),)
+
+    def _after(self, steps: Sequence[Step]) -> "Cached":
         """With a source's own steps inside, so that their work is saved too."""
         if not steps:
             return self
         if self._with_sequence is not None:
             return self._with_sequence
         if self._steps and isinstance(inner := self._steps[0], Cached):
-            return Cached((inner.after(steps), *self._steps[1:]), self._name)
+            return Cached((inner._after(steps), *self._steps[1:]), self._name)
         whole = Cached((*steps, *self._steps), self._name)
         if isinstance(steps[0], Lookup):  # Describing a sequence is slow, and use may change it.
             self._with_sequence = whole
@@ -182,8 +185,8 @@ def _look_up(
     """Add what the cache has to `found`, and return the rest."""
     cache = context.session.cache
     for at in wanted:
-        if (data := cache.read(names[at])) is not None:
-            found[at] = _unpack(data)
+        if (data := cache.load(names[at])) is not None:
+            found[at] = _unpack(data.data)
     return [at for at in wanted if at not in found]
 
 
@@ -238,10 +241,10 @@ def _pack(values: Columns | Loose, name: str) -> list[memoryview]:
     return [piece for pair in padded for piece in pair]
 
 
-def _unpack(data: bytes) -> Columns | Loose:
-    (count,) = _COUNT.unpack_from(data)
-    memory, parts, end = memoryview(bytearray(data)), [], _COUNT.size * (count + 1)  # Writable.
-    for size in struct.unpack_from(f"<{count}Q", data, _COUNT.size):
+def _unpack(memory: memoryview) -> Columns | Loose:
+    (count,) = _COUNT.unpack_from(memory)
+    parts, end = [], _COUNT.size * (count + 1)
+    for size in struct.unpack_from(f"<{count}Q", memory, _COUNT.size):
         start = end + -end % _ALIGNMENT
         parts.append(memory[start : (end := start + size)])
     return pickle.loads(parts[0], buffers=parts[1:])  # type: ignore[no-any-return]
