@@ -147,7 +147,8 @@ class Blocks:
                 self._idle += 1
                 if not self._changed.wait(IDLE_S):
                     self._idle = max(0, self._idle - 1)
-                    if not queue or self._opening_bytes:
+                    # Work may have come just as the wait ended, and no other thread been woken.
+                    if not (self._soon or self._later) or self._opening_bytes >= self._most_bytes:
                         break
             self._threads.discard(threading.current_thread())
             return None

@@ -106,7 +106,9 @@ class _Lap:
         for window in range(first, last + 1):
             base, end = self.starts[window : window + 2]
             self.hold(window)
-            found.append(self._ids(window, end - base, max(start, base) - base, min(stop, end) - base))
+            found.append(
+                self._ids(window, end - base, max(start, base) - base, min(stop, end) - base)
+            )
         if last + 2 < len(self._windows[1]):
             self.hold(last + 1, soon=False)
             self._order.ahead.pop(self._lane, None)

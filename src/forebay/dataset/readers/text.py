@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from forebay._errors import UsageError
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.tables import read_table
 from forebay.formats.text import Csv, Jsonl, Types
@@ -50,11 +51,11 @@ def read_csv(
     delimiter = "\t" if delimiter == "\\t" else delimiter
     for option, value in (("delimiter", delimiter), ("quote", quote)):
         if value is not None and not _is_character(value):
-            raise ValueError(f"{option}= must be one ASCII character, but is {value!r}.")
+            raise UsageError(f"{option}= must be one ASCII character, but is {value!r}.")
     if delimiter is not None and delimiter == quote:
-        raise ValueError(f"delimiter= and quote= must differ, but both are {quote!r}.")
+        raise UsageError(f"delimiter= and quote= must differ, but both are {quote!r}.")
     if decimal not in (None, ".", ","):
-        raise ValueError(f'decimal= must be "." or ",", but is {decimal!r}.')
+        raise UsageError(f'decimal= must be "." or ",", but is {decimal!r}.')
     opener = Csv(
         _types(types, json=False),
         _encoding(encoding),
@@ -119,7 +120,7 @@ def _encoding(encoding: str) -> str:
     try:
         "".encode(encoding)
     except LookupError:
-        raise ValueError(f'encoding={encoding!r} is not a text encoding, as "cp1252" is.') from None
+        raise UsageError(f'encoding={encoding!r} is not a text encoding, as "cp1252" is.') from None
     return codecs.lookup(encoding).name.removesuffix("-sig")  # A byte-order mark is always dropped.
 
 
@@ -128,7 +129,7 @@ def _header(header: int | Sequence[str] | None) -> int | tuple[str, ...] | None:
         return header
     if isinstance(header, list | tuple) and header and all(isinstance(n, str) for n in header):
         return tuple(header)
-    raise ValueError(
+    raise UsageError(
         "header= must be the number of lines above the header, or a list of names for files "
         f"that have none, but is {header!r}."
     )

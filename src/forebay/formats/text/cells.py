@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from forebay._errors import FormatError
+from forebay._errors import FormatError, UsageError
 from forebay.formats.text.lines import shown
 
 # Among numbers, booleans and times. In a column of text they are text.
@@ -51,12 +51,12 @@ class Misfit(Exception):
 def declare(types: Mapping[str, Any], json: bool) -> tuple[tuple[str, Kind], ...]:
     """The kinds that a reader's `types=` stands for."""
     if not isinstance(types, Mapping):
-        raise TypeError(f"types= maps columns to types, as in {{'zip': str}}, but is {types!r}.")
+        raise UsageError(f"types= maps columns to types, as in {{'zip': str}}, but is {types!r}.")
     kinds = []
     for name, given in types.items():
         kind = _declared(given)
         if kind is None or (not json and (kind.json or pa.types.is_nested(kind.type))):
-            raise ValueError(
+            raise UsageError(
                 f"types= gives {given!r} for column {name!r}. Use str, int, float, bool, a NumPy "
                 'or Arrow type, or the spelling of a date, such as "%d/%m/%Y".'
             )

@@ -57,12 +57,10 @@ class CsvFormat(TextFormat):
             return self.table([pa.nulls(0, kind.type) for kind in self.kinds.values()], 0)
         data = to_utf8(data, self.encoding, file.url)
         places = self._places(text.layout, file, self.columns)
-        extras = [] if self._chosen else self._extras(text.layout, file)
+        extras = self._extras(text.layout)
         texts = dict.fromkeys([*places.values(), *extras] or [0], pa.string())
         arrays = self._parse_numbers(data, text, places, texts) or _split(data, text, file, texts)
-        for place in extras:
-            if matches(arrays[place], r"\S"):
-                raise _extra_column(file, text.layout, place)
+        _check_empty(extras, arrays, text.layout, file)
         converted = []
         for name, kind in self.kinds.items():
             values = arrays[places[name]]
@@ -146,6 +144,7 @@ class CsvFormat(TextFormat):
         for file, layout, arrays in pieces:
             if len(arrays[0]) or layout is self.usual:
                 self._places(layout, file, wanted)
+                _check_empty(self._extras(layout), arrays, layout, file)
                 for place, name in enumerate(self._matched(layout)):
                     if name in found:
                         found[name].append((file, arrays[place]))
@@ -188,9 +187,9 @@ class CsvFormat(TextFormat):
                 )
         return {name: places[name] for name in wanted}
 
-    def _extras(self, layout: Layout, file: File) -> list[int]:
+    def _extras(self, layout: Layout) -> list[int]:
         """The places of the columns that the dataset does not have. They must be empty."""
-        names = self._matched(layout)
+        names = () if self._chosen else self._matched(layout)
         spare = range(len(self._all_names), len(names))
         return [
             place
@@ -258,7 +257,9 @@ def _ragged(data: bytes, text: Lines, file: File, error: Exception) -> FormatErr
 
 
 def _may_have_codes(data: bytes, decimal: str) -> bool:
-    """Whether something like `007` or `0x1f` is anywhere in the text. `1e-05` is not like them."""
+    """Whether a `007`, `0x1f` or `+49` is anywhere in the text. `1e+05` is not like them."""
+    if b"+" in data and data.count(b"+") > data.count(b"e+") + data.count(b"E+"):
+        return True
     codes = np.frombuffer(b"\n\n" + data, np.uint8)
     digit = codes - ord("0") < 10
     zeros = (codes[2:-1] == ord("0")) > (digit[1:-2] | (codes[1:-2] == ord(decimal)))
@@ -280,11 +281,15 @@ def _warn_of_totals(text: Lines, file: File) -> None:
         )
 
 
-def _extra_column(file: File, layout: Layout, place: int) -> FormatError:
-    return FormatError(
-        f"{file.url} has values in column {place + 1}, {layout.names[place]!r}, which the "
-        "dataset's first file does not have. Choose the columns that all files have with columns=."
-    )
+def _check_empty(
+    places: Sequence[int], arrays: dict[int, pa.Array], layout: Layout, file: File
+) -> None:
+    for place in places:
+        if matches(arrays[place], r"\S"):
+            raise FormatError(
+                f"{file.url} has values in column {place + 1}, {layout.names[place]!r}, which the "
+                "dataset's first file lacks. Choose the columns that all files have with columns=."
+            )
 
 
 def _listed(names: Sequence[str] | dict[str, None]) -> str:

@@ -17,6 +17,7 @@ from forebay.formats.text.stream import to_utf8
 from forebay.storage.files import File
 
 DELIMITERS = ",;\t|"
+RARE_DELIMITERS = " :^~\x01"  # Suggested, but never chosen.
 RECORDS = 64  # That are looked at.
 WINDOW = 8  # Lines that must agree on a delimiter.
 MANY_NAMES = 100  # So many whole numbers in a row of data would not all differ.
@@ -56,6 +57,11 @@ def read_layout(head: bytes, file: File, options: Csv) -> Layout:
             f"{file.url} seems to have no header: it starts with {shown(header.text)}. Name its "
             'columns with header=["a", "b", ...], or pass header=0 if those are their names.'
         )
+    if not delimiter and len(header.cells) == 1 and (other := _rare_delimiter(header, rows)):
+        raise FormatError(
+            f"{file.url} has one column, with values such as {shown(rows[0].text)}. If those are "
+            f'several fields, pass delimiter={other!r}. If not, confirm with delimiter=",".'
+        )
     names = [cell.strip() for cell in header.cells]
     if rows and all(len(row.cells) - 1 == len(names) >= row.extent for row in rows[:-1] or rows):
         names.append("")  # The rows end in a delimiter, and the header does not.
@@ -89,6 +95,17 @@ def _sniff(body: bytes, file: File, options: Csv) -> str:
     # One column, or ragged rows, which the parser will report.
     usual = "\t" if ".tsv" in file.key.rpartition("/")[2].lower() else ","
     return max(usual + DELIMITERS, key="".join(lines[:1]).count)
+
+
+def _rare_delimiter(header: Record, rows: list[Record]) -> str | None:
+    """One that would cut every line alike and lay bare some numbers. Text often holds these."""
+    for delimiter in RARE_DELIMITERS:
+        cut = [row.cells[0].split(delimiter.strip(" ") or None) for row in (header, *rows)]
+        if rows and len(cut[0]) > 1 and all(len(cells) == len(cut[0]) for cells in cut):
+            columns = zip(*cut[1:], strict=True)
+            if any(all(map(_NUMBER.fullmatch, column)) for column in columns):
+                return delimiter
+    return None
 
 
 def _records(body: bytes, layout: Layout, file: File, options: Csv) -> list[Record]:

@@ -1,0 +1,177 @@
+"""One schema for all shards, in which no value is changed."""
+
+import datetime
+import json
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import forebay as fb
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def column(dataset, name="v"):
+    return [row[name] for row in dataset]
+
+
+def table(cells):
+    return "n,v\n" + "".join(f"{n},{cell}\n" for n, cell in enumerate(cells))
+
+
+def lines(values):
+    return "".join(json.dumps({"n": n, "v": value}) + "\n" for n, value in enumerate(values))
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1", "-2", "+3", " 4"], [1, -2, 3, 4]),
+        (["1", "", "NA"], [1, None, None]),
+        (["1", "2.5", "1e-05", "", "-inf"], [1.0, 2.5, 1e-05, np.nan, -np.inf]),
+        (["9007199254740993", "1"], [9007199254740993, 1]),
+        (["18446744073709551615", "1"], [2**64 - 1, 1]),
+        (["true", "FALSE", ""], [True, False, None]),
+        (["2024-01-02 03:04:05"], [np.datetime64("2024-01-02T03:04:05", "us")]),
+        (["2024-01-02T03:04:05+02:00"], [np.datetime64("2024-01-02T01:04:05", "us")]),
+        (["1/13/2024 3:04 PM"], [np.datetime64("2024-01-13T15:04", "us")]),
+    ],
+)
+def test_a_column_takes_the_type_that_holds_all_its_values(write, cells, values):
+    assert repr(column(fb.read_csv(write(table(cells))))) == repr(values)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["007", "12"],
+        ["0x1f", "12"],
+        ["+4915112345678", "12"],
+        ["12345678901234567890123", "12"],
+        ["9007199254740993", "0.5"],
+        ["NA", "US", "", " null "],
+    ],
+)
+def test_text_that_a_number_would_change_stays_text(write, cells):
+    assert column(fb.read_csv(write(table(cells)))) == cells
+
+
+@pytest.mark.parametrize(
+    ("given", "cell", "value"),
+    [
+        (str, "1.50", "1.50"),
+        (int, "007", 7),
+        (float, "3", 3.0),
+        (bool, "1", True),
+        ("float32", "0.1", float(np.float32(0.1))),
+        (np.uint8, "255", 255),
+        (pa.int16(), "2.0", 2),
+        (datetime.date, "2024-01-02", np.datetime64("2024-01-02")),
+        ("%Y%m%d", "20240102", np.datetime64("2024-01-02")),
+        ("%d %B %y", "2 May 24", np.datetime64("2024-05-02")),
+    ],
+)
+def test_types_overrules_the_sample(write, given, cell, value):
+    dataset = fb.read_csv(write(table([cell])), types={"v": given})
+    assert repr(column(pickle.loads(pickle.dumps(dataset)))) == repr([value])
+
+
+@pytest.mark.parametrize(("given", "cell"), [("uint8", "256"), (int, "1.5"), (float, "five")])
+def test_a_value_that_a_declared_type_cannot_hold_is_an_error(write, given, cell):
+    with pytest.raises(fb.FormatError, match=rf"data\.csv has '{cell}' in column 'v'"):
+        list(fb.read_csv(write(table(["1", cell])), types={"v": given}))
+
+
+def test_types_for_a_column_that_is_not_there_is_an_error(write):
+    with pytest.raises(fb.FormatError, match=r"types= names 'V'.*\['n', 'v'\]"):
+        list(fb.read_csv(write(table("1")), types={"V": str}))
+
+
+@pytest.mark.filterwarnings("ignore:column 'v' .* is read as text")
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize(
+    ("reader", "shards", "values"),
+    [
+        ("csv", [table([""]), table(["text"])], ["", "text"]),
+        ("csv", [table(["1"]), table(["2.5"])], [1.0, 2.5]),
+        ("csv", [table(["007"]), table(["A12"])], ["007", "A12"]),
+        ("csv", [table(["7"]), table(["A12"])], ["7", "A12"]),
+        ("csv", ["n,v\n0,1\n", "V;n\r\n2;0\r\n"], [1, 2]),
+        ("jsonl", [lines([None]), lines(["text"])], [None, "text"]),
+        ("jsonl", [lines([1]), lines([2.5])], [1.0, 2.5]),
+        ("jsonl", [lines(["007"]), lines(["A12"])], ["007", "A12"]),
+        ("jsonl", ['{"n": 0}', '{"v": "a", "n": 0}'], [None, "a"]),
+    ],
+)
+def test_shards_share_one_type_whichever_comes_first(write, reader, shards, values, step):
+    paths = [write(text, f"{n}.{reader}") for n, text in enumerate(shards[::step])]
+    dataset = getattr(fb, f"read_{reader}")(paths[0].parent)
+    name = next(name for name in dataset.columns if name != "n")
+    assert repr(column(dataset, name)) == repr(values[::step])
+
+
+def test_shards_with_no_rows_are_passed_over(write):
+    for n, text in enumerate(["", "n,v\n", table("12"), "\n", "v,n"]):
+        path = write(text, f"{n}.csv")
+    assert column(fb.read_csv(path.parent)) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("other", "message"), [("n\n5\n", "no column 'v'"), ("n,v,w\n5,1,x\n", "column 3, 'w'")]
+)
+def test_a_shard_with_other_columns_is_an_error_before_the_first_sample(write, other, message):
+    write(table("12"), "a.csv")
+    folder = write(other, "b.csv").parent
+    with pytest.raises(fb.FormatError, match=rf"b\.csv has .*{message}.*columns="):
+        _ = fb.read_csv(folder).columns
+    assert column(fb.read_csv(folder, columns=["n"]), "n") == [0, 1, 5]
+
+
+@pytest.mark.parametrize(
+    ("reader", "usual", "late", "mend", "value"),
+    [
+        ("csv", "1", "2.5", "float", 2.5),
+        ("csv", "1", "007", "str", "007"),
+        ("csv", "1", "0x1f", "str", "0x1f"),
+        ("csv", "1.5", "-007", "str", "-007"),
+        ("csv", "1.5", "9007199254740993", "str", "9007199254740993"),
+        ("csv", "1.5", "+4915112345678", "str", "+4915112345678"),
+        ("csv", "true", "maybe", "str", "maybe"),
+        ("jsonl", 1, 2.5, "float", 2.5),
+        ("jsonl", 1, "007", "str", "007"),
+        ("jsonl", 1.5, 9007199254740993, "str", "9007199254740993"),
+        ("jsonl", "a", 5, "str", "5"),
+        ("jsonl", "a", ["a"], "object", ["a"]),
+        ("jsonl", None, 5, "str", "5"),
+        ("jsonl", {"a": 1}, {"a": 1, "b": 2}, "object", {"a": 1, "b": 2}),
+    ],
+)
+def test_a_late_value_that_does_not_fit_names_the_type_that_mends_it(
+    write, large, reader, usual, late, mend, value
+):
+    read, text = (fb.read_csv, table) if reader == "csv" else (fb.read_jsonl, lines)
+    for n in range(20):  # The sample passes over the second file.
+        path = write(text([late if n == 1 else usual] * 100), f"{n:02}.{reader}")
+    message = rf"01\.{reader} has .* in column 'v'.*types=\{{'v': {mend}\}}"
+    with pytest.raises(fb.FormatError, match=message):
+        list(read(path.parent))
+    mended = read(path.parent, types={"v": {"float": float, "str": str, "object": object}[mend]})
+    assert mended[100]["v"] == value
+
+
+def test_late_gaps_among_numbers_are_missing_values(write, large):
+    for n in range(20):
+        path = write("a,b\n" + ("1,2.5\n" if n != 1 else "NA,3\n4,\n") * 50, f"{n:02}.csv")
+    dataset = fb.read_csv(path.parent, fill_null=-1)
+    assert list(dataset)[49:52] == [{"a": 1, "b": 2.5}, {"a": -1, "b": 3}, {"a": 4, "b": -1}]
+
+
+def test_folders_become_columns(write):
+    write(table("1"), "year=2024/a.csv")
+    folder = write(table("2"), "year=2025/a.csv").parent.parent
+    assert list(fb.read_csv(folder, columns=["year", "v"], labels="folder")) == [
+        {"year": 2024, "v": 1, "label": 0},
+        {"year": 2025, "v": 2, "label": 1},
+    ]
