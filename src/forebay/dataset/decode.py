@@ -217,9 +217,8 @@ def _decode_column(samples: Samples, name: str, recipe: _Recipe, context: Contex
         except ForebayError:
             raise
         except ValueError as error:
-            where = where if name == "image" else f"{name!r} of {where}"
-            reason = str(error).rstrip(".")
-            raise SampleError(f"cannot decode {where}: {reason}.\n{SKIP_ADVICE}") from error
+            what, reason = _name_image(samples, name, at), str(error).rstrip(".")
+            raise SampleError(f"cannot decode {what}: {reason}.\n{SKIP_ADVICE}") from error
 
     with ExitStack() as sessions:
         for caller in recipe.callers:
@@ -231,6 +230,13 @@ def _decode_column(samples: Samples, name: str, recipe: _Recipe, context: Contex
         pairs = zip(samples.values, results, strict=True)
         return samples.holding(Loose({**sample, name: result} for sample, result in pairs))
     return samples.holding({**samples.values, name: decoded})
+
+
+def _name_image(samples: Samples, column: str, at: int) -> str:
+    where, columns = samples.origins.name(at), samples.columns("decode")
+    if "__key__" in columns:  # A member of a WebDataset shard.
+        return f"{columns['__key__'][at]}.{column} in {where}"
+    return where if column == "image" else f"{column!r} of {where}"
 
 
 def _open_value(value: Any, options: Options, column: str, sample: str) -> Picture:

@@ -13,6 +13,9 @@ from forebay.images.picture import Pixels
 Area: TypeAlias = tuple[float, float, float, float]  # Left, top, width, height.
 
 MIRROR_PIXELS = 1 << 16  # At a time, so that they stay in the CPU's cache.
+# Resizing across costs three times as much as down, and the resizer does it last. Under this share
+# of the result's rows, it pays to do it first in a call of its own.
+WIDEN_FIRST_BELOW = 0.9
 _FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
 
 _thread = threading.local()  # The resizer and its buffers, kept while images come out at one size.
@@ -111,8 +114,13 @@ def _resize_simd(source: Pixels, area: Area, size: tuple[int, int], interpolatio
         options = simd.ResizeOptions(algorithm, use_alpha=False)
         _thread.job, _thread.tools = job, (simd.Resizer(), options, simd.ImageData(*size, kind))
     resizer, options, target = _thread.tools
+    image = simd.ImageData(width, height, kind, source.tobytes())
+    if height < WIDEN_FIRST_BELOW * size[1]:
+        options.crop_box = simd.CropBox(area[0], 0, area[2], height)
+        resizer.resize(image, image := simd.ImageData(size[0], height, kind), options)
+        area = (0, area[1], size[0], area[3])
     options.crop_box = simd.CropBox(*area)
-    resizer.resize(simd.ImageData(width, height, kind, source.tobytes()), target, options)
+    resizer.resize(image, target, options)
     return np.frombuffer(target.get_buffer(), source.dtype).reshape(size[1], size[0], bands)
 
 

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from forebay._errors import FormatError
+from forebay._errors import FormatError, SampleError
 from forebay.storage import archives
 from forebay.storage.compression import FREE_EXPANSION, MAX_EXPANSION
 from forebay.storage.files import DEFLATED, STORED, File, Member, encode
@@ -16,6 +16,10 @@ HEADER = struct.Struct("<4s22xHH")  # A member's own: a mark, and the lengths of
 LONGEST_HEADER = HEADER.size + 2 * 0xFFFF
 TAIL_BYTES = 1 << 17  # Holds the end records whatever the comment, and a small directory too.
 _ENCRYPTED_FLAG, _UTF8_FLAG = 1, 1 << 11
+
+
+class DamagedMember(FormatError, SampleError):
+    """The other members may be sound, so one that is a whole sample can be skipped."""
 
 
 def read_directory(file: File, read: Callable[[int, int], bytes]) -> archives.Contents:
@@ -60,7 +64,8 @@ def wrong_size(file: File) -> FormatError:
 
 
 def damaged(file: File, why: str) -> FormatError:
-    return FormatError(f"{file.url} is damaged: {why}. Replace the archive.")
+    error = FormatError if file.member is None else DamagedMember
+    return error(f"{file.url} is damaged: {why}. Replace the archive.")
 
 
 def _members(file: File, infos: list[Any], end: int) -> Iterator[tuple[bytes, tuple[int, ...]]]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal
 
+from forebay._errors import UsageError
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.tables import read_table
 from forebay.formats.webdataset.format import KEY, WebDatasets
@@ -16,6 +17,7 @@ def read_webdataset(
     *,
     key_dot: Literal["first", "last"] | None = None,
     allow_pickle: bool = False,
+    fill_null: Any = None,
     labels: Literal["folder"] | None = None,
     classes: Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -26,19 +28,20 @@ def read_webdataset(
     A sample also has `__key__`. Text, integers, JSON, npy and npz are decoded. Media stays bytes,
     for `decode`, and so do pickles unless `allow_pickle` is true. With `columns`, other members
     are passed over. A key ends at the first dot of a member's name, or with `key_dot="last"` at
-    the last.
+    the last. A field that a sample lacks is None, or what `fill_null` gives for it.
 
         ds = fb.read_webdataset("s3://pets/train-{000..127}.tar")
         ds = ds.decode(jpg=fb.RandomResizedCrop(224, flip=True))
     """
     if key_dot not in (None, "first", "last"):
-        raise ValueError(f'key_dot is {key_dot!r}. Give "first" or "last".')
+        raise UsageError(f'key_dot is {key_dot!r}. Give "first" or "last".')
     columns = [columns] if isinstance(columns, str) else columns
     fields = tuple(name for name in columns or () if name != KEY)
     return read_table(
         source,
         WebDatasets(fields or None, key_dot, allow_pickle),
         columns=columns,
+        fill_null=fill_null,
         labels=labels,
         classes=classes,
         storage_options=storage_options,

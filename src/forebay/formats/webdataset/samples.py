@@ -1,6 +1,6 @@
 """Group a tar's members into samples."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -73,10 +73,13 @@ def runs(
     return _runs(members(), url)
 
 
-def whole_samples(tape: Tape, url: str, rule: Rule) -> list[Sample]:
+def whole_samples(
+    tape: Tape, url: str, rule: Rule, passed: Callable[[int], object]
+) -> list[Sample]:
     """All of a tar's samples, however far apart their members are, in the order that they begin."""
     entries, blocks, extents = [], [], {}
     for entry in walk(tape.read, url):
+        passed(1)
         entries.append(entry)
         blocks.append(tape.chunk_of(entry.start - RECORD))
         extents[entry.start] = _extent(tape, entry, decode(entry.name).lower())

@@ -1,13 +1,14 @@
 """Read one tar's samples block by block, without first reading all of it where that is safe."""
 
 import marshal
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import groupby, takewhile
 
 import xxhash
 
 from forebay._errors import FormatError
+from forebay._progress import Progress
 from forebay.fetch.inflated import CHUNK
 from forebay.fetch.tape import Tape, contents_file
 from forebay.formats.access import Access
@@ -18,7 +19,9 @@ from forebay.storage.tars import RECORD, is_header
 
 FORMAT = 1
 BLOCKS_AHEAD = 2  # Each lane has a tape, so the link is full with few.
-COMPRESSED_HEAD = 16  # Blocks that show a compressed tar's fields, since its end is out of reach.
+# A compressed tar's end is out of reach. One of up to so many bytes is walked whole to find its
+# fields, which takes a second or two. In a larger one, so many blocks show them.
+COMPRESSED_WALK, COMPRESSED_HEAD = 256 << 20, 16
 _END = -1
 
 # A block's samples, and the bytes of their wanted fields by where those start.
@@ -35,12 +38,12 @@ class Shard:
         self._file, self._rule, self._access = file, rule, access
         self._cache = access.session.cache
 
-    def samples(self) -> list[Sample]:
+    def samples(self, passed: Callable[[int], object] = int) -> list[Sample]:
         """All of them, from a walk through the headers that is made once a machine."""
 
         def find() -> bytes:
             with Tape(self._access.session, self._file, waiting=self._access.waiting) as tape:
-                found = whole_samples(tape, self._file.url, self._rule)
+                found = whole_samples(tape, self._file.url, self._rule, passed)
             return marshal.dumps(list(map(tuple, found)))
 
         self._access.session.check(self._file)
@@ -61,6 +64,8 @@ class Shard:
     def examples(self) -> list[Sample]:
         """Whole samples that show the fields: the first few, if the tar's two ends agree."""
         file, compressed = self._file, tar_codec(self._file) is not None
+        if compressed and file.size <= COMPRESSED_WALK:
+            return self.samples()
         blocks = COMPRESSED_HEAD if compressed else 1
         with self._tape() as tape:
             found = runs(tape, file.url, self._rule)
@@ -68,9 +73,13 @@ class Shard:
                 return []
             head = [first, *takewhile(lambda run: run.block < first.block + blocks, found)]
         fields = first.fields.keys()
-        if all(_is_whole(run, fields) for run in head) and (compressed or self._ends_with(fields)):
+        # A tar that is sorted by ending begins with one field.
+        if all(_is_whole(run, fields) for run in head) and (
+            len(fields) > 1 if compressed else self._ends_with(fields)
+        ):
             return head
-        return self.samples()
+        with Progress(f"Finding the fields of {file.url}", "members") as progress:
+            return self.samples(progress.add)
 
     def blocks(self, first: int, fields: Collection[str], wanted: list[str]) -> Iterator[Block]:
         """While each run of neighbours has all the `fields`, none can have a part elsewhere."""
