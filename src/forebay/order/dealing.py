@@ -7,11 +7,13 @@ longer strand's.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from forebay.order.hashing import Indices, derive
+from forebay.order.hashing import Indices, derive, hash_each
 from forebay.order.orders import ranges
 from forebay.order.permutation import shuffled
 
@@ -48,6 +50,14 @@ class Deal:
     sizes: Indices  # Of all the blocks, in bytes.
     weights: Indices  # Of the lanes.
     window: int  # About how many bytes of a lane are shuffled together.
+
+    @cached_property
+    def digest(self) -> str:
+        """Tells a saved state whether it is a position in these lanes."""
+        counts = [len(lane.strands) for lane in self.lanes]
+        numbers = np.concatenate([self.sizes, self.weights, counts, [self.window]])
+        keys = hash_each(np.arange(len(numbers)), derive("digest"))
+        return f"{hash_each(numbers, keys).sum():016x}"
 
     def windows(self, lane: int, key: int | None) -> tuple[Pieces, Indices]:
         """The lane's pieces in the order that `key` picks, and its windows' edges among them."""
@@ -132,7 +142,7 @@ class _Row:
 
     def _between(self, points: list[int]) -> list[Lane]:
         lanes = []
-        for start, stop in zip(points, points[1:], strict=False):
+        for start, stop in pairwise(points):
             first, last = start // WHOLE, -(-stop // WHOLE) if stop > start else start // WHOLE
             offsets = np.arange(first, last) * WHOLE
             shares = (np.clip(point - offsets, 0, WHOLE) for point in (start, stop))

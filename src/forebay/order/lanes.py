@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from forebay._errors import UsageError
+from forebay._errors import StateError, UsageError
 from forebay.order.dealing import MOST_LANES, Deal, Pieces
 from forebay.order.hashing import Indices, derive, hash_each
 from forebay.order.orders import Cursor, Order, Step, ranges
@@ -199,7 +199,13 @@ class _Rounds(Cursor):
 class _Epoch(_Rounds):
     def __init__(self, order: Lanes, epoch: int, bookmark: Any) -> None:
         super().__init__(order, epoch)
-        marks = bookmark or [()] * self._count
+        if bookmark and bookmark["deal"] != order.deal.digest:
+            raise StateError(
+                "this state is from another order: the same files were cut into other blocks. "
+                "Restore the reader's options, such as multiline= and columns=, or go on from the "
+                f"start of an epoch with set_epoch({epoch + 1})."
+            )
+        marks = bookmark["lanes"] if bookmark else [()] * self._count
         self._laps = [_Lap(order, lane, epoch, *mark) for lane, mark in enumerate(marks)]
         self._next = [_Lap(order, lane, epoch + 1) for lane in range(self._count)]
         self._sure = 0  # The places before this one are settled.
@@ -223,7 +229,8 @@ class _Epoch(_Rounds):
 
     def bookmark(self, place: int) -> Any:
         taken = self._taken(np.array([place]))[0].tolist()
-        return [lap.bookmark(row) for lap, row in zip(self._laps, taken, strict=True)]
+        lanes = [lap.bookmark(row) for lap, row in zip(self._laps, taken, strict=True)]
+        return {"deal": self._order.deal.digest, "lanes": lanes}
 
     def _rows(self, lanes: list[int], starts: list[int], stops: list[int]) -> list[Indices]:
         return [

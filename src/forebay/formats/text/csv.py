@@ -73,7 +73,7 @@ class CsvFormat(TextFormat):
     def _parse_numbers(
         self, data: bytes, text: Lines, places: dict[str, int], texts: dict[int, pa.DataType]
     ) -> dict[int, pa.Array] | None:
-        """The quick way: the parser makes the numbers itself, if it cannot get any of them wrong."""
+        """The quick way: the parser makes the numbers itself, if it cannot get any wrong."""
         numbers = {
             places[name]: kind
             for name, kind in self.kinds.items()

@@ -35,8 +35,8 @@ _DATE = (
 )
 # What a person would call a number, though it has brackets, a currency, a unit or other digits.
 _NUMERIC = (
-    r"^[-+(]?\p{Sc}?-?(\p{Nd}+([,.' \x{a0}\x{202f}]\d{3})*([.,\x{ff0e}]\p{Nd}*)?|\.\d+)([eE][-+]?\d+)?"
-    r"([-)%]|[ \x{a0}]?\p{Sc}|[ \x{a0}][\pL%°/]{1,4})?$"
+    r"^[-+(]?\p{Sc}?-?(\p{Nd}+([,.' \x{a0}\x{202f}]\d{3})*([.,\x{ff0e}]\p{Nd}*)?|\.\d+)"
+    r"([eE][-+]?\d+)?([-)%]|[ \x{a0}]?\p{Sc}|[ \x{a0}][\pL%°/]{1,4})?$"
 )
 _CODE = r"^[-+]?0[0-9xX][0-9a-fA-F.]*$|^[-+]?\d{16,}$|^\+\d{7,}$"
 
@@ -99,12 +99,8 @@ def _marks(text: pa.Array) -> str:
         return ""
     if "." not in letters and "," not in letters:
         return " " if _all(text, SPELLED["."]) else ""  # Grouped by spaces, which proves nothing.
-    if letters == "." and not _all(
-        text, SPELLED[","]
-    ):  # The usual case, for which a cast is quick.
-        if _cast(text, Kind(pa.float64(), True)):
-            return "."
-        return ""
+    if letters == "." and not _all(text, SPELLED[","]):  # The usual case, and a cast is quick.
+        return "." if _cast(text, Kind(pa.float64(), True)) else ""
     return "".join(mark for mark in ".," if _all(text, SPELLED[mark]))
 
 

@@ -176,8 +176,8 @@ def _guess(name: str, pieces: Sequence[tuple[File, list[Record]]]) -> Kind:
         except Misfit as misfit:
             raise FormatError(
                 f"column {name!r} of {file.url} has {shown(misfit.value)}, and elsewhere values of "
-                f"another type, such as {shown(json.dumps(values[0]))}. Pass types={{{name!r}: str}}"
-                ", or float, to convert them, or object to keep each as it is."
+                f"another type, such as {shown(json.dumps(values[0]))}. Pass types={{{name!r}: "
+                "str}, or float, to convert them, or object to keep each as it is."
             ) from None
     return first
 
