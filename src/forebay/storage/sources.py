@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,6 @@ from itertools import groupby
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-import cloudpickle
 import numpy as np
 import xxhash
 
@@ -18,7 +16,6 @@ from forebay._errors import SourceError
 from forebay._progress import Progress
 from forebay.storage.archives import Contents, bare, select, suffix, wrapper
 from forebay.storage.files import (
-    CLOUD_VARIABLES,
     ID_BYTES,
     MEMBER_NUMBERS,
     WEB,
@@ -31,26 +28,27 @@ from forebay.storage.files import (
 from forebay.storage.listing import Listing, Strings
 from forebay.storage.local import find_local
 from forebay.storage.patterns import GLOB, Filter, expand_braces
+from forebay.storage.places import URL, Places, missing, split
+from forebay.storage.shares import is_listed, resolve_within, warn_of_links
 
 SourceLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 # Given keys, yields (the key's number, whether it names a file, some of the files found).
 FindRemote: TypeAlias = Callable[[Place, Sequence[str]], Iterator[tuple[int, bool, Page]]]
 ReadArchives: TypeAlias = Callable[[Sequence[File]], Iterable[Contents]]
 
-_URL = re.compile(r"([A-Za-z][\w+.-]+)://([^/]*)/?(.*)", re.DOTALL)
-
 
 def absolute(source: SourceLike) -> tuple[str, ...]:
     """The source's parts, in a form that means the same in another working directory."""
     parts = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not parts or not all(isinstance(part, str | os.PathLike) and part for part in parts):
-        raise SourceError(f"a source is a path, a URL or a list of them, not {source!r}.")
+        odd = next((p for p in parts if not (isinstance(p, str | os.PathLike) and p)), parts)
+        raise SourceError(f"a source is a path, a URL or a list of them, not {odd!r}.")
     texts = [os.fspath(part).removeprefix("file://") for part in parts]
-    return tuple(t if _URL.match(t) else os.path.abspath(os.path.expanduser(t)) for t in texts)
+    return tuple(t if URL.match(t) else os.path.abspath(os.path.expanduser(t)) for t in texts)
 
 
 def describe(sources: Sequence[str]) -> str:
-    place, key = _split(sources[0], b"")
+    place, key = split(sources[0])
     return place.url(key) + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
 
 
@@ -65,10 +63,8 @@ def list_sources(
 
     With `read_archives`, an archive that is named, and is not of `extensions`, is like a folder.
     """
-    # The variables count as they are now. The nonce makes each listing read ~/.aws and the like.
-    variables = {k: v for k, v in os.environ.items() if k.startswith(CLOUD_VARIABLES)}
-    access = cloudpickle.dumps((dict(options), variables, os.urandom(8)))
-    origins = [_Origin(*_split(source, access)) for source in sources]
+    places = Places(options, os.urandom(8))
+    origins = [_Origin(*places.locate(source)) for source in sources]
     with Progress(f"Listing {describe(sources)}", "files") as progress:
         search = _Search(extensions, find_remote, progress)
         if read_archives is not None:
@@ -77,12 +73,6 @@ def list_sources(
         for _, group in groupby(unresolved, lambda origin: origin.place):
             search.resolve(list(group))
     return _sorted(origins if read_archives is None else search.unpack(origins, read_archives))
-
-
-def _split(source: str, access: bytes) -> tuple[Place, str]:
-    if match := _URL.match(source):
-        return Place(match[1].lower(), match[2], access), match[3].rstrip("/")
-    return Place("file"), source.rstrip("/")
 
 
 @dataclass
@@ -247,13 +237,7 @@ class _Search:
             yield from self.find_remote(place, [key for _, key, _ in targets])
             return
         for number, (origin, key, wanted) in enumerate(targets):
-
-            def note(path: str, is_folder: bool, at: _Origin = origin, by: Filter = wanted) -> bool:
-                if not (keep := by(path, is_folder)) and not is_folder:
-                    at.passed_over = path
-                return keep
-
-            for named, page in find_local(key, note):
+            for named, page in _find_here(origin, key, wanted):
                 yield number, named, page
 
     def _nothing(self, origin: _Origin, key: str) -> SourceError:
@@ -264,13 +248,29 @@ class _Search:
                 "for many files give a list of URLs, or a brace pattern such as {000..099}.jpg."
             )
         if key != origin.key or not origin.passed_over:
-            return SourceError(f"found no file at {url}. Check the path and its spelling.")
+            return SourceError(missing(origin.place, key))
         kinds = f"files that end in {', '.join(self.extensions)}" if self.extensions else "files"
         return SourceError(
             f"found no matching file at {url}, only others such as {origin.passed_over}. In a "
             f"folder this reader takes {kinds}, unless hidden. Name others with a pattern such "
             "as folder/*.ext."
         )
+
+
+def _find_here(origin: _Origin, key: str, wanted: Filter) -> Iterator[tuple[bool, Page]]:
+    """In a share on its own node, the files that its server would list."""
+    root, links = origin.place.bucket, list[str]()
+
+    def keep(path: str, is_folder: bool) -> bool:
+        if root and not is_listed(root, key, path, is_folder, links):
+            return False
+        if not (kept := wanted(path, is_folder)) and not is_folder:
+            origin.passed_over = path
+        return kept
+
+    if not root or resolve_within(root, key):
+        yield from find_local(key, keep)
+        warn_of_links([f"{key}/{link}" for link in links])
 
 
 def _is_glob(place: Place, part: str) -> bool:

@@ -1,0 +1,113 @@
+"""Whole files with no trailer, for code that needs a path. Their checksums are entries."""
+
+import fcntl
+import os
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import lru_cache
+from typing import IO
+
+import xxhash
+
+from forebay._errors import SourceError
+from forebay._progress import log
+from forebay.cache.cache import Cache
+from forebay.cache.space import try_lock
+from forebay.storage.files import File, encode
+
+FORMAT = 1
+NAME_BYTES = 150  # Of the end of a file's own name. File systems allow 255 in all.
+MOST_SPARE = 32
+
+# Copies that the cache had no room for. Each is deleted as it leaves, or swept if we are killed.
+_spare: deque[tuple[str, IO[bytes]]] = deque(maxlen=MOST_SPARE)
+_inherited: list[object] = []
+
+
+def copy_of(
+    cache: Cache,
+    file: File,
+    name: str,
+    pieces: Callable[[], Iterable[bytes]],
+    on_store: Callable[[], None],
+) -> str:
+    """The path, ending in `name`, of a verified copy. If there is none, `pieces` are written."""
+    entry, name = f"{file.id}-copy{FORMAT}", encode(name)[-NAME_BYTES:].decode(errors="ignore")
+    path = cache.path(f"{entry}-{name}")
+    if _is_sound(path, cache.read(entry)):
+        return path
+    for spare, stream in list(_spare):
+        if spare == path and os.path.exists(stream.name):
+            return stream.name
+    with cache.filling(entry, file.size):
+        if _is_sound(path, cache.read(entry)):
+            return path
+        try:
+            written = _write(cache, entry, name, file.size, pieces())
+        except OSError as error:
+            raise SourceError(
+                f"cannot make a local copy of {file.url}: {error.strerror}. Point "
+                "FOREBAY_CACHE_DIR at a folder with room."
+            ) from None
+    if written == path:
+        on_store()
+    return written
+
+
+def _write(cache: Cache, entry: str, name: str, size: int, pieces: Iterable[bytes]) -> str:
+    path, usable = cache.path(f"{entry}-{name}"), False
+    with suppress(OSError):
+        cache._prepare()
+        usable = True
+    folder = f"{cache.root}/tmp" if usable else None
+    stream = tempfile.NamedTemporaryFile(dir=folder, suffix=f"-{name}")  # noqa: SIM115
+    try_lock(stream.fileno(), fcntl.LOCK_EX)  # Tells a sweep that we are alive.
+    checksum = xxhash.xxh3_64()
+    for piece in pieces:
+        stream.write(piece)
+        checksum.update(piece)
+    stream.flush()
+    os.fchmod(stream.fileno(), 0o400)
+    cache.discard(entry)
+    has_room = usable and cache.write(entry, [checksum.digest()])
+    if has_room and (os.path.exists(path) or cache._space.reserve(size)):
+        os.rename(stream.name, path)
+        with suppress(FileNotFoundError):  # Closing it deletes the old name.
+            stream.close()
+        return path
+    if not _spare:
+        log.warning(
+            "The cache has no room for more files, so a path from local_path now lasts for %d "
+            "more calls. Raise FOREBAY_CACHE_LIMIT to keep them.",
+            MOST_SPARE,
+        )
+    _spare.append((path, stream))
+    return stream.name
+
+
+def _is_sound(path: str, checksum: bytes | None) -> bool:
+    try:
+        status = os.stat(path)
+        return checksum == _checksum(path, status.st_ino, status.st_size, status.st_ctime_ns)
+    except OSError:
+        return False
+
+
+@lru_cache(1024)
+def _checksum(path: str, *version: int) -> bytes:
+    checksum = xxhash.xxh3_64()
+    with open(path, "rb", buffering=0) as stream:
+        while piece := stream.read(1 << 20):
+            checksum.update(piece)
+    return checksum.digest()
+
+
+def _after_fork() -> None:
+    """The parent's copies are not the child's to delete."""
+    _inherited.extend(_spare)
+    _spare.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,135 @@
+"""Find the one file that a URL names, quickly enough to do it for every sample."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import xxhash
+
+from forebay._errors import SourceError
+from forebay._progress import Progress
+from forebay._settings import Settings, current_settings
+from forebay.cache.space import Lease
+from forebay.fetch.client import Session, find_remote
+from forebay.fetch.listings import list_files
+from forebay.storage.archives import bare, suffix
+from forebay.storage.files import WEB, File, Page, Place, decode, encode
+from forebay.storage.listing import Listing
+from forebay.storage.local import find_local
+from forebay.storage.places import Places, missing
+from forebay.storage.shares import resolve_within
+
+MOST_LEASES = 128  # Of archives, and of folders. Each holds a descriptor.
+
+
+class Missing(SourceError, FileNotFoundError):
+    """Caught by code that was written for the built-in `open` too."""
+
+
+class Folder(SourceError, IsADirectoryError):
+    pass
+
+
+class Finder:
+    """For one process and one cache. Each call asks for the file's version, or its archive's."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.session = Session(settings)
+        self._archives: dict[str, tuple[Listing, dict[str, int], Lease | None]] = {}
+        self._leases: dict[str, Lease | None] = {}
+
+    def find(self, source: str, options: Mapping[str, Any]) -> File:
+        place, key = Places(options, b"").locate(source)
+        path = bare(place, key)
+        parts, query = path.split("/"), key[len(path) :]
+        for at in range(1, len(parts)):
+            outer, inner = "/".join(parts[:at]), "/".join(parts[at:])
+            if suffix(place, outer) and (archive := _stat(place, outer + query, folder_ok=True)):
+                url = source.rstrip("/").removesuffix(f"/{inner}{query}") + query
+                name = unquote(inner) if place.scheme in WEB else inner
+                if file := self._member(archive, url, name, options):
+                    return file
+                if (file := self._unlisted(source, options)).key != f"{outer}/{name}":
+                    raise _folder(place, key)
+                return file
+        if (file := _stat(place, key)) is None:
+            raise Missing(missing(place, key))
+        return file
+
+    def keeper(self, file: File) -> Callable[[], None]:
+        """What to call once `file` is in the cache. The files of a top folder are one dataset."""
+        if file.member is not None:
+            return lambda: None  # Its archive has a lease.
+        top, slash, _ = file.key.partition("/")
+        folder = file.place.url(top if slash else "")
+        if (lease := self._leases.get(folder)) is None:
+            lease = self.session.cache.lease(folder, xxhash.xxh3_128_digest(encode(folder)))
+            self._leases = dict([*self._leases.items(), (folder, lease)][-MOST_LEASES:])
+        return lambda: None if lease is None else lease.add(bytes.fromhex(file.id))
+
+    def _member(
+        self, archive: File, url: str, name: str, options: Mapping[str, Any]
+    ) -> File | None:
+        if (known := self._archives.get(archive.id)) is None:
+            listing = list_files([url], None, options, self.session)
+            archive = listing.archives[0] or archive  # It may have been replaced just now.
+            lease = self.session.cache.lease(archive.url, listing.cache_ids)
+            known = listing, {each: at for at, each in enumerate(listing.names)}, lease
+            self._archives = dict([*self._archives.items(), (archive.id, known)][-MOST_LEASES:])
+        if (number := known[1].get(name)) is None:
+            return None
+        file = known[0].file(number)
+        assert file.member is not None
+        # With the place of this call: the first one's token or signature may have run out.
+        member = file.member._replace(archive=archive)
+        return archive.holding(file.key, file.size, file.id, member)
+
+    def _unlisted(self, source: str, options: Mapping[str, Any]) -> File:
+        """For a member that a listing of the whole archive leaves out, such as a hidden one."""
+        try:
+            return list_files([source], None, options, self.session).file(0)
+        except SourceError as error:
+            raise Missing(str(error)) from None
+
+
+def finder() -> Finder:
+    return _finder(os.getpid(), current_settings())
+
+
+@lru_cache(4)
+def _finder(pid: int, settings: Settings) -> Finder:
+    return Finder(settings)
+
+
+def _stat(place: Place, key: str, folder_ok: bool = False) -> File | None:
+    found: list[tuple[bool, Page]] = []
+    if not place.local:
+        with Progress(f"Looking for {place.url(key)}", "files") as progress:
+            for _, named, page in find_remote(place, [key]):
+                progress.add(page.files)
+                found += [(named, page)] if page else []
+                if page and not named:
+                    break
+    elif place.bucket and not resolve_within(place.bucket, key):
+        return None
+    elif os.path.isdir(key or "/"):
+        found = [(False, Page(b"", b"", b"", b""))]
+    else:
+        found = list(find_local(key, lambda *_: False))
+    if not found or (folder_ok and not found[0][0]):
+        return None
+    named, page = found[0]
+    if not named:
+        raise _folder(place, key)
+    size = int(np.frombuffer(page.sizes, np.int64)[0])
+    return File(place, key, size, decode(page.versions), page.ids.hex())
+
+
+def _folder(place: Place, key: str) -> Folder:
+    return Folder(
+        f"{place.url(key)} is not one file. Name a file in it, or see it as a folder with "
+        "`forebay mount`."
+    )

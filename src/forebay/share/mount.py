@@ -1,0 +1,131 @@
+"""Show a source as a read-only folder."""
+
+import errno
+import itertools
+import os
+import stat
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from typing import Any
+
+from forebay._errors import ForebayError, UsageError
+from forebay._extras import require
+from forebay._progress import log
+from forebay.fetch.client import Session
+from forebay.fetch.listings import list_files
+from forebay.share.reading import Ranges
+from forebay.storage.listing import Listing
+from forebay.storage.sources import absolute, describe
+
+FOR_EVER = 10**8  # Seconds for which the kernel may trust an answer: the listing is frozen.
+INSTALL = "Install FUSE: `apt-get install fuse3` on Debian and Ubuntu, or macFUSE on macOS."
+INSTEAD = "fb.open and fb.local_path work without it."
+
+
+def mount(
+    source: str, folder: str, options: Mapping[str, Any], on_ready: Callable[[int], None]
+) -> None:
+    """Until it is unmounted or interrupted. `on_ready` is given the number of files."""
+    try:
+        fuse = require("mfusepy", "mount", "forebay mount")
+    except OSError:
+        raise ForebayError(f"cannot mount: libfuse was not found. {INSTALL} {INSTEAD}") from None
+    if sys.platform == "linux" and not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        raise ForebayError(
+            "cannot mount: FUSE's device, /dev/fuse, is missing or closed to this user. Start a "
+            f"container with `--device /dev/fuse --cap-add SYS_ADMIN`. {INSTEAD}"
+        )
+    sources, folder = absolute(source), os.path.abspath(os.path.expanduser(folder))
+    with closing(Session()) as session:
+        listing = list_files(sources, None, options, session)
+        session.use(listing, describe(sources))
+        _prepare(folder)
+        settings = dict.fromkeys(("foreground", "ro", "kernel_cache"), True)
+        settings |= {"auto_unmount": True} if sys.platform == "linux" else {}  # After a kill too.
+        timeouts = dict.fromkeys(("entry_timeout", "attr_timeout"), FOR_EVER)
+        tree = Tree(listing, session, on_ready)
+        with suppress(RuntimeError):  # It also stands for an end by a signal.
+            fuse.FUSE(tree, folder, fsname="forebay", **settings, **timeouts)
+    if not tree.was_mounted:
+        raise ForebayError(f"FUSE could not mount {folder}: see above. {INSTALL} {INSTEAD}")
+
+
+def _prepare(folder: str) -> None:
+    try:
+        os.makedirs(folder, exist_ok=True)
+        if os.listdir(folder):
+            raise UsageError(f"{folder} is not empty, and a mount would hide it. Choose another.")
+    except OSError as error:
+        raise UsageError(f"cannot mount on {folder}: {error.strerror}. Choose another.") from None
+
+
+class Tree:
+    """The calls that FUSE makes, from several threads."""
+
+    use_ns = True
+    was_mounted = False
+
+    def __init__(self, listing: Listing, session: Session, on_ready: Callable[[int], None]) -> None:
+        self._listing, self._session, self._on_ready = listing, session, on_ready
+        self._folders: dict[str, dict[str, int | None]] = {"": {}}  # None stands for a folder.
+        self._open: dict[int, Ranges] = {}
+        self._handles = itertools.count(1)
+        self._status = dict.fromkeys(("st_atime", "st_mtime", "st_ctime"), time.time_ns())
+        self._status |= {"st_uid": os.getuid(), "st_gid": os.getgid(), "st_nlink": 1}
+        odd = [name for number, name in enumerate(listing.names) if not self._add(name, number)]
+        if odd:
+            log.warning("Leaving out %d files that no folder can hold: %r...", len(odd), odd[0])
+
+    def init(self, path: str) -> None:
+        self.was_mounted = True
+        self._on_ready(len(self._listing))
+
+    def getattr(self, path: str, handle: int | None = None) -> dict[str, int]:
+        if path.rstrip("/") in self._folders:
+            return self._status | {"st_mode": stat.S_IFDIR | 0o555}
+        size = int(self._listing.sizes[self._number(path)])
+        sizes = {"st_size": size, "st_blocks": -(-size // 512)}
+        return self._status | sizes | {"st_mode": stat.S_IFREG | 0o444}
+
+    def readdir(self, path: str, handle: int) -> list[tuple[str, dict[str, int], int]]:
+        """With each name's kind, or `os.scandir` would have to ask about every file."""
+        inside = {".": None, "..": None} | self._folders[path.rstrip("/")]
+        return [
+            (name, {"st_mode": stat.S_IFDIR if number is None else stat.S_IFREG}, 0)
+            for name, number in inside.items()
+        ]
+
+    def open(self, path: str, flags: int) -> int:
+        handle = next(self._handles)
+        self._open[handle] = Ranges(self._session, self._listing.file(self._number(path)))
+        return handle
+
+    def read(self, path: str, size: int, offset: int, handle: int) -> bytes:
+        try:
+            return self._open[handle].read(offset, size)
+        except ForebayError as error:
+            log.error("%s", error)  # The reader can only be told a number.
+            raise OSError(errno.EIO, path) from None
+
+    def release(self, path: str, handle: int) -> None:
+        self._open.pop(handle).close()
+
+    def _number(self, path: str) -> int:
+        folder, _, name = path.rpartition("/")
+        if (number := self._folders.get(folder, {}).get(name)) is None:
+            raise OSError(errno.ENOENT, path)
+        return number
+
+    def _add(self, name: str, number: int) -> bool:
+        """False for what a bucket or archive allows and a disk does not, as `a` beside `a/b`."""
+        *above, last = parts = name.split("/")
+        if {"", ".", ".."} & set(parts):
+            return False
+        folder = ""
+        for part in above:
+            if self._folders[folder].setdefault(part, None) is not None:
+                return False
+            self._folders.setdefault(folder := f"{folder}/{part}", {})
+        return self._folders[folder].setdefault(last, number) == number

@@ -1,0 +1,87 @@
+"""The one folder or file that a server may read. Every key goes through here to reach the disk."""
+
+import errno
+import os
+import stat
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+import xxhash
+
+from forebay._errors import SourceError
+from forebay.storage.files import decode, encode
+from forebay.storage.local import find_local
+from forebay.storage.shares import is_listed, resolve_within
+
+# Without O_NONBLOCK, opening a pipe would wait for a writer.
+_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+
+
+class Root:
+    """Its keys begin with its own name, so that an archive's URL has the archive's ending."""
+
+    def __init__(self, path: str) -> None:
+        self.name, self.real = os.path.basename(path), os.path.realpath(path)
+        if not self.name or self.real == "/":
+            raise SourceError("cannot share the whole disk. Name the folder that has the data.")
+        if not (os.path.isdir(path) or os.path.isfile(path)):
+            raise SourceError(f"cannot share {path}: there is no such folder or file here.")
+        # Another folder of this name, later served on this port, must not pass for this one.
+        self._mark = xxhash.xxh3_64_hexdigest(encode(self.real))
+
+    def version(self, status: os.stat_result) -> str:
+        return f"{status.st_mtime_ns:x}-{self._mark}"
+
+    def open(self, key: str) -> int:
+        """A descriptor of a regular file inside the root."""
+        parts = self._parts(key)
+        try:
+            descriptor = self._open_without_links(parts)
+        except OSError as error:
+            if error.errno != errno.ELOOP:
+                raise
+            inside = self._resolve(parts).removeprefix(self.real)
+            descriptor = self._open_without_links(inside.split("/")[1:])
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise FileNotFoundError
+        return descriptor
+
+    def pages(self, key: str) -> Iterator[dict[str, Any]]:
+        """The files under a folder as (key, size, version), then the links that were left out."""
+        try:
+            folder = self._resolve(self._parts(key := key or self.name))
+        except FileNotFoundError:
+            return
+        if not os.path.isdir(folder):
+            return
+        links: list[str] = []
+        for _, page in find_local(folder, lambda *at: is_listed(self.real, folder, *at, links)):
+            keys = [key + path[len(folder) :] for path in decode(page.keys).split("\0")]
+            versions = [f"{each}-{self._mark}" for each in decode(page.versions).split("\0")]
+            files = list(zip(keys, array("q", page.sizes), versions, strict=True))
+            yield {"files": files, "links": []}
+        yield {"files": [], "links": [f"{key}/{link}" for link in links]}
+
+    def _parts(self, key: str) -> list[str]:
+        name, *parts = key.split("/")
+        if name != self.name or "\0" in key or {"", ".", ".."} & set(parts):
+            raise FileNotFoundError
+        return parts
+
+    def _resolve(self, parts: list[str]) -> str:
+        if (real := resolve_within(self.real, "/".join([self.real, *parts]))) is None:
+            raise FileNotFoundError
+        return real
+
+    def _open_without_links(self, parts: list[str]) -> int:
+        """A level at a time, so that a link made after any check cannot lead out."""
+        descriptor = os.open(self.real, _FLAGS)
+        for part in parts:
+            try:
+                inner = os.open(part, _FLAGS, dir_fd=descriptor)
+            finally:
+                os.close(descriptor)
+            descriptor = inner
+        return descriptor

@@ -1,0 +1,89 @@
+"""The client of `forebay serve` and `forebay.ray.share`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+from obstore.store import HTTPStore
+
+from forebay.storage.clouds.base import NO_RETRIES, Cloud, Entry, Fixed, Login
+from forebay.storage.clouds.options import (
+    CONNECT_SECONDS,
+    checked_endpoint,
+    normalize,
+    take_client_options,
+)
+from forebay.storage.faults import Fault, Kind, from_connection, from_reply
+from forebay.storage.files import encode
+from forebay.storage.shares import PROTOCOL, SCHEME, TOKEN, warn_of_links
+
+PAGE_SECONDS = 120  # For the server to find 5,000 files on a slow disk.
+
+
+class Share(Cloud):
+    how_to_sign_in = "Use the whole URL, token included, that the running server gave."
+    how_to_connect = (
+        "Check that `forebay serve`, or the job that called forebay.ray.share, is still running, "
+        "and that no firewall closes its port."
+    )
+
+    def __init__(self, server: str, given: Mapping[str, Any]) -> None:
+        options = normalize(given, ("token", "shared_from"), {})
+        self.endpoint, self._name = checked_endpoint(server, "http"), f"{SCHEME}://{server}"
+        if not TOKEN.fullmatch(token := str(options.pop("token", ""))):
+            raise Fault(Kind.DENIED, "the URL holds no valid token", self.how_to_sign_in)
+        host = server.rpartition(":")[0] or server
+        # Each Ray job serves on a new port, and finds what the last one left in the nodes' caches.
+        parent = options.pop("shared_from", None)
+        self._identity = self._name if parent is None else f"{SCHEME}://{host}/{parent}"
+        self._headers = {"Authorization": f"Bearer {token}"}
+        client: Any = take_client_options(options) | {"default_headers": self._headers}
+        # Naming a proxy that is never used is the one way to keep the token from HTTP_PROXY.
+        client |= {"proxy_url": self.endpoint, "proxy_excludes": host.strip("[]")}
+        store = HTTPStore(self.endpoint, client_options=client, retry_config=NO_RETRIES)
+        self.logins = [Login("the share's token", store, Fixed())]
+
+    def identity(self, key: str) -> str:
+        return f"{self._identity}/{key}"
+
+    async def head(self, store: Any, key: str) -> Entry:
+        return (await super().head(store, _path(key)))._replace(key=key)
+
+    async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+        return await super().read(store, entry._replace(key=_path(entry.key)), start, stop)
+
+    async def find(self, prefix: str) -> list[Entry]:
+        """Every file under this folder."""
+        return await asyncio.to_thread(self._find, prefix)
+
+    def _find(self, prefix: str) -> list[Entry]:
+        import urllib3
+
+        entries: list[Entry] = []
+        links: list[str] = []
+        timeout = urllib3.Timeout(CONNECT_SECONDS, PAGE_SECONDS)
+        try:
+            with urllib3.connection_from_url(self.endpoint, timeout=timeout, retries=False) as pool:
+                path = f"/{PROTOCOL}/list/{quote(encode(prefix), safe='')}"
+                reply = pool.request("GET", path, headers=self._headers, preload_content=False)
+                if reply.status != 200:
+                    raise from_reply(reply.status)
+                for page in map(json.loads, reply):
+                    if "error" in page:
+                        raise Fault(Kind.OTHER, "its server failed", f"It {page['error']}")
+                    entries += map(Entry._make, page["files"])
+                    links += page["links"]
+        except urllib3.exceptions.HTTPError as error:
+            raise from_connection(repr(error)) from None
+        warn_of_links([f"{self._name}/{link}" for link in links])
+        return entries
+
+
+def _path(key: str) -> str:
+    """obstore refuses some names, such as those with a tab or that are not UTF-8."""
+    plain = key.isprintable() and not {"", ".", ".."} & set(key.split("/"))
+    return f"{PROTOCOL}/file/{key}" if plain else f"{PROTOCOL}/hex/{encode(key).hex()}"

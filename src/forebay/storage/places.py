@@ -1,0 +1,61 @@
+"""From a path or URL to a place, and a key in it."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+
+from forebay.storage.files import CLOUD_VARIABLES, Place
+from forebay.storage.shares import SCHEME, Address, ray_node
+
+URL = re.compile(r"([A-Za-z][\w+.-]+)://([^/]*)/?(.*)", re.DOTALL)
+
+
+def split(source: str) -> tuple[Place, str]:
+    """A place that can be named, though not reached."""
+    if not (match := URL.match(source)):
+        return Place("file"), source.rstrip("/")
+    scheme = match[1].lower()
+    bucket = Address.parse(match[2]).server if scheme == SCHEME else match[2]
+    return Place(scheme, bucket), match[3].rstrip("/")
+
+
+class Places:
+    """Places with these options, and with the cloud variables as they are now.
+
+    A new `nonce` makes the fetcher connect afresh, reading ~/.aws and the like.
+    """
+
+    def __init__(self, options: Mapping[str, Any], nonce: bytes) -> None:
+        self._options, self._nonce = dict(options), nonce
+        self._variables = {k: v for k, v in os.environ.items() if k.startswith(CLOUD_VARIABLES)}
+        self._access: dict[Address | None, bytes] = {}
+
+    def locate(self, source: str) -> tuple[Place, str]:
+        """On its own Ray node a share is a local place, whose `bucket` is the share's root."""
+        place, key = split(source)
+        if place.local:
+            return place, key
+        address = Address.parse(source.split("/")[2]) if place.scheme == SCHEME else None
+        if address is not None and address.is_here(name := key.partition("/")[0]):
+            root = os.path.realpath(f"{address.parent}/{name}")
+            return Place("file", root), f"{address.parent}/{key}"
+        if address not in self._access:
+            options = dict(self._options)
+            if address is not None:
+                options["token"] = address.token or options.get("token")
+                options["shared_from"] = address.parent if address.seal else None
+            self._access[address] = cloudpickle.dumps((options, self._variables, self._nonce))
+        return place._replace(access=self._access[address]), key
+
+
+def missing(place: Place, key: str) -> str:
+    message = f"found no file at {place.url(key)}. Check the path and its spelling."
+    if place.local and not place.bucket and ray_node():
+        message += (
+            " If it is on another node of the Ray cluster, read the URL that "
+            "forebay.ray.share(path) returns instead."
+        )
+    return message

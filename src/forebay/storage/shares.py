@@ -1,0 +1,96 @@
+"""The URLs of shares, and the rule for links that the server and a direct reader both follow.
+
+    forebay://TOKEN@HOST:PORT/NAME/...          from `forebay serve`
+    forebay://HOME:TOKEN@HOST:PORT/NAME/...     from `forebay.ray.share`
+
+NAME is the shared folder's or file's own name. HOME stands for the Ray node and the folder above.
+"""
+
+import base64
+import os
+import re
+import sys
+from contextlib import suppress
+from typing import NamedTuple
+
+import xxhash
+
+from forebay._progress import log
+from forebay.storage.files import decode, encode
+from forebay.storage.patterns import is_junk
+
+SCHEME = "forebay"
+PROTOCOL = "v1"  # Begins the path of every request.
+SEAL_DIGITS = 16
+TOKEN = re.compile(r"[\w.~-]+", re.ASCII)
+
+
+class Address(NamedTuple):
+    """What stands between the scheme and the name."""
+
+    server: str  # HOST:PORT
+    token: str
+    seal: str = ""
+    parent: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        login, _, server = text.rpartition("@")
+        coded, _, token = login.rpartition(":")
+        home = ""
+        with suppress(ValueError):  # The server still answers for it.
+            home = decode(base64.urlsafe_b64decode(coded + "=="))
+        return cls(server, token, home[:SEAL_DIGITS], home[SEAL_DIGITS:])
+
+    def url(self, name: str, node: str = "") -> str:
+        home = encode(self._seal(name, node) + self.parent) if node else b""
+        login = f"{base64.urlsafe_b64encode(home).decode().rstrip('=')}:{self.token}".lstrip(":")
+        return f"{SCHEME}://{login}@{self.server}/{name}"
+
+    def is_here(self, name: str) -> bool:
+        """Whether this process is on the Ray node that serves `name`."""
+        return bool(self.seal) and self.seal == self._seal(name, ray_node())
+
+    def _seal(self, name: str, node: str) -> str:
+        """Of the whole URL, so that a mistyped one fails on the serving node as on any other."""
+        return xxhash.xxh3_64_hexdigest(encode(f"{node} {self.token} {self.parent}/{name}"))
+
+    def __repr__(self) -> str:
+        return f"Address({self.server!r})"
+
+
+def join_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def ray_node() -> str:
+    """The id of the Ray node that this process belongs to, or ""."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized() or ray.util.client.ray.is_connected():
+        return ""
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def resolve_within(root: str, path: str) -> str | None:
+    """The real path, unless links or `..` take it out of `root`, which is a real path."""
+    real = os.path.realpath(path)
+    return real if real == root or real.startswith(f"{root}/") else None
+
+
+def is_listed(root: str, folder: str, path: str, is_folder: bool, links: list[str]) -> bool:
+    """Whether a listing of `folder` takes `path`. Links that a user would miss go in `links`."""
+    whole = f"{folder}/{path}"
+    if os.path.islink(whole) and not (resolve_within(root, whole) and os.path.exists(whole)):
+        links += [] if is_junk(path) else [path]
+        return False
+    return not (is_folder and is_junk(path))
+
+
+def warn_of_links(links: list[str]) -> None:
+    if links:
+        log.warning(
+            "Leaving out %d links that lead nowhere or out of the share, such as %s. Share a "
+            "folder that also holds what they point to.",
+            len(links),
+            links[0],
+        )
