@@ -1,0 +1,104 @@
+"""`forebay inspect --check`: read everything as training would, and note what fails."""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from forebay._errors import ForebayError, FormatError, SourceError
+from forebay._progress import Progress
+from forebay.cli.walk import Chunk, Unreadable, source_of, walk
+from forebay.dataset.collate import collate
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.files import FileSource
+from forebay.dataset.listed import Files
+from forebay.dataset.samples import Context, Samples
+from forebay.dataset.source import Memo
+from forebay.dataset.step import Step, run_steps
+from forebay.fetch.client import Session
+from forebay.storage.listing import Listing
+
+# Past these, the fault is likelier to be in the options or the connection than in some files.
+MOST_UNOPENED, MOST_UNFETCHED = 100, 20
+
+
+class Problem(NamedTuple):
+    name: str  # Of the file, or of the sample within it.
+    error: ForebayError | str
+
+    @property
+    def reason(self) -> str:
+        return str(self.error).partition("\n")[0]
+
+
+class _Some(Files):
+    """Part of a listing."""
+
+    def __init__(self, files: Files, listing: Listing) -> None:
+        vars(self).update(vars(files), _memo=Memo())
+        self._memo.values["listing"] = listing
+
+
+def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
+    """The dataset without those files whose headers or footers keep it from opening."""
+    source, problems = source_of(dataset), list[Problem]()
+    while not isinstance(source, FileSource):
+        listing = source.files.listing
+        try:
+            with closing(Session()) as session:
+                source.in_file_order(session).reader.close()
+            break
+        except FormatError as error:
+            at = _named_file(str(error), listing)
+            if at is None or len(listing) == 1 or len(problems) == MOST_UNOPENED:
+                raise (problems[0].error if problems else error) from None  # type: ignore[misc]
+            problems.append(Problem(listing.file(at).url, error))
+            rest = listing.subset(np.delete(np.arange(len(listing)), at))
+            source = replace(source, files=_Some(source.files, rest), memo=Memo())
+    return Dataset(source, dataset._steps), problems
+
+
+def check(dataset: Dataset) -> tuple[int, list[Problem]]:
+    """How many samples were read, and the problems, by name."""
+    source, steps = source_of(dataset), dataset._plan()[1]
+    total = source.count() if isinstance(source, FileSource) else None
+    seen, unfetched, problems = 0, 0, dict[str, Problem]()
+    with closing(Session()) as session, Progress("Checking", "samples", total) as progress:
+
+        def work(chunk: Chunk) -> list[Problem]:
+            return _try(chunk.samples, steps, session)
+
+        for done in walk(dataset, session, work):
+            length, found = (0, [Problem(*done)]) if isinstance(done, Unreadable) else done
+            for problem in found:
+                problems.setdefault(problem.name, problem)
+                unfetched += isinstance(problem.error, SourceError)
+                if unfetched > MOST_UNFETCHED:
+                    raise SourceError(f"gave up after {MOST_UNFETCHED} files: {problem.reason}")
+            seen += length
+            progress.add(length)
+    return seen, [problems[name] for name in sorted(problems)]
+
+
+def _try(samples: Samples, steps: tuple[Step, ...], session: Session) -> list[Problem]:
+    # Decoded images are large, so each is dropped before the next is made.
+    size = len(samples) if all(step.bulk for step in steps) and not samples.spans() else 1
+    problems = []
+    for start in range(0, len(samples), size):
+        some, context = samples.take(slice(start, start + size)), Context(session, skip=True)
+        try:
+            if len(made := run_steps(steps, some, context).loaded(context)):
+                collate(made)
+        except ForebayError as error:
+            name = some.origins.name(0) if size == 1 else some.origins.all[0].text
+            problems.append(Problem(name, error))
+        problems += [Problem(*skipped) for skipped in context.skipped]
+    return problems
+
+
+def _named_file(message: str, listing: Listing) -> int | None:
+    """The file that a message names first."""
+    urls = [file.url for file in listing.files(np.arange(len(listing)))]
+    found = [(message.find(url), -len(url), at) for at, url in enumerate(urls) if url in message]
+    return min(found)[2] if found else None

@@ -1,0 +1,218 @@
+"""`forebay doctor`: how fast this machine can feed a source, what limits that, what to change."""
+
+import math
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from humanfriendly import format_size
+
+import forebay as fb
+from forebay._progress import Progress
+from forebay._settings import Settings, current_settings, usable_cpus
+from forebay.cache.contents import Contents
+from forebay.cli import probes
+from forebay.cli.inspecting import SAMPLES, image_columns, with_decoding
+from forebay.cli.options import Wanted
+from forebay.cli.output import Report, counted, table
+from forebay.cli.walk import source_of
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.preview import rows
+from forebay.dataset.tables import TableSource
+from forebay.loader.advice import SMALL_REQUEST
+
+CROP = 224
+SAMPLE_BYTES, SAMPLE_FILES, SAMPLE_ROWS = 64 << 20, 1024, 500_000
+DISTANT_S = 0.07  # Within a region, a first byte takes 10 to 50 ms.
+SLOW_LISTING_S = 10.0
+ANY_SIZE = 1 << 60
+
+LIMITS = {
+    "distance": "a distant store",
+    "tiny files": "tiny files",
+    "bandwidth": "the network's bandwidth",
+    "disk": "the files' disk",
+    "cache disk": "the cache's disk",
+    "small cache": "a small cache",
+    "cores": "the number of cores",
+}
+
+
+def examine(wanted: Wanted, seconds: float) -> Report:
+    settings = current_settings()
+    with tempfile.TemporaryDirectory(prefix="forebay-doctor-") as folder:
+        # In an empty cache everything is cold, and the user's own loses no room.
+        fb.configure(cache_dir=folder, cache_limit=ANY_SIZE)
+        with Progress("Measuring", "steps", 4) as progress:
+            found = _measure(wanted, settings, seconds, progress)
+    return found | _judge(found)
+
+
+def _measure(
+    wanted: Wanted, settings: Settings, seconds: float, progress: Progress
+) -> dict[str, Any]:
+    crop = fb.RandomResizedCrop(CROP, flip=True)
+    format, dataset = wanted.open(transform=crop)
+    source, started = source_of(dataset), time.perf_counter()
+    listing = source.files.listing
+    listing_seconds, size = time.perf_counter() - started, int(listing.sizes.sum())
+    remote = listing.remote
+    latency = probes.latency(listing, seconds) if remote else None
+    progress.add(1)
+    reading = probes.reading(listing, seconds)
+    progress.add(1)
+    disk = probes.disk(settings.cache_dir, seconds)
+    progress.add(1)
+    parsing = probes.parsing(source) if isinstance(source, TableSource) else None
+    count = round(parsing.rows / parsing.share) if parsing else dataset.count()
+    images = image_columns(list(rows(dataset, range(SAMPLES), CROP)))
+    dataset = with_decoding(dataset, images, crop)
+    most = SAMPLE_FILES if dataset._steps or not parsing else min(parsing.rows, SAMPLE_ROWS)
+    feeding = _feeding(dataset, max(1, size // max(1, count)), most, seconds)
+    progress.add(1)
+    needed = (parsing and parsing.cached_bytes) or size * remote
+    return {
+        "source": str(source.files),
+        "format": format,
+        "remote": remote,
+        "files": len(listing),
+        "bytes": size,
+        "samples": count,
+        "images": bool(dataset._steps),
+        "cpus": usable_cpus(),
+        "listing_seconds": listing_seconds,
+        "latency_seconds": latency,
+        "read_bytes_per_second": reading.bytes_per_second,
+        "requests_per_second": reading.requests_per_second,
+        "cache_dir": settings.cache_dir,
+        "cache_limit": Contents(settings).limit,
+        "cache_bytes_needed": needed,
+        "cache_write_bytes_per_second": disk,
+        "parsed_samples_per_second": parsing
+        and parsing.rows * usable_cpus() / max(parsing.cpu_seconds, 1e-3),
+        "decoded_samples_per_second": feeding,
+    }
+
+
+def _feeding(dataset: Dataset, sample_bytes: int, most: int, seconds: float) -> float:
+    count = max(usable_cpus(), min(most, SAMPLE_BYTES // sample_bytes))
+    if isinstance(source_of(dataset), TableSource):
+        some = dataset.take(count)
+    else:
+        some = dataset._keeping(
+            lambda whole: np.unique(np.linspace(0, whole.count() - 1, count).astype(np.int64))
+        )
+    largest = 64 if dataset._plan()[1] else 1024
+    return probes.feeding(some, max(1, min(largest, len(some) // (2 * usable_cpus()))), seconds)
+
+
+def _judge(found: Report) -> dict[str, Any]:
+    """Each stage works beside the others, so the slowest sets the rate."""
+    needed, disk = found["cache_bytes_needed"], found["cache_write_bytes_per_second"]
+    fetch = found["read_bytes_per_second"] * found["samples"] / max(1, found["bytes"]) or math.inf
+    parse = found["parsed_samples_per_second"] or math.inf
+    decode = found["decoded_samples_per_second"]
+    first = {_slow_reading(found): fetch, "cores": min(parse, decode)}
+    later = {"cores": decode}
+    if needed and disk:
+        first["cache disk"] = disk * found["samples"] / needed
+    missing = max(0.0, 1 - found["cache_limit"] * bool(disk) / needed) if needed else 0.0
+    if missing:
+        later["small cache"] = min(fetch, parse) / missing
+    if not needed:
+        later["disk"] = fetch
+    limits = [min(rates, key=rates.__getitem__) for rates in (first, later)]
+    causes = dict.fromkeys([*limits, *["small cache"] * bool(missing)])
+    causes |= dict.fromkeys(["listing"] * (found["listing_seconds"] > SLOW_LISTING_S))
+    return {
+        "first_epoch": {"samples_per_second": first[limits[0]], "limit": limits[0]},
+        "later_epochs": {"samples_per_second": later[limits[1]], "limit": limits[1]},
+        "advice": [_advice(cause, found) for cause in causes],
+    }
+
+
+def _slow_reading(found: Report) -> str:
+    if not found["remote"]:
+        return "disk"
+    if found["latency_seconds"] > DISTANT_S:
+        return "distance"
+    tiny = found["read_bytes_per_second"] < SMALL_REQUEST * found["requests_per_second"]
+    return "tiny files" if tiny else "bandwidth"
+
+
+def _advice(cause: str, found: Report) -> str:
+    warm = "or run `forebay warm` before training."
+    match cause:
+        case "distance":
+            return (
+                f"A request takes {found['latency_seconds'] * 1e3:.0f} ms, where 10 to 50 is usual "
+                f"within a region. Train in the bucket's region, {warm}"
+            )
+        case "tiny files":
+            return (
+                f"Files of {format_size(found['bytes'] // found['files'])} take longer to ask for "
+                f"than to arrive. Keep many samples in a file, as Parquet or tar shards do, {warm}"
+            )
+        case "bandwidth":
+            return f"The link is full. Use a machine with a faster one, {warm}"
+        case "disk":
+            return "Put the files on a faster disk, such as a local SSD."
+        case "cache disk":
+            return "Point FOREBAY_CACHE_DIR at a faster disk, such as a local SSD."
+        case "small cache" if found["cache_write_bytes_per_second"] is None:
+            return "The cache cannot be written. Point FOREBAY_CACHE_DIR at a folder that can."
+        case "small cache":
+            return (
+                f"The data takes {format_size(found['cache_bytes_needed'])} in the cache, and what "
+                "does not fit is read again each epoch. Raise FOREBAY_CACHE_LIMIT, or point "
+                "FOREBAY_CACHE_DIR at a larger disk."
+            )
+        case "listing":
+            return "Listing is slow. Run `forebay index`, and give the reader its file as index=."
+    less = "select fewer columns"
+    if found["images"]:
+        less = "keep smaller images with .decode(image=fb.Resize(256)).cache()"
+    return f"If training needs more, use more than {counted(found['cpus'], 'core')}, or {less}."
+
+
+def lines(report: Report) -> Iterator[str]:
+    def rate(size: float) -> str:
+        return f"{format_size(round(size))}/s"
+
+    latency, disk = report["latency_seconds"], report["cache_write_bytes_per_second"]
+    parsed, cores = report["parsed_samples_per_second"], counted(report["cpus"], "core")
+    crops = f", as {CROP}-pixel random crops" * report["images"]
+    yield (
+        f"{report['source']}: {report['format']}, {counted(report['files'], 'file')}, "
+        f"{format_size(report['bytes'])}"
+    )
+    measured = {
+        "Listing": f"{report['listing_seconds']:.2f} s",
+        "Latency": latency and f"{latency * 1e3:.0f} ms",
+        "Bandwidth" if report["remote"] else "Reading": (
+            f"{rate(report['read_bytes_per_second'])}, in "
+            f"{report['requests_per_second']:,.0f} reads a second"
+        ),
+        "Cache": (
+            f"{f'writes {rate(disk)}' if disk else 'cannot be written'}; the data needs "
+            f"{format_size(report['cache_bytes_needed'])} of its "
+            f"{format_size(report['cache_limit'])}"
+        ),
+        "Parsing": parsed and f"{_about(parsed)} samples a second on {cores}",
+        "Batches": f"{_about(report['decoded_samples_per_second'])} samples a second on {cores}"
+        + crops,
+    }
+    yield from ("", *table([pair for pair in measured.items() if pair[1]], 2), "")
+    for title, epoch in (("First epoch", "first_epoch"), ("Later epochs", "later_epochs")):
+        yield (
+            f"{title}: up to {_about(report[epoch]['samples_per_second'])} samples a second, "
+            f"limited by {LIMITS[report[epoch]['limit']]}."
+        )
+    yield from ("", *(f"- {advice}" for advice in report["advice"]))
+
+
+def _about(number: float) -> str:
+    rounded = float(f"{number:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:g}"

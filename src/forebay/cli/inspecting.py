@@ -1,0 +1,225 @@
+"""`forebay inspect`: what a source holds."""
+
+import json
+import keyword
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from humanfriendly import format_size
+from PIL import Image, PngImagePlugin
+
+from forebay._errors import FormatError, UsageError
+from forebay._progress import Progress
+from forebay.cli import checking
+from forebay.cli.options import Wanted
+from forebay.cli.output import Report, counted, table
+from forebay.cli.walk import source_of
+from forebay.dataset import grid
+from forebay.dataset.counting import QUICK_BYTES
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.files import FileSource
+from forebay.dataset.preview import Row, class_name, rows
+from forebay.dataset.samples import check_columns, items
+from forebay.dataset.scan import stored_values
+from forebay.storage.sources import describe
+
+SAMPLES, SHEET_IMAGES = 4, 48
+LABELS = ("label", "cls", "class", "target", "category")
+MOST_CLASSES = 100_000
+SHOWN_COLUMNS, SHOWN_CLASSES, SAMPLE_COLUMNS, SAMPLE_CHARACTERS, BAR = 30, 12, 8, 40, 30
+SHEET_MARK = "forebay inspect"
+
+
+def inspect(wanted: Wanted, check: bool, sheet: Path | None, label: str | None) -> Report:
+    if sheet is not None:
+        _check_sheet(sheet)
+    format, dataset = wanted.open()
+    files = source_of(dataset).files
+    dataset, problems = checking.opened(dataset) if check else (dataset, [])
+    size, count, shown = int(files.listing.sizes.sum()), None, list[Row]()
+    # A check goes on to name every bad file, so it does not stop here at the first.
+    with suppress(*[FormatError] * check):
+        shown = list(rows(dataset, range(SAMPLES), grid.SIDE))
+        with suppress(TypeError):
+            count = len(dataset)
+    images = image_columns(shown)
+    if check:
+        count, found = checking.check(with_decoding(dataset, images))
+        problems += found
+    balance = None
+    with suppress(*[FormatError] * check):
+        balance = _balance(dataset, label, check or size <= QUICK_BYTES)
+    types = {
+        name: cell.type for row in shown[::-1] for name, cell in row.cells.items()
+        if cell.type != "null"
+    }  # fmt: skip
+    report = {
+        "source": str(files),
+        "format": format,
+        "files": len(files.listing),
+        "bytes": size,
+        "samples": count,
+        "columns": {name: types.get(name, "unknown") for name in dataset.columns},
+        "balance": balance,
+        "examples": [
+            {"error": row.error} if row.error else {k: cell.text for k, cell in row.cells.items()}
+            for row in shown
+        ],
+        "python": _python(wanted, format, images),
+    }
+    if sheet is not None:
+        with suppress(*[FormatError] * check):
+            _draw(dataset, count, sheet)
+            report["sheet"] = str(sheet)
+    if check:
+        report["problems"] = [{"name": each.name, "reason": each.reason} for each in problems]
+    return report
+
+
+def image_columns(shown: list[Row]) -> list[str]:
+    """Those that hold image files, still to be decoded."""
+    cells = (pair for row in shown for pair in row.cells.items())
+    return list(dict.fromkeys(name for name, cell in cells if cell.type == "image file"))
+
+
+def with_decoding(dataset: Dataset, images: list[str], transform: Any = None) -> Dataset:
+    loose = isinstance(source_of(dataset), FileSource)  # Other files may be anything.
+    return dataset.decode(dict.fromkeys(images, transform)) if images and not loose else dataset
+
+
+def lines(report: Report) -> Iterator[str]:
+    count, columns = report["samples"], list(report["columns"].items())
+    yield from table(
+        [
+            ("Source", report["source"]),
+            ("Format", report["format"]),
+            ("Files", f"{report['files']:,} ({format_size(report['bytes'])})"),
+            ("Samples", "not counted: --check does that" if count is None else f"{count:,}"),
+        ]
+    )
+    yield from ("", "Columns", *table(columns[:SHOWN_COLUMNS], 2))
+    if len(columns) > SHOWN_COLUMNS:
+        yield f"  and {len(columns) - SHOWN_COLUMNS:,} more"
+    if report["balance"]:
+        yield from ("", *_balance_lines(**report["balance"]))
+    if report["examples"]:
+        yield from ("", "First samples", *_example_lines(report["examples"]))
+    yield from ("", "Python", *(f"  {line}" for line in report["python"].split("\n")))
+    if "sheet" in report:
+        yield from ("", f"Drew {report['sheet']}.")
+    if "problems" in report:
+        bad = len(report["problems"])
+        found = f"{counted(bad, 'problem')}:" if bad else "no problem."
+        yield from ("", f"Read {counted(count, 'sample')}, and found {found}")
+        yield from (f"  {problem['reason']}" for problem in report["problems"])
+
+
+def _balance(dataset: Dataset, label: str | None, may_read: bool) -> Report | None:
+    source, columns = source_of(dataset), dataset.columns
+    check_columns("--label", [] if label is None else [label], columns)
+    name = label or next((name for name in columns if name.lower() in LABELS), None)
+    counts: Counter[Any] = Counter()
+    if name == "label" and isinstance(source, FileSource) and source.labels is not None:
+        counts.update(dict(enumerate(np.bincount(source.labels.of_files).tolist())))
+    elif name is not None and (may_read or label is not None):
+        for samples in stored_values(source, [name], "--label", f"Counting {name!r}"):
+            values = items(samples.columns("--label")[name])
+            if all(isinstance(value, int | str | None) for value in values):
+                counts.update(values)
+            elif label is None:
+                return None
+            else:
+                counts.update(str(value)[:SAMPLE_CHARACTERS] for value in values)
+            if len(counts) > MOST_CLASSES:
+                return None
+    classes = dataset.classes if name == "label" else None
+    named = {class_name(value, classes) or str(value): n for value, n in counts.most_common()}
+    return {"column": name, "counts": named} if named else None
+
+
+def _balance_lines(column: str, counts: dict[str, int]) -> Iterator[str]:
+    total, most, half = sum(counts.values()), max(counts.values()), SHOWN_CLASSES // 2
+    yield f"Classes ({len(counts):,} in {column})"
+    cells = [
+        (name[:SAMPLE_CHARACTERS], f"{n:{len(f'{most:,}')},}", f"{n / total:6.1%}",
+         "#" * round(BAR * n / most))
+        for name, n in counts.items()
+    ]  # fmt: skip
+    if len(cells) > SHOWN_CLASSES + 1:
+        cells[half:-half] = [("...", "", "", "")]
+    yield from table(cells, 2)
+
+
+def _example_lines(examples: list[dict[str, str]]) -> Iterator[str]:
+    good = [each for each in examples if list(each) != ["error"]]
+    if names := list(dict.fromkeys(name for each in good for name in each))[:SAMPLE_COLUMNS]:
+        cells = [[_shortened(each.get(name, "")) for name in names] for each in good]
+        yield from table([names, *cells], 2)
+    yield from (f"  {each['error']}" for each in examples if each not in good)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= SAMPLE_CHARACTERS else f"{text[: SAMPLE_CHARACTERS - 3]}..."
+
+
+def _python(wanted: Wanted, format: str, images: list[str]) -> str:
+    def text(value: Any) -> str:
+        plain = isinstance(value, str) and value.isprintable()
+        return json.dumps(value, ensure_ascii=False) if plain else repr(value)
+
+    # A URL may hold a password or a signature, and so may the storage options.
+    sources = [text(describe([each]) if "://" in each else each) for each in wanted.typed]
+    arguments = [sources[0] if len(sources) == 1 else f"[{', '.join(sources)}]"]
+    arguments += [f"{name}={text(value)}" for name, value in wanted.options.items()]
+    if wanted.storage_options:
+        hidden = ", ".join(f"{text(name)}: ..." for name in wanted.storage_options)
+        arguments.append(f"storage_options={{{hidden}}}")
+    crop = "fb.RandomResizedCrop(224, flip=True)"
+    arguments += [f"transform={crop}"] * (format == "images")
+    code = ["import forebay as fb", f"ds = fb.read_{format}({', '.join(arguments)})"]
+    if images and format != "files":
+        reserved = ("mode", "exif", "max_pixels", *keyword.kwlist)
+        if all(name.isidentifier() and name.isascii() and name not in reserved for name in images):
+            code.append(f"ds = ds.decode({', '.join(f'{name}={crop}' for name in images)})")
+        else:
+            code.append(f"ds = ds.decode({{{', '.join(f'{text(n)}: {crop}' for n in images)}}})")
+    return "\n".join([*code, "loader = fb.Loader(ds, batch_size=64, shuffle=True)"])
+
+
+def _check_sheet(path: Path) -> None:
+    if path.suffix.lower() != ".png" or not path.parent.is_dir():
+        raise UsageError(f"--sheet is {path}. Give a name ending in .png, in a folder that exists.")
+    if path.exists():
+        with suppress(OSError), Image.open(path, formats=["PNG"]) as old:
+            if old.info.get("Software") == SHEET_MARK:
+                return
+        raise UsageError(f"{path} exists and is no contact sheet. Give --sheet another name.")
+
+
+def _draw(dataset: Dataset, count: int | None, path: Path) -> None:
+    """From all over the dataset where its length is known, so that every class may show."""
+    many = min(SHEET_IMAGES, count or SHEET_IMAGES)
+    numbers = np.linspace(0, (count or many) - 1, many).round().astype(int).tolist()
+    pictures, captions = [], []
+    with Progress("Drawing", "images", many) as progress:
+        for row in rows(dataset, numbers, grid.SIDE):
+            cells = row.cells
+            picture = next((cell.picture for cell in cells.values() if cell.picture), None)
+            if picture is None and not row.error and not any(pictures) and len(pictures) > SAMPLES:
+                break
+            label = next((cells[name].text for name in cells if name.lower() in LABELS), "")
+            name = next((cells[k].text for k in ("path", "__key__") if k in cells), None)
+            pictures.append(picture)
+            captions.append(
+                [name or f"sample {row.number}", "cannot be read" if row.error else label]
+            )
+            progress.add(1)
+    if not any(pictures):
+        raise UsageError(f"--sheet finds no images among the columns {dataset.columns[:20]}.")
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("Software", SHEET_MARK)
+    grid.sheet(pictures, captions).save(path, pnginfo=notes)

@@ -1,0 +1,102 @@
+"""The arguments with which commands name a dataset."""
+
+import inspect
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+
+import typer
+
+import forebay as fb
+from forebay._errors import UsageError
+
+if TYPE_CHECKING:
+    from forebay.dataset.dataset import Dataset
+
+Format: TypeAlias = Literal[
+    "images", "files", "csv", "jsonl", "parquet", "arrow", "numpy", "webdataset",
+    "mds", "litdata", "beton",
+]  # fmt: skip
+LISTS = ("columns", "classes")  # These may be given as a,b,c.
+
+Sources = Annotated[
+    list[str],
+    typer.Argument(metavar="SOURCE", help="A file, folder, archive or pattern: a path or a URL."),
+]
+FormatOption = Annotated[
+    Format | None, typer.Option("--format", help="The reader, in place of a guess from the files.")
+]
+Options = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--option", "-o", metavar="NAME=VALUE", help="An option of the reader, as JSON or text."
+    ),
+]
+StorageOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--storage-option", "-s", metavar="NAME=VALUE", help="One of its storage_options."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A reader's call. It means the same in another working directory."""
+
+    typed: tuple[str, ...]
+    sources: tuple[str, ...]
+    format: str | None
+    options: dict[str, Any]
+    storage_options: dict[str, str]
+
+    @staticmethod
+    def parse(
+        sources: list[str],
+        format: str | None,
+        options: list[str] | None,
+        storage_options: list[str] | None,
+    ) -> "Wanted":
+        from forebay.storage.sources import absolute
+
+        given = {name: _value(name, text) for name, text in pairs(options, "--option").items()}
+        stored = pairs(storage_options, "--storage-option")
+        return Wanted(tuple(sources), absolute(sources), format, given, stored)
+
+    def open(self, **defaults: Any) -> tuple[str, "Dataset"]:
+        """The format and the dataset. Of `defaults`, a reader gets those that it knows."""
+        from forebay.dataset.readers.auto import reader_for
+
+        if self.format is None:
+            reader = reader_for(self.sources, self.storage_options, self.options.get("index"))
+        else:
+            reader = getattr(fb, f"read_{self.format}")
+        known = inspect.signature(reader).parameters.keys() - {"source", "storage_options"}
+        if unknown := self.options.keys() - known:
+            raise UsageError(
+                f"{reader.__name__} has no option {min(unknown)!r}. It has "
+                f"{', '.join(sorted(known))}."
+            )
+        options = {name: defaults[name] for name in known & defaults.keys()} | self.options
+        try:
+            dataset = reader(self.sources, storage_options=self.storage_options, **options)
+        except TypeError as error:
+            raise UsageError(f"{reader.__name__} cannot take {self.options}: {error}") from error
+        return reader.__name__.removeprefix("read_"), dataset
+
+
+def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
+    split = [text.partition("=") for text in texts or ()]
+    if not all(name and mark for name, mark, _ in split):
+        raise typer.BadParameter("give NAME=VALUE.", param_hint=option)
+    return {name: value for name, _, value in split}
+
+
+def _value(name: str, text: str) -> Any:
+    if name in LISTS and not text.startswith("["):
+        return text.split(",")
+    try:
+        return json.loads(text)
+    except ValueError:
+        return {"True": True, "False": False, "None": None}.get(text, text)

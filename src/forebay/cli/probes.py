@@ -1,0 +1,160 @@
+"""The measurements behind `forebay doctor`."""
+
+import os
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import forebay as fb
+from forebay._settings import current_settings
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.rows import LaneReader
+from forebay.dataset.tables import TableSource
+from forebay.fetch.client import Session
+from forebay.formats.packed import PackedRows
+from forebay.storage.files import COMPRESSED_TAR, File, Span
+from forebay.storage.listing import Listing
+
+PINGS = 7
+MOST_FILES, MOST_READ_BYTES = 20_000, 10**9
+PIECE_BYTES, GROUP_PIECES, GROUP_BYTES, THREADS = 2 << 20, 32, 16 << 20, 16
+QUICK_S = 0.5  # After a group of reads that took less, a thread asks for twice as much.
+DISK_BYTES = 64 << 20
+SAMPLE_BLOCKS, SAMPLE_BYTES = 4, 64 << 20
+
+
+class Reading(NamedTuple):
+    bytes_per_second: float
+    requests_per_second: float
+
+
+class Parsing(NamedTuple):
+    """Of a table's first blocks."""
+
+    rows: int
+    cpu_seconds: float
+    share: float  # Of the whole table.
+    cached_bytes: int  # What all its blocks take in the cache, if they are kept decoded.
+
+
+def latency(listing: Listing, seconds: float) -> float:
+    """The median time to fetch one byte, over a connection that is open."""
+    files = [_outer(file) for file in _some_files(listing, PINGS + 1)]
+    times, deadline = list[float](), time.monotonic() + seconds
+    with closing(_uncached()) as session:
+        for at in range(PINGS + 1):
+            file, started = files[at % len(files)], time.perf_counter()
+            session.read([Span(file, 0, min(1, file.size))], keep=False)
+            times.append(time.perf_counter() - started)
+            if at and time.monotonic() > deadline:
+                break
+    return statistics.median(times[1:])
+
+
+def reading(listing: Listing, seconds: float) -> Reading:
+    """Read files from all over the listing at once, each byte at most once."""
+    pieces, lock, started = _pieces(listing), threading.Lock(), time.perf_counter()
+
+    def read() -> list[int]:
+        sizes, room = list[int](), PIECE_BYTES // 2
+        while (began := time.perf_counter()) < started + seconds or not sizes:
+            group = list[Span]()
+            with lock:
+                for piece in pieces:
+                    group.append(piece)
+                    if len(group) == GROUP_PIECES or sum(span.size for span in group) >= room:
+                        break
+            if not group:
+                break
+            sizes += map(len, session.read(group, keep=False))
+            room = min(GROUP_BYTES, 2 * room) if time.perf_counter() - began < QUICK_S else room
+        return sizes
+
+    with closing(_uncached()) as session, ThreadPoolExecutor(THREADS) as pool:
+        threads = [pool.submit(read) for _ in range(THREADS if listing.remote else 2)]
+        sizes = [size for thread in threads for size in thread.result()]
+    elapsed = time.perf_counter() - started
+    return Reading(sum(sizes) / elapsed, len(sizes) / elapsed)
+
+
+def disk(folder: str, seconds: float) -> float | None:
+    """Bytes a second written through to this folder's disk, or None if it takes none."""
+    there = next(path for path in [Path(folder), *Path(folder).parents] if os.path.exists(path))
+    data, written = os.urandom(DISK_BYTES // 8), 0
+    try:
+        with tempfile.TemporaryFile(dir=there, buffering=0) as file:
+            started = time.perf_counter()
+            while written < DISK_BYTES and time.perf_counter() < started + seconds:
+                written += file.write(data)
+                os.fsync(file.fileno())
+            return written / (time.perf_counter() - started)
+    except OSError:
+        return None
+
+
+def parsing(source: TableSource) -> Parsing | None:
+    """Open a table's first blocks. None if it is read by rows."""
+    with closing(Session()) as session, closing(source.in_file_order(session).reader) as reader:
+        if not isinstance(reader, LaneReader):
+            return None
+        layout = reader.table.layout
+        few = 1 + np.searchsorted(np.cumsum(layout.sizes[: SAMPLE_BLOCKS - 1]), SAMPLE_BYTES)
+        first, started = np.arange(min(few, len(layout.sizes))), time.process_time()
+        opened = [reader.table.blocks.open(number) for number in first.tolist()]
+        blocks = [block.result() for block in opened]
+        rows = sum(map(len, blocks))
+        size = sum(block.nbytes for block in blocks if isinstance(block, PackedRows))
+        share = float(layout.weights[first].sum() / max(1, layout.weights.sum())) or 1.0
+        return Parsing(rows, time.process_time() - started, share, round(size / share))
+
+
+def feeding(dataset: Dataset, batch_size: int, seconds: float) -> float:
+    """Samples a second from a loader, once the samples are in the cache."""
+    with fb.Loader(dataset, batch_size, shuffle=True, output="numpy", on_error="skip",
+                   rank=0, world_size=1) as loader:  # fmt: skip
+        for _ in loader:
+            pass
+        before, started = loader.stats()["samples"], time.perf_counter()
+        while time.perf_counter() < started + seconds:
+            for _ in loader:
+                pass
+        return float(loader.stats()["samples"] - before) / (time.perf_counter() - started)
+
+
+def _uncached() -> Session:
+    return Session(replace(current_settings(), cache_dir=os.devnull))
+
+
+def _some_files(listing: Listing, most: int) -> list[File]:
+    rng = np.random.default_rng()  # Other ones each time, which no cache on the way has seen.
+    return listing.files(rng.choice(len(listing), min(most, len(listing)), replace=False))
+
+
+def _outer(file: File) -> File:
+    return file if file.member is None else _outer(file.member.archive)
+
+
+def _pieces(listing: Listing) -> Iterator[Span]:
+    """As a loader would ask: a member by its range of the archive, unless that is compressed."""
+    total, seen = 0, set[str]()
+    for file in _some_files(listing, MOST_FILES):
+        outer, member = _outer(file), file.member
+        start, stop = 0, outer.size
+        if member is not None and member.kind != COMPRESSED_TAR:
+            start, stop = member.start, min(stop, member.start + (member.packed or file.size))
+        elif outer.id in seen:
+            continue
+        seen.add(outer.id)
+        for at in range(start, stop, PIECE_BYTES):
+            yield (span := Span(outer, at, min(at + PIECE_BYTES, stop)))
+            if (total := total + span.size) > MOST_READ_BYTES:
+                return

@@ -1,0 +1,97 @@
+"""From a loader's measurements, name what holds training back and say what to change."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from humanfriendly import format_size
+
+STAGES = ("listing", "fetching", "decoding", "function", "transfer")
+NEGLIGIBLE = 0.05  # Of the loop's time.
+MANY_RETRIES = 0.05  # For each request.
+OVERFLOWING = 0.1  # Of the bytes fetched.
+SMALL_REQUEST = 64_000  # It takes far longer to ask for than to arrive.
+
+
+class Setup(NamedTuple):
+    """What the advice needs to know of the loader."""
+
+    workers: int = 0
+    inline: bool = False
+    cpus: int = 1
+
+
+def bottleneck(stats: Mapping[str, float]) -> str:
+    """Start-up is left out: it is paid once, and would be the answer for any short run."""
+    waits = {stage: stats[f"{stage}_seconds"] for stage in STAGES}
+    waited = sum(waits.values())
+    if waited <= NEGLIGIBLE * (waited + stats["training_seconds"]):
+        return "training"
+    stage = max(waits, key=waits.__getitem__)
+    if stage == "decoding" and stats["bytes_not_cached"] and not stats["requests"]:
+        return "cache"  # A local table is being parsed again each epoch.
+    if stage != "fetching":
+        return stage
+    if stats["retries"] > MANY_RETRIES * stats["requests"]:
+        return "retries"
+    if stats["bytes_not_cached"] > OVERFLOWING * stats["bytes_fetched"]:
+        return "cache"
+    return "network" if stats["requests"] else "disk"
+
+
+def advise(stats: Mapping[str, float], setup: Setup) -> str:
+    if not stats["batches"]:
+        return "No batch has been taken yet: ask again after some steps of training."
+    match bottleneck(stats):
+        case "listing":
+            return (
+                "Listing the files takes most of the wait, all of it before the first batch: "
+                "write an index with `forebay index` and give it to the reader as index=."
+            )
+        case "retries":
+            return (
+                f"The store is refusing or dropping requests ({stats['retries']:,} retries): "
+                "run fewer jobs against it at once, or fetch the data first with `forebay warm`."
+            )
+        case "cache":
+            return (
+                f"The cache had no room for {format_size(stats['bytes_not_cached'])}, which is "
+                "read again each epoch: raise FOREBAY_CACHE_LIMIT, or point FOREBAY_CACHE_DIR "
+                "at a larger disk."
+            )
+        case "network":
+            small = stats["bytes_fetched"] < SMALL_REQUEST * stats["requests"]
+            return (
+                f"The network is the limit{', with many small requests' * small}: later epochs "
+                "read from the cache, and for the first, run `forebay warm` beforehand or train "
+                "in the bucket's region."
+            )
+        case "disk":
+            return (
+                "Reading from disk is the limit: put the files, or FOREBAY_CACHE_DIR if they are "
+                "remote, on a local SSD."
+            )
+        case "decoding":
+            return (
+                f"Decoding is the limit: {_more_cores(setup)}, or decode less, by selecting fewer "
+                "columns or keeping smaller images with .decode(image=fb.Resize(256)).cache()."
+            )
+        case "function":
+            return (
+                f"Your own functions are the limit: {_more_cores(setup)}, or call them less, with "
+                'map_batches, a built-in transform, or .cache("name") after those that are not '
+                "random."
+            )
+        case "transfer":
+            return (
+                "Copying to the device is the limit: send fewer bytes, such as uint8 images that "
+                "are converted and normalised on the device."
+            )
+    return "The loader keeps up: training itself sets the pace."
+
+
+def _more_cores(setup: Setup) -> str:
+    if setup.inline:
+        return "leave out num_workers=0, which does the work between your steps"
+    if 0 < setup.workers < setup.cpus - 1:
+        return f"raise num_workers from {setup.workers} towards the {setup.cpus} CPUs here"
+    return f"use a machine with more CPUs than the {setup.cpus} here"
