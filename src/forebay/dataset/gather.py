@@ -45,7 +45,9 @@ def _place(
     merged: dict[str, Any], name: str, places: Indices, values: NDArray[Any], length: int
 ) -> None:
     if (target := merged.get(name)) is None:
-        make = np.zeros_like if name.startswith(NULLS) else np.empty_like  # Images stay channels-last.
+        make = (
+            np.zeros_like if name.startswith(NULLS) else np.empty_like
+        )  # Images stay channels-last.
         target = merged[name] = make(values, shape=(length, *values.shape[1:]))
     if name == BUNDLE:  # As plain bytes: NumPy copies a structure field by field.
         whole = np.dtype((np.void, values.itemsize))

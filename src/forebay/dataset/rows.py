@@ -1,6 +1,6 @@
 """Readers of a table's rows: along the lanes, or from anywhere."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -77,13 +77,8 @@ class Table:
         return columns
 
     def samples(
-        self,
-        parts: Iterable[tuple[Indices, Columns]],
-        files: Callable[[], Indices],
-        keys: Keys,
-        origins: Origins,
+        self, found: Columns, files: Callable[[], Indices], keys: Keys, origins: Origins
     ) -> Samples:
-        found = merge(parts, len(keys))
         for name, values in self.constants.items():
             found[name] = values[files()].tolist() if values.dtype == object else values[files()]
         columns = {name: found.pop(name, None) for name in self.columns}
@@ -146,7 +141,9 @@ class LaneReader(_TableReader):
         def files() -> Indices:
             return table.layout.files[ids >> ROW_BITS]
 
-        return table.samples(gathered(), files, keys, Origins(origins, which, rows))
+        return table.samples(
+            merge(gathered(), len(ids)), files, keys, Origins(origins, which, rows)
+        )
 
     @cached_property
     def _fits(self) -> bool:
@@ -176,7 +173,9 @@ class RowReader(_TableReader):
         for at, (_, places) in enumerate(parts):
             which[places] = at
         opened = self._open([file for file, _ in parts], table.stored)
-        found = self._gather(parts, opened, rows) if table.stored else ()
+        found = self._at_once(parts, opened, rows) if table.stored else {}
+        if found is None:
+            found = merge(self._gather(parts, opened, rows), len(ids))
         origins = Origins([each.origin for each in opened], which, rows)
         return table.samples(found, lambda: files, keys, origins)
 
@@ -209,6 +208,21 @@ class RowReader(_TableReader):
                     found[number] = opened
                     progress.add(1)
         return list(map(found.__getitem__, numbers))
+
+    def _at_once(
+        self, parts: list[tuple[int, Indices]], opened: list[_Opened], rows: Indices
+    ) -> Columns | None:
+        format, check = self.table.format, self.table.access.session.check
+        pairs = zip(opened, parts, strict=True)
+        indexes = [(each.index, places) for each, (_, places) in pairs if each.index is not None]
+        if format.gather is None or format.listing.remote or not 1 < len(indexes) == len(parts):
+            return None
+        for each in opened:  # As in `Table.take`.
+            check(each.file)
+        if (found := format.gather(indexes, rows)) is not None:
+            for each in opened:
+                check(each.file)
+        return found
 
     def _gather(
         self, parts: list[tuple[int, Indices]], opened: list[_Opened], rows: Indices

@@ -1,4 +1,4 @@
-"""What a format of many samples a file must offer. It reads only through the `Access` it is given."""
+"""What a format of many samples a file must offer. It reads only through an `Access`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -60,6 +60,9 @@ class Format:
     # Given a column's name, the function, if any, that turns a stored value into a sample's. It is
     # pickled, and runs in the workers.
     parser: Callable[[str], Callable[[Any], Any] | None] | None = None
+    # Given local files' indexes, each with its places among the rows, it takes all the rows at
+    # once, or gives None to have them taken file by file.
+    gather: Callable[[Sequence[tuple[Any, Indices]], Indices], Columns | None] | None = None
 
     def cut(self, access: Access) -> list[Cut]:
         """Each file's blocks, from the listing and footers alone. A block may have no rows."""

@@ -57,7 +57,10 @@ def pack(table: "pa.Table") -> list[memoryview]:
         }
     ).encode()
     parts = []
-    for part in (memoryview(len(header).to_bytes(8, "little") + header), *(s.data for s in sections)):
+    for part in (
+        memoryview(len(header).to_bytes(8, "little") + header),
+        *(s.data for s in sections),
+    ):
         parts += [part, memoryview(bytes(-len(part) % ALIGN))]
     return parts
 

@@ -1,6 +1,7 @@
 """How Arrow's types become columns of samples."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -147,20 +148,14 @@ def _bits(array: pa.Array, buffer: int) -> NDArray[np.bool_]:
 
 def _listed(array: pa.Array) -> list[Any]:
     kind, types = array.type, pa.types
-    if types.is_string(kind) or types.is_large_string(kind) or _is_bytes(kind):
-        return list(array.to_numpy(zero_copy_only=False))  # Several times as fast as to_pylist.
     if (types.is_list(kind) or types.is_large_list(kind)) and is_dense(kind.value_type):
         values, nulls = _dense(array.values)
         values = values.copy() if nulls is None else np.ma.MaskedArray(values, nulls, copy=True)
         offsets = _dense(array.offsets)[0].tolist()
-        found: list[Any] = [values[a:b] for a, b in zip(offsets, offsets[1:], strict=False)]
+        found: list[Any] = [values[a:b] for a, b in pairwise(offsets)]
         if nulls is not None:
             found = [item.tolist() if item.mask.any() else item.data for item in found]
         for at in np.flatnonzero(~_bits(array, 0)).tolist() if array.null_count else ():
             found[at] = None
         return found
     return array.to_pylist()  # type: ignore[no-any-return]
-
-
-def _is_bytes(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))

@@ -249,7 +249,9 @@ def _value_type(kind: pa.DataType, feature: Mapping[str, Any]) -> pa.DataType:
     if is_media(kind):
         return BYTES
     shape = []
-    if isinstance(kind, pa.FixedShapeTensorType) and not kind.permutation:
+    if isinstance(kind, pa.FixedShapeTensorType):
+        if kind.permutation and kind.permutation != sorted(kind.permutation):
+            return kind
         shape, kind = kind.shape, kind.value_type
     elif str(feature.get("_type")).startswith("Array") and all(feature.get("shape", [None])):
         shape, kind = feature["shape"], plain(kind)

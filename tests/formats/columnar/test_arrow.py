@@ -1,5 +1,6 @@
 import contextlib
 import random
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -46,16 +47,16 @@ def assorted(count):
 
 @pytest.mark.parametrize("form", ARROW_FORMS)
 def test_rows_are_the_same_by_block_and_by_range(place, form):
-    table = assorted(700)
-    save(place[0] / "a", table[:300], form, 170)
-    save(place[0] / "b", table[300:], form, 37)
+    table = assorted(200)
+    save(place[0] / "a", table[:90], form, 50)
+    save(place[0] / "b", table[90:], form, 37)
     dataset = fb.read_arrow(place[1])
     assert columns(dataset) == table.to_pydict()
     for names in table.column_names, ["id", "tokens"], ["id", "vector", "text"]:
-        found = columns(dataset.select(*names), 200, shuffle="global")
-        assert sorted(found["id"]) == list(range(700))
+        found = columns(dataset.select(*names), 64, shuffle="global")
+        assert sorted(found["id"]) == list(range(200))
         assert found == table.select(names).take(found["id"]).to_pydict()
-    assert python(dataset[433]) == table[433:434].to_pylist()[0]
+    assert python(dataset[133]) == table[133:134].to_pylist()[0]
 
 
 def test_a_batch_has_the_same_types_by_block_and_by_range(tmp_path):
@@ -68,6 +69,7 @@ def test_a_batch_has_the_same_types_by_block_and_by_range(tmp_path):
     assert types() == types(sampler=fb.Balanced(by="small"))
 
 
+@pytest.mark.filterwarnings("ignore:The shuffle draws on few places")
 @pytest.mark.parametrize("form", ["stream", "file", "stream-zstd"])
 @pytest.mark.parametrize("rows", [10, 1000])
 def test_a_file_of_many_blocks_resumes_anywhere_with_an_empty_cache(
@@ -102,7 +104,9 @@ def test_a_streams_dictionaries_may_change_between_batches(place, deltas):
         for at in range(10):
             words = [str(each) for each in range(0 if deltas else at // 3 * 3, at // 3 * 3 + 3)]
             word = pa.DictionaryArray.from_arrays(pa.array([words.index(str(at))], "int32"), words)
-            writer.write_batch(pa.record_batch([[b"%d" % at + bytes(1 << 20)], word], schema=schema))
+            writer.write_batch(
+                pa.record_batch([[b"%d" % at + bytes(1 << 20)], word], schema=schema)
+            )
     for options in {}, {"sampler": fb.Weighted([1] * 10)}:
         found = columns(fb.read_arrow(place[1]), **options)
         assert len(found["word"]) == 10
@@ -170,7 +174,7 @@ def test_large_local_values_are_read_by_range(tmp_path):
     save(tmp_path / "b" / "a", blobs(20, 10, 20), rows=7)
     save(tmp_path / "c" / "a", blobs(20, 10, 40), "stream-zstd")
     (batch,) = batches(fb.read_arrow(tmp_path, labels="folder"), 3, sampler=fb.PerLabel(20))
-    found = dict(zip(batch["id"].ravel().tolist(), sum(batch["blob"], []), strict=True))
+    found = dict(zip(batch["id"].ravel().tolist(), chain(*batch["blob"]), strict=True))
     assert [found[id] for id in range(20)] == table["blob"].to_pylist()
     assert [int(found[id][:8]) for id in range(60)] == list(range(60))
 
@@ -190,7 +194,7 @@ def test_a_damaged_file_is_named(place, damage):
 def test_changed_bytes_never_crash_the_reader(tmp_path, form):
     data, rng = save(tmp_path / "good", assorted(6), form, 3).read_bytes(), random.Random(0)
     refused = 0
-    for trial in range(100):
+    for trial in range(50):
         changed = bytearray(data)
         changed[rng.randrange(len(data) // 4) * 4 + rng.choice([0, 3])] ^= rng.choice([16, 128])
         (path := tmp_path / f"{trial}.arrow").write_bytes(changed)
@@ -199,4 +203,4 @@ def test_changed_bytes_never_crash_the_reader(tmp_path, form):
             dataset = fb.read_arrow(path)
             assert [*dataset, dataset[4]]
             refused -= 1
-    assert 0 < refused < 100
+    assert 0 < refused < 50

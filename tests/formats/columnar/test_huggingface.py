@@ -19,7 +19,9 @@ def pets(images, names=("cat", "dog")):
     features = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": names}}
     kind = pa.struct({"bytes": pa.binary(), "path": pa.string()})
     table = pa.table({"image": pa.array(images, kind), "label": np.arange(len(images)) % 2})
-    return table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    return table.replace_schema_metadata(
+        {"huggingface": json.dumps({"info": {"features": features}})}
+    )
 
 
 def write_state(folder, *names):
@@ -69,7 +71,10 @@ def test_shards_left_from_an_earlier_save_are_not_read(tmp_path):
             save(tmp_path / label / f"data-{name}", {"id": [id]})
     write_state(tmp_path / "a", "data-00000-of-00001")
     write_state(tmp_path / "b", "data-00000-of-00002", "data-00001-of-00002")
-    assert columns(fb.read_arrow(tmp_path, labels="folder")) == {"id": [0, 1, 2], "label": [0, 1, 1]}
+    assert columns(fb.read_arrow(tmp_path, labels="folder")) == {
+        "id": [0, 1, 2],
+        "label": [0, 1, 1],
+    }
 
 
 @pytest.mark.parametrize("form", ["stream", "parquet"])

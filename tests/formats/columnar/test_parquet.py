@@ -62,7 +62,9 @@ def test_a_dotted_name_is_not_taken_for_part_of_a_struct(tmp_path):
 
 def test_sparks_last_date_does_not_wrap_round(tmp_path):
     end = datetime(9999, 12, 31)
-    pq.write_table(pa.table({"at": [end]}), tmp_path / "a.parquet", flavor="spark", store_schema=False)
+    pq.write_table(
+        pa.table({"at": [end]}), tmp_path / "a.parquet", flavor="spark", store_schema=False
+    )
     assert columns(fb.read_parquet(tmp_path)) == {"at": [end]}
 
 
@@ -77,6 +79,21 @@ def test_a_damaged_file_is_named(tmp_path, damage):
         columns(fb.read_parquet(tmp_path))
 
 
+def test_what_spark_did_not_commit_is_not_read(tmp_path):
+    save(tmp_path / "part-0", {"id": [1]}, "parquet")
+    save(tmp_path / "_temporary" / "0" / "part-0", {"id": [1]}, "parquet")
+    (tmp_path / "_SUCCESS").touch()
+    assert columns(fb.read_parquet(tmp_path)) == {"id": [1]}
+
+
+def test_a_delta_table_is_refused_because_its_files_hold_deleted_rows(tmp_path):
+    save(tmp_path / "part-0", {"id": [1]}, "parquet")
+    (tmp_path / "_delta_log").mkdir()
+    (tmp_path / "_delta_log" / f"{0:020d}.json").write_text("{}")
+    with pytest.raises(fb.FormatError, match=r"Delta table.*file_uris"):
+        _ = fb.read(tmp_path).columns
+
+
 def test_neither_pandas_nor_torch_is_imported(tmp_path):
     table = {"id": pa.array([1, None], pa.int32()), "text": ["a", None], "tokens": [[1], [2, 3]]}
     for form in "parquet", "stream":
@@ -84,7 +101,8 @@ def test_neither_pandas_nor_torch_is_imported(tmp_path):
         save(tmp_path / form / "b", table | {"id": [3, 4]}, form)
     script = f"""
 import sys, forebay as fb
-for ds in fb.read_parquet({str(tmp_path)!r}, fill_null=0), fb.read_arrow({str(tmp_path)!r}, fill_null=0):
+for read in fb.read_parquet, fb.read_arrow:
+    ds = read({str(tmp_path)!r}, fill_null=0)
     assert len(list(fb.Loader(ds, 2, shuffle=True, output="numpy"))) == 2
 print([name for name in ("pandas", "torch") if name in sys.modules])
 """

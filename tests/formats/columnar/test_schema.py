@@ -45,7 +45,9 @@ def test_a_missing_column_is_reported_before_training_with_its_mend(tmp_path, fo
     tables = [{"id": [0], "x": [0.5]}, {"id": [1], "x": [1.5]}]
     del tables[lacking]["x"]
     shards(tmp_path, form, *tables)
-    with pytest.raises(fb.FormatError, match=rf"""part{lacking}.*'x'.*types=\{{"x": "float64"\}}"""):
+    with pytest.raises(
+        fb.FormatError, match=rf"""part{lacking}.*'x'.*types=\{{"x": "float64"\}}"""
+    ):
         _ = reader(form)(tmp_path).columns
     expected = [[None, 1.5], [0.5, None]][lacking]
     assert columns(reader(form)(tmp_path, types={"x": "float64"}))["x"] == expected
@@ -54,7 +56,9 @@ def test_a_missing_column_is_reported_before_training_with_its_mend(tmp_path, fo
 
 def test_types_that_cannot_be_widened_are_reported_with_their_mend(tmp_path, form):
     shards(tmp_path, form, {"code": [7]}, {"code": ["A12"]})
-    with pytest.raises(fb.FormatError, match=r"""'code'.*part1.*part0.*types=\{"code": "string"\}"""):
+    with pytest.raises(
+        fb.FormatError, match=r"""'code'.*part1.*part0.*types=\{"code": "string"\}"""
+    ):
         _ = reader(form)(tmp_path).columns
     assert columns(reader(form)(tmp_path, types={"code": "string"})) == {"code": ["7", "A12"]}
     with pytest.raises(fb.FormatError, match=r"'code' of .*part1.* cannot be read as int64"):
@@ -101,9 +105,21 @@ def test_a_tensor_column_keeps_its_shape(tmp_path, form, shuffle):
     np.testing.assert_array_equal(batch["x"], values[batch["id"]], strict=True)
 
 
+@pytest.mark.parametrize("shuffle", [False, "global"])
+def test_a_tensor_that_is_stored_transposed_comes_back_as_it_was(tmp_path, form, shuffle):
+    values = np.arange(5 * 24, dtype=np.float32).reshape(5, 2, 3, 4)
+    kind = pa.fixed_shape_tensor(pa.float32(), (2, 3, 4), permutation=[2, 0, 1])
+    x = pa.ExtensionArray.from_storage(kind, pa.FixedSizeListArray.from_arrays(values.ravel(), 24))
+    path = save(tmp_path / "a", {"id": range(5), "x": x}, form, 2)
+    (batch,) = batches(reader(form)(path), shuffle=shuffle)
+    np.testing.assert_array_equal(
+        batch["x"], values.transpose(0, 3, 1, 2)[batch["id"]], strict=True
+    )
+
+
 def test_unknown_names_in_types_are_refused(tmp_path, form):
     shards(tmp_path, form, {"id": [0]})
-    with pytest.raises(fb.ForebayError, match="types= names no column.*'ID'.*'id'"):
+    with pytest.raises(fb.ForebayError, match=r"types= names no column.*'ID'.*'id'"):
         _ = reader(form)(tmp_path, types={"ID": int}).columns
     with pytest.raises(fb.ForebayError, match="unknown type 'whole'"):
         _ = reader(form)(tmp_path, types={"id": "whole"}).columns

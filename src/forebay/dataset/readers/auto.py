@@ -92,7 +92,9 @@ def _choose(listing: Listing, access: Access, source: str) -> Read:
     if len(found) > 1:  # A chart beside a table.
         found.pop(images.read_images, None)
     if len(found) > 1:
-        kinds = (f"{each.__name__} for {listing.names.take(at[:1])[0]}" for each, at in found.items())
+        kinds = (
+            f"{each.__name__} for {listing.names.take(at[:1])[0]}" for each, at in found.items()
+        )
         raise FormatError(
             f"{source} holds several kinds of file. Call the reader that you mean "
             f"({', '.join(kinds)}), or name the files with a pattern such as folder/*.ext."

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from forebay.dataset.dataset import Dataset
 
 PARQUET = (".parquet", ".parq", ".pq")
+DELTA_LOG = f"_delta_log/{0:020d}.json"  # Listed so that it can be refused.
 ARROW = (".arrow", ".arrows", ".feather", ".ipc")
 NUMPY = (".npy", ".npz")
 
@@ -22,7 +23,7 @@ NUMPY = (".npy", ".npz")
 class ParquetOpener(Opener):
     types: Mapping[str, Any]
     name: str = field(default="read_parquet", repr=False)
-    extensions: tuple[str, ...] = field(default=PARQUET, repr=False)
+    extensions: tuple[str, ...] = field(default=(*PARQUET, DELTA_LOG), repr=False)
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
         from forebay.formats.parquet import open_parquet

@@ -4,22 +4,25 @@ Opening a record batch for each row would cost ten times as much, and fetch the 
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types as kinds
 
-from forebay._mapping import Buffer
+from forebay._mapping import Buffer, Memory
 from forebay.formats.arrow.batches import Batches, Place, places
 from forebay.formats.arrow.messages import Malformed
 from forebay.formats.arrow.walk import arrow_errors
 from forebay.formats.base import Column, Columns, Rows, Stored
+from forebay.formats.pages import mapped_records, page_in
 from forebay.formats.ranged import Fetched, records
 from forebay.formats.rows import TableRows
-from forebay.formats.schema import BYTES, TEXT, damaged, is_media, numpy_type, plain, widest
+from forebay.formats.schema import BYTES, TEXT, is_media, numpy_type, plain, widest
 from forebay.order.hashing import Indices
 from forebay.storage.files import Span
 
@@ -30,31 +33,16 @@ WIDE_REMOTE = 256
 WIDE_LOCAL = 32 << 10  # From a cold disk, one read then beats a fault for each page.
 
 
-@dataclass(frozen=True, eq=False)
-class _Strip:
-    """A buffer in each batch, with a record for each row."""
+class _Direct(NamedTuple):
+    """A column that has a record for each row in one buffer of each batch."""
 
-    origins: Indices  # For each batch, where the file's row 0 would be if the buffer went so far.
+    name: str
     step: int
     size: int  # Of a record. A pair of offsets takes two steps.
-
-
-@dataclass(frozen=True, eq=False)
-class _Numbers:
-    strip: _Strip
     stored: np.dtype[Any]
-    shape: tuple[int, ...]
-    type: np.dtype[Any]
-
-
-@dataclass(frozen=True, eq=False)
-class _Blobs:
-    strip: _Strip
-    stored: np.dtype[Any]  # Of the offsets.
-    starts: Indices  # Of each batch's values.
-    sizes: Indices
-    text: bool
-    wide: bool
+    form: Literal["numbers", "text", "bytes", "wide"]
+    shape: tuple[int, ...] = ()
+    type: np.dtype[Any] | None = None
 
 
 class ArrowIndex(Rows):
@@ -63,22 +51,32 @@ class ArrowIndex(Rows):
         self._counts = batches.layout.batches[:, 3]
         self._ends = np.cumsum(self._counts)
         self._firsts = self._ends - self._counts
+        found = [
+            self._locate(
+                name := batches.stored.field(field).name, place, batches.schema.types[name]
+            )
+            for field, place in enumerate(batches.places or ())
+            if field in batches.fields
+        ]
+        self._direct = _shared(tuple(each[0] for each in found if each))
+        # By batch and column: where the file's row 0 would be if the buffer went so far and, for
+        # text and bytes, where the values start and their size.
+        places = np.array([each[1] for each in found if each], np.int64)
+        self._places = (
+            places.reshape(len(self._direct), 3, len(self._ends)).transpose(2, 0, 1).copy()
+        )
+        names = {column.name for column in self._direct}
+        self._rest = batches.schema.only([n for n in batches.schema.types if n not in names])
         self._map: Buffer | None = None
+        self._address = 0  # Of its map, if that is all that it takes to read a row.
         if self._file.place.local:
             self._map = self._access.view(Span(self._file, 0, self._file.size), sparse=True)
-        self._direct: dict[str, _Numbers | _Blobs] = {}
-        for field in batches.fields if batches.places else ():
-            name, place = batches.stored.field(field).name, (batches.places or [])[field]
-            if (column := self._locate(place, batches.schema.types[name])) is not None:
-                self._direct[name] = column
-        self._rest = batches.schema.only([n for n in batches.schema.types if n not in self._direct])
-        self._records = {}
-        if self._map is not None:
-            self._records = {n: records(self._map, c.strip.size) for n, c in self._direct.items()}
+            if not self._rest.types and all(column.form != "wide" for column in self._direct):
+                self._address = self._map.ctypes.data
         # The map is left out: a draw touches only a few of its pages, which the kernel can drop.
         layout = batches.layout
-        arrays = layout.batches, layout.buffers, layout.nodes
-        self.nbytes = self.private = 2 * sum(array.nbytes for array in arrays) + 4096
+        arrays = layout.batches, layout.buffers, layout.nodes, self._places
+        self.nbytes = self.private = sum(array.nbytes for array in arrays) + 4096
 
     def __len__(self) -> int:
         return int(self._ends[-1]) if len(self._ends) else 0
@@ -87,55 +85,81 @@ class ArrowIndex(Rows):
         if not len(rows):
             return TableRows(self._batches.read([], self._batches.schema, False)).take(rows)
         batch = self._ends.searchsorted(rows, "right")
+        places = self._places[batch]
         fetched = self._fetch(rows, batch) if self._map is None and self._direct else None
-        columns = {}
-        for name, column in self._direct.items():
-            at = column.strip.origins[batch] + rows * column.strip.step
-            if fetched is None:
-                found = self._records[name][at].view(column.stored)
-            else:
-                found = records(fetched.data, column.strip.size)[fetched.find(at)]
-                found = found.view(column.stored)
-            if isinstance(column, _Blobs):
-                columns[name] = self._blobs(name, column, found, batch)
-            else:
-                columns[name] = found.reshape(column.shape).astype(column.type, copy=False)
+        columns: Columns = {}
+        with arrow_errors(self._file):
+            for number, column in enumerate(self._direct):
+                at = places[:, number, 0] + rows * column.step
+                if fetched is not None:
+                    found = records(fetched.data, column.size)[fetched.find(at)]
+                elif self._map is not None:
+                    found = mapped_records(self._map, at, column.size)
+                if column.form != "numbers":
+                    columns[column.name] = self._blobs(
+                        column, *_ranges(column, found, places[:, number])
+                    )
+                else:
+                    columns[column.name] = _numbers(column, found)
         return columns | self._opened(rows, batch) if self._rest.types else columns
 
-    def _blobs(self, name: str, column: _Blobs, offsets: NDArray[Any], batch: Indices) -> Column:
-        starts, stops = (
-            offsets[::2],
-            offsets[1::2],
-        )  # Unsigned, so that a negative one is too large.
-        if np.count_nonzero((starts > stops) | (stops > column.sizes[batch])):
-            raise damaged(self._file, "Arrow", f"column {name!r} has damaged offsets")
-        origins = column.starts[batch]
-        starts, stops = origins + starts.astype(np.int64), origins + stops.astype(np.int64)
-        if column.wide:
+    @staticmethod
+    def gather(parts: Sequence[tuple["ArrowIndex", Indices]], rows: Indices) -> Columns | None:
+        """Rows of many local files at once: their maps are all parts of one address space."""
+        direct = parts[0][0]._direct
+        if not all(index._address and index._direct is direct for index, _ in parts):
+            return None
+        order = np.concatenate([at for _, at in parts])
+        ranked, lengths = rows[order], [len(at) for _, at in parts]
+        pieces = zip(parts, pairwise(accumulate(lengths, initial=0)), strict=True)
+        places = np.concatenate(
+            [
+                index._places.take(index._ends.searchsorted(ranked[start:stop], "right"), 0)
+                for (index, _), (start, stop) in pieces
+            ]
+        )
+        addresses = np.array([index._address for index, _ in parts])
+        low, last = int(addresses.min()), parts[addresses.argmax()][0]
+        memory = np.asarray(Memory(low, last._address + last._file.size - low, False, parts))
+        places[:, :, :2] += np.repeat(addresses - low, lengths)[:, None, None]
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        places, columns = places.take(back, 0), Columns()
+        try:
+            for number, column in enumerate(direct):
+                at = places[:, number, 0] + rows * column.step
+                found = mapped_records(memory, at, column.size)
+                if column.form != "numbers":
+                    starts, stops = _ranges(column, found, places[:, number])
+                    page_in(memory, starts, stops)
+                    columns[column.name] = _values(column, memory, starts, stops)
+                else:
+                    columns[column.name] = _numbers(column, found)
+        except (Malformed, UnicodeDecodeError):
+            return None  # Taking them file by file names the damaged one.
+        return columns
+
+    def _blobs(self, column: _Direct, starts: Indices, stops: Indices) -> Column:
+        if column.form == "wide":
             pairs = zip(starts.tolist(), stops.tolist(), strict=True)
             return Stored([Span(self._file, start, stop) for start, stop in pairs])
-        if self._map is None:
-            fetched = Fetched(self._access, self._file, starts, stops)
-            data, sizes, starts = fetched.data.data, stops - starts, fetched.find(starts)
-            stops = starts + sizes
-        else:
-            data = self._map.data
-        pairs = zip(starts.tolist(), stops.tolist(), strict=True)
-        if not column.text:
-            return [data[start:stop].tobytes() for start, stop in pairs]
-        with arrow_errors(self._file):
-            return [str(data[start:stop], "utf-8") for start, stop in pairs]
+        if self._map is not None:
+            page_in(self._map, starts, stops)
+            return _values(column, self._map, starts, stops)
+        fetched = Fetched(self._access, self._file, starts, stops)
+        moved = fetched.find(starts)
+        return _values(column, fetched.data, moved, moved + stops - starts)
 
     def _fetch(self, rows: Indices, batch: Indices) -> Fetched:
         """The pages that hold these rows' records, for all columns in one round trip."""
         starts, stops = [], []
         firsts, ends = self._firsts[batch], self._ends[batch]
-        for strip in (column.strip for column in self._direct.values()):
-            count = max(1, PAGE_BYTES // strip.step)
+        for number, column in enumerate(self._direct):
+            count, origins = max(1, PAGE_BYTES // column.step), self._places[batch, number, 0]
             page = rows - (rows - firsts) % count
             last = np.minimum(page + count, ends) - 1
-            starts.append(strip.origins[batch] + page * strip.step)
-            stops.append(strip.origins[batch] + last * strip.step + strip.size)
+            starts.append(origins + page * column.step)
+            stops.append(origins + last * column.step + column.size)
         ranges = np.concatenate(starts), np.concatenate(stops)
         return Fetched(self._access, self._file, *ranges, PADDING_BYTES)
 
@@ -147,7 +171,9 @@ class ArrowIndex(Rows):
             table = self._batches.read(numbers.tolist(), self._rest, keep=True)
         return TableRows(table).take(rows - self._firsts[batch] + (counts.cumsum() - counts)[which])
 
-    def _locate(self, place: Place, target: pa.DataType) -> _Numbers | _Blobs | None:
+    def _locate(
+        self, name: str, place: Place, target: pa.DataType
+    ) -> tuple[_Direct, list[Indices]] | None:
         """Where a column's values are, if they are plain numbers, text or bytes with no nulls."""
         layout, kind = self._batches.layout, place.type
         nodes, last = list(place.nodes), place.buffers.stop - 1
@@ -164,8 +190,9 @@ class ArrowIndex(Rows):
             offsets, sizes = layout.buffers[:, last].T
             least = WIDE_LOCAL if self._file.place.local else WIDE_REMOTE
             wide = target == BYTES and sizes.sum() >= least * len(self)
-            strip, starts = self._strip(last - 1, width, 2 * width), layout.batches[:, 1] + offsets
-            return _Blobs(strip, np.dtype(f"u{width}"), starts, sizes, target == TEXT, wide)
+            form: Any = "wide" if wide else "text" if target == TEXT else "bytes"
+            column = _Direct(name, width, 2 * width, np.dtype(f"u{width}"), form)
+            return column, [self._origins(last - 1, column), layout.batches[:, 1] + offsets, sizes]
         if isinstance(kind, pa.FixedShapeTensorType):
             kind = kind.storage_type
         (item, stored_shape), (wanted, shape) = _unwrap(kind), _unwrap(target)
@@ -178,16 +205,42 @@ class ArrowIndex(Rows):
         )
         if not exact or count != math.prod(stored_shape) or bool(shape) != bool(stored_shape):
             return None
-        strip = self._strip(last, count * item.byte_width, count * item.byte_width)
-        return _Numbers(strip, numpy_type(item), (-1, *shape), numpy_type(wanted))
-
-    def _strip(self, buffer: int, step: int, size: int) -> _Strip:
-        offsets, sizes = self._batches.layout.buffers[:, buffer].T
-        if ((sizes - size) // step < self._counts - 1)[self._counts > 0].any():
-            raise Malformed("a batch's buffer is too short for its rows")
-        return _Strip(
-            self._batches.layout.batches[:, 1] + offsets - self._firsts * step, step, size
+        size = count * item.byte_width
+        column = _Direct(
+            name, size, size, numpy_type(item), "numbers", (-1, *shape), numpy_type(wanted)
         )
+        return column, [self._origins(last, column)] * 3
+
+    def _origins(self, buffer: int, column: _Direct) -> Indices:
+        offsets, sizes = self._batches.layout.buffers[:, buffer].T
+        if ((sizes - column.size) // column.step < self._counts - 1)[self._counts > 0].any():
+            raise Malformed("a batch's buffer is too short for its rows")
+        return self._batches.layout.batches[:, 1] + offsets - self._firsts * column.step
+
+
+@lru_cache(16)
+def _shared(columns: tuple[_Direct, ...]) -> tuple[_Direct, ...]:
+    """One object for equal ones, so that files are quickly seen to be alike."""
+    return columns
+
+
+def _numbers(column: _Direct, found: NDArray[np.void]) -> Column:
+    return found.view(column.stored).reshape(column.shape).astype(column.type, copy=False)
+
+
+def _ranges(column: _Direct, found: NDArray[np.void], places: Indices) -> tuple[Indices, Indices]:
+    # They are unsigned, so that a negative one is too large.
+    starts, stops = found.view(column.stored).reshape(-1, 2).T
+    if np.count_nonzero((starts > stops) | (stops > places[:, 2])):
+        raise Malformed(f"column {column.name!r} has damaged offsets")
+    return places[:, 1] + starts.astype(np.int64), places[:, 1] + stops.astype(np.int64)
+
+
+def _values(column: _Direct, buffer: Buffer, starts: Indices, stops: Indices) -> Column:
+    data, pairs = buffer.data, zip(starts.tolist(), stops.tolist(), strict=True)
+    if column.form == "text":
+        return [str(data[start:stop], "utf-8") for start, stop in pairs]
+    return [data[start:stop].tobytes() for start, stop in pairs]
 
 
 def _unwrap(kind: pa.DataType) -> tuple[pa.DataType, tuple[int, ...]]:

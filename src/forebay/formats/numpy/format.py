@@ -71,9 +71,7 @@ class Numpy(Format):
             views = {
                 n: _view(stored, array, 0, rows, access, sparse) for n, array in chosen.items()
             }
-            index = ArrayRows(stored, views, rows, self.types)
-            index.nbytes = 0  # A draw touches only a few pages, which the kernel can drop.
-            return index
+            return ArrayRows(stored, views, rows, self.types)
         if any(array.whole for array in chosen.values()):
             return None
         return RemoteRows(stored, chosen, rows, self.types, access)
