@@ -6,6 +6,7 @@ import threading
 class _Spent(threading.local):
     fetching = 0.0
     function = 0.0
+    starting = 0.0  # Importing torch, and handing workers their code.
 
 
 spent = _Spent()

@@ -55,6 +55,7 @@ class Cache:
         self._writer = os.urandom(6).hex()
         self._impatient_until = 0.0
         self._complained = False
+        self.refused = 0  # The bytes that this process could not store.
 
     def path(self, name: str) -> str:
         return f"{self.root}/entries/{name[:2]}/{name}"
@@ -134,17 +135,19 @@ class Cache:
 
     def write(self, name: str, parts: Sequence[bytes | memoryview]) -> bool:
         """Store an entry if there is room. A cache that fails is no reason to stop training."""
+        stored = False
         try:
             try:
-                return self._write(name, parts)
+                stored = self._write(name, parts)
             except FileNotFoundError:  # First use, or somebody deleted the folders.
                 self._prepare()
-                return self._write(name, parts)
+                stored = self._write(name, parts)
         except FileNotFoundError:
-            return False
+            pass
         except OSError as error:
             self._complain(error)
-            return False
+        self.refused += 0 if stored else sum(map(len, parts))
+        return stored
 
     def claim(self, name: str) -> bool:
         """Become the one process that fills this entry. False while another is at it."""

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from forebay._errors import ForebayError
-from forebay.cli import sharing
+from forebay.cli import indexing, sharing
 from forebay.cli.options import AsJson, FormatOption, Options, Sources, StorageOptions, Wanted
 from forebay.cli.output import emit, printable
 
@@ -176,6 +176,7 @@ def cache(
         emit(caching.survey(source), as_json, caching.lines)
 
 
+app.command()(indexing.index)
 app.command()(sharing.serve)
 app.command()(sharing.mount)
 

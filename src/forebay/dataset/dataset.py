@@ -39,6 +39,11 @@ class Dataset:
     def __repr__(self) -> str:
         return f"<Dataset {'.'.join(map(repr, (self._source, *self._steps)))}>"
 
+    def _repr_html_(self) -> str:
+        from forebay.dataset.notebook import as_html
+
+        return as_html(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle  # So that a lambda survives a plain pickle too.
 

@@ -143,6 +143,7 @@ class Session:
         self._name, self._original = name or os.urandom(8), name is None
         self._leases: dict[Listing, Lease | None] = {}
         self._hints: Channel | None = None
+        self.read_seconds = 0.0  # Summed over this process's threads.
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -241,7 +242,8 @@ class Session:
                 replies = _fetcher.call("read", self.settings, self._name, wanted, delivery)
                 for at, data in zip(missing, replies, strict=True):
                     found[at] = cached(spans[at].entry) if data is None else data
-        spent.fetching += time.perf_counter() - started
+        spent.fetching += (seconds := time.perf_counter() - started)
+        self.read_seconds += seconds
         return found  # type: ignore[return-value]
 
     def _open_hints(self) -> None:

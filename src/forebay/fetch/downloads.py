@@ -128,7 +128,9 @@ class Downloads:
                 return
             download.counters["cache_misses"] += 1
             parts = await self._requests.get(span, download.counters)
-            if not cache.write(name, parts) or download.keep:
+            if not (kept := cache.write(name, parts)):
+                download.counters["bytes_not_cached"] += span.size
+            if not kept or download.keep:
                 download.parts = parts
         finally:
             cache.unclaim(name)

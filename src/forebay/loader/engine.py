@@ -2,12 +2,14 @@
 
 import itertools
 import os
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
 
+from forebay._clock import spent
 from forebay._errors import UsageError
 from forebay._extras import require
 from forebay._settings import usable_cpus
@@ -32,6 +34,7 @@ class Engine:
         self.options, self.pid, self.session = options, os.getpid(), Session()
         self.pool: Pool | None = None
         self._dataset = dataset
+        self._refused = self.session.cache.refused
         self._route: Route | None = None
         self._program: Program | None = None
         self._drawn: Iterator[int] | None = None
@@ -50,7 +53,7 @@ class Engine:
                 self._start_pool()  # It boots while the files are listed.
             k = options.sampler.k if isinstance(options.sampler, PerLabel) else None
             skip, fill = options.on_error == "skip", not options.in_file_order
-            steps = self._dataset._plan()[1]
+            steps, listed = self._dataset._plan()[1], time.perf_counter()
             program = Program(
                 steps, self.session, options.collate_fn, options.output, k, skip, fill
             )
@@ -58,6 +61,7 @@ class Engine:
                 pool.load(program)
             if options.output == "torch" and options.collate_fn is None:
                 require("torch", "torch", 'A loader without output="numpy"')
+            spent.starting += time.perf_counter() - listed
             self._program = program
         return self._program
 
@@ -75,6 +79,7 @@ class Engine:
     def counters(self) -> Counter[str]:
         found = self.session.counters()
         found["cache_hits"] += self._route.reader.hits() if self._route else 0
+        found["bytes_not_cached"] += self.session.cache.refused - self._refused
         return found
 
     def close(self) -> None:

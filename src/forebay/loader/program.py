@@ -1,5 +1,6 @@
 """Turn stored samples into batches. The same code runs in a thread, in a worker or inline."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -26,6 +27,8 @@ class Result(NamedTuple):
     batches: list[Any]  # Empty if every sample was bad.
     skipped: list[tuple[str, str]]
     seconds: dict[str, float]  # Spent on fetching, on decoding and in the user's functions.
+    started: float  # By `perf_counter`, which is one clock for all processes.
+    pid: int
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Program:
         fetching, function = spent.fetching - fetching, spent.function - function
         decoding = max(0.0, time.perf_counter() - started - fetching - function)
         seconds = {"fetching": fetching, "decoding": decoding, "function": function}
-        return Result(batches, context.skipped, seconds)
+        return Result(batches, context.skipped, seconds, started, os.getpid())
 
     def _batches(self, samples: Samples, sizes: list[int], context: Context) -> list[Any]:
         if self.collate_fn is not None:

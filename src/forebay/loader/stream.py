@@ -1,6 +1,7 @@
 """Batches from one position on: tasks are run ahead, and their results handed out in order."""
 
 import copy
+import resource
 import threading
 import time
 from collections import deque
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 
 from forebay._errors import ForebayError
 from forebay._progress import log
+from forebay._settings import usable_cpus
+from forebay.loader.advice import Setup
 from forebay.loader.ahead import Ahead
 from forebay.loader.batches import as_output
 from forebay.loader.device import Device
@@ -28,7 +31,8 @@ ON_DEVICE_TASKS = 2
 class Job(NamedTuple):
     task: Task
     future: Future[Result] | None  # None at an epoch's end.
-    sent: Future[Result] | None = None  # The same, on the device.
+    gathered: float  # When its samples were at hand, by `perf_counter`.
+    sent: tuple[float, float] | None = None  # When its copy to the device began and ended.
 
 
 class Delivery(NamedTuple):
@@ -45,7 +49,9 @@ class Stream:
     def __init__(self, engine: Engine, schedule: Schedule, start: Position, meter: Meter) -> None:
         options, self._program = engine.options, engine.program()
         self.schedule, self._meter, self._pool = schedule, meter, engine.pool
+        started = time.perf_counter()
         self._device = None if options.device is None else Device(options.device)
+        meter.waited(started, {"startup": 1})
         self._one_epoch = options.foreign_sampler
         alone = schedule.world_size == 1 or schedule.uneven
         self._drops_bad = alone and options.in_file_order
@@ -55,6 +61,7 @@ class Stream:
         self._ready: deque[Delivery | None] = deque()  # None ends an epoch.
         self._owed: Future[Result] | None = None
         workers = self._pool.size if self._pool else 0
+        meter.setup = Setup(workers, options.num_workers == 0, usable_cpus())
         reader = engine.route.reader
         self._tasks = Tasks(schedule, start, self._one_epoch, reader, self._program, workers)
         self._stages: list[Ahead[Job]] = []
@@ -123,8 +130,9 @@ class Stream:
 
     def _run(self, tasks: Iterator[Task]) -> Iterator[Job]:
         for task in tasks:
+            gathered = time.perf_counter()
             if task.samples is None:
-                yield Job(task, None)
+                yield Job(task, None, gathered)
                 continue
             if self._pool is not None:
                 future = self._pool.submit(task.samples, task.sizes)
@@ -135,7 +143,7 @@ class Stream:
                     continue
             done = task._replace(samples=None)
             future.add_done_callback(lambda _, done=done: self._tasks.release(done))  # type: ignore[misc]
-            yield Job(done, future)
+            yield Job(done, future, gathered)
 
     def _run_here(self, task: Task) -> Future[Result]:
         assert task.samples is not None
@@ -166,31 +174,24 @@ class Stream:
                 self._owed = job.future
                 result = self._result(job.future)
                 started, batches = time.perf_counter(), device.send(result.batches)
-                seconds = {"transfer": time.perf_counter() - started}
-                if time.perf_counter() - started < sum(result.seconds.values()) / self._width():
-                    seconds = result.seconds
                 sent: Future[Result] = Future()
-                sent.set_result(Result(batches, result.skipped, seconds))
-                job = Job(job.task, sent, sent)
+                sent.set_result(result._replace(batches=batches))
+                job = job._replace(future=sent, sent=(started, time.perf_counter()))
             yield job
-
-    def _width(self) -> int:
-        return self._pool.size if self._pool else 1
 
     def _pull(self) -> bool:
         """Move the next task's batches to `_ready`, and count the wait. False if there is none."""
-        started, cpu = time.perf_counter(), time.process_time()
-        self._await((self._stages[-1] if self._stages else self._tasks.ready).wait)
-        # Training is idle, so the CPU time of this process went on opening and gathering blocks.
-        waited = time.perf_counter() - started
-        busy = min(waited, time.process_time() - cpu)
-        self._meter.waited(started, {"decoding": busy, "fetching": waited - busy})
-        started = time.perf_counter()
+        started, stage = time.perf_counter(), (self._stages or [self._tasks.ready])[-1]
+        reading = 0.0 if stage.wait(0) else self._await_task(stage.wait)
         if (job := next(self._jobs, None)) is None:
             if self._at is None and not self._one_epoch:
                 raise ForebayError("the loader has been closed.")
             return False
         self._tasks.taken += 1
+        if (gathering := job.gathered - started) > 0:
+            shares = {"fetching": min(reading, gathering), "decoding": max(0, gathering - reading)}
+            self._meter.waited(started, shares, job.gathered)
+            started = job.gathered
         if (future := job.future) is None:
             self._ready.append(None)
             return True
@@ -199,12 +200,23 @@ class Stream:
             self._await(lambda seconds: bool(wait([future], seconds).done))
         result = future.result() if job.sent else self._result(future)
         self._owed = None
-        self._meter.waited(started, result.seconds)
+        self._meter.received(started, result, job.sent)
         task = job.task
         self._meter.skipped.add(result.skipped, sum(task.sizes))
         each = zip(result.batches or [_BAD], task.sizes, task.positions, strict=True)
         self._ready.extend(Delivery(*values, task.cursor) for values in each)
         return True
+
+    def _await_task(self, ready: Callable[[float], bool]) -> float:
+        """Return how much of the wait this process was idle while its threads read files."""
+        session, started = self._program.session, time.perf_counter()
+        reading, before = session.read_seconds, resource.getrusage(resource.RUSAGE_SELF)
+        self._await(ready)
+        after = resource.getrusage(resource.RUSAGE_SELF)
+        busy = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        idle = max(0.0, time.perf_counter() - started - busy)
+        mapped = after.ru_majflt > before.ru_majflt  # Mapped files are read by page faults.
+        return idle if mapped else min(idle, session.read_seconds - reading)
 
     def _await(self, ready: Callable[[float], bool]) -> None:
         started, seconds = time.monotonic(), FIRST_MESSAGE_S
