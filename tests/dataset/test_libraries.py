@@ -79,15 +79,15 @@ def test_a_hugging_face_transform_draws_the_same_in_any_batch(datasets):
     assert len(set(drawn(3))) == ROWS
 
 
-def test_one_bad_row_of_a_batched_read_is_named_or_skipped(datasets, tmp_path):
+def test_one_bad_row_of_a_batched_read_is_named_or_skipped(datasets, tmp_path, caplog):
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
     files = [b"junk" if i == 5 else (tmp_path / "a.png").read_bytes() for i in range(ROWS)]
     stored = datasets.Dataset.from_dict(columns() | {"image": files})
     dataset = fb.from_sequence(stored.cast_column("image", datasets.Image()))
     with pytest.raises(fb.SampleError, match="row 5 of"):
         batches(dataset)
-    with pytest.warns(UserWarning, match="row 5"):
-        found = batches(dataset, shuffle=False, on_error="skip")
+    found = batches(dataset, shuffle=False, on_error="skip")
+    assert "row 5 of" in caplog.text
     assert [i for batch in found for i in batch["id"]] == [i for i in range(ROWS) if i != 5]
 
 

@@ -14,7 +14,7 @@ from forebay._mapping import Buffer
 from forebay.formats import shard_values as values
 from forebay.formats.access import Access
 from forebay.formats.base import Opener, Rows
-from forebay.formats.litdata_values import LEAVES, Node, bare_type, leaf, nested
+from forebay.formats.litdata_values import LEAVES, Node, bare_type, leaf, nested, numpy_types
 from forebay.formats.shard_index import Finder, Found, Index, count, load_indexes
 from forebay.formats.shard_values import Encoding
 from forebay.formats.shards import (
@@ -96,8 +96,8 @@ class LitDataOpener(Opener):
         return bool(self.block_size)
 
     def _tokens(self, index: Index) -> Layout:
-        name = index.content["config"]["data_format"][0]
-        if (dtype := bare_type(name)) is None:
+        config = index.content["config"]
+        if (dtype := bare_type(name := config["data_format"][0], numpy_types(config))) is None:
             raise values.unknown(index.url, "data", name)
         encoding = Encoding(dtype.name, dtype=dtype, shape=(self.block_size or 0,))
         return Layout((encoding.size,), {"data": Field((0,), encoding)})
@@ -119,7 +119,7 @@ class LitDataOpener(Opener):
         for name, node in zip(map(str, root.keys or names), nodes, strict=True):
             stored, encodings = formats[at : at + node.leaves], []
             for each in stored:
-                encoding = leaf(each)
+                encoding = leaf(each, numpy_types(config))
                 if wanted is None or name in wanted:
                     encoding = self._checked(index.url, name, each, encoding, types)
                 encodings.append(encoding or Encoding(each))
@@ -146,11 +146,12 @@ class LitDataOpener(Opener):
         config, file = index.content["config"], found.file
         items, size = count(chunk["chunk_size"]), count(chunk["chunk_bytes"])
         codec = "zstd" if f".{config.get('compression')}." in chunk["filename"] else None
-        if "item_loader" in config and not codec:  # Early writers left the offsets out of the size.
+        table = 4 * items + 8  # The writers of 2024 left this out of the size.
+        if not codec and file.size != size + table:
             check_size(file, size, index.url)
         size = size if codec else file.size
         rows = count(chunk["dim"]) // self.block_size if self.block_size else items
-        if 4 * items + 8 + rows * sum(filter(None, layout.sizes)) > size:
+        if (0 if codec else table) + rows * sum(filter(None, layout.sizes)) > size:
             raise damaged(file, f"{size:,} bytes cannot hold the {rows:,} rows in its index")
         level, least = config.get("compression_level"), 1
         if config.get("ipc_compression") or level == "batch":  # These are inflated whole.
@@ -248,4 +249,4 @@ class _Tokens(Shards):
 
 def _token(shard: Shard, row: int) -> int:
     """Where a row's first token is: the offsets that precede the tokens are of no use."""
-    return 4 * shard.items + 8 + row * (shard.layout.sizes[0] or 0)
+    return shard.table + row * (shard.layout.sizes[0] or 0)

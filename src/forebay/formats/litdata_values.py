@@ -13,15 +13,12 @@ from numpy.typing import NDArray
 from forebay.formats import shard_values as values
 from forebay.formats.shard_values import Encoding
 
-NUMPY_TYPES = dict(
-    enumerate(("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16", "?"))
-)
+_REALS = dict(enumerate(("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")))
 # Most have two codes. 10 is bfloat16, which LitData cannot write.
 TORCH_TYPES = {
     **dict(enumerate(("f4", "f4", "f8", "f8", "c8", "c8", "c16", "c16", "f2", "f2"))),
     **dict(enumerate(("u1", "i1", "i2", "i2", "i4", "i4", "i8", "i8", "?", "u2"), 11)),
 }
-BARE = {"no_header_numpy": NUMPY_TYPES, "no_header_tensor": TORCH_TYPES}
 # Whole files, which stay bytes. A name may go on with ":" and the file's extension.
 MEDIA = {"bytes", "file", "jpeg", "image", "tiff", "tifffile", "video", "audio"}
 MEDIA |= {"nifti", "mesh", "pdf", "graph"}
@@ -101,22 +98,31 @@ LEAVES = {
         Encoding("jpeg_array", partial(values.several, bytes, 0)),
         Encoding("pickle", values.unpickle, late=True),
         Encoding("pil", values.pixels, late=True),
-        Encoding("numpy", partial(_array, NUMPY_TYPES, "<"), late=True),
         Encoding("tensor", partial(_array, TORCH_TYPES, "><"), late=True),  # "<" before 0.2.57.
     ]
 }
 
 
-def bare_type(name: str) -> np.dtype[Any] | None:
+def numpy_types(config: Any) -> dict[int, str]:
+    """NumPy's types by their codes, which changed in 0.2.17, the release that added this key."""
+    if "encryption" in config:
+        return _REALS | {11: "c8", 12: "c16", 13: "?"}
+    return _REALS | {12: "c8", 13: "c16", 15: "?"}
+
+
+def bare_type(name: str, numpy: dict[int, str]) -> np.dtype[Any] | None:
     """The type of a one-dimensional array that is stored as its values alone."""
     kind, _, code = name.partition(":")
-    found = BARE[kind].get(int(code)) if kind in BARE and code.isdigit() else None
+    types = {"no_header_numpy": numpy, "no_header_tensor": TORCH_TYPES}.get(kind, {})
+    found = types.get(int(code)) if code.isdigit() else None
     return None if found is None else np.dtype(found)
 
 
-def leaf(name: str) -> Encoding | None:
-    if (dtype := bare_type(name)) is not None:
-        return Encoding(name, partial(values.array, dtype, (-1,)), late=True)
+def leaf(name: str, numpy: dict[int, str]) -> Encoding | None:
+    if (dtype := bare_type(name, numpy)) is not None:
+        return Encoding(f"{dtype}[]", partial(values.array, dtype, (-1,)), late=True)
+    if name == "numpy":
+        return Encoding(name, partial(_array, numpy, "<"), late=True)
     if (kind := name.partition(":")[0]) in MEDIA:
         return Encoding(kind)
     return LEAVES.get(name)

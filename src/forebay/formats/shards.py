@@ -47,8 +47,13 @@ class Shard(NamedTuple):
     size: int  # About how many bytes the rows take, uncompressed.
     step: int  # The rows in a block.
     layout: Layout
-    codec: str | None = None  # Of the file as a whole. `size` is then exact.
+    codec: str | None = None  # Of the file as a whole. `size` is then the index's.
     items: int = 0  # How many the writer stored, where the reader cuts them into other rows.
+
+    @property
+    def table(self) -> int:
+        """The bytes of the count and the offsets."""
+        return 4 * (self.items or self.rows) + 8
 
 
 def rows_a_block(rows: int, size: int) -> int:
@@ -83,18 +88,21 @@ class Ranges:
 
 
 class Inflated:
-    """Parts of a compressed file's contents: its first `head` bytes, and later ones in turn."""
+    """Parts of a compressed shard's contents: its offsets, and later ones in turn."""
 
-    def __init__(self, file: File, access: Access, head: int, shard: Shard) -> None:
-        self.file, self.size, self._access = file, shard.size, access
-        if shard.size > FREE_EXPANSION + MAX_EXPANSION * file.size:
+    def __init__(self, file: File, access: Access, shard: Shard) -> None:
+        self.file, self.size, self._access = file, shard.size + shard.table, access
+        if self.size > FREE_EXPANSION + MAX_EXPANSION * file.size:
             raise FormatError(
                 f"{file.url} is said to expand to more than {MAX_EXPANSION} times its size, which "
                 "is the limit for compressed files. If you trust it, decompress it first."
             )
-        self._pieces = self._inflate(shard.codec or "")
+        self._pieces = self._inflate(shard.codec or "", shard.size)
         self._piece, self._position = memoryview(b""), 0
-        self._head = self._kept(0, min(head, self.size))
+        self._head = self._kept(0, shard.table)
+        # LitData's indexes of 2024 leave the offsets out of the size.
+        if self._head[-4:].view("<u4")[0] != self.size:
+            self.size = shard.size
 
     def get(self, start: int, stop: int) -> Buffer:
         _check_range(self, start, stop)
@@ -144,7 +152,7 @@ class Inflated:
             raise damaged(self.file, "it holds more bytes than the index says")
         return b"".join(parts)
 
-    def _inflate(self, codec: str) -> Iterator[bytes]:
+    def _inflate(self, codec: str, size: int) -> Iterator[bytes]:
         if codec in STREAMED:
             inflater = Inflater(STREAMED[codec], self.file.url)
             for chunk in self._access.chunks(self.file, BLOCK_BYTES, keep=False):
@@ -155,7 +163,7 @@ class Inflated:
 
         (data,) = self._access.read([Span(self.file, 0, self.file.size)], keep=False)
         try:
-            yield pa.decompress(data, self.size, AT_ONCE[codec], asbytes=True)
+            yield pa.decompress(data, size, AT_ONCE[codec], asbytes=True)
         except (OSError, pa.ArrowException) as error:
             raise damaged(self.file, f"it is not {AT_ONCE[codec]} data ({error})") from None
 
@@ -249,7 +257,7 @@ class Shards(Format):
         shard = self.shards[file]
         source: Ranges | Inflated
         if shard.codec:
-            source = Inflated(self.file(file), access, self.head(shard), shard)
+            source = Inflated(self.file(file), access, shard)
             source.catch_up(self.edges(source, shard, first + 1) if first else [])
         else:
             source = Ranges(self.file(file), access, self.head(shard))
@@ -258,7 +266,7 @@ class Shards(Format):
 
     def head(self, shard: Shard) -> int:
         """How many bytes at a shard's start tell where its rows are."""
-        return 4 * shard.rows + 8
+        return shard.table
 
     def edges(self, source: Inflated, shard: Shard, blocks: int) -> list[int]:
         """Where the first blocks begin and end."""

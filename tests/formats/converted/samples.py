@@ -11,6 +11,7 @@ from PIL import Image
 FILES = Path(__file__).parent / "files"
 ROWS = 7
 PLAIN_ROWS = 300  # More than one of LitData's groups of 256.
+EARLY_LITDATA = ("0.2.16", "0.2.30")  # Each laid its files out a little otherwise.
 NUMBERS = [f"{kind}int{bits}" for kind in ("u", "") for bits in (8, 16, 32, 64)]
 NUMBERS += ["float16", "float32", "float64"]
 
@@ -122,6 +123,17 @@ def plain(i):
         "list": list(range(i % 3)),
         "struct": {"a": i, "b": "b"},
         "late": "now" if i == PLAIN_ROWS - 1 else None,
+    }
+
+
+def early(i):
+    """The codes of the last three types have changed since."""
+    kinds = ("float32", "complex64", "complex128", "bool")
+    row = np.arange(i, i + 4) % 3
+    return {"id": i, "text": "é" * i, "tensor": row.reshape(2, 2)} | {
+        f"{kind} {len(shape)}": row.astype(kind).reshape(shape)
+        for kind in kinds
+        for shape in ([4], [2, 2])
     }
 
 

@@ -17,7 +17,7 @@ from tests.formats.converted.checks import (
     patch,
     survives_damage,
 )
-from tests.formats.converted.samples import FILES, PLAIN_ROWS, ROWS
+from tests.formats.converted.samples import EARLY_LITDATA, FILES, PLAIN_ROWS, ROWS
 
 LITDATA = FILES / "litdata"
 
@@ -77,21 +77,19 @@ def test_arrays_of_one_shape_are_stacked_and_images_decoded():
     assert batch["words"] == [[], ["a"], ["a", "é"], []]
 
 
-def test_tensors_from_before_the_header_became_big_endian_are_read(tmp_path):
-    chunk = copy("litdata/types", tmp_path) / "chunk-0-0.bin"
-    data, numbers = chunk.read_bytes(), (3, 2, 3, 2)  # float64, two axes, 3 by 2.
-    new = struct.pack(">4I", *numbers)
-    assert data.count(new) == 4
-    chunk.write_bytes(data.replace(new, struct.pack("<4I", *numbers)))
-    holds(fb.read_litdata(chunk.parent), samples.litdata, ROWS)
+@pytest.mark.parametrize("name", [f"{v}{kind}" for v in EARLY_LITDATA for kind in ("", "-zstd")])
+def test_what_earlier_releases_wrote_reads_back_as_it_was_written(name):
+    holds(fb.read(LITDATA / name), samples.early, ROWS)
 
 
-def test_each_chunk_of_tokens_is_cut_into_whole_samples():
-    chunks = json.loads((LITDATA / "tokens" / "index.json").read_text())["chunks"]
+@pytest.mark.parametrize("name", ["tokens", *(f"{version}-tokens" for version in EARLY_LITDATA)])
+def test_each_chunk_of_tokens_is_cut_into_whole_samples(name):
+    chunks = json.loads((LITDATA / name / "index.json").read_text())["chunks"]
     tokens, expected = np.concatenate([samples.tokens(i) for i in range(ROWS)]), []
+    tokens = tokens if name == "tokens" else tokens.astype(np.int32)
     for run in np.split(tokens, np.cumsum([chunk["dim"] for chunk in chunks])):
         expected += [run[at : at + 4] for at in range(0, len(run) - 3, 4)]
-    dataset = fb.read_litdata(LITDATA / "tokens", block_size=4)
+    dataset = fb.read_litdata(LITDATA / name, block_size=4)
     holds(dataset, lambda i: {"data": expected[i]}, len(expected))
     assert batches(dataset)[0]["data"].shape == (4, 4)
 

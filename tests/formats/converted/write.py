@@ -60,17 +60,37 @@ def mosaicml():
     merge_index(parts, str(FILES / "mds" / "merged"))
 
 
+def write_chunks(name, rows, chunk_size, **options):
+    from litdata.streaming.writer import BinaryWriter
+
+    shutil.rmtree(folder := FILES / "litdata" / name, ignore_errors=True)
+    folder.mkdir(parents=True)
+    writer = BinaryWriter(str(folder), chunk_size=chunk_size, **options)
+    for i, row in enumerate(rows):
+        writer[i] = row
+    writer.done()
+    writer.merge()
+
+
+def early_litdata():
+    import torch
+    from litdata import __version__
+    from litdata.streaming.item_loader import TokensLoader
+
+    def stored(i):
+        row = samples.early(i)
+        return row | {"tensor": torch.from_numpy(row["tensor"])}
+
+    runs = [torch.from_numpy(samples.tokens(i).astype(np.int32)) for i in range(ROWS)]
+    write_chunks(__version__, map(stored, range(ROWS)), ROWS)
+    write_chunks(f"{__version__}-zstd", map(stored, range(ROWS)), 4, compression="zstd")
+    loader = {} if __version__ == "0.2.16" else {"item_loader": TokensLoader()}
+    write_chunks(f"{__version__}-tokens", runs, 30, compression="zstd", **loader)
+
+
 def litdata():
     import torch
     from litdata import TokensLoader, types
-    from litdata.streaming.writer import BinaryWriter
-
-    def write(name, rows, chunk_size, **options):
-        writer = BinaryWriter(str(FILES / "litdata" / name), chunk_size=chunk_size, **options)
-        for i, row in enumerate(rows):
-            writer[i] = row
-        writer.done()
-        writer.merge()
 
     def stored(i):
         row = samples.litdata(i)
@@ -83,17 +103,16 @@ def litdata():
             "tokens": torch.from_numpy(row["tokens"]),
         }
 
-    shutil.rmtree(FILES / "litdata", ignore_errors=True)
-    write("types", map(stored, range(ROWS)), 4)
-    write("pickled", map(samples.pickled, range(ROWS)), ROWS)
-    write("pairs", (tuple(samples.pair(i).values()) for i in range(ROWS)), ROWS)
-    write("lone", range(ROWS), ROWS)
+    write_chunks("types", map(stored, range(ROWS)), 4)
+    write_chunks("pickled", map(samples.pickled, range(ROWS)), ROWS)
+    write_chunks("pairs", (tuple(samples.pair(i).values()) for i in range(ROWS)), ROWS)
+    write_chunks("lone", range(ROWS), ROWS)
     for level in ("chunk", "batch", "sample"):
         options = {"compression": "zstd", "compression_level": level, "compression_batch_size": 2}
-        write(f"zstd-{level}", map(samples.framed, range(ROWS)), 5, **options)
-    write("arrow", map(samples.small, range(ROWS)), 4)
-    write("arrow-zstd", map(samples.plain, range(PLAIN_ROWS)), 290, compression="zstd")
-    write("tokens", map(samples.tokens, range(ROWS)), 30, item_loader=TokensLoader())
+        write_chunks(f"zstd-{level}", map(samples.framed, range(ROWS)), 5, **options)
+    write_chunks("arrow", map(samples.small, range(ROWS)), 4)
+    write_chunks("arrow-zstd", map(samples.plain, range(PLAIN_ROWS)), 290, compression="zstd")
+    write_chunks("tokens", map(samples.tokens, range(ROWS)), 30, item_loader=TokensLoader())
 
 
 def ffcv():
@@ -131,14 +150,22 @@ def ffcv():
         write(name, {"image": image, "label": fields.IntField()}, photos)
 
 
-WRITERS = {"mosaicml": mosaicml, "litdata": litdata, "ffcv": ffcv}
+def in_peer(peer, writer, **variables):
+    from benchmarks import peers, runner
+
+    command = [peers.python(peer), "-m", __spec__.name, writer]
+    subprocess.run(command, env=os.environ | runner.OFFLINE | variables, check=True)
+
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        WRITERS[sys.argv[1]]()
+        globals()[sys.argv[1]]()
     else:
-        from benchmarks import peers, runner
-
-        for peer in WRITERS:
-            command = [peers.python(peer), "-m", __spec__.name, peer]
-            subprocess.run(command, env=os.environ | runner.OFFLINE, check=True)
+        for peer in ("mosaicml", "litdata", "ffcv"):
+            in_peer(peer, peer)
+        for version in samples.EARLY_LITDATA:
+            with tempfile.TemporaryDirectory() as folder:
+                install = ["pip", "install", "--quiet", "--no-deps", "--target", folder]
+                packages = [f"litdata=={version}", "numpy<2", "setuptools<75"]
+                subprocess.run([sys.executable, "-m", *install, *packages], check=True)
+                in_peer("litdata", "early_litdata", PYTHONPATH=folder)
