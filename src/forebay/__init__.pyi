@@ -7,6 +7,7 @@ from ._settings import configure as configure
 from .dataset.dataset import Dataset as Dataset
 from .dataset.dataset import concat as concat
 from .dataset.dataset import mix as mix
+from .dataset.grid import grid as grid
 from .dataset.readers.auto import read as read
 from .dataset.readers.columnar import read_arrow as read_arrow
 from .dataset.readers.columnar import read_numpy as read_numpy
