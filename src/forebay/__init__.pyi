@@ -28,6 +28,7 @@ from .images.geometry import CenterCrop as CenterCrop
 from .images.geometry import RandomCrop as RandomCrop
 from .images.geometry import RandomResizedCrop as RandomResizedCrop
 from .images.geometry import Resize as Resize
+from .integrations.trainers import adapt as adapt
 from .loader.loader import Loader as Loader
 from .share.files import local_path as local_path
 from .share.files import open as open
