@@ -165,6 +165,7 @@ def test_a_missing_file_or_server_is_named(store, query):
 
 
 def test_a_glob_is_refused_with_advice(store):
+    write(store.root, {"site/a.txt": "a"})
     assert "brace pattern" in failure(f"{store.url}/site/*.txt")
 
 

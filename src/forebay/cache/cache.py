@@ -133,7 +133,7 @@ class Cache:
             os.unlink(self.path(name))
             self._space.release(size)
 
-    def write(self, name: str, parts: Sequence[bytes | memoryview]) -> bool:
+    def write(self, name: str, parts: Sequence[bytes | memoryview], warn: bool = True) -> bool:
         """Store an entry if there is room. A cache that fails is no reason to stop training."""
         stored = False
         try:
@@ -145,7 +145,8 @@ class Cache:
         except FileNotFoundError:
             pass
         except OSError as error:
-            self._complain(error)
+            if warn:
+                self._complain(error)
         self.refused += 0 if stored else sum(map(len, parts))
         return stored
 
@@ -229,6 +230,10 @@ class Cache:
                 self._owned,
                 error.strerror,
             )
+
+    def look_for_room(self) -> None:
+        """A dataset is starting, and another may have ended since the cache was found full."""
+        self._space.look_again()
 
     def silence(self) -> None:
         """Another process of this job has warned already."""

@@ -94,7 +94,10 @@ class Space:
                 settled = status.st_size or time.time() - status.st_mtime > 1
                 if settled and try_lock(stream.fileno(), fcntl.LOCK_EX):
                     os.unlink(stream.name)
-        self._next_scan = 0.0  # A dataset is starting, and another may have ended.
+        self.look_again()
+
+    def look_again(self) -> None:
+        self._next_scan = 0.0
 
     @contextmanager
     def _ledger(self) -> Iterator[int | None]:

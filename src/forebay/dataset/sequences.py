@@ -23,14 +23,13 @@ class SequenceSource(Source):
 
     def __post_init__(self) -> None:
         kind = type(self.sequence)
-        if isinstance(self.sequence, str) or not all(
-            hasattr(kind, method) for method in ("__len__", "__getitem__")
-        ):
+        object.__setattr__(self, "quick", batched(self.sequence))
+        indexed = all(hasattr(kind, method) for method in ("__len__", "__getitem__"))
+        if self.quick is None and (isinstance(self.sequence, str) or not indexed):
             raise UsageError(
                 f"a {kind.__name__} is no dataset. Give an object with len() and indexing, or "
                 "read files with one of the fb.read_* functions."
             )
-        object.__setattr__(self, "quick", batched(self.sequence))
 
     def __repr__(self) -> str:
         return f"sequence({type(self.sequence).__name__})"

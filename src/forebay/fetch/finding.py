@@ -102,7 +102,7 @@ async def _list(remote: Remote, key: str, cache: Cache, send: Callable[[Page], N
         await remote.list(key, add)
         if pages:
             cache.discard(name)
-            cache.write(name, [marshal.dumps((time.time(), list(map(tuple, pages))))])
+            cache.write(name, [marshal.dumps((time.time(), list(map(tuple, pages))))], warn=False)
         return bool(pages)
     finally:
         cache.unclaim(name)

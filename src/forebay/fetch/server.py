@@ -42,8 +42,10 @@ class Connection:
         self._send(None)
 
     async def want(self, settings: Settings, name: bytes, ticket: int, spans: list[Span]) -> None:
-        self._session = name
         cache, counters = open_cache(settings), self._server.counters.setdefault(name, Counter())
+        if self._session is None:
+            self._session = name
+            cache.look_for_room()
         missing = [span for span in spans if not cache.has(span.entry)]
         counters["cache_hits"] += len(spans) - len(missing)
         self._tickets[ticket] = self._server.downloads.hold(missing, cache, counters)
@@ -53,7 +55,7 @@ class Connection:
             self._server.downloads.release(self._tickets.pop(ticket, []))
 
     async def read(self, settings: Settings, name: bytes, spans: list[Span], delivery: str) -> None:
-        cache, counters = open_cache(settings), self._server.counters.get(name, Counter())
+        cache, counters = open_cache(settings), self._server.counters.setdefault(name, Counter())
         found = await self._server.downloads.read(spans, cache, counters, delivery)
         self._send([None if parts is None else sum(map(len, parts)) for parts in found])
         for parts in found:

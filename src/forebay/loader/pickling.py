@@ -2,12 +2,13 @@
 
 import importlib
 import io
+import marshal
 import os
 import pickle
 import sys
 import tempfile
 from collections.abc import Sequence
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 import cloudpickle
@@ -36,6 +37,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
             return _reduce_array(value)
+        if type(value) is CodeType:  # cloudpickle would drop its file's name from tracebacks.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, type | FunctionType | ModuleType):
             self.modules.add(_module_of(value))
         elif type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and _plain(value):

@@ -38,7 +38,8 @@ class Place(NamedTuple):
             return key or "/"
         if self.scheme in WEB:
             return f"{self.scheme}://{self.bucket.rpartition('@')[2]}/{key.partition('?')[0]}"
-        return f"{self.scheme}://{self.bucket}/{key}"
+        user, at, host = self.bucket.rpartition("@")  # In Azure's URLs the container comes first.
+        return f"{self.scheme}://{user.partition(':')[0]}{at}{host}/{key}"
 
     def __repr__(self) -> str:
         return f"Place({self.url('')!r})"

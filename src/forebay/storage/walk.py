@@ -125,7 +125,8 @@ class Walk:
         files = map(entry_of, level["objects"])
         self._emit([entry for entry in files if entry.key > last and len(entry.key) > depth])
         for name in rest:
-            self._start(self._scan, name[:-1], last if last.startswith(name) else "")
+            start = name[:-1] if self._seeks else ""
+            self._start(self._scan, name[:-1], last if last.startswith(name) else start)
         return True
 
     async def _level(self, folder: str) -> Any:

@@ -1,0 +1,92 @@
+import subprocess
+
+import pytest
+
+import forebay as fb
+from tests.cache.test_sharing import READ, digest, results, together
+from tests.data import blobs, entries, finish, loader
+from tests.servers import read
+
+
+def used(cache_dir):
+    return sum(path.stat().st_size for path in entries(cache_dir))
+
+
+def test_a_cache_of_half_the_data_gives_half_of_each_later_epoch(store, cache_dir, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "1MB")
+    monkeypatch.setenv("FOREBAY_MEMORY_LIMIT", "200KB")
+    blobs(store.root / "data", 200, 10_000)
+    with loader(fb.read_files("s3://data"), shuffle=True) as batches:
+        for _ in range(4):
+            assert sum(len(batch["path"]) for batch in batches) == 200
+    assert 1 + 3 * 0.4 < store.count("bytes") / 2e6 < 1 + 3 * 0.55
+    assert 0.95e6 < used(cache_dir) <= 1e6
+
+
+def test_the_limit_holds_with_four_jobs(store, cache_dir):
+    files = blobs(store.root / "data", 200, 10_000)
+    assert results(together(4, FOREBAY_CACHE_LIMIT="500KB")) == {digest(files)}
+    assert 450_000 < used(cache_dir) <= 500_000
+
+
+def test_an_idle_dataset_gives_way_and_one_in_use_does_not(store, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "450KB")
+    for name in ("old", "new"):
+        blobs(store.root / name, 40, 10_000)
+
+    def fetched(source):
+        store.reset()
+        read(source)
+        return store.count("bytes")
+
+    with loader(fb.read_files("s3://old")) as running:
+        list(running)
+        read("s3://new")
+        assert fetched("s3://old") == 0
+    read("s3://new")
+    assert fetched("s3://new") == 0 and fetched("s3://old") > 300_000
+
+
+def test_a_tiny_cache_in_the_data_folder_leaves_the_data_alone(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "3KB")
+    files = blobs(tmp_path, 10)
+    for name in "ab":
+        assert blobs(store.root / name, 20) == read(f"s3://{name}")
+    assert read(tmp_path) == files
+
+
+def test_an_unwritable_cache_is_one_warning(store, tmp_path):
+    files = blobs(store.root / "data")
+    (tmp_path / "file").touch()
+    printed, logged = finish(*together(1, FOREBAY_CACHE_DIR=str(tmp_path / "file" / "cache")))
+    assert printed.strip() == digest(files)
+    assert len(logged.splitlines()) == 1 and "FOREBAY_CACHE_DIR" in logged
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=300k", "tmpfs", tmp_path]).returncode:
+        pytest.skip("only root can make a small disk")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_full_disk_is_one_warning(store, small_disk):
+    files = blobs(store.root / "data", 100, 20_000)
+    (job,) = together(1, FOREBAY_CACHE_DIR=str(small_disk), FOREBAY_CACHE_LIMIT="1GB")
+    printed, logged = finish(job)
+    assert printed.strip() == digest(files)
+    assert len(logged.splitlines()) == 1 and "No space left" in logged
+
+
+def test_thousands_of_files_are_fetched_under_a_low_descriptor_limit(store):
+    files = blobs(store.root / "data", 2000, 10)
+    store.set(latency_ms=50)
+    limit = "\n    import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
+    assert results(together(1, code=limit + READ)) == {digest(files)}
+
+
+def test_a_setting_that_is_no_size_is_named():
+    with pytest.raises(ValueError, match="cache_limit is 'plenty'"):
+        fb.configure(cache_limit="plenty")
