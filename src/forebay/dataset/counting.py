@@ -1,35 +1,74 @@
-"""Count a table's rows: only the files that are asked about, each once a machine."""
+"""Count a table's rows: only the files that are asked about, once a machine and once a job."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import xxhash
 
 from forebay._progress import Progress
-from forebay.dataset.blocks import Blocks
+from forebay.dataset.blocks import Block, Blocks
+from forebay.dataset.board import Board, find_board
+from forebay.order.dealing import Lane
 from forebay.order.hashing import Indices
 
 # `len` reads no more than this: progress bars call it unasked.
 QUICK_BYTES = 256 * 10**6
 SKIM_FACTOR = 100  # How much quicker it is to hop between a local file's headers.
 BLOCKS_AT_ONCE = 32
+LEAST_SHARED_BYTES = 8 << 20  # Less is counted sooner than another rank is heard from.
+# A rank that has done its own part takes over those that nobody has begun within this time,
+LATE_S = 2.0
+# and those that are not done after so many times as long as its own, and at least so long.
+SLOWEST_FACTOR, SLOWEST_S = 10, 60.0
+_FAILED = b"failed"
 
 
 class Counter:
     def __init__(self, blocks: Blocks, source: str) -> None:
         self._blocks, self._source = blocks, source
         self._format, self._layout, self._access = blocks.format, blocks.layout, blocks.access
+        self.lanes: Sequence[Lane] = ()  # If given, a rank counts what it is going to read.
 
     def total(self, quick: bool = False) -> int:
         files = np.arange(len(self._format.listing))
-        if quick and self._cost(self._unknown(files)) > QUICK_BYTES:
-            for file in self._unknown(files).tolist():
-                if (known := self._access.session.cache.read(self._entry(file))) is not None:
-                    self._layout.rows_of(file)[:] = np.frombuffer(known, "<i8")
-            if self._cost(self._unknown(files)) > QUICK_BYTES:
-                raise TypeError(
-                    f"len() would have to read over {QUICK_BYTES // 10**6} MB of {self._source}. "
-                    "Call the dataset's count() first, which is remembered."
-                )
+        if self._cost(self._unknown(files)) > LEAST_SHARED_BYTES:
+            self._recall(self._unknown(files))
+        cost = self._cost(self._unknown(files))
+        if quick and cost > QUICK_BYTES:
+            raise TypeError(
+                f"len() would have to read over {QUICK_BYTES // 10**6} MB of {self._source}. "
+                "Call the dataset's count() first, which is remembered, or give the reader index=."
+            )
+        if cost > LEAST_SHARED_BYTES and (board := find_board(f"counts/{self._topic()}")):
+            self._share(board)
         self._count(self._unknown(files))
         return int(self._layout.rows.sum())
+
+    def owners(self, parts: int) -> Indices:
+        """For each block, which of these parts of the work it is in."""
+        layout, listing = self._layout, self._format.listing
+        places = np.zeros(len(layout.sizes))
+        rows = [lane.pieces.blocks for lane in self.lanes] or [np.arange(len(places))]
+        for number, blocks in enumerate(rows):
+            sizes = layout.sizes[blocks] + 1
+            places[blocks] = (number + (np.cumsum(sizes) - sizes / 2) / sizes.sum()) / len(rows)
+        middles = (layout.firsts[:-1] + layout.firsts[1:]) // 2
+        # Other files are counted a block at a time, by opening it.
+        whole = layout.sequential | self._format.skims
+        whole |= not listing.remote and listing.sizes * parts <= listing.sizes.sum()
+        places = np.where(whole[layout.files], places[middles[layout.files]], places)
+        return (places * parts).astype(np.int64)
+
+    def of_blocks(self, blocks: Indices) -> Indices:
+        layout = self._layout
+        files, counts = np.unique(layout.files[blocks], return_counts=True)
+        self._count(self._unknown(files[counts == np.diff(layout.firsts)[files]]))
+        if len(rest := blocks[layout.rows[blocks] < 0]):
+            with Progress(f"Counting the rows of {self._source}", "blocks", len(rest)) as progress:
+                self._open(rest.tolist(), progress)
+        return layout.rows[blocks]
 
     def of_files(self, files: Indices) -> Indices:
         rows_of = self._layout.rows_of
@@ -49,6 +88,64 @@ class Counter:
             else:
                 self._open(range(known, min(known + more, len(rows))))
             more *= 2
+
+    def _share(self, board: Board) -> None:
+        """Count this rank's part, and take the others' from them. What is left, the caller does."""
+        owners, started = self.owners(board.size), time.monotonic()
+        unknown = self._unknown(np.arange(len(self._format.listing)))
+
+        def take_on(part: int) -> None:
+            if board.claim(str(part)):
+                note = _FAILED  # Whoever waits will then meet the error too.
+                try:
+                    note = self.of_blocks(np.flatnonzero(owners == part)).astype("<i8").tobytes()
+                finally:
+                    board.post(str(part), note)
+
+        def done(part: int) -> bool:
+            blocks = np.flatnonzero(owners == part)
+            if (self._layout.rows[blocks] < 0).any():
+                if (note := board.read(str(part))) is None:
+                    return False
+                if note != _FAILED:
+                    self._learn(blocks.tolist(), note)
+            return True
+
+        take_on(board.rank)
+        others = deque((board.rank + step) % board.size for step in range(board.size))
+        patience = max(SLOWEST_FACTOR * (time.monotonic() - started), SLOWEST_S)
+        task = f"Waiting for other ranks to count {self._source}"
+        with Progress(task, "ranks", board.size) as progress:
+            for waited in board.polls(patience):
+                for part in list(others):
+                    if waited > LATE_S:
+                        take_on(part)
+                    if finished := done(part):
+                        others.remove(part)
+                    progress.add(finished)
+                if not others:
+                    break
+        for file in np.setdiff1d(unknown, self._unknown(unknown)).tolist():
+            if not self._access.session.cache.has(entry := self._entry(file)):
+                rows = self._layout.rows_of(file).astype("<i8").tobytes()
+                self._access.session.cache.write(entry, [rows])
+
+    def _topic(self) -> str:
+        """The same on ranks that read the same versions of the same files in the same way."""
+        digest = xxhash.xxh3_128(self._format.listing.ids.tobytes())
+        digest.update(self._name(0).encode())
+        for lane in self.lanes:
+            digest.update(lane.pieces.blocks.tobytes() + b"|")
+        return digest.hexdigest()
+
+    def _recall(self, files: Indices) -> None:
+        for file in files.tolist():
+            if (known := self._access.session.cache.read(self._entry(file))) is not None:
+                self._learn(self._layout.blocks_of(file), known)
+
+    def _learn(self, blocks: Iterable[int], counts: bytes) -> None:
+        for block, rows in zip(blocks, np.frombuffer(counts, "<i8").tolist(), strict=True):
+            self._layout.learn(block, rows, self._format)
 
     def _unknown(self, files: Indices) -> Indices:
         return np.intersect1d(self._layout.files[self._layout.rows < 0], files)
@@ -74,18 +171,24 @@ class Counter:
         def find() -> bytes:
             rows = self._format.count(file, self._access)
             if rows is None:
-                blocks = self._layout.blocks_of(file)
-                for at in range(0, len(blocks), BLOCKS_AT_ONCE):
-                    self._open(blocks[at : at + BLOCKS_AT_ONCE])
+                self._open(self._layout.blocks_of(file))
             return np.array(self._layout.rows_of(file) if rows is None else rows, "<i8").tobytes()
 
         known = self._access.remember(self._format.file(file), self._name(file), find)
-        counts = np.frombuffer(known, "<i8").tolist()
-        for block, rows in zip(self._layout.blocks_of(file), counts, strict=True):
-            self._layout.learn(block, rows, self._format)
+        self._learn(self._layout.blocks_of(file), known)
 
-    def _open(self, blocks: range) -> None:
-        opening = [self._blocks.open(block) for block in blocks if self._layout.rows[block] < 0]
+    def _open(self, blocks: Iterable[int], progress: Progress | None = None) -> None:
+        opening = deque[Block]()
+
+        def settle(most: int) -> None:
+            while len(opening) > most:
+                opening.popleft().result()
+                if progress is not None:
+                    progress.add(1)
+
         with self._access.waiting():
-            while opening:
-                opening.pop(0).result()
+            for block in blocks:
+                if self._layout.rows[block] < 0:
+                    opening.append(self._blocks.open(block))
+                    settle(BLOCKS_AT_ONCE)
+            settle(0)

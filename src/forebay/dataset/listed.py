@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from forebay._errors import SourceError
+from forebay.dataset.index import Index, read_index
 from forebay.dataset.source import Memo
 from forebay.fetch.client import Session
 from forebay.fetch.listings import list_files
@@ -39,6 +40,12 @@ class Files:
         return self._memo.get("listing", self._list)
 
     @property
+    def indexed(self) -> Index | None:
+        if (index := self.index) is None:
+            return None
+        return self._memo.get("index", lambda: read_index(index, self.options, self.session))
+
+    @property
     def session(self) -> Session:
         """For reading outside a loader."""
         return self._memo.here("session", Session)
@@ -52,7 +59,12 @@ class Files:
         return repr(str(self)) + ("" if listing is None else f", {len(listing):,} files")
 
     def _list(self) -> Listing:
-        listing = list_files(self.sources, self.extensions, self.options, self.session)
+        index = self.indexed
+        listing = index and index.recall(self.sources, self.extensions, self.options)
+        if listing is None:
+            listing = list_files(self.sources, self.extensions, self.options, self.session)
+            if index is not None:
+                listing = index.checked(listing, str(self), self.extensions)
         found = fingerprint(listing)
         if self._seen not in (None, found):
             raise SourceError(

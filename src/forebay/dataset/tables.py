@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from forebay._errors import FormatError
 from forebay.dataset.counting import Counter
+from forebay.dataset.folders import FolderGroups
 from forebay.dataset.functions import blame
 from forebay.dataset.gather import check_fill
 from forebay.dataset.labels import Labelling
 from forebay.dataset.layout import Layout
 from forebay.dataset.listed import Files, fingerprint, name_hashes
-from forebay.dataset.rows import FolderGroups, IndexReader, LaneReader, RowReader, Table
+from forebay.dataset.rows import IndexReader, LaneReader, RowReader, Table
 from forebay.dataset.samples import Context, Loose, Samples, check_columns, items
 from forebay.dataset.source import Memo, Reader, Route, Source
 from forebay.dataset.step import Step
@@ -104,6 +105,7 @@ class TableSource(Source):
                 stacklevel=2,
             )
         reader = LaneReader(self._table(session))
+        reader.table.counter.lanes = dealt.lanes
         return Route(Lanes(dealt, reader, seed), reader)
 
     def groups(self, column: str, session: Session) -> tuple[Groups, Reader] | None:
@@ -128,8 +130,13 @@ class TableSource(Source):
 
     @property
     def _layout(self) -> Layout:
-        format = self._opened.format
-        return self.memo.get("layout", lambda: Layout(format.cut(Access(self.files.session))))
+        def cut() -> Layout:
+            layout = Layout(self._opened.format.cut(Access(self.files.session)))
+            if (index := self.files.indexed) is not None:
+                index.fill(layout, self.opener)
+            return layout
+
+        return self.memo.get("layout", cut)
 
     def _has_lanes(self) -> bool:
         return not self._opened.format.exact and len(self._layout.sizes) > 0

@@ -1,23 +1,27 @@
 """The public loader: epochs, and the position in them."""
 
 import os
+import sys
 import threading
 import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from forebay._progress import log
 from forebay._settings import parse_size
 from forebay.dataset.readers.files import from_sequence
 from forebay.dataset.samplers import Sampler, whole_number
 from forebay.loader import state
+from forebay.loader.agreement import Agreement, loader_name
 from forebay.loader.engine import Engine
 from forebay.loader.options import Options
 from forebay.loader.ranks import Ranks, find_ranks
+from forebay.loader.report import Stats
 from forebay.loader.stats import Meter
 from forebay.loader.stream import Stream
+from forebay.order.draws import Mixed
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Schedule
 
@@ -100,6 +104,7 @@ class Loader:
             shuffle_bytes=parse_size(shuffle_bytes, "shuffle_bytes"),
         )
         self._meter = Meter()
+        self._agreement = Agreement(loader_name(sys._getframe(1)))
         self._running: _Running | None = None
         self._go_to(Position())
 
@@ -122,6 +127,13 @@ class Loader:
     def __bool__(self) -> bool:
         return True  # Or `if loader:` would count the rows.
 
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(
+            "a Loader is iterated, not indexed: it has made the batches and split them among the "
+            "ranks already. Do not wrap it in a DataLoader. For Hugging Face's Trainer, write "
+            "trainer = fb.adapt(Trainer(...))."
+        )
+
     def __len__(self) -> int:
         """This rank's batches in an epoch."""
         options = self._options
@@ -134,7 +146,7 @@ class Loader:
         if ranks.world_size == 1 and options.sampler is None and options.shuffle != "global":
             len(self._dataset)  # Nothing else needs the count, so it is not worth a long read.
         length = self._open().engine.schedule(ranks).length()
-        self._meter.waited(started, {"listing": 1})
+        self._meter.listed(started)
         return length
 
     def __iter__(self) -> Iterator[Any]:
@@ -143,7 +155,9 @@ class Loader:
         schedule = self._open().engine.schedule(ranks)
         if (position := self._start(schedule)) is None:
             return
-        self._meter.waited(started, {"listing": 1})
+        if self._agreement.joins(ranks):
+            self._announce(schedule, position)
+        self._meter.listed(started)
         loop, cursor, meter = object(), None, self._meter
         while True:
             running = self._open()
@@ -153,6 +167,8 @@ class Loader:
                     running.loop = loop
                 assert running.stream is not None
                 delivery = running.stream.take()
+                if delivery is not None:
+                    self._agreement.step(delivery.position.finished)
             except BaseException:
                 running.stop_stream()
                 raise
@@ -162,7 +178,9 @@ class Loader:
             self._position, self._cursor, self._pending = position, cursor, False
             meter.batches += 1
             meter.samples += delivery.size
+            handed = time.perf_counter()
             yield delivery.batch
+            meter.trained(handed)
             if position.finished:
                 return
         self._ended_early(position, cursor, ranks)
@@ -198,7 +216,7 @@ class Loader:
             return self._go_to(Position())
         self._go_to(state.load(state_dict, self._dataset._source.fingerprint(), self._options))
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         """How long the training loop has waited and for what, with the cache's and network's part.
 
         print(loader.stats())
@@ -244,6 +262,14 @@ class Loader:
             self._pending = False
             return None
         return schedule.start_of(position.epoch + 1, position)
+
+    def _announce(self, schedule: Schedule, start: Position) -> None:
+        options = self._options
+        order = {"the data": self._dataset._source.fingerprint(), **state.order_options(options)}
+        order |= {name: getattr(options, name) for name in ("batch_size", "drop_last", "uneven")}
+        fixed = options.in_file_order and not isinstance(schedule.order, Mixed)
+        # Where every epoch has one order, ranks need not agree which this is.
+        self._agreement.begin(order, 0 if fixed else start.epoch, start.place)
 
     def _aim(self, running: _Running, schedule: Schedule, start: Position) -> None:
         stream = running.stream

@@ -1,10 +1,10 @@
 """Which of how many ranks this process is."""
 
 import os
-import sys
 from typing import NamedTuple
 
 from forebay._errors import UsageError
+from forebay.dataset.board import process_group
 from forebay.loader.options import Options
 
 
@@ -27,8 +27,7 @@ def find_ranks(options: Options) -> Ranks:
 
 
 def _launched() -> Ranks | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+    if (distributed := process_group()) is not None:
         return Ranks(distributed.get_rank(), distributed.get_world_size())
     rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
     if rank and size:

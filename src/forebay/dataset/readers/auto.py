@@ -13,7 +13,7 @@ from forebay._errors import FormatError
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.listed import Files
 from forebay.dataset.readers import columnar, images
-from forebay.dataset.readers.converted import converted_reader
+from forebay.dataset.readers.converted import converted_reader, read_beton, read_litdata, read_mds
 from forebay.dataset.readers.files import read_files
 from forebay.dataset.readers.text import read_csv, read_jsonl
 from forebay.dataset.readers.webdataset import read_webdataset
@@ -61,10 +61,13 @@ def reader_for(
     source: SourceLike, storage_options: Mapping[str, Any] | None = None, index: Any = None
 ) -> Read:
     files = Files(source, ("", *TARS), storage_options, index)  # All files, with tars left closed.
+    if files.indexed is not None:
+        readers = *ENDINGS, read_files, read_beton, read_litdata, read_mds
+        return next(each for each in readers if each.__name__ == files.indexed.reader)
     access = Access(files.session)
     reader = _choose(files.listing, access, str(files))
     if reader is read_webdataset and not _is_shard(files.listing, access):
-        unpacked = Files(source, None, storage_options, index)
+        unpacked = Files(source, None, storage_options)
         return _choose(unpacked.listing, access, str(files))
     return reader
 

@@ -1,0 +1,82 @@
+"""Notes between the ranks of a job, in torch.distributed's key-value store.
+
+Nothing here is a collective, and nothing waits: any rank may be the only one that calls it.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+FORMAT = 1
+FIRST_POLL_S, LONGEST_POLL_S = 0.005, 0.5
+
+_inherited: list[Any] = []  # The process group at a fork: its connection is the parent's.
+
+
+class Board:
+    """If the store goes, as when rank 0 ends first, notes are lost and nothing is raised."""
+
+    def __init__(self, distributed: Any, topic: str) -> None:
+        self.rank: int = distributed.get_rank()
+        self.size: int = distributed.get_world_size()
+        self._store = distributed.distributed_c10d._get_default_store()
+        # torchrun's store outlives the workers that it restarts.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._prefix = f"forebay{FORMAT}/{attempt}/{self.size}/{topic}/"
+
+    def post(self, name: str, note: bytes) -> None:
+        self._ask(lambda store: store.set(self._prefix + name, note), None)
+
+    def read(self, name: str) -> bytes | None:
+        key = self._prefix + name
+        found: bytes | None = self._ask(lambda s: s.get(key) if s.check([key]) else None, None)
+        return found
+
+    def claim(self, name: str) -> bool:
+        """True for the first rank to ask."""
+        return bool(self._ask(lambda store: store.add(f"{self._prefix}{name}/claims", 1), 1) == 1)
+
+    @property
+    def lost(self) -> bool:
+        return self._store is None
+
+    def polls(self, seconds: float) -> Iterator[float]:
+        """The time waited so far, at growing intervals, the first at once."""
+        started, pause = time.monotonic(), FIRST_POLL_S
+        yield 0.0
+        while (left := started + seconds - time.monotonic()) > 0 and not self.lost:
+            time.sleep(min(pause, left))
+            pause = min(1.5 * pause, LONGEST_POLL_S)
+            yield time.monotonic() - started
+
+    def _ask(self, request: Callable[[Any], Any], otherwise: Any) -> Any:
+        try:
+            return otherwise if self._store is None else request(self._store)
+        except RuntimeError:
+            self._store = None
+            return otherwise
+
+
+def process_group() -> Any:
+    """`torch.distributed`, if the user has initialised it. It is never imported here."""
+    distributed = sys.modules.get("torch.distributed")
+    ready = distributed is not None and distributed.is_available() and distributed.is_initialized()
+    return distributed if ready else None
+
+
+def find_board(topic: str) -> Board | None:
+    """None where there is no other rank to talk to."""
+    distributed = process_group()
+    if distributed is None or distributed.group.WORLD in _inherited:
+        return None
+    return Board(distributed, topic) if distributed.get_world_size() > 1 else None
+
+
+def _after_fork() -> None:
+    if (distributed := process_group()) is not None:
+        _inherited.append(distributed.group.WORLD)
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,89 @@
+"""What `fb.adapt` adds to an `accelerate.Accelerator`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate.state import GradientState
+from accelerate.utils import recursively_apply, send_to_device
+
+from forebay._errors import UsageError
+from forebay.loader.loader import Loader
+
+
+class Prepared:
+    """A loader whose batches are on the device, and whose last batch Accelerate knows of."""
+
+    remainder = 0  # No sample is repeated, so there is none to trim.
+
+    def __init__(self, loader: Loader, device: torch.device | None) -> None:
+        self.loader, self._device = loader, device
+        self.end_of_dataloader = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "loader":  # While it is unpickled.
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        state = GradientState()
+        state._add_dataloader(self)
+        try:
+            for batch in self.loader:
+                self.end_of_dataloader = self.loader._position.finished
+                yield batch if self._device is None else send_to_device(batch, self._device)
+        finally:
+            self.end_of_dataloader = False
+            state._remove_dataloader(self)
+
+
+class AcceleratorMixin:
+    def prepare(self: Any, *objects: Any, **options: Any) -> Any:
+        given = (self.prepare_data_loader(x) if isinstance(x, Loader) else x for x in objects)
+        return super().prepare(*given, **options)  # type: ignore[misc]
+
+    def prepare_data_loader(self: Any, data_loader: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(data_loader, Loader):
+            if data_loader not in self._custom_objects:
+                self.register_for_checkpointing(data_loader)
+            moves = self.device_placement and data_loader._options.device is None
+            return Prepared(data_loader, self.device if moves else None)
+        return super().prepare_data_loader(data_loader, *arguments, **options)  # type: ignore[misc]
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        if not isinstance(dataloader, Prepared):
+            return super().skip_first_batches(dataloader, num_batches)  # type: ignore[misc]
+        position = dataloader.loader._position
+        if num_batches != position.step and not (position.finished and num_batches == 0):
+            raise UsageError(
+                f"cannot skip {num_batches} batches: the loader is at batch {position.step}. "
+                "accelerator.load_state() puts it where it was saved, so nothing need be skipped."
+            )
+        return dataloader
+
+    def gather_for_metrics(self: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+        """In an epoch's last two steps, some ranks have a sample more than others."""
+        gather = super().gather_for_metrics  # type: ignore[misc]
+        ours = isinstance(self.gradient_state.active_dataloader, Prepared)
+        if not ours or use_gather_object or self.num_processes == 1 or not _tensors(input_data):
+            return gather(input_data, use_gather_object)
+
+        def ragged(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = torch.atleast_1d(tensor)
+            sizes = self.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
+            padding = tensor.new_zeros(max(sizes) - len(tensor), *tensor.shape[1:])
+            parts = self.gather(torch.cat([tensor, padding])).chunk(len(sizes))
+            return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+
+        return recursively_apply(ragged, input_data)
+
+
+def _tensors(data: Any) -> bool:
+    try:
+        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True
