@@ -25,11 +25,6 @@ def merge(parts: Iterable[tuple[Indices, Columns]], length: int) -> Columns:
                 _place(merged, NULLS + name, places, np.ma.getmaskarray(column), length)
                 column = column.data
             _place(merged, name, places, column, length)
-    if (bundle := merged.pop(BUNDLE, None)) is not None:
-        merged |= {name: bundle[name] for name in bundle.dtype.names}
-    for name in [name for name in merged if name.startswith(NULLS)]:
-        column_name = name.removeprefix(NULLS)
-        merged[column_name] = np.ma.MaskedArray(merged[column_name], merged.pop(name))
     for name, pieces in lists.items():
         items: list[Any] = [None]
         for _, piece in pieces:
@@ -38,16 +33,25 @@ def merge(parts: Iterable[tuple[Indices, Columns]], length: int) -> Columns:
         index[np.concatenate([places for places, _ in pieces])] = np.arange(1, len(items))
         kind = next((type(piece) for _, piece in pieces if type(piece) is not list), list)
         merged[name] = kind(map(items.__getitem__, index.tolist()))
-    return merged
+    return unpacked(merged)
+
+
+def unpacked(columns: dict[str, Any]) -> Columns:
+    """With a bundle's fields as columns, and each mask on its column."""
+    if (bundle := columns.pop(BUNDLE, None)) is not None:
+        columns |= {name: bundle[name] for name in bundle.dtype.names}
+    for name in [name for name in columns if name.startswith(NULLS)]:
+        column = name.removeprefix(NULLS)
+        columns[column] = np.ma.MaskedArray(columns[column], columns.pop(name))
+    return columns
 
 
 def _place(
     merged: dict[str, Any], name: str, places: Indices, values: NDArray[Any], length: int
 ) -> None:
     if (target := merged.get(name)) is None:
-        make = (
-            np.zeros_like if name.startswith(NULLS) else np.empty_like
-        )  # Images stay channels-last.
+        make = np.zeros_like if name.startswith(NULLS) else np.empty_like
+        # Unlike `empty`, these keep images channels-last.
         target = merged[name] = make(values, shape=(length, *values.shape[1:]))
     if name == BUNDLE:  # As plain bytes: NumPy copies a structure field by field.
         whole = np.dtype((np.void, values.itemsize))

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from forebay._errors import FormatError, UsageError
+from forebay._errors import FormatError
 from forebay._progress import Progress
 from forebay.dataset.blocks import Block, Blocks, Kept
 from forebay.dataset.counting import Counter
-from forebay.dataset.gather import fill_nulls, merge
+from forebay.dataset.gather import fill_nulls, merge, unpacked
 from forebay.dataset.layout import Layout
 from forebay.dataset.samples import Origin, Origins, Samples
 from forebay.dataset.source import Memo, Reader, by_value
@@ -21,12 +22,19 @@ from forebay.formats.access import Access
 from forebay.formats.base import Columns, Format, Rows
 from forebay.order.hashing import Indices, Keys
 from forebay.order.lanes import ROW_BITS
-from forebay.order.orders import ranges
 from forebay.storage.files import File
 
 FILE_ROW_BITS = 40
 BLOCKS_AHEAD = 64  # Of one gather from all over a table.
 QUICK_FILE_BYTES = 16 << 20  # Smaller local files are opened sooner than threads are started.
+
+
+class Part(NamedTuple):
+    """A block or an index, and where its rows go."""
+
+    rows: Rows
+    places: Indices
+    file: File
 
 
 @dataclass(eq=False)
@@ -63,6 +71,24 @@ class Table:
     @property
     def has_blocks(self) -> bool:
         return "blocks" in self._memo.values
+
+    @cached_property
+    def fits(self) -> bool:
+        """Whether all its blocks may be open at once."""
+        return bool(self.layout.sizes.sum() <= self.budget)
+
+    def gather(self, parts: list[Part], which: Indices, rows: Indices) -> Columns:
+        first, check = parts[0].rows, self.access.session.check
+        if first.kind is not None and all(part.rows.kind is first.kind for part in parts):
+            files = {part.file.id: part.file for part in parts}.values()
+            for file in files:
+                check(file)
+            if (found := first.gather([part[:2] for part in parts], which, rows)) is not None:
+                for file in files:
+                    check(file)
+                return unpacked(found)
+        taken = ((at, self.take(each, file, rows[at])) for each, at, file in parts)
+        return merge(taken, len(rows))
 
     def take(self, rows: Rows, file: File, picks: Indices) -> Columns:
         # Before, as a map of a file that was cut short would crash; after, as it may have changed.
@@ -124,30 +150,22 @@ class LaneReader(_TableReader):
     def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
         table, rows = self.table, ids & ((1 << ROW_BITS) - 1)
         parts, blocks = held or self.hold(ids)
-        which, origins = np.empty_like(ids), []
-
-        def gathered() -> Iterator[tuple[Indices, Columns]]:
-            for (number, places), block in zip(parts, blocks, strict=True):
-                file, at = table.layout.locate(number)
-                source, prefix = table.blocks.file(file)
-                which[places] = len(origins)
-                several = len(table.layout.blocks_of(file)) > 1
-                text = f"block {at} of {source.url}" if several else source.url
-                origins.append(Origin(text, f"{prefix}-{at}"))
-                yield places, table.take(block.result(), source, rows[places])
-                if self._fits and not block.private:  # It need not be verified again.
-                    table.kept.put(number, block, 0)
+        which, origins, opened = _which(parts, len(ids)), [], []
+        for (number, places), block in zip(parts, blocks, strict=True):
+            file, at = table.layout.locate(number)
+            source, prefix = table.blocks.file(file)
+            several = len(table.layout.blocks_of(file)) > 1
+            text = f"block {at} of {source.url}" if several else source.url
+            origins.append(Origin(text, f"{prefix}-{at}"))
+            opened.append(Part(block.result(), places, source))
+            if table.fits and not block.private:  # It need not be verified again.
+                table.kept.put(number, block, 0)
 
         def files() -> Indices:
             return table.layout.files[ids >> ROW_BITS]
 
-        return table.samples(
-            merge(gathered(), len(ids)), files, keys, Origins(origins, which, rows)
-        )
-
-    @cached_property
-    def _fits(self) -> bool:
-        return bool(self.table.layout.sizes.sum() <= self.table.budget)
+        found = table.gather(opened, which, rows) if opened else {}
+        return table.samples(found, files, keys, Origins(origins, which, rows))
 
     def _open(self, numbers: list[int], soon: bool) -> list[Block]:
         return [self.table.blocks.open(number, soon) for number in numbers]
@@ -169,13 +187,9 @@ class RowReader(_TableReader):
 
     def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
         table, files, rows = self.table, ids >> FILE_ROW_BITS, ids & ((1 << FILE_ROW_BITS) - 1)
-        parts, which = list(by_value(files)), np.empty_like(ids)
-        for at, (_, places) in enumerate(parts):
-            which[places] = at
+        which = _which(parts := list(by_value(files)), len(ids))
         opened = self._open([file for file, _ in parts], table.stored)
-        found = self._at_once(parts, opened, rows) if table.stored else {}
-        if found is None:
-            found = merge(self._gather(parts, opened, rows), len(ids))
+        found = self._gather(parts, opened, which, rows) if table.stored and parts else {}
         origins = Origins([each.origin for each in opened], which, rows)
         return table.samples(found, lambda: files, keys, origins)
 
@@ -209,57 +223,56 @@ class RowReader(_TableReader):
                     progress.add(1)
         return list(map(found.__getitem__, numbers))
 
-    def _at_once(
-        self, parts: list[tuple[int, Indices]], opened: list[_Opened], rows: Indices
-    ) -> Columns | None:
-        format, check = self.table.format, self.table.access.session.check
-        pairs = zip(opened, parts, strict=True)
-        indexes = [(each.index, places) for each, (_, places) in pairs if each.index is not None]
-        if format.gather is None or format.listing.remote or not 1 < len(indexes) == len(parts):
-            return None
-        for each in opened:  # As in `Table.take`.
-            check(each.file)
-        if (found := format.gather(indexes, rows)) is not None:
-            for each in opened:
-                check(each.file)
-        return found
-
     def _gather(
-        self, parts: list[tuple[int, Indices]], opened: list[_Opened], rows: Indices
-    ) -> Iterator[tuple[Indices, Columns]]:
-        table = self.table
-
-        def by_index(at: int) -> Columns | None:
-            file, _, index = opened[at]
-            return None if index is None else table.take(index, file, rows[parts[at][1]])
-
-        threads = table.format.listing.remote and sum(o.index is not None for o in opened) > 1
-        found = (table.access.each if threads else map)(by_index, range(len(parts)))
-        wanted: list[tuple[int, Indices, Indices]] = []
-        for (file, places), columns in zip(parts, found, strict=True):
-            if columns is not None:
-                yield places, columns
+        self, parts: list[tuple[int, Indices]], opened: list[_Opened], which: Indices, rows: Indices
+    ) -> Columns:
+        table, indexed = self.table, []
+        wanted: list[tuple[int, Indices]] = []  # Blocks, with their rows' places.
+        inner = rows.copy()
+        for (number, places), (file, _, index) in zip(parts, opened, strict=True):
+            if index is not None:
+                indexed.append(Part(index, places, file))
                 continue
-            counts = table.layout.rows_of(file)
+            counts = table.layout.rows_of(number)
             ends = np.cumsum(counts[: np.argmax(counts < 0)] if counts.min() < 0 else counts)
-            for at, inside in by_value(np.searchsorted(ends, rows[places], "right")):
-                picks = rows[places[inside]] - ends[at] + counts[at]
-                wanted.append((table.layout.blocks_of(file)[at], places[inside], picks))
-        yield from self._from_blocks(wanted)
+            blocks, first = (
+                np.searchsorted(ends, rows[places], "right"),
+                table.layout.firsts[number],
+            )
+            inner[places] -= ends[blocks] - counts[blocks]
+            wanted += [(int(first) + at, places[inside]) for at, inside in by_value(blocks)]
+        remote = table.format.listing.remote
+        if not (wanted or remote):
+            return table.gather(indexed, which, inner)
+        if not indexed and table.fits:
+            found = list(self._blocks(wanted))
+            return table.gather(found, _which(wanted, len(rows)), inner)
 
-    def _from_blocks(
-        self, wanted: list[tuple[int, Indices, Indices]]
-    ) -> Iterator[tuple[Indices, Columns]]:
+        def take(part: Part) -> tuple[Indices, Columns]:
+            return part.places, table.take(part.rows, part.file, inner[part.places])
+
+        each = table.access.each if remote and len(indexed) > 1 else map
+        return merge(chain(each(take, indexed), map(take, self._blocks(wanted))), len(rows))
+
+    def _blocks(self, wanted: list[tuple[int, Indices]]) -> Iterator[Part]:
         table, opening = self.table, list[Block]()
-        largest = max((int(table.layout.sizes[number]) for number, _, _ in wanted), default=1)
+        largest = max((int(table.layout.sizes[number]) for number, _ in wanted), default=1)
         ahead = min(max(table.budget // 2 // max(largest, 1), 1), BLOCKS_AHEAD)
-        for at, (number, places, picks) in enumerate(wanted):
-            for coming, _, _ in wanted[at + len(opening) : at + ahead]:
+        for at, (number, places) in enumerate(wanted):
+            for coming, _ in wanted[at + len(opening) : at + ahead]:
                 opening.append(table.blocks.open(coming))
             block = opening.pop(0)
-            file = table.blocks.file(table.layout.locate(number)[0])[0]
-            yield places, table.take(block.result(), file, picks)
+            yield Part(block.result(), places, table.blocks.file(table.layout.locate(number)[0])[0])
             table.kept.put(number, block, block.private)
+
+
+def _which(parts: list[tuple[int, Indices]], length: int) -> Indices:
+    """The number of the part at each place."""
+    which = np.empty(length, np.int64)
+    places = [places for _, places in parts]
+    if places:
+        which[np.concatenate(places)] = np.repeat(np.arange(len(parts)), list(map(len, places)))
+    return which
 
 
 class IndexReader(RowReader):
@@ -278,38 +291,3 @@ class IndexReader(RowReader):
         starts, layout = self._ends, self.table.layout
         files = layout.files[np.searchsorted(starts, indices, "right") - 1]
         return files, indices - starts[layout.firsts[files]]
-
-
-class FolderGroups:
-    """The rows of the files that share a value. A file is counted when its label is drawn."""
-
-    def __init__(self, values: NDArray[Any], reader: RowReader) -> None:
-        self._reader, self._files = reader, np.argsort(values, kind="stable")
-        ranked = values[self._files]
-        self._firsts = np.flatnonzero(np.concatenate([[True], ranked[1:] != ranked[:-1], [True]]))
-        self._sizes = np.zeros(len(self), np.int64)  # 0 until a label is counted.
-        # Where each file ends within its label, after its label's number: so these always rise.
-        self._labels = np.repeat(np.arange(len(self)), np.diff(self._firsts)) << FILE_ROW_BITS
-        self._ends, self._starts = self._labels.copy(), self._labels.copy()
-
-    def __len__(self) -> int:
-        return len(self._firsts) - 1
-
-    def sizes(self, labels: Indices) -> Indices:
-        if len(new := np.unique(labels[self._sizes[labels] == 0])):
-            counts = self._firsts[new + 1] - self._firsts[new]
-            at, lasts = ranges(self._firsts[new], counts), np.cumsum(counts) - 1
-            lengths = self._reader.lengths(self._files[at])
-            ends = np.cumsum(lengths)
-            sizes = np.diff(ends[lasts], prepend=0)
-            if not sizes.all():
-                file = self._reader.table.format.file(self._files[at[lasts[sizes.argmin()]]])
-                raise UsageError(f"{file.url} has no rows, so its label has none. Leave it out.")
-            self._ends[at] = self._labels[at] + ends - np.repeat(ends[lasts] - sizes, counts)
-            self._starts[at], self._sizes[new] = self._ends[at] - lengths, sizes
-        return self._sizes[labels]
-
-    def members(self, labels: Indices, offsets: Indices) -> Indices:
-        wanted = labels << FILE_ROW_BITS | offsets
-        at = self._ends.searchsorted(wanted, "right")
-        return self._files[at] << FILE_ROW_BITS | wanted - self._starts[at]

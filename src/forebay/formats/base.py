@@ -31,12 +31,24 @@ class Rows:
 
     nbytes: int = 0  # What it keeps mapped or in memory,
     private: int = 0  # and how much of that is no map even where its file is local.
+    kind: object = (
+        None  # If it is not None, all that have this very object can be gathered at once.
+    )
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     def take(self, rows: Indices) -> Columns:
         """Copies of these rows, with the same types from every block of the dataset."""
+        raise NotImplementedError
+
+    def gather(
+        self, parts: Sequence[tuple[Any, Indices]], which: Indices, rows: Indices
+    ) -> Columns | None:
+        """Rows of several of its `kind`, or None to have them taken one by one after all.
+
+        Each part comes with its places among `rows`, and `which` gives the part at each place.
+        """
         raise NotImplementedError
 
 
@@ -60,9 +72,6 @@ class Format:
     # Given a column's name, the function, if any, that turns a stored value into a sample's. It is
     # pickled, and runs in the workers.
     parser: Callable[[str], Callable[[Any], Any] | None] | None = None
-    # Given local files' indexes, each with its places among the rows, it takes all the rows at
-    # once, or gives None to have them taken file by file.
-    gather: Callable[[Sequence[tuple[Any, Indices]], Indices], Columns | None] | None = None
 
     def cut(self, access: Access) -> list[Cut]:
         """Each file's blocks, from the listing and footers alone. A block may have no rows."""

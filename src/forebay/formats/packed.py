@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay._mapping import Buffer
-from forebay.formats.base import BUNDLE, NULLS, Columns, Rows
+from forebay.formats.base import BUNDLE, NULLS, Columns
+from forebay.formats.pages import DenseRows
 from forebay.order.hashing import Indices
 
 if TYPE_CHECKING:
@@ -28,9 +29,10 @@ ROWS_AT_ONCE = 2048  # Turning columns into rows is quick while the rows fit the
 def pack(table: "pa.Table") -> list[memoryview]:
     import pyarrow as pa
 
-    from forebay.formats.rows import split_table
+    from forebay.formats.rows import split_table, vector_pieces
 
-    arrays, others = split_table(table)
+    vectors = vector_pieces(table)  # Joining them first would double the memory that it takes.
+    arrays, others = split_table(table.drop_columns(list(vectors)))
     narrow = [name for name in arrays if arrays[name].ndim == 1 and not name.startswith(NULLS)]
     described: dict[str, Any] = {}
     if len(narrow) > 1:
@@ -42,30 +44,30 @@ def pack(table: "pa.Table") -> list[memoryview]:
         for start in range(0, table.num_rows, ROWS_AT_ONCE):
             for field, column in fields:
                 field[start : start + ROWS_AT_ONCE] = column[start : start + ROWS_AT_ONCE]
-    sections = [np.ascontiguousarray(array).ravel().view(np.uint8) for array in arrays.values()]
+    pieces = {name: [array] for name, array in arrays.items()} | vectors
+    sections = [
+        [np.ascontiguousarray(piece).ravel().view(np.uint8) for piece in some]
+        for some in pieces.values()
+    ]
     if others:
         sink = pa.BufferOutputStream()
         batch = pa.RecordBatch.from_arrays(list(others.values()), list(others))
         with pa.ipc.new_stream(sink, batch.schema) as writer:
             writer.write_batch(batch)
-        sections.append(np.frombuffer(sink.getvalue(), np.uint8))
-    header = json.dumps(
-        {
-            "rows": table.num_rows,
-            "arrays": [(n, described.get(n, a.dtype.str), a.shape) for n, a in arrays.items()],
-            "lengths": [len(section) for section in sections],
-        }
-    ).encode()
-    parts = []
-    for part in (
-        memoryview(len(header).to_bytes(8, "little") + header),
-        *(s.data for s in sections),
-    ):
-        parts += [part, memoryview(bytes(-len(part) % ALIGN))]
+        sections.append([np.frombuffer(sink.getvalue(), np.uint8)])
+    kinds = [
+        (name, described.get(name, first.dtype.str), (table.num_rows, *first.shape[1:]))
+        for name, (first, *_) in pieces.items()
+    ]
+    lengths = [sum(map(len, section)) for section in sections]
+    header = json.dumps({"rows": table.num_rows, "arrays": kinds, "lengths": lengths}).encode()
+    parts = [memoryview(len(header).to_bytes(8, "little") + header)]
+    for before, section in zip([len(parts[0]), *lengths], sections, strict=False):
+        parts += [memoryview(bytes(-before % ALIGN)), *(piece.data for piece in section)]
     return parts
 
 
-class PackedRows(Rows):
+class PackedRows(DenseRows):
     def __init__(self, buffer: Buffer) -> None:
         at = 8 + int.from_bytes(buffer[:8].tobytes(), "little")
         header = json.loads(buffer[8:at].tobytes())
@@ -85,6 +87,8 @@ class PackedRows(Rows):
 
             batch = pa.ipc.open_stream(pa.py_buffer(sections[-1])).read_next_batch()
             self._others = dict(zip(batch.schema.names, batch.columns, strict=True))
+        else:
+            self.offer(self._arrays)
 
     def __len__(self) -> int:
         return self._length

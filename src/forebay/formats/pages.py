@@ -1,20 +1,66 @@
-"""Read scattered rows of mapped files without waiting for one page after another."""
+"""Gather scattered rows from memory and maps: many blocks at once, and no page after another."""
 
 import ctypes
 import mmap
+from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay._mapping import Buffer
+from forebay._mapping import Buffer, Memory
+from forebay.formats.base import Columns, Rows
 from forebay.formats.ranged import records
 from forebay.order.hashing import Indices
+
+T = TypeVar("T", bound=Hashable)
 
 PROBES = 4  # So many rows tell whether a draw's pages are in memory.
 
 _libc = ctypes.CDLL(None)
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
+
+
+class DenseRows(Rows):
+    """Where all its columns are plain arrays, each row is copied once, straight to its place."""
+
+    def offer(self, arrays: Mapping[str, NDArray[Any]], sparse: bool = False) -> None:
+        if arrays and all(array.flags.c_contiguous and array.size for array in arrays.values()):
+            self._offered = list(arrays.values())
+            self._extents = np.array([(a.ctypes.data, a.nbytes) for a in self._offered])
+            self._forms = tuple((name, a.dtype, a.shape[1:]) for name, a in arrays.items())
+            self.kind, self._sparse = shared(self._forms), sparse
+
+    def gather(
+        self, parts: Sequence[tuple["DenseRows", Indices]], which: Indices, rows: Indices
+    ) -> Columns:
+        if (rows >= np.array([len(part) for part, _ in parts])[which]).any():
+            raise IndexError("a row lies outside its block")
+        addresses, sizes = np.array([part._extents for part, _ in parts]).T
+        memory, low = spanning(addresses, sizes, parts)
+        columns = Columns()
+        for (name, kind, shape), array, starts in zip(
+            self._forms, self._offered, addresses - low, strict=True
+        ):
+            size = array.nbytes // len(array)
+            at = starts[which] + rows * size
+            found = mapped_records(memory, at, size) if self._sparse else records(memory, size)[at]
+            columns[name] = found.view(kind).reshape(len(rows), *shape)
+        return columns
+
+
+@lru_cache(64)
+def shared(kind: T) -> T:
+    """One object for equal ones, so that blocks are quickly seen to be alike."""
+    return kind
+
+
+def spanning(addresses: Indices, sizes: Indices, owner: object) -> tuple[Buffer, int]:
+    """One array over all these pieces of memory, and its address. Never read between them."""
+    low = int(addresses.min())
+    return np.asarray(Memory(low, int((addresses + sizes).max()) - low, False, owner)), low
 
 
 def mapped_records(data: Buffer, starts: Indices, size: int) -> NDArray[np.void]:

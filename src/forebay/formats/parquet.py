@@ -22,6 +22,7 @@ GAP_BYTES = 16 << 10  # Fetching this much in vain costs less than another reque
 READ_BYTES = 1 << 20  # Pages are read this much at a time, instead of a whole column at once.
 DECODE_BYTES = 2 << 20  # And decoded so, since a list's levels take as much room as its values.
 UNKNOWN_WIDTH = 8  # The least bytes that a text or a list takes once open.
+VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 
 
 @dataclass(eq=False)
@@ -141,23 +142,31 @@ def _leaves(parquet: pq.ParquetFile, columns: Sequence[str]) -> list[int]:
 
 def _cut(parquet: pq.ParquetFile, columns: Sequence[str] | None) -> Cut:
     fields = [field for field in parquet.schema_arrow if columns is None or field.name in columns]
-    width = sum(_width(field.type) for field in fields)
-    leaves = None if columns is None else _leaves(parquet, columns)
+    widths = {field.name: _width(field.type) for field in fields}
+    # Asking a footer about each of a thousand plain columns would be slow.
+    loose = _leaves(parquet, [name for name, width in widths.items() if width is None])
+    width = sum(UNKNOWN_WIDTH if each is None else each for each in widths.values())
     sizes, rows = [], []
     for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
-        if leaves is None:
-            encoded = group.total_byte_size
-        else:
-            encoded = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
-        sizes.append(max(encoded, group.num_rows * width, 1))
+        size = group.num_rows * width + sum(_decoded(group.column(leaf)) for leaf in loose)
+        sizes.append(max(size, 1))
         rows.append(group.num_rows)
     return Cut(sizes or [1], rows or [0])
 
 
-def _width(kind: pa.DataType) -> int:
+def _width(kind: pa.DataType) -> int | None:
     if pa.types.is_fixed_size_list(kind):
-        return int(kind.list_size * _width(kind.value_type))
-    return max(1, kind.bit_width // 8) if pa.types.is_primitive(kind) else UNKNOWN_WIDTH
+        return (width := _width(kind.value_type)) and int(kind.list_size * width)
+    return max(1, kind.bit_width // 8) if pa.types.is_primitive(kind) else None
+
+
+def _decoded(chunk: pq.ColumnChunkMetaData) -> int:
+    """About the bytes of its values. Where they repeat, that is far more than is stored."""
+    width = VALUE_BYTES.get(chunk.physical_type, 0)
+    if not width and chunk.has_dictionary_page and (known := chunk.statistics) is not None:
+        width = (len(known.min_raw) + len(known.max_raw)) // 2 if known.has_min_max else 0
+        return int(max(chunk.total_uncompressed_size, known.num_values * width))
+    return int(max(chunk.total_uncompressed_size, chunk.num_values * width))
 
 
 def _chunks(file: File, group: pq.RowGroupMetaData, leaves: Sequence[int]) -> list[Span]:

@@ -9,16 +9,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError
-from forebay.formats.base import NULLS, Columns, Rows
+from forebay.formats.base import NULLS, Columns
+from forebay.formats.pages import DenseRows
 from forebay.order.hashing import Indices
 
 
-class TableRows(Rows):
+class TableRows(DenseRows):
     """A table's rows. Numbers with no nulls are gathered from its own buffers."""
 
     def __init__(self, table: pa.Table) -> None:
         self._length, self.nbytes = table.num_rows, table.nbytes
         self.arrays, self.others = split_table(table)
+        if not self.others:
+            self.offer(self.arrays)
 
     def __len__(self) -> int:
         return int(self._length)
@@ -39,6 +42,17 @@ def split_table(table: pa.Table) -> tuple[dict[str, NDArray[Any]], dict[str, pa.
         else:
             others[name] = array
     return arrays, others
+
+
+def vector_pieces(table: pa.Table) -> dict[str, list[NDArray[Any]]]:
+    """The chunks, as arrays, of each column of vectors that needs no mask."""
+    found = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_fixed_size_list(column.type) and is_dense(column.type) and column.num_chunks:
+            values, masks = zip(*map(_dense, column.chunks), strict=True)
+            if all(mask is None for mask in masks):
+                found[name] = list(values)
+    return found
 
 
 def take_rows(

@@ -70,7 +70,7 @@ def test_the_first_batch_fetches_from_few_labels(store, form):
     dataset = fb.read_arrow("s3://data", labels="folder")
     with fb.Loader(dataset, 2, sampler=fb.PerLabel(4), output="numpy", num_workers=0) as loader:
         assert next(iter(loader))["id"].tolist() == [[0] * 4, [1] * 4]
-        assert store.count("requests") < 200
+        assert store.count("gets") < 200
 
 
 def test_a_streams_offsets_are_found_once_a_machine(store):
@@ -87,7 +87,7 @@ def test_a_streams_offsets_are_found_once_a_machine(store):
             output="numpy",
         ) as loader:
             assert len(list(loader)) == 1
-        requests.append(store.count("requests"))
+        requests.append(store.count("gets"))
         assert store.count("bytes") < size / 10
     assert requests[0] > 100 and requests[1] < 15
 

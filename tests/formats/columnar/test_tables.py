@@ -28,10 +28,8 @@ def run(script, *arguments):
 @pytest.mark.parametrize("seed", range(10))
 def test_every_way_of_reading_gives_each_row_once(tmp_path, seed):
     rng, form, count = np.random.default_rng(seed), FORMS[seed % len(FORMS)], 0
-    for part, rows in enumerate(
-        rng.choice([0, 1, 7, 900, 3000], rng.integers(1, 6)).tolist() + [2]
-    ):  # noqa: RUF005
-        ids = np.arange(count, count := count + rows)
+    for part, rows in enumerate([*rng.choice([0, 1, 7, 900, 3000], rng.integers(1, 6)), 2]):
+        ids = np.arange(count, count := count + int(rows))
         table = {"id": ids, "half": ids / 2, "text": pa.array(map(str, ids), pa.string())}
         save(tmp_path / f"part{part}", table, form, int(rng.integers(20, 1000)))
     dataset, size = reader(form)(tmp_path), int(rng.integers(50, 500))
@@ -193,22 +191,23 @@ print(sum(batch["x"].sum() for _ in range(2) for batch in loader))
 @linux
 @pytest.mark.parametrize("cache_limit", ["1GB", "1MB"])
 def test_memory_does_not_grow_with_the_shards_that_have_been_read(tmp_path, cache_limit):
-    first = save(tmp_path / "part000", {"x": np.zeros(125_000)}, "parquet")
+    first = save(tmp_path / "part000", {"x": [bytes(1000)] * 1000}, "parquet")
     for number in range(1, 200):
         (tmp_path / f"part{number:03d}.parquet").hardlink_to(first)
     script = """
 fb.configure(memory_limit="32MB", cache_limit=sys.argv[2])
 dataset = fb.read_parquet(sys.argv[1])
-loader = fb.Loader(dataset, 125_000, shuffle=True, shuffle_bytes="8MB", output="numpy")
+loader = fb.Loader(dataset, 1000, shuffle=True, shuffle_bytes="8MB", output="numpy")
 used = []
-for epoch in range(2):
+for epoch in range(3):
     for batch in loader:
         used.append(private())
-        time.sleep(0.3 * (len(used) % 200 == 50))  # The look-ahead runs as far as it will.
+        time.sleep(0.2 * (len(used) % 200 == 40))  # The look-ahead runs as far as it will.
 print(json.dumps(used))
 """
     used = run(script, tmp_path, cache_limit)
-    assert len(used) == 400  # Each is 1 MB once decoded.
+    print([u >> 20 for u in used[::20]])
+    assert len(used) == 600  # Each is 1 MB once decoded.
     assert max(used) - max(used[:50]) < 32e6
 
 

@@ -49,7 +49,7 @@ class Arrow(Format):
         self.columns = list(self.schema.types)
         self.signature = f"arrow-{self.footers:d}-{self.schema.signature}"
         self.classes = self.schema.label_names
-        self.gather, self.skims = ArrowIndex.gather, True
+        self.skims = True
         self._batches = lru_cache(OPEN_FILES)(self._open)
 
     def only(self, columns: Sequence[str]) -> "Arrow":

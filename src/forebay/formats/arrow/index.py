@@ -5,7 +5,6 @@ Opening a record batch for each row would cost ten times as much, and fetch the 
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -14,12 +13,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types as kinds
 
-from forebay._mapping import Buffer, Memory
+from forebay._mapping import Buffer
 from forebay.formats.arrow.batches import Batches, Place, places
 from forebay.formats.arrow.messages import Malformed
 from forebay.formats.arrow.walk import arrow_errors
 from forebay.formats.base import Column, Columns, Rows, Stored
-from forebay.formats.pages import mapped_records, page_in
+from forebay.formats.pages import mapped_records, page_in, shared, spanning
 from forebay.formats.ranged import Fetched, records
 from forebay.formats.rows import TableRows
 from forebay.formats.schema import BYTES, TEXT, is_media, numpy_type, plain, widest
@@ -58,7 +57,7 @@ class ArrowIndex(Rows):
             for field, place in enumerate(batches.places or ())
             if field in batches.fields
         ]
-        self._direct = _shared(tuple(each[0] for each in found if each))
+        self._direct = shared(tuple(each[0] for each in found if each))
         # By batch and column: where the file's row 0 would be if the buffer went so far and, for
         # text and bytes, where the values start and their size.
         places = np.array([each[1] for each in found if each], np.int64)
@@ -68,11 +67,10 @@ class ArrowIndex(Rows):
         names = {column.name for column in self._direct}
         self._rest = batches.schema.only([n for n in batches.schema.types if n not in names])
         self._map: Buffer | None = None
-        self._address = 0  # Of its map, if that is all that it takes to read a row.
         if self._file.place.local:
             self._map = self._access.view(Span(self._file, 0, self._file.size), sparse=True)
             if not self._rest.types and all(column.form != "wide" for column in self._direct):
-                self._address = self._map.ctypes.data
+                self.kind, self._extent = self._direct, (self._map.ctypes.data, len(self._map))
         # The map is left out: a draw touches only a few of its pages, which the kernel can drop.
         layout = batches.layout
         arrays = layout.batches, layout.buffers, layout.nodes, self._places
@@ -103,12 +101,9 @@ class ArrowIndex(Rows):
                     columns[column.name] = _numbers(column, found)
         return columns | self._opened(rows, batch) if self._rest.types else columns
 
-    @staticmethod
-    def gather(parts: Sequence[tuple["ArrowIndex", Indices]], rows: Indices) -> Columns | None:
-        """Rows of many local files at once: their maps are all parts of one address space."""
-        direct = parts[0][0]._direct
-        if not all(index._address and index._direct is direct for index, _ in parts):
-            return None
+    def gather(
+        self, parts: Sequence[tuple["ArrowIndex", Indices]], which: Indices, rows: Indices
+    ) -> Columns | None:
         order = np.concatenate([at for _, at in parts])
         ranked, lengths = rows[order], [len(at) for _, at in parts]
         pieces = zip(parts, pairwise(accumulate(lengths, initial=0)), strict=True)
@@ -118,15 +113,14 @@ class ArrowIndex(Rows):
                 for (index, _), (start, stop) in pieces
             ]
         )
-        addresses = np.array([index._address for index, _ in parts])
-        low, last = int(addresses.min()), parts[addresses.argmax()][0]
-        memory = np.asarray(Memory(low, last._address + last._file.size - low, False, parts))
+        addresses, sizes = np.array([index._extent for index, _ in parts]).T
+        memory, low = spanning(addresses, sizes, parts)
         places[:, :, :2] += np.repeat(addresses - low, lengths)[:, None, None]
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
         places, columns = places.take(back, 0), Columns()
         try:
-            for number, column in enumerate(direct):
+            for number, column in enumerate(self._direct):
                 at = places[:, number, 0] + rows * column.step
                 found = mapped_records(memory, at, column.size)
                 if column.form != "numbers":
@@ -216,12 +210,6 @@ class ArrowIndex(Rows):
         if ((sizes - column.size) // column.step < self._counts - 1)[self._counts > 0].any():
             raise Malformed("a batch's buffer is too short for its rows")
         return self._batches.layout.batches[:, 1] + offsets - self._firsts * column.step
-
-
-@lru_cache(16)
-def _shared(columns: tuple[_Direct, ...]) -> tuple[_Direct, ...]:
-    """One object for equal ones, so that files are quickly seen to be alike."""
-    return columns
 
 
 def _numbers(column: _Direct, found: NDArray[np.void]) -> Column:

@@ -71,7 +71,7 @@ class Numpy(Format):
             views = {
                 n: _view(stored, array, 0, rows, access, sparse) for n, array in chosen.items()
             }
-            return ArrayRows(stored, views, rows, self.types)
+            return ArrayRows(stored, views, rows, self.types, sparse)
         if any(array.whole for array in chosen.values()):
             return None
         return RemoteRows(stored, chosen, rows, self.types, access)

@@ -10,6 +10,7 @@ from forebay._errors import FormatError
 from forebay.formats.access import Access
 from forebay.formats.base import Column, Columns, Rows
 from forebay.formats.numpy.headers import Array
+from forebay.formats.pages import DenseRows
 from forebay.formats.ranged import Fetched, records
 from forebay.order.hashing import Indices
 from forebay.storage.files import File
@@ -20,10 +21,19 @@ if TYPE_CHECKING:
 Types: TypeAlias = Mapping[str, np.dtype[Any]]
 
 
-class ArrayRows(Rows):
-    def __init__(self, file: File, arrays: Mapping[str, NDArray[Any]], count: int, types: Types):
+class ArrayRows(DenseRows):
+    def __init__(
+        self,
+        file: File,
+        arrays: Mapping[str, NDArray[Any]],
+        count: int,
+        types: Types,
+        sparse: bool = False,
+    ) -> None:
         self._file, self._arrays, self._count, self._types = file, arrays, count, types
         self.nbytes = sum(array.nbytes for array in arrays.values())
+        if all(a.dtype == types[name] and a.dtype.kind in "biufcmM" for name, a in arrays.items()):
+            self.offer(arrays, sparse)
 
     def __len__(self) -> int:
         return self._count
