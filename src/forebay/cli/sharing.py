@@ -13,6 +13,7 @@ import platformdirs
 import typer
 
 from forebay._errors import UsageError
+from forebay.cli.options import StorageOptions, pairs
 
 PORT = 7341
 SHORTEST_TOKEN = 16
@@ -30,7 +31,14 @@ def serve(
         typer.Option(envvar="FOREBAY_TOKEN", help="By default, one that is kept for this path."),
     ] = None,
 ) -> None:
-    """Serve files read-only, and print the URL at which Forebay's readers find them."""
+    """Serve files read-only, at a URL that every reader takes.
+
+    The URL, which holds the token, is all that goes to standard output.
+
+    \b
+    forebay serve photos.zip
+    forebay serve /data/pets --host 0.0.0.0
+    """
     import asyncio
     import socket
 
@@ -59,14 +67,20 @@ def serve(
 def mount(
     source: Annotated[str, typer.Argument(help="A bucket's folder, a share or an archive.")],
     folder: Annotated[str, typer.Argument(metavar="DIR", help="An empty folder, or a new one.")],
+    storage_option: StorageOptions = None,
 ) -> None:
-    """Show a source as a read-only folder, for code that knows only local paths."""
+    """Show a bucket, a share or an archive as a read-only folder.
+
+    \b
+    forebay mount s3://pets/train pets
+    forebay mount photos.zip photos
+    """
     from forebay.share import mount as mounting
 
     def announce(files: int) -> None:
         typer.echo(f"{files:,} files are in {folder} until Ctrl-C.", err=True)
 
-    mounting.mount(source, folder, {}, announce)
+    mounting.mount(source, folder, pairs(storage_option, "--storage-option"), announce)
 
 
 def _key() -> bytes:
