@@ -170,7 +170,8 @@ def test_archives_with_one_name_or_a_new_version_never_share_members(where):
 @pytest.mark.parametrize("kind", ["stored.zip", "pax.tar"])
 def test_an_archive_that_changes_under_a_dataset_is_an_error(where, kind):
     pack(where / kind, {"a": "first", "b": noise(6_000_000)})
-    assert len(dataset := fb.read_files(where(kind))) == 2
+    dataset = fb.read_files(where(kind))
+    assert len(dataset) == 2
     pack(where / kind, {"a": "other", "b": noise(6_000_000, 1)})
     with pytest.raises(fb.SourceError, match=f"{kind}.*changed"):
         dataset[1]

@@ -64,6 +64,17 @@ def test_shards_give_every_sample_once_mixed_and_in_one_order_anywhere(bucket, s
     assert len(remote) == 160 and remote[-1]["bin"] == payload(159)
 
 
+@pytest.mark.parametrize("limit", ["1KB", "3MB"])
+def test_shards_that_do_not_fit_in_the_cache_are_fetched_once_an_epoch(
+    bucket, store, monkeypatch, limit
+):
+    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", limit)
+    monkeypatch.setenv("FOREBAY_MEMORY_LIMIT", "2MB")  # So that little of the next epoch is read.
+    size = pack(bucket / "0.tar", members(range(300))).stat().st_size
+    assert numbers(batches(fb.read_webdataset(bucket()), 4)) == list(range(300))
+    assert store.count("bytes") < 1.6 * size
+
+
 def test_a_missing_shard_of_a_brace_pattern_is_an_error(where):
     for part in (0, 2):
         pack(where / f"{part}.tar", members([part]))
@@ -71,16 +82,45 @@ def test_a_missing_shard_of_a_brace_pattern_is_an_error(where):
         list(fb.read_webdataset(where("{0..2}.tar")))
 
 
-def test_a_loader_resumes_in_the_middle_of_its_shards(bucket, monkeypatch, tmp_path):
-    for part in range(2):
-        pack(bucket / f"{part}.tar", members(range(50 * part, 50 * part + 50)))
-    options = {"shuffle": True, "output": "numpy", "num_workers": 0, "shuffle_bytes": "4MB"}
-    with fb.Loader(fb.read_webdataset(bucket()), 10, **options) as loader:
+def resumed(source, monkeypatch, cache, before=lambda: None, share=0.9):
+    """The batches after a late state: of the same loader, and of one with an empty cache."""
+    options = {"output": "numpy", "num_workers": 0, "shuffle": True, "shuffle_bytes": "1MB"}
+    with fb.Loader(fb.read_webdataset(source), 2, **options) as loader:
         found = [(batch, loader.state_dict()) for batch in loader]
-    monkeypatch.setenv("FOREBAY_CACHE_DIR", str(tmp_path))
-    with fb.Loader(fb.read_webdataset(bucket()), 10, **options) as loader:
-        loader.load_state_dict(found[6][1])
-        assert numbers(list(loader)) == numbers([batch for batch, _ in found[7:]])
+    monkeypatch.setenv("FOREBAY_CACHE_DIR", str(cache))
+    before()
+    with fb.Loader(fb.read_webdataset(source), 2, **options) as loader:
+        loader.load_state_dict(found[at := int(share * len(found))][1])
+        return [batch for batch, _ in found[at + 1 :]], list(iter(loader))
+
+
+@pytest.mark.filterwarnings("ignore:The shuffle draws on few places")
+def test_resuming_late_in_a_remote_shard_does_not_fetch_its_middle(
+    bucket, store, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("FOREBAY_MEMORY_LIMIT", "2MB")  # So that little of the next epoch is read.
+    size = pack(bucket / "0.tar", members(range(400))).stat().st_size
+    expected, found = resumed(bucket(), monkeypatch, tmp_path, store.reset)
+    assert numbers(found) == numbers(expected) and len(found) > 10
+    assert store.count("bytes") < size / 2
+
+
+@pytest.mark.filterwarnings("ignore:The shuffle draws on few places")
+@pytest.mark.parametrize("seed", range(4))
+def test_resuming_is_exact_whatever_the_members_hold_and_wherever_they_lie(
+    monkeypatch, tmp_path, seed
+):
+    rng, found = random.Random(seed), []
+    for number in range(16):
+        inner = {f"{n}.bin": noise(rng.choice([9, 200_000, 700_000])) for n in range(3)}
+        name = "long" * rng.choice([1, 40]) + str(number)
+        found += [(f"{name}.bin", pack(tmp_path / "inner.tar", inner).read_bytes())]
+        found += [(f"{name}.txt", name)]
+    if seed % 2:
+        found.append(found.pop(3))
+    source = pack(tmp_path / "0.tar", found)
+    expected, found = resumed(source, monkeypatch, tmp_path / "cache", share=rng.uniform(0.3, 0.7))
+    assert found == expected and found
 
 
 def test_ranks_share_one_shard_with_equal_steps(tmp_path):
@@ -189,8 +229,8 @@ def test_a_missing_field_is_none_or_the_value_given_for_it(tmp_path):
     assert [(one["txt"], one["cls"]) for one in dataset] == [("a", 1), (None, 2), ("c", None)]
     with pytest.raises(fb.FormatError, match=r"'cls' is null.*0\.tar.*fill_null"):
         batches(dataset)
-    (batch,) = batches(fb.read_webdataset(archive, fill_null={"cls": -1}))
-    assert batch["cls"].tolist() == [1, 2, -1] and batch["txt"] == ["a", None, "c"]
+    (batch,) = batches(fb.read_webdataset(archive, fill_null={"cls": -1, "txt": ""}))
+    assert batch["cls"].tolist() == [1, 2, -1] and batch["txt"] == ["a", "", "c"]
 
 
 def test_columns_leaves_other_members_unread(tmp_path):

@@ -45,7 +45,7 @@ def batches(dataset, batch_size=64, **options):
     with fb.Loader(
         dataset, batch_size, **{"output": "numpy", "num_workers": 0} | options
     ) as loader:
-        return list(loader)
+        return list(iter(loader))  # Or it would ask for the length, and so count.
 
 
 def images(dataset, column="image", **options):

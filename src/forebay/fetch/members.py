@@ -17,6 +17,9 @@ Bytes: TypeAlias = bytes | memoryview
 
 NEAR = 4 * CHUNK  # A walk through a remote tar fetches members up to this size, and hops over more.
 MOST_CHECKED_VIEW = 16 << 20  # A larger view is there to be read in part.
+KEPT_CHUNKS = 128  # Two for each lane, mapped, so that each is verified once for all its members.
+
+_views: dict[str, memoryview] = {}
 
 
 def chunk(archive: File, number: int) -> Span:
@@ -33,7 +36,7 @@ def needs(session: "Session", span: Span) -> list[Span]:
         return []
     if member.kind == TAR:
         span = Span(archive, member.start + start, member.start + stop)
-        return [] if _in_chunks(session, span) else [span]
+        return [] if in_chunks(session, span) else [span]
     if _is_unpacked(span):
         if member.kind != STORED and file.size > session.settings.memory_limit + SMALL_MEMBER:
             raise FormatError(
@@ -84,7 +87,7 @@ def _chunks(span: Span) -> list[Span]:
     return [chunk(span.file, at) for at in range(span.start // CHUNK, -(-span.stop // CHUNK))]
 
 
-def _in_chunks(session: "Session", span: Span) -> bool:
+def in_chunks(session: "Session", span: Span) -> bool:
     """Whether the walk through this tar's headers has left these bytes in the cache."""
     if span.file.place.local or span.file.member is not None or span.size > NEAR:
         return False
@@ -93,7 +96,16 @@ def _in_chunks(session: "Session", span: Span) -> bool:
 
 def _from_chunks(session: "Session", span: Span) -> Bytes:
     parts = [
-        session.view(each).data[max(0, span.start - each.start) : span.stop - each.start]
+        _view(session, each)[max(0, span.start - each.start) : span.stop - each.start]
         for each in _chunks(span)
     ]
     return parts[0] if len(parts) == 1 else b"".join(parts)
+
+
+def _view(session: "Session", span: Span) -> memoryview:
+    if (view := _views.pop(name := span.entry, None)) is None:
+        view = session.view(span).data
+        for oldest in list(_views)[:-KEPT_CHUNKS]:
+            _views.pop(oldest, None)
+    _views[name] = view
+    return view

@@ -12,6 +12,7 @@ import numpy as np
 from forebay._errors import FormatError
 from forebay._progress import log
 from forebay.fetch.inflated import CHUNK
+from forebay.fetch.members import in_chunks
 from forebay.fetch.tape import contents_file
 from forebay.formats.access import Access
 from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
@@ -27,6 +28,7 @@ from forebay.storage.tars import RECORD, cut_short
 KEY = "__key__"
 SMALL_DATASET = 8 << 20  # Every sample of it has a say in the fields.
 MOST_FIELDS = 256
+LEAST_LEFT = 16 << 10  # A smaller member is copied in less time than a file takes to open.
 EXPANSION = 2  # A guess for compressed tars: media hardly shrinks, and text much more.
 _PART_OF_A_NAME = re.compile(r"(\d+|[^.]* [^.]*)\.")
 _DOT_ADVICE = 'If the dots are part of the names, pass key_dot="last"'
@@ -63,7 +65,7 @@ class WebDatasets(Opener):
             if all(each.fields[name][2] is not None for each in examples if name in each.fields)
         ]
         shards = Shards(listing, rule, fields, integers, self.allow_pickle)
-        shards.in_place = all(file.place.local and not tar_codec(file) for file in files)
+        shards.skims = all(file.place.local and not tar_codec(file) for file in files)
         return shards if columns is None else shards.only(columns)
 
     def _fields(self, url: str, examples: list[Sample], everything: bool) -> list[str]:
@@ -96,8 +98,6 @@ class WebDatasets(Opener):
 
 
 class Shards(Format):
-    in_place = False  # Whether workers can read members from the tars themselves.
-
     def __init__(
         self, listing: Listing, rule: Rule, fields: list[str], integers: list[str], pickles: bool
     ) -> None:
@@ -119,15 +119,16 @@ class Shards(Format):
         tar = self.file(file)
         stored = [name for name in self.columns if name != KEY and name not in self.integers]
         shard = Shard(tar, self._rule, access)
-        for samples, data in shard.blocks(first, self.fields, [] if self.in_place else stored):
-            yield _Samples(self, tar, samples, None if self.in_place else data)
+        for samples, data in shard.blocks(first, self.fields, stored):
+            held = {at: view for at, view in data.items() if not _stays(access, tar, at, len(view))}
+            yield _Samples(self, tar, samples, held)
 
     def count(self, file: int, access: Access) -> Sequence[int]:
         return Shard(self.file(file), self._rule, access).rows()
 
     def index(self, file: int, access: Access) -> Rows:
         tar = self.file(file)
-        return _Samples(self, tar, Shard(tar, self._rule, access).samples(), None)
+        return _Samples(self, tar, Shard(tar, self._rule, access).samples(), {})
 
     def only(self, columns: Sequence[str]) -> "Shards":
         narrow = copy.copy(self)
@@ -136,10 +137,10 @@ class Shards(Format):
 
 
 class _Samples(Rows):
-    """With `data`, members are copied from it. Without, they are left in the tar."""
+    """Members are copied from `data`, by their starts. The others are left in the tar."""
 
     def __init__(
-        self, shards: Shards, tar: File, samples: list[Sample], data: dict[int, memoryview] | None
+        self, shards: Shards, tar: File, samples: list[Sample], data: dict[int, memoryview]
     ) -> None:
         for sample in samples:
             if not sample.fields.keys() <= shards.fields:
@@ -155,7 +156,7 @@ class _Samples(Rows):
             elif name != KEY:
                 extents = [sample.fields.get(name, (-1, 0))[:2] for sample in samples]
                 self._extents[name] = np.array(extents, np.int64).reshape(-1, 2)
-        held = sum(map(len, data.values())) if data else 0
+        held = sum(map(len, data.values()))
         self.nbytes = held + len(self._keys.buffer) + 16 * len(samples) * len(shards.columns)
 
     def __len__(self) -> int:
@@ -170,9 +171,19 @@ class _Samples(Rows):
         if name in self._numbers:
             return self._numbers[name][rows]
         extents, data, file = self._extents[name][rows].tolist(), self._data, self._contents
-        if data is None:
-            return Stored(None if at < 0 else Span(file, at, at + size) for at, size in extents)
-        return [None if at < 0 else data[at].tobytes() for at, _ in extents]
+        return Stored(
+            data[at].tobytes() if at in data else None if at < 0 else Span(file, at, at + size)  # type: ignore[misc]
+            for at, size in extents
+        )
+
+
+def _stays(access: Access, tar: File, start: int, size: int) -> bool:
+    """Whether a worker gets this member more cheaply than it could be sent."""
+    if size < LEAST_LEFT or tar_codec(tar):
+        return False
+    if tar.place.local:
+        return tar.member is None
+    return in_chunks(access.session, Span(tar, start, start + size))
 
 
 def _integers(tar: File, samples: list[Sample], name: str) -> Indices:

@@ -95,9 +95,9 @@ class Shard:
         file = self._file
         starts = f"{file.id}-{self._name('start', sorted(fields))}"
         known = self._cache.read(f"{starts}-{first}") if first else None
-        block, at = (0, 0) if known is None else (first, int(known))
         data: dict[int, memoryview] = {}
         with self._tape() as tape:
+            block, at = self._enter(tape, first) if known is None else (first, int(known))
             found = iter(()) if at == _END else runs(tape, file.url, self._rule, at, wanted, data)
             self._access.session.check(file)
             run = next(found, None)
@@ -141,11 +141,27 @@ class Shard:
         """Whether the last members have no other fields, as they do in a tar sorted by ending."""
         file = self._file
         with self._tape() as tape, suppress(FormatError):  # What is wrong, a whole walk will say.
-            for at in range(max(0, file.size - CHUNK) // RECORD * RECORD, file.size, RECORD):
-                if is_header(bytes(tape.read(at, at + RECORD))):
-                    tail = runs(tape, file.url, self._rule, at)
-                    return all(name in fields for run in tail for name in run.fields)
+            if (at := _find_header(tape, max(0, file.size - CHUNK), file.size)) is not None:
+                tail = runs(tape, file.url, self._rule, at)
+                return all(name in fields for run in tail for name in run.fields)
         return False
+
+    def _enter(self, tape: Tape, block: int) -> tuple[int, int]:
+        """A block no later than this one and its first header, found without reading up to it.
+
+        What looks like a header may be in a tar within a member. Its members make no whole samples,
+        unless the field that holds it is passed over.
+        """
+        back = 1
+        while back < block and not tar_codec(self._file) and self._rule.fields is None:
+            if (at := _find_header(tape, (block - back) * CHUNK, block * CHUNK)) is not None:
+                with suppress(FormatError):
+                    found = runs(tape, self._file.url, self._rule, at)
+                    # The first run may be the end of a sample.
+                    if (run := next(found, None)) is not None and run.block < block:
+                        return block, next((r.header for r in found if r.block >= block), _END)
+            back *= 2
+        return 0, 0
 
     def _tape(self) -> Tape:
         return Tape(self._access.session, self._file, BLOCKS_AHEAD, self._access.waiting)
@@ -153,6 +169,11 @@ class Shard:
     def _name(self, what: str, *options: object) -> str:
         digest = xxhash.xxh3_64_hexdigest(encode(repr((self._rule, options))))
         return f"webdataset{FORMAT}-{digest}-{what}"
+
+
+def _find_header(tape: Tape, start: int, stop: int) -> int | None:
+    places = range(start - start % RECORD, stop, RECORD)
+    return next((at for at in places if is_header(bytes(tape.read(at, at + RECORD)))), None)
 
 
 def _is_whole(run: Sample, fields: Collection[str]) -> bool:

@@ -42,9 +42,9 @@ def parser(field: str, allow_pickle: bool) -> Callable[[bytes | None], Any] | No
     return partial(_parse, decode, zipped) if decode or zipped else None
 
 
-def _parse(decode: Callable[[bytes], Any] | None, zipped: bool, data: bytes | None) -> Any:
-    if data is None:
-        return None
+def _parse(decode: Callable[[bytes], Any] | None, zipped: bool, data: object) -> Any:
+    if not isinstance(data, bytes):  # The sample lacks the field.
+        return data
     if zipped:
         try:
             data = inflate(data, "gzip", "the member")
