@@ -1,5 +1,6 @@
 """Train a small model on made-up photos in a slow store, and show what it waited for."""
 
+import os
 import random
 import tempfile
 import time
@@ -21,6 +22,7 @@ def demo(images: int, epochs: int, latency_ms: float, as_json: bool) -> Iterator
     """Yield each epoch's figures. Everything that it writes is in a temporary folder."""
     say = (lambda _: None) if as_json else lambda text: print(text, flush=True)
     torch = require("torch", "torch", "The demo")
+    os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"  # No proxy could reach it.
     with tempfile.TemporaryDirectory(prefix="forebay-demo-") as folder:
         fb.configure(cache_dir=Path(folder, "cache"), cache_limit="10GB")
         draw_photos(Path(folder, "store", "shapes"), images)
@@ -74,7 +76,7 @@ def train(torch: Any, loader: fb.Loader, epochs: int) -> Iterator[dict[str, Any]
         *(block(3, 16), block(16, 32), block(32, 64)),
         *(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(64, len(SHAPES))),
     )
-    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     for epoch in range(1, epochs + 1):
         before, started = loader.stats(), time.perf_counter()
         total = right = 0.0

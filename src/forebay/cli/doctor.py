@@ -1,6 +1,7 @@
 """`forebay doctor`: how fast this machine can feed a source, what limits that, what to change."""
 
 import math
+import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import numpy as np
 from humanfriendly import format_size
 
 import forebay as fb
+from forebay._errors import UsageError
 from forebay._progress import Progress
 from forebay._settings import Settings, current_settings, usable_cpus
 from forebay.cache.contents import Contents
@@ -24,7 +26,8 @@ from forebay.dataset.tables import TableSource
 from forebay.loader.advice import SMALL_REQUEST
 
 CROP = 224
-SAMPLE_BYTES, SAMPLE_FILES, SAMPLE_ROWS = 64 << 20, 1024, 500_000
+SAMPLE_BYTES, SAMPLE_FILES, SAMPLE_ROWS = 64 << 20, 1024, 500_000  # The first two for each core.
+MOST_SAMPLE_BYTES = 512 << 20
 DISTANT_S = 0.07  # Within a region, a first byte takes 10 to 50 ms.
 SLOW_LISTING_S = 10.0
 ANY_SIZE = 1 << 60
@@ -46,8 +49,7 @@ def examine(wanted: Wanted, seconds: float) -> Report:
         # In an empty cache everything is cold, and the user's own loses no room.
         fb.configure(cache_dir=folder, cache_limit=ANY_SIZE)
         with Progress("Measuring", "steps", 4) as progress:
-            found = _measure(wanted, settings, seconds, progress)
-    return found | _judge(found)
+            return _measure(wanted, settings, seconds, progress)
 
 
 def _measure(
@@ -67,13 +69,20 @@ def _measure(
     progress.add(1)
     parsing = probes.parsing(source) if isinstance(source, TableSource) else None
     count = round(parsing.rows / parsing.share) if parsing else dataset.count()
-    images = image_columns(list(rows(dataset, range(SAMPLES), CROP)))
+    images = image_columns(dataset, rows(dataset, range(SAMPLES), CROP))
     dataset = with_decoding(dataset, images, crop)
-    most = SAMPLE_FILES if dataset._steps or not parsing else min(parsing.rows, SAMPLE_ROWS)
-    feeding = _feeding(dataset, max(1, size // max(1, count)), most, seconds)
+    sample_bytes = max(1, size // max(1, count))
+    budget = min(
+        SAMPLE_BYTES * usable_cpus(), MOST_SAMPLE_BYTES, seconds * reading.bytes_per_second
+    )
+    most = SAMPLE_FILES * usable_cpus() if dataset._steps or not parsing else SAMPLE_ROWS
+    most = min(most, int(budget) // sample_bytes, parsing.rows if parsing else most)
+    feeding = _feeding(dataset, max(usable_cpus(), most), seconds)
     progress.add(1)
-    needed = (parsing and parsing.cached_bytes) or size * remote
-    return {
+    needed = parsing.cached_bytes if parsing else 0
+    if remote and not (parsing and parsing.decoded):
+        needed = max(needed, size)
+    found = {
         "source": str(source.files),
         "format": format,
         "remote": remote,
@@ -92,12 +101,13 @@ def _measure(
         "cache_write_bytes_per_second": disk,
         "parsed_samples_per_second": parsing
         and parsing.rows * usable_cpus() / max(parsing.cpu_seconds, 1e-3),
-        "decoded_samples_per_second": feeding,
+        "decoded_samples_per_second": feeding.later,
     }
+    # A table's sample was opened to be parsed, so its first epoch here was not a cold one.
+    return found | _judge(found, None if parsing else feeding)
 
 
-def _feeding(dataset: Dataset, sample_bytes: int, most: int, seconds: float) -> float:
-    count = max(usable_cpus(), min(most, SAMPLE_BYTES // sample_bytes))
+def _feeding(dataset: Dataset, count: int, seconds: float) -> probes.Feeding:
     if isinstance(source_of(dataset), TableSource):
         some = dataset.take(count)
     else:
@@ -105,24 +115,31 @@ def _feeding(dataset: Dataset, sample_bytes: int, most: int, seconds: float) -> 
             lambda whole: np.unique(np.linspace(0, whole.count() - 1, count).astype(np.int64))
         )
     largest = 64 if dataset._plan()[1] else 1024
-    return probes.feeding(some, max(1, min(largest, len(some) // (2 * usable_cpus()))), seconds)
+    batch_size = max(1, min(largest, len(some) // (2 * usable_cpus())))
+    try:
+        return probes.feeding(some, batch_size, seconds)
+    except UsageError:  # Its arrays differ in shape, so training has a collate_fn of its own.
+        return probes.feeding(some, batch_size, seconds, collate_fn=list)
 
 
-def _judge(found: Report) -> dict[str, Any]:
+def _judge(found: Report, cold: probes.Feeding | None) -> dict[str, Any]:
     """Each stage works beside the others, so the slowest sets the rate."""
     needed, disk = found["cache_bytes_needed"], found["cache_write_bytes_per_second"]
     fetch = found["read_bytes_per_second"] * found["samples"] / max(1, found["bytes"]) or math.inf
     parse = found["parsed_samples_per_second"] or math.inf
     decode = found["decoded_samples_per_second"]
-    first = {_slow_reading(found): fetch, "cores": min(parse, decode)}
+    first = {_slow_reading(found): fetch, "cores": 1 / (1 / parse + 1 / decode)}
+    if cold is not None:  # Fetching takes its share of the cores, which only a real run shows.
+        limit = _slow_reading(found) if cold.fetching else "cores"
+        first[limit] = min(first[limit], cold.first)
     later = {"cores": decode}
     if needed and disk:
         first["cache disk"] = disk * found["samples"] / needed
     missing = max(0.0, 1 - found["cache_limit"] * bool(disk) / needed) if needed else 0.0
     if missing:
         later["small cache"] = min(fetch, parse) / missing
-    if not needed:
-        later["disk"] = fetch
+    if not found["remote"] and needed < found["bytes"] / 2 and found["bytes"] > _page_cache():
+        later["disk"] = fetch  # It is read in place, and does not stay in memory.
     limits = [min(rates, key=rates.__getitem__) for rates in (first, later)]
     causes = dict.fromkeys([*limits, *["small cache"] * bool(missing)])
     causes |= dict.fromkeys(["listing"] * (found["listing_seconds"] > SLOW_LISTING_S))
@@ -131,6 +148,10 @@ def _judge(found: Report) -> dict[str, Any]:
         "later_epochs": {"samples_per_second": later[limits[1]], "limit": limits[1]},
         "advice": [_advice(cause, found) for cause in causes],
     }
+
+
+def _page_cache() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
 
 
 def _slow_reading(found: Report) -> str:
@@ -156,7 +177,7 @@ def _advice(cause: str, found: Report) -> str:
                 f"than to arrive. Keep many samples in a file, as Parquet or tar shards do, {warm}"
             )
         case "bandwidth":
-            return f"The link is full. Use a machine with a faster one, {warm}"
+            return f"Bytes arrive slower than they can be used. Use a faster network, {warm}"
         case "disk":
             return "Put the files on a faster disk, such as a local SSD."
         case "cache disk":
@@ -207,7 +228,7 @@ def lines(report: Report) -> Iterator[str]:
     yield from ("", *table([pair for pair in measured.items() if pair[1]], 2), "")
     for title, epoch in (("First epoch", "first_epoch"), ("Later epochs", "later_epochs")):
         yield (
-            f"{title}: up to {_about(report[epoch]['samples_per_second'])} samples a second, "
+            f"{title}: about {_about(report[epoch]['samples_per_second'])} samples a second, "
             f"limited by {LIMITS[report[epoch]['limit']]}."
         )
     yield from ("", *(f"- {advice}" for advice in report["advice"]))

@@ -2,8 +2,8 @@
 
 import json
 import keyword
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ def inspect(wanted: Wanted, check: bool, sheet: Path | None, label: str | None) 
         shown = list(rows(dataset, range(SAMPLES), grid.SIDE))
         with suppress(TypeError):
             count = len(dataset)
-    images = image_columns(shown)
+    images = image_columns(dataset, shown)
     if check:
         count, found = checking.check(with_decoding(dataset, images))
         problems += found
@@ -80,15 +80,18 @@ def inspect(wanted: Wanted, check: bool, sheet: Path | None, label: str | None) 
     return report
 
 
-def image_columns(shown: list[Row]) -> list[str]:
-    """Those that hold image files, still to be decoded."""
-    cells = (pair for row in shown for pair in row.cells.items())
-    return list(dict.fromkeys(name for name, cell in cells if cell.type == "image file"))
+def image_columns(dataset: Dataset, shown: Iterable[Row]) -> list[str]:
+    """A table's columns that need `decode`: image files, or pixels in several sizes."""
+    types = defaultdict[str, set[str]](set)
+    for row in [] if isinstance(source_of(dataset), FileSource) else shown:
+        for name, cell in row.cells.items():
+            if cell.picture and cell.type.startswith(("image file", "uint8 (3, ")):
+                types[name].add(cell.type)
+    return [name for name, seen in types.items() if "image file" in seen or len(seen) > 1]
 
 
 def with_decoding(dataset: Dataset, images: list[str], transform: Any = None) -> Dataset:
-    loose = isinstance(source_of(dataset), FileSource)  # Other files may be anything.
-    return dataset.decode(dict.fromkeys(images, transform)) if images and not loose else dataset
+    return dataset.decode(dict.fromkeys(images, transform)) if images else dataset
 
 
 def lines(report: Report) -> Iterator[str]:
@@ -181,7 +184,7 @@ def _python(wanted: Wanted, format: str, images: list[str]) -> str:
     crop = "fb.RandomResizedCrop(224, flip=True)"
     arguments += [f"transform={crop}"] * (format == "images")
     code = ["import forebay as fb", f"ds = fb.read_{format}({', '.join(arguments)})"]
-    if images and format != "files":
+    if images:
         reserved = ("mode", "exif", "max_pixels", *keyword.kwlist)
         if all(name.isidentifier() and name.isascii() and name not in reserved for name in images):
             code.append(f"ds = ds.decode({', '.join(f'{name}={crop}' for name in images)})")

@@ -108,7 +108,7 @@ def doctor(
 ) -> None:
     """Measure how fast this machine can feed a source, and why.
 
-    It downloads up to about 1 GB, and keeps none of it.
+    It downloads up to about 2 GB, and keeps none of it.
 
     \b
     forebay doctor s3://pets/train

@@ -1,5 +1,6 @@
 """The measurements behind `forebay doctor`."""
 
+import itertools
 import os
 import statistics
 import tempfile
@@ -10,12 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import forebay as fb
 from forebay._settings import current_settings
+from forebay.cache.contents import Contents
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.rows import LaneReader
 from forebay.dataset.tables import TableSource
@@ -43,7 +45,16 @@ class Parsing(NamedTuple):
     rows: int
     cpu_seconds: float
     share: float  # Of the whole table.
-    cached_bytes: int  # What all its blocks take in the cache, if they are kept decoded.
+    cached_bytes: int  # What all its blocks would take in the cache,
+    decoded: bool  # and whether that is in place of the files' own bytes.
+
+
+class Feeding(NamedTuple):
+    """Samples a second."""
+
+    first: float
+    later: float
+    fetching: bool  # Whether the first epoch waited mostly for that.
 
 
 def latency(listing: Listing, seconds: float) -> float:
@@ -108,26 +119,33 @@ def parsing(source: TableSource) -> Parsing | None:
             return None
         layout = reader.table.layout
         few = 1 + np.searchsorted(np.cumsum(layout.sizes[: SAMPLE_BLOCKS - 1]), SAMPLE_BYTES)
-        first, started = np.arange(min(few, len(layout.sizes))), time.process_time()
+        first, before = np.arange(min(few, len(layout.sizes))), Contents(session.settings).used
+        started = time.process_time()
         opened = [reader.table.blocks.open(number) for number in first.tolist()]
         blocks = [block.result() for block in opened]
-        rows = sum(map(len, blocks))
-        size = sum(block.nbytes for block in blocks if isinstance(block, PackedRows))
+        seconds = time.process_time() - started
+        decoded = sum(block.nbytes for block in blocks if isinstance(block, PackedRows))
+        size = decoded or Contents(session.settings).used - before
         share = float(layout.weights[first].sum() / max(1, layout.weights.sum())) or 1.0
-        return Parsing(rows, time.process_time() - started, share, round(size / share))
+        return Parsing(sum(map(len, blocks)), seconds, share, round(size / share), decoded > 0)
 
 
-def feeding(dataset: Dataset, batch_size: int, seconds: float) -> float:
-    """Samples a second from a loader, once the samples are in the cache."""
-    with fb.Loader(dataset, batch_size, shuffle=True, output="numpy", on_error="skip",
-                   rank=0, world_size=1) as loader:  # fmt: skip
+def feeding(dataset: Dataset, batch_size: int, seconds: float, **options: Any) -> Feeding:
+    """Run a loader for one epoch, and then for `seconds` more."""
+    options |= {"shuffle": True, "output": "numpy", "on_error": "skip", "rank": 0, "world_size": 1}
+    with fb.Loader(dataset, batch_size, **options) as loader:
         for _ in loader:
             pass
-        before, started = loader.stats()["samples"], time.perf_counter()
-        while time.perf_counter() < started + seconds:
-            for _ in loader:
-                pass
-        return float(loader.stats()["samples"] - before) / (time.perf_counter() - started)
+        cold, started = loader.stats(), time.perf_counter()
+        for _ in itertools.chain.from_iterable(itertools.repeat(loader)):
+            if (elapsed := time.perf_counter() - started) > seconds:
+                break
+        fetching, decoding = cold["fetching_seconds"], cold["decoding_seconds"]
+        return Feeding(
+            first=cold["samples"] / (fetching + decoding + cold["function_seconds"]),
+            later=(loader.stats()["samples"] - cold["samples"]) / elapsed,
+            fetching=fetching > decoding,
+        )
 
 
 def _uncached() -> Session:

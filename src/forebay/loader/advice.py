@@ -7,6 +7,7 @@ from humanfriendly import format_size
 
 STAGES = ("listing", "fetching", "decoding", "function", "transfer")
 NEGLIGIBLE = 0.05  # Of the loop's time.
+QUICK_LISTING_S = 1.0  # An index would save little of it.
 MANY_RETRIES = 0.05  # For each request.
 OVERFLOWING = 0.1  # Of the bytes fetched.
 SMALL_REQUEST = 64_000  # It takes far longer to ask for than to arrive.
@@ -18,11 +19,14 @@ class Setup(NamedTuple):
     workers: int = 0
     inline: bool = False
     cpus: int = 1
+    rows: bool = False  # Whether it only gathers a table's rows, with no work for each sample.
 
 
 def bottleneck(stats: Mapping[str, float]) -> str:
     """Start-up is left out: it is paid once, and would be the answer for any short run."""
     waits = {stage: stats[f"{stage}_seconds"] for stage in STAGES}
+    if waits["listing"] < QUICK_LISTING_S:
+        del waits["listing"]
     waited = sum(waits.values())
     if waited <= NEGLIGIBLE * (waited + stats["training_seconds"]):
         return "training"
@@ -70,10 +74,15 @@ def advise(stats: Mapping[str, float], setup: Setup) -> str:
                 "Reading from disk is the limit: put the files, or FOREBAY_CACHE_DIR if they are "
                 "remote, on a local SSD."
             )
+        case "decoding" if setup.rows:
+            return (
+                "Parsing and gathering rows is the limit, though only the first epoch parses: "
+                f"{_more_cores(setup)}, select fewer columns, or run `forebay warm` beforehand."
+            )
         case "decoding":
             return (
-                f"Decoding is the limit: {_more_cores(setup)}, or decode less, by selecting fewer "
-                "columns or keeping smaller images with .decode(image=fb.Resize(256)).cache()."
+                f"Decoding is the limit: {_more_cores(setup)}, or keep smaller images in the "
+                "cache with .decode(image=fb.Resize(256)).cache()."
             )
         case "function":
             return (
@@ -86,7 +95,7 @@ def advise(stats: Mapping[str, float], setup: Setup) -> str:
                 "Copying to the device is the limit: send fewer bytes, such as uint8 images that "
                 "are converted and normalised on the device."
             )
-    return "The loader keeps up: training itself sets the pace."
+    return "Once started, the loader keeps up: training itself sets the pace."
 
 
 def _more_cores(setup: Setup) -> str:

@@ -61,7 +61,7 @@ class Stream:
         self._ready: deque[Delivery | None] = deque()  # None ends an epoch.
         self._owed: Future[Result] | None = None
         workers = self._pool.size if self._pool else 0
-        meter.setup = Setup(workers, options.num_workers == 0, usable_cpus())
+        meter.setup = Setup(workers, options.num_workers == 0, usable_cpus(), self._program.bulk)
         reader = engine.route.reader
         self._tasks = Tasks(schedule, start, self._one_epoch, reader, self._program, workers)
         self._stages: list[Ahead[Job]] = []
@@ -208,15 +208,16 @@ class Stream:
         return True
 
     def _await_task(self, ready: Callable[[float], bool]) -> float:
-        """Return how much of the wait this process was idle while its threads read files."""
+        """Return how much of the wait the CPUs were idle while files were being read."""
         session, started = self._program.session, time.perf_counter()
         reading, before = session.read_seconds, resource.getrusage(resource.RUSAGE_SELF)
         self._await(ready)
         after = resource.getrusage(resource.RUSAGE_SELF)
         busy = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-        idle = max(0.0, time.perf_counter() - started - busy)
-        mapped = after.ru_majflt > before.ru_majflt  # Mapped files are read by page faults.
-        return idle if mapped else min(idle, session.read_seconds - reading)
+        waited, reading = time.perf_counter() - started, session.read_seconds - reading
+        # Mapped files are read by page faults.
+        faults = waited - busy if after.ru_majflt > before.ru_majflt else 0.0
+        return max(0.0, faults, min(reading, waited - busy / self._meter.setup.cpus))
 
     def _await(self, ready: Callable[[float], bool]) -> None:
         started, seconds = time.monotonic(), FIRST_MESSAGE_S
