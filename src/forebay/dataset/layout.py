@@ -49,9 +49,18 @@ class Layout:
 
     def learn(self, block: int, rows: int, format: Format) -> None:
         if self.rows[block] not in (-1, rows):
-            raise FormatError(
-                f"a block of {format.file(self.locate(block)[0]).url} has {rows:,} rows where "
-                f"{self.rows[block]:,} were counted. The file, or an index of it, is damaged or "
-                "out of date: write it again."
+            raise _miscounted(
+                f"a block of {format.file(self.locate(block)[0]).url}", rows, self.rows[block]
             )
         self.rows[block] = rows
+
+    def confirm(self, file: int, rows: int, format: Format) -> None:
+        if (counts := self.rows_of(file)).min() >= 0 and counts.sum() != rows:
+            raise _miscounted(format.file(file).url, rows, counts.sum())
+
+
+def _miscounted(what: str, rows: int, counted: int) -> FormatError:
+    return FormatError(
+        f"{what} has {rows:,} rows where {counted:,} were counted. The file, or an index of it, "
+        "is damaged or out of date: write it again."
+    )

@@ -207,6 +207,8 @@ class RowReader(_TableReader):
         def open_one(number: int) -> _Opened:
             file = table.format.file(number)
             index = table.format.index(number, table.access) if indexed else None
+            if index is not None and table.has_blocks:
+                table.layout.confirm(number, len(index), table.format)
             opened = _Opened(file, Origin(file.url, f"{file.id}-rows-{self._key}"), index)
             cost = 0 if index is None else index.private if file.place.local else index.nbytes
             table.kept.put((number, indexed), opened, cost)

@@ -16,6 +16,7 @@ from forebay.order.hashing import Indices
 
 T = TypeVar("T", bound=Hashable)
 
+WIDE_BYTES = 512  # The CPU overlaps the copies of narrower rows by itself.
 PROBES = 4  # So many rows tell whether a draw's pages are in memory.
 
 _libc = ctypes.CDLL(None)
@@ -46,8 +47,11 @@ class DenseRows(Rows):
         ):
             size = array.nbytes // len(array)
             at = starts[which] + rows * size
-            found = mapped_records(memory, at, size) if self._sparse else records(memory, size)[at]
-            columns[name] = found.view(kind).reshape(len(rows), *shape)
+            if self._sparse:
+                page_in(memory, at, at + size)
+            elif size >= WIDE_BYTES:
+                memory.take(at)  # As in `page_in`.
+            columns[name] = records(memory, size)[at].view(kind).reshape(len(rows), *shape)
         return columns
 
 
