@@ -76,13 +76,13 @@ def train(
 def forebay(job: Job, *, scheme: str = "s3", cache_share: float = 0, **loop: Any) -> Figures:
     if cache_share:
         os.environ["FOREBAY_CACHE_LIMIT"] = str(round(cache_share * workloads.size(job.folder)))
-    import pyarrow.csv  # noqa: F401  (Forebay imports these late, after the clock starts)
     import torch  # noqa: F401
 
-    import forebay as fb
+    import forebay.formats.text.csv  # noqa: F401  (it would be imported after the clock starts)
+    from forebay import Loader, read_csv
 
     def build() -> Iterable[Any]:
-        return fb.Loader(fb.read_csv(job.source(scheme)).stack(x=FEATURES), BATCH, shuffle=True)
+        return Loader(read_csv(job.source(scheme)).stack(x=FEATURES), BATCH, shuffle=True)
 
     return train(job, build, **loop)
 

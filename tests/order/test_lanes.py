@@ -123,7 +123,7 @@ def test_a_position_from_two_ranks_resumes_on_three():
 def test_the_first_batch_opens_few_blocks_and_a_resumed_epoch_few_that_are_done():
     layout = even_layout(6400, 4)
     next(steps(layout, 128, counts=(counts := Counts(layout))))
-    assert len(counts.opened) <= 2 * 64
+    assert len(counts.opened) <= 3 * 64
     position = list(steps(layout, 128))[179][2]
     list(steps(layout, 128, position, counts=(counts := Counts(layout))))
     assert len(counts.opened) <= 640 + 2 * 64

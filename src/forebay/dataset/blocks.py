@@ -29,7 +29,7 @@ class Block(Future[Rows]):
         super().__init__()
         self.number = number
         self.private = 0  # The bytes of it that are not known to be a map of a file.
-        self.begun = False
+        self.begun = self.failed = False
 
 
 class Kept:
@@ -73,13 +73,15 @@ class Blocks:
         self._closed = False
 
     def open(self, number: int, soon: bool = True) -> Block:
+        if (block := self._open.get(number)) is not None and block.begun and not block.failed:
+            return block  # Every run of batches asks again, so this takes no lock.
         with self._changed:
             block = self._open.get(number)
-            fresh = block is None or (block.done() and block.exception() is not None)
+            fresh = block is None or block.failed
             if block is None or fresh:
                 block = self._open[number] = Block(number)
             if self._closed and not block.begun:
-                block.begun = True
+                block.begun = block.failed = True
                 block.set_exception(ForebayError("the loader has been closed."))
             elif fresh or (soon and not block.begun):
                 (self._soon if soon else self._later).append(number)
@@ -176,6 +178,7 @@ class Blocks:
                 url = self.format.file(self.layout.locate(block.number)[0]).url
                 cause, error = error, FormatError(f"cannot read {url}: {error!r}")
                 error.__cause__ = cause
+            block.failed = True
             block.set_exception(error)
         else:
             block.set_result(rows)
@@ -189,7 +192,8 @@ class Blocks:
                 if (buffer := cache.view(entry)) is None:
                     found = self._decode(file, at)
                     if isinstance(found, Rows):
-                        block.private = 0 if self.format.file(file).place.local else found.nbytes
+                        mapped = found.mapped or self.file(file)[0].place.local
+                        block.private = 0 if mapped else found.nbytes
                         return found
                     parts = packed.pack(found)
                     if not cache.write(entry, parts) or (buffer := cache.view(entry)) is None:

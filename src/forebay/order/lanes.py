@@ -7,7 +7,7 @@ block and its row in that block, so nothing is counted before the order reaches 
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +21,7 @@ from forebay.order.permutation import permute, shuffled
 ROW_BITS = 32
 ROUND_ORDERS = 251  # How many different orders of the lanes the rounds go through.
 MOST_SORTED_ROWS = 1 << 18  # A larger window is permuted without an array of its own.
+SMALL_WINDOW_LANES = 16  # From so many on, a third window for each still fits the budget.
 UNEVEN = 1.1  # Lanes whose weights differ by more take turns in an endless stream.
 _NEVER = np.iinfo(np.int64).max // MOST_LANES
 
@@ -63,7 +64,7 @@ class _Lap:
         self._skipped = window  # A resumed lane never counts the windows before its bookmark.
         self.starts = [row]  # Of each window from there on, as far as they have been counted.
         self._holds: dict[int, object] = {}
-        self._open: tuple[int, Indices] = (-1, np.empty(0, np.int64))
+        self._open: tuple[int, Indices] = (-1, np.empty(0, np.int64))  # A window's start and ids.
 
     @cached_property
     def _windows(self) -> tuple[Pieces, Indices]:
@@ -86,6 +87,11 @@ class _Lap:
         if not self._order.counts.known(self._pieces(window).blocks):
             self.hold(window)
 
+    def look_further(self) -> None:
+        """Lanes change windows together, so the network would idle until all had been counted."""
+        if 1 < len(self.starts) < len(self._windows[1]) - 1:
+            self.hold(len(self.starts), soon=False)
+
     def count_more(self) -> None:
         pieces, edges = self._windows
         rest = pieces.take(slice(edges[len(self.starts) - 1], None))
@@ -101,14 +107,15 @@ class _Lap:
 
     def ids(self, start: int, stop: int, then: "_Lap") -> list[Indices]:
         """The rows `start:stop`, which have been counted. `then` is the lap that follows."""
+        base, ids = self._open
+        if base <= start and stop <= base + len(ids) and len(self._holds) <= 2:  # It and the next.
+            return [ids[start - base : stop - base]]
         first, last = bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop) - 1
         found = []
         for window in range(first, last + 1):
             base, end = self.starts[window : window + 2]
-            self.hold(window)
-            found.append(
-                self._ids(window, end - base, max(start, base) - base, min(stop, end) - base)
-            )
+            if base < end:
+                found.append(self._ids(window, max(start, base) - base, min(stop, end) - base))
         if last + 2 < len(self._windows[1]):
             self.hold(last + 1, soon=False)
             self._order.ahead.pop(self._lane, None)
@@ -130,15 +137,18 @@ class _Lap:
         pieces, edges = self._windows
         return pieces.take(slice(edges[window], edges[window + 1]))
 
-    def _ids(self, window: int, length: int, start: int, stop: int) -> Indices:
-        if self._open[0] == window:
+    def _ids(self, window: int, start: int, stop: int) -> Indices:
+        base, length = self.starts[window], self.starts[window + 1] - self.starts[window]
+        if self._open[0] == base:
             return self._open[1][start:stop]
+        self.hold(window)
         pieces = self._pieces(window)
         firsts, counts = pieces.rows(self._order.counts.rows(pieces.blocks))
         firsts += pieces.blocks << ROW_BITS
         key = self._order.key("rows", self._epoch, self._lane, self._skipped + window)
         if key is not None and length <= MOST_SORTED_ROWS:
-            self._open = window, ranges(firsts, counts)[shuffled(length, key)]
+            rows = shuffled(length, key)
+            self._open = base, rows + firsts if len(firsts) == 1 else ranges(firsts, counts)[rows]
             return self._open[1][start:stop]
         rows = np.arange(start, stop)
         rows = rows if key is None else permute(rows, length, key)
@@ -170,12 +180,10 @@ class _Rounds(Cursor):
         spans = np.maximum(most - least, 0)
         picks = ranges((rows - least + np.cumsum(spans) - spans).ravel(), counts.ravel())
         if self._key is not None:  # Or each lane's rows would stand side by side in a batch.
-            sizes = (lasts - firsts).tolist()
-            within = {size: shuffled(size, self._key) for size in set(sizes)}
-            offsets = np.repeat(np.cumsum(sizes) - sizes, sizes)
-            picks = picks[np.concatenate([within[size] for size in sizes]) + offsets]
-        numbers = ranges(least[lanes], spans[lanes]) * MOST_LANES + np.repeat(lanes, spans[lanes])
-        return np.concatenate(found)[picks], numbers[picks]
+            picks = picks.take(_within_batches(tuple((lasts - firsts).tolist()), self._key))
+        each = zip(lanes.tolist(), least[lanes].tolist(), most[lanes].tolist(), strict=True)
+        numbers = [np.arange(n + a * MOST_LANES, b * MOST_LANES, MOST_LANES) for n, a, b in each]
+        return np.concatenate(found).take(picks), np.concatenate(numbers).take(picks)
 
     def _rows(self, lanes: list[int], starts: list[int], stops: list[int]) -> list[Indices]:
         raise NotImplementedError
@@ -205,7 +213,7 @@ class _Epoch(_Rounds):
                 "Restore the reader's options, such as multiline= and columns=, or go on from the "
                 f"start of an epoch with set_epoch({epoch + 1})."
             )
-        marks = bookmark["lanes"] if bookmark else [()] * self._count
+        marks = (bookmark and bookmark["lanes"]) or [()] * self._count
         self._laps = [_Lap(order, lane, epoch, *mark) for lane, mark in enumerate(marks)]
         self._next = [_Lap(order, lane, epoch + 1) for lane in range(self._count)]
         self._sure = 0  # The places before this one are settled.
@@ -223,6 +231,8 @@ class _Epoch(_Rounds):
             short = [lap for lap in going if lap.starts[-1] < wanted]
             for lap in short:
                 lap.prepare()
+            for lap in short if self._count >= SMALL_WINDOW_LANES else ():
+                lap.look_further()
             for lap in short:
                 lap.count_more()
         return min(place, self._sure)
@@ -252,6 +262,9 @@ class _Endless(_Rounds):
 
     def reach(self, place: int) -> int:
         return place
+
+    def bookmark(self, place: int) -> Any:
+        return {"deal": self._order.deal.digest, "lanes": []}
 
     def _rows(self, lanes: list[int], starts: list[int], stops: list[int]) -> list[Indices]:
         for lane in lanes:
@@ -284,6 +297,13 @@ class _Endless(_Rounds):
     def _lap(self, lane: int, number: int) -> _Lap:
         shift = number if self._uneven or lane in self._empty else 0
         return _Lap(self._order, (lane + shift) % self._count, number)
+
+
+@lru_cache(2)
+def _within_batches(sizes: tuple[int, ...], key: int) -> Indices:
+    """A permutation that keeps each sample in its batch."""
+    within = {size: shuffled(size, key) for size in set(sizes)}
+    return np.concatenate([within[n] for n in sizes]) + np.repeat(np.cumsum(sizes) - sizes, sizes)
 
 
 def _turns(count: int, key: int) -> Indices:

@@ -16,6 +16,8 @@ from forebay.formats.text.lines import shown
 
 # Among numbers, booleans and times. In a column of text they are text.
 MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "NULL", "null", "None", "NaT", "\\N")
+# Arrow's own pool would keep some megabytes for each of the many threads that parse.
+POOL = pa.system_memory_pool()
 EXACT_FLOAT = 2.0**53  # From here on, a float skips whole numbers.
 _GROUPING = {".": ",' \u00a0\u202f", ",": ".' \u00a0\u202f"}  # For each decimal mark.
 SPELLED = {
@@ -209,9 +211,14 @@ def _has_codes(text: pa.Array, values: pa.Array) -> bool:
     return has_huge_floats(values) and matches(text, r"^[-+]?\d{16,}$") > 0
 
 
-def has_huge_floats(values: pa.Array) -> bool:
-    """Whether a whole number may have been rounded on its way into this array."""
-    if values.type != pa.float64() or not len(values):
+def has_huge_floats(*arrays: pa.Array) -> bool:
+    """Whether a whole number may have been rounded on its way into one of these."""
+    parts = [
+        np.frombuffer(array.buffers()[1], np.float64, len(array), 8 * array.offset)
+        for array in arrays
+        if pa.types.is_float64(array.type) and len(array)
+    ]
+    if not parts:
         return False
-    floats = np.frombuffer(values.buffers()[1], np.float64, len(values), 8 * values.offset)
-    return bool(np.fmax.reduce(np.abs(floats)) >= EXACT_FLOAT)
+    floats = np.concatenate(parts)
+    return bool(np.fmax.reduce(np.abs(floats, out=floats)) >= EXACT_FLOAT)

@@ -4,21 +4,32 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
+from numpy.typing import NDArray
 
 from forebay._errors import FormatError
 from forebay.formats.access import Access
 from forebay.formats.text import Csv, header
 from forebay.formats.text.blocks import TextFormat
-from forebay.formats.text.cells import MISSING, Kind, Misfit, convert, has_huge_floats, matches
+from forebay.formats.text.cells import (
+    MISSING,
+    POOL,
+    Kind,
+    Misfit,
+    convert,
+    has_huge_floats,
+    matches,
+)
 from forebay.formats.text.guess import guess_kinds, holds
 from forebay.formats.text.lines import BOM, Layout, Lines, RowError, after_last_break, shown
 from forebay.formats.text.sample import Excerpt, read_sample
 from forebay.formats.text.stream import to_utf8
+from forebay.order.hashing import Indices
 from forebay.storage.files import File
 from forebay.storage.listing import Listing
 
@@ -27,6 +38,8 @@ _NAMES_SHOWN = 12
 
 
 class CsvFormat(TextFormat):
+    _gaps = False  # Whether some block has had a missing number.
+
     def __init__(
         self, options: Csv, listing: Listing, columns: Sequence[str] | None, access: Access
     ) -> None:
@@ -55,11 +68,12 @@ class CsvFormat(TextFormat):
         data, rows = text.rows(file.url)
         if not rows:
             return self.table([pa.nulls(0, kind.type) for kind in self.kinds.values()], 0)
-        data = to_utf8(data, self.encoding, file.url)
+        if (data := to_utf8(data, self.encoding, file.url)) is not text.data:
+            text = Lines(data, replace(text.layout, padded=False))
         places = self._places(text.layout, file, self.columns)
         extras = self._extras(text.layout)
-        texts = dict.fromkeys([*places.values(), *extras] or [0], pa.string())
-        arrays = self._parse_numbers(data, text, places, texts) or _split(data, text, file, texts)
+        wanted = [*places.values(), *extras] or [0]
+        arrays = self._parse_quickly(text, places, wanted) or _split(data, text, file, wanted)
         _check_empty(extras, arrays, text.layout, file)
         converted = []
         for name, kind in self.kinds.items():
@@ -70,29 +84,29 @@ class CsvFormat(TextFormat):
                 raise misfit.error(file.url, name, kind) from None
         return self.table(converted, rows)
 
-    def _parse_numbers(
-        self, data: bytes, text: Lines, places: dict[str, int], texts: dict[int, pa.DataType]
+    def _parse_quickly(
+        self, text: Lines, places: dict[str, int], wanted: list[int]
     ) -> dict[int, pa.Array] | None:
-        """The quick way: the parser makes the numbers itself, if it cannot get any wrong."""
-        numbers = {
-            places[name]: kind
-            for name, kind in self.kinds.items()
-            if pa.types.is_integer(kind.type) or kind.type in (pa.float32(), pa.float64())
-        }
-        marks = {kind.decimal or "." for kind in numbers.values()}
-        if len(marks) != 1 or text.layout.delimiter in marks or _may_have_codes(data, *marks):
+        """Let the parser make the numbers itself, in the columns where it cannot get any wrong."""
+        numbers = {places[name]: kind for name, kind in self.kinds.items() if _is_plain(kind.type)}
+        marks = {kind.decimal or "." for kind in numbers.values() if _is_float(kind.type)} or {"."}
+        if not numbers or len(marks) > 1 or (mark := marks.pop()) == text.layout.delimiter:
             return None
-        types = texts | {place: kind.type for place, kind in numbers.items()}
+        digits = text.codes - ord("0") < 10
+        if len(codes := _codes(text, digits, mark)):
+            for place in np.unique(text.columns_at(codes)).tolist():
+                numbers.pop(place, None)
+        types = {p: numbers[p].type if p in numbers else pa.string() for p in wanted}
         # Looking for missing values takes a tenth of the time, so it is done only where needed.
         missing = list(MISSING) if self._gaps else []
         try:
-            arrays = _read(data, text, types, null_values=missing, decimal_point=marks.pop())
+            arrays = _read(text.data, text, types, null_values=missing, decimal_point=mark)
         except pa.ArrowInvalid:
             self._gaps = True
             return None
-        return None if any(has_huge_floats(arrays[place]) for place in numbers) else arrays
-
-    _gaps = False
+        # A run of 16 digits covers one whole word of eight.
+        long = (digits[: len(digits) // 8 * 8].view(np.uint64) == 0x0101010101010101).any()
+        return None if long and has_huge_floats(*map(arrays.get, numbers)) else arrays
 
     def _parse_sample(self, sample: Sequence[Excerpt]) -> list["_Piece"]:
         starts, others = [], []
@@ -100,30 +114,27 @@ class CsvFormat(TextFormat):
             file, layout = excerpt.file, self.layout(excerpt.head, excerpt.file)
             if not layout.names:
                 continue
-            every = dict.fromkeys(range(len(layout.names)), pa.string())
             text = Lines(excerpt.start[len(layout.top) :], layout)
             self.multiline |= text.multiline
             if not excerpt.whole:
                 text = Lines(text.data[: text.complete], layout)
-            starts.append((file, layout, self._strings(text, file, every)))
+            starts.append((file, layout, self._strings(text, file)))
             if excerpt.whole:
                 _warn_of_totals(text, file)
             for other in () if self.multiline else excerpt.others:
                 text = Lines(other, layout)
                 try:
-                    others.append((file, layout, self._strings(text, file, every)))
+                    others.append((file, layout, self._strings(text, file)))
                 except RowError:  # It may start inside a quoted field. If not, its block will tell.
                     self.multiline |= bool(layout.quote and layout.quote.encode() in other)
                 self.multiline |= text.multiline
         return starts if self.multiline else starts + others
 
-    def _strings(
-        self, text: Lines, file: File, types: dict[int, pa.DataType]
-    ) -> dict[int, pa.Array]:
-        data, rows = text.rows(file.url)
+    def _strings(self, text: Lines, file: File) -> dict[int, pa.Array]:
+        (data, rows), places = text.rows(file.url), range(len(text.layout.names))
         if not rows:
-            return dict.fromkeys(types, pa.nulls(0, pa.string()))
-        return _split(to_utf8(data, self.encoding, file.url), text, file, types)
+            return dict.fromkeys(places, pa.nulls(0, pa.string()))
+        return _split(to_utf8(data, self.encoding, file.url), text, file, places)
 
     def _name_columns(self, pieces: Sequence["_Piece"]) -> dict[str, None]:
         """The first file's names. Columns at the end with no name and no value are not columns."""
@@ -201,14 +212,17 @@ class CsvFormat(TextFormat):
 _Piece = tuple[File, Layout, dict[int, pa.Array]]  # Some of a file's rows, as text.
 
 
+def _split(data: bytes, text: Lines, file: File, places: Sequence[int]) -> dict[int, pa.Array]:
+    """The columns at these places, as text."""
+    try:
+        return _read(data, text, dict.fromkeys(places, pa.string()))
+    except pa.ArrowInvalid as error:
+        raise _ragged(text, file, error) from None
+
+
 def _read(
-    data: bytes,
-    text: Lines,
-    types: dict[int, pa.DataType],
-    on_ragged: Any = None,
-    **conversion: Any,
+    data: bytes, text: Lines, types: dict[int, pa.DataType], **conversion: Any
 ) -> dict[int, pa.Array]:
-    """The columns at these places."""
     layout = text.layout
     names = [str(place) for place in range(len(layout.names))]
     if data.startswith(BOM):  # The parser would drop it from the first value.
@@ -220,7 +234,6 @@ def _read(
             delimiter=layout.delimiter,
             quote_char=layout.quote or False,
             newlines_in_values=text.multiline,
-            invalid_row_handler=on_ragged,
         ),
         arrow_csv.ConvertOptions(
             check_utf8=False,
@@ -228,6 +241,7 @@ def _read(
             include_columns=[names[place] for place in types],
             **conversion,
         ),
+        memory_pool=POOL,
     )
     return {
         place: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -235,16 +249,31 @@ def _read(
     }
 
 
-def _split(
-    data: bytes, text: Lines, file: File, types: dict[int, pa.DataType]
-) -> dict[int, pa.Array]:
-    try:
-        return _read(data, text, types)
-    except pa.ArrowInvalid as error:
-        raise _ragged(data, text, file, error) from None
+def _is_float(type: pa.DataType) -> bool:
+    return bool(pa.types.is_float64(type) or pa.types.is_float32(type))
 
 
-def _ragged(data: bytes, text: Lines, file: File, error: Exception) -> FormatError:
+def _is_plain(type: pa.DataType) -> bool:
+    return _is_float(type) or bool(pa.types.is_integer(type))
+
+
+def _codes(text: Lines, digits: NDArray[np.bool_], decimal: str) -> Indices:
+    """Where something like `007`, `0x1f` or `+49` begins. `1e+05` is not like them."""
+    codes = text.codes
+    hits, inside = codes == ord("0"), codes == ord(decimal)
+    inside |= digits
+    np.greater(hits[1:], inside[:-1], out=hits[1:])
+    if b"x" in text.data or b"X" in text.data:
+        digits = digits | (codes | 32 == ord("x"))
+    hits[:-1] &= digits[1:]
+    if b"+" in text.data:
+        hits |= codes == ord("+")
+    at = np.flatnonzero(hits) if hits.any() else np.empty(0, np.int64)
+    first = at - np.isin(codes[at - 1], list(b"+-"))  # Position -1 holds the last line break.
+    return at[codes[first - 1] | 32 != ord("e")]
+
+
+def _ragged(text: Lines, file: File, error: Exception) -> FormatError:
     found = re.search(r"Expected (\d+) columns, got (\d+): (.*)", str(error), re.DOTALL)
     if not found:
         return FormatError(f"cannot parse {file.url} as CSV: {error}")
@@ -254,20 +283,6 @@ def _ragged(data: bytes, text: Lines, file: File, error: Exception) -> FormatErr
         "header, give the number of lines above it as header=; if the delimiter is not "
         f"{text.layout.delimiter!r}, pass delimiter=."
     )
-
-
-def _may_have_codes(data: bytes, decimal: str) -> bool:
-    """Whether a `007`, `0x1f` or `+49` is anywhere in the text. `1e+05` is not like them."""
-    if b"+" in data and data.count(b"+") > data.count(b"e+") + data.count(b"E+"):
-        return True
-    codes = np.frombuffer(b"\n\n" + data, np.uint8)
-    digit = codes - ord("0") < 10
-    zeros = (codes[2:-1] == ord("0")) > (digit[1:-2] | (codes[1:-2] == ord(decimal)))
-    hexadecimal = b"x" in data or b"X" in data
-    zeros &= digit[3:] | (codes[3:] | 32 == ord("x")) if hexadecimal else digit[3:]
-    at = np.flatnonzero(zeros)
-    signed = (codes[at + 1] == ord("-")) | (codes[at + 1] == ord("+"))
-    return not (signed & (codes[at] | 32 == ord("e"))).all()
 
 
 def _warn_of_totals(text: Lines, file: File) -> None:

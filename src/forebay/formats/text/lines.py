@@ -56,17 +56,24 @@ class Lines:
         return int(self.ends[-1]) + 1 if len(self.ends) else 0
 
     def unquoted(self, positions: Indices) -> Indices:
+        if not len(self._runs):
+            return positions
         return positions[~self._inside[np.searchsorted(self._runs, positions)]]
 
     def delimiters(self) -> Indices:
         return self.unquoted(np.flatnonzero(self.codes == ord(self.layout.delimiter)))
 
+    def columns_at(self, positions: Indices) -> Indices:
+        """In which column each of these bytes is, unless a row is ragged."""
+        cells = self.delimiters().searchsorted(positions) + self._filled()[1].searchsorted(
+            positions
+        )
+        return cells % len(self.layout.names)
+
     def rows(self, url: str) -> tuple[bytes, int]:
         """The text without what a parser would stumble on, and the number of its rows."""
         self._check_quotes(url)
-        starts = np.concatenate([[0], self.ends[:-1] + 1])
-        filled = self.ends > starts
-        starts, ends = starts[filled], self.ends[filled]
+        starts, ends = self._filled()
         if not len(starts):
             return b"", 0
         if (ends - starts).max() > MAX_ROW:
@@ -80,6 +87,12 @@ class Lines:
             after = self.delimiters() + 1
             keep[after[self.codes[after] == _SPACE]] = False
         return self.codes[keep].tobytes(), int((~junk).sum())
+
+    def _filled(self) -> tuple[Indices, Indices]:
+        """Where the rows that are not empty start and end."""
+        starts = np.concatenate([[0], self.ends[:-1] + 1])
+        filled = self.ends > starts
+        return starts[filled], self.ends[filled]
 
     def _follow_quotes(self, quote: int) -> None:
         """A quote counts only at a field's start or inside quotes, so `5" nail` is plain text.
