@@ -86,7 +86,8 @@ class Index:
         same = self.head["extensions"] == (extensions and list(extensions))
         reader = "" if same else f" and this reader as --format: it was written for {self.reader}"
         raise SourceError(
-            f"the index {self.url} does not describe {source}: {changes[0]}{more}. {_AGAIN}{reader}."
+            f"the index {self.url} does not describe {source}: {changes[0]}{more}. "
+            f"{_AGAIN}{reader}."
         )
 
     def fill(self, layout: Layout, opener: Opener) -> None:

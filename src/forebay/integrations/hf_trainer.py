@@ -99,8 +99,8 @@ class TrainerMixin:
             raise StateError(f"this checkpoint holds no loader's state. Use another, {advice}")
         if saved["global_batch"] != (now := _global_batch(loader)):
             raise StateError(
-                f"the global batch was {saved['global_batch']} and is now {now}, and Trainer counts "
-                f"its epochs in steps. Choose a batch_size that restores it, {advice}"
+                f"the global batch was {saved['global_batch']} and is now {now}, and Trainer "
+                f"counts its epochs in steps. Choose a batch_size that restores it, {advice}"
             )
         loader.load_state_dict(saved["loader"])
 

@@ -97,9 +97,9 @@ class Agreement:
             return ours.batches > 1
         note = json.loads(posted)
         if differences := [
-            f"{name} is {value!r} on rank {board.rank} and {note['order'].get(name)!r} on rank {rank}"
+            f"{name} is {value!r} on rank {board.rank} and {other!r} on rank {rank}"
             for name, value in self._order.items()
-            if note["order"].get(name) != value
+            if (other := note["order"].get(name)) != value
         ]:
             raise StateError(
                 f"the ranks' loaders differ, so their samples would overlap: "
@@ -122,8 +122,8 @@ class Agreement:
         self._post(apart=True)
         raise StateError(
             f"the ranks are out of step, so their samples overlap: rank {board.rank} is reading "
-            f"{ours} and rank {rank} {theirs}. A loop that takes any batch, even a peek, uses up an "
-            "epoch. Call loader.set_epoch(epoch) before each loop, and load a state on every rank."
+            f"{ours} and rank {rank} {theirs}. A loop that takes any batch, even a peek, uses up "
+            "an epoch. Call set_epoch(epoch) before each loop, and load a state on every rank."
         )
 
     def _post(self, apart: bool = False) -> None:

@@ -22,6 +22,7 @@ from forebay.loader.report import Stats
 from forebay.loader.stats import Meter
 from forebay.loader.stream import Stream
 from forebay.order.draws import Mixed
+from forebay.order.lanes import Lanes
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Schedule
 
@@ -214,7 +215,10 @@ class Loader:
         """Make the next loop go on from a saved position, on any number of ranks."""
         if state_dict == {}:
             return self._go_to(Position())
-        self._go_to(state.load(state_dict, self._dataset._source.fingerprint(), self._options))
+        position = state.load(state_dict, self._dataset._source.fingerprint(), self._options)
+        if position.bookmark and (self._options.batches_per_epoch or not position.finished):
+            state.check_bookmark(position, self._open().engine.route.order)
+        self._go_to(position)
 
     def stats(self) -> Stats:
         """How long the training loop has waited and for what, with the cache's and network's part.
@@ -267,6 +271,8 @@ class Loader:
         options = self._options
         order = {"the data": self._dataset._source.fingerprint(), **state.order_options(options)}
         order |= {name: getattr(options, name) for name in ("batch_size", "drop_last", "uneven")}
+        if isinstance(schedule.order, Lanes):
+            order["the cut into blocks"] = schedule.order.deal.digest
         fixed = options.in_file_order and not isinstance(schedule.order, Mixed)
         # Where every epoch has one order, ranks need not agree which this is.
         self._agreement.begin(order, 0 if fixed else start.epoch, start.place)

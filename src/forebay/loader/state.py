@@ -5,6 +5,7 @@ from typing import Any
 
 from forebay._errors import StateError
 from forebay.loader.options import Options
+from forebay.order.orders import Order
 from forebay.order.schedule import Position
 
 FORMAT = 1
@@ -52,3 +53,13 @@ def load(state: Any, data: str, options: Options) -> Position:
             f"from the start of an epoch with set_epoch({state['epoch'] + 1})."
         )
     return Position(*(state.get(name) for name in Position._fields))  # type: ignore[arg-type]
+
+
+def check_bookmark(position: Position, order: Order) -> None:
+    """Opening an order reads nothing, and refuses a bookmark from other lanes."""
+    try:
+        order.open(position.epoch, position.bookmark)
+    except (TypeError, KeyError):
+        raise StateError(
+            f"this state is damaged: its 'bookmark' is {position.bookmark!r:.60}."
+        ) from None

@@ -79,7 +79,7 @@ class Schedule:
                 steps.append(step)
                 position = Position(start.epoch, position.step + 1, step.stop)
                 step = self._step(cursor, position)
-                positions.append(position if step else position._replace(finished=True))
+                positions.append(position if step else self._end(cursor, position))
             samples, numbers = cursor.read(steps)
             sizes = [(each.last - each.first) * self.order.group for each in steps]
             yield Run(samples, hash_each(numbers, key), sizes, positions, cursor)
@@ -100,6 +100,13 @@ class Schedule:
         first = start + self.rank * each + min(self.rank, more)
         last = first + each + (self.rank < more)
         return Step(start, start + size, first, last) if last > first else None
+
+    def _end(self, cursor: Cursor, position: Position) -> Position:
+        """A rank that has no part in the last step ends where the others do."""
+        if self.uneven and not self.drop_last and self.steps_per_epoch is None:
+            place = cursor.reach(position.place + self.width)
+            position = Position(position.epoch, position.step + (place > position.place), place)
+        return position._replace(finished=True)
 
     def _can_borrow(self, places: int) -> bool:
         return places > self.width and self.batch_size > 1
