@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import pickle
 import random
 import shutil
@@ -9,6 +10,7 @@ import struct
 import subprocess
 import tarfile
 import zipfile
+from contextlib import ExitStack
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +18,7 @@ import pytest
 from pyarrow import parquet
 
 import forebay as fb
+from forebay.cli.slowstore import serving
 from forebay.storage import compression, zips
 from tests.archives.packing import KINDS, TARS, ZIPS, link, noise, pack
 from tests.images.pictures import batches, encode, photo
@@ -165,6 +168,17 @@ def test_archives_with_one_name_or_a_new_version_never_share_members(where):
     assert contents(where("*/0.tar")) == {"a/0.tar/x.txt": b"a", "b/0.tar/x.txt": b"b"}
     pack(where / "a/0.tar", {"y.txt": "c"})
     assert contents(where("a/0.tar")) == {"y.txt": b"c"}
+
+
+def test_one_name_on_two_servers_is_two_archives(tmp_path):
+    with ExitStack() as servers:
+        urls = []
+        for text in "ab":
+            os.utime(pack(tmp_path / text / "data/0.tar", {"x.txt": text}), (0, 0))
+            urls.append(servers.enter_context(serving(tmp_path / text, latency_ms=1)))
+        for read, column in ((fb.read_files, "bytes"), (fb.read_webdataset, "txt")):
+            samples = read([f"{url}/data/0.tar" for url in urls])
+            assert len({sample[column] for sample in samples}) == 2
 
 
 @pytest.mark.parametrize("kind", ["stored.zip", "pax.tar"])

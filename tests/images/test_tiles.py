@@ -1,13 +1,15 @@
 """Large TIFFs: exact crops in every layout, from the tiles that they need."""
 
-import zipfile
+import time
 
 import numpy as np
 import pytest
 import tifffile
 
 import forebay as fb
-from tests.images.pictures import batches, decode, images, last, photo, psnr
+from tests.archives.packing import pack
+from tests.images.pictures import batches, decode, encode, images, last, photo, psnr
+from tests.servers import write
 
 LAYOUTS = {
     "tiles": {"tile": (64, 96)},
@@ -75,13 +77,29 @@ def test_workers_read_the_tiles_that_were_fetched_ahead(store):
     assert store.count("bytes") < 0.1 * 4 * 1024 * 1024 * 3
 
 
-def test_a_slide_in_a_zip_is_cropped_in_place(tmp_path):
-    save(tmp_path / "a.tif", pixels := noise(800, 800, 3), tile=(64, 64))
-    for method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        with zipfile.ZipFile(archive := tmp_path / f"{method}.zip", "w", method) as packed:
-            packed.write(tmp_path / "a.tif", "a.tif")
-        (ours,) = images(fb.read_images(archive, fb.CenterCrop(100)))
-        assert np.array_equal(ours, pixels[350:450, 350:450])
+@pytest.mark.parametrize("kind", ["stored.zip", "deflated.zip", "pax.tar"])
+def test_a_slide_in_a_remote_archive_is_cropped_in_place(tmp_path, store, kind):
+    save(tmp_path / "a.tif", pixels := noise(2800, 2800, 3), tile=(64, 64))
+    archive = pack(store.root / "slides" / kind, {"a.tif": (tmp_path / "a.tif").read_bytes()})
+    (ours,) = images(fb.read_images(f"s3://slides/{kind}", fb.CenterCrop(100)))
+    assert np.array_equal(ours, pixels[1350:1450, 1350:1450])
+    assert store.count("bytes") < archive.stat().st_size * (1.05 if "deflated" in kind else 0.2)
+
+
+def test_other_large_files_come_in_ranges_and_no_further_ahead_than_memory_allows(
+    store, monkeypatch
+):
+    monkeypatch.setenv("FOREBAY_MEMORY_LIMIT", "20MB")
+    data = encode(pixels := noise(1800, 1800, 3), "PPM")
+    write(store.root / "large", {f"{number:02}.ppm": data for number in range(12)})
+    dataset = fb.read_images("s3://large", fb.CenterCrop(8))
+    with fb.Loader(dataset, 1, output="numpy", num_workers=0) as loader:
+        batch = next(epoch := iter(loader))
+        assert np.array_equal(last(batch["image"])[0], pixels[896:904, 896:904])
+        time.sleep(0.5)
+        assert store.count("bytes") <= 4 * len(data)
+        assert len(list(epoch)) == 11
+    assert store.count("bytes") == 12 * len(data) and store.count("gets") >= 2 * 12
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -95,6 +113,15 @@ def test_a_resize_reads_the_smallest_level_of_twice_its_size(store, nested):
     (ours,) = images(fb.read_images("s3://slides", fb.Resize(200)))
     assert psnr(ours, decode(pixels.transpose(2, 0, 1), fb.Resize(200))) > 50
     assert 512 * 512 * 3 < store.count("bytes") < 1024 * 1024 * 3 / 2
+
+
+def test_a_plain_crop_makes_no_requests_for_a_pyramids_other_levels(store):
+    (store.root / "slides").mkdir()
+    with tifffile.TiffWriter(store.root / "slides" / "a.tif") as file:
+        for level, side in enumerate((1024, 512, 256, 128)):
+            file.write(noise(side, side, 3), tile=(64, 64), subfiletype=min(level, 1))
+    images(fb.read_images("s3://slides", fb.CenterCrop(2)))
+    assert store.count("bytes") <= 2 * 65536 + 4 * 64 * 64 * 3
 
 
 def test_a_smaller_page_that_is_another_image_is_not_taken_for_a_level(tmp_path):

@@ -115,9 +115,10 @@ class _Recipe:
                     f"{one!r} is not a transform. Give one such as fb.Resize(256), a function of "
                     "a PIL image, or a list of them."
                 )
-        self.options = options
         runs = [list(run) for _, run in itertools.groupby(self._all, callable)]
         self._fused: list[Transform] = runs.pop(0) if runs and not callable(runs[0][0]) else []
+        resizes = any(hasattr(one, "interpolation") for one in self._fused)
+        self.options = replace(options, resizes=resizes)
         self._later = [
             Caller(_Chain(run), salt) if callable(run[0]) else run for salt, run in enumerate(runs)
         ]

@@ -19,7 +19,7 @@ Read: TypeAlias = Callable[[Sequence[Span]], list[bytes]]
 TILED_FROM_BYTES = 1 << 20  # A smaller file arrives in less time than a second request takes.
 KEPT_TILES = 1 << 20  # Of the layouts that a process remembers: 16 bytes a tile.
 LAYOUT_TILES = 1 << 10  # What a layout itself weighs, in tiles.
-_NEVER_TILED = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif")
+_NEVER_TILED = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".ppm", ".pgm", ".jp2", ".avif")
 
 _layouts: OrderedDict[str, tuple["Layout", int]] = OrderedDict()
 _lock = threading.Lock()
@@ -31,8 +31,8 @@ class _InFile:
         self._span, self._read, self.size = span, read, span.size
 
     def spans(self, ranges: Sequence[tuple[int, int]]) -> list[Span]:
-        file, base = self._span.file, self._span.start
-        return [Span(file, base + start, base + stop) for start, stop in ranges]
+        span, base = self._span, self._span.start
+        return [span._replace(start=base + start, stop=base + stop) for start, stop in ranges]
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         return self._read(self.spans(ranges))
@@ -62,11 +62,11 @@ def tile_spans(
 def _open_tiff(span: Span, read: Read, options: Options) -> "Tiff | None":
     from forebay.images.tiff import HEADER_BLOCK, Layout, Tiff
 
-    source = _InFile(span, read)
-    if known := _layouts.get(span.entry):
+    source, name = _InFile(span, read), f"{span.entry} {options.resizes}"
+    if known := _layouts.get(name):
         layout = known[0]
     elif source.read([(0, HEADER_BLOCK)])[0].startswith(TIFF_MAGIC):
-        _remember(span.entry, layout := Layout(source))
+        _remember(name, layout := Layout(source, options))
     else:
         return None
     return Tiff(source, layout, options) if layout.serves(options) else None

@@ -53,7 +53,7 @@ def _open_file(data: bytes, options: Options, name: str) -> Picture:
     if data.startswith(TIFF_MAGIC):
         from forebay.images.tiff import Layout, Tiff
 
-        if (layout := Layout(source := InMemory(data))).serves(options):
+        if (layout := Layout(source := InMemory(data), options)).serves(options):
             return Tiff(source, layout, options)
     from forebay.images.pillow import PillowFile
 

@@ -35,6 +35,7 @@ class Options:
     mode: str | None = "RGB"
     exif: bool = True
     max_pixels: int = MAX_PIXELS
+    resizes: bool = True  # If not, a pyramid's levels are not worth the requests to find them.
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:

@@ -15,7 +15,7 @@ Area: TypeAlias = tuple[float, float, float, float]  # Left, top, width, height.
 MIRROR_PIXELS = 1 << 16  # At a time, so that they stay in the CPU's cache.
 # Resizing across costs three times as much as down, and the resizer does it last. Under this share
 # of the result's rows, it pays to do it first in a call of its own.
-WIDEN_FIRST_BELOW = 0.9
+WIDEN_FIRST_BELOW = 0.8
 _FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
 
 _thread = threading.local()  # The resizer and its buffers, kept while images come out at one size.

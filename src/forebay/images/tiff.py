@@ -126,7 +126,7 @@ class Level:
 class Layout:
     """What a file's tags say. It holds none of the file's pixels, so it is cheap to keep."""
 
-    def __init__(self, source: Ranges) -> None:
+    def __init__(self, source: Ranges, options: Options) -> None:
         with decoding(), tifffile.TiffFile(_Header(source), **_NO_DIALECTS) as file:
             if not file.pages:
                 raise ValueError("the TIFF ends early, or holds no image")
@@ -134,7 +134,7 @@ class Layout:
             found = page.tags.valueof("Orientation")
             self.orientation = int(found) if found in TURNS else 1
             self.levels = [Level(page)] if _readable(page) else []
-            if self.levels and page.is_tiled:
+            if self.levels and page.is_tiled and options.resizes:
                 self.levels += map(Level, _reductions(file, page))
         self._exotic = page.photometric > _INKS and not _gives_rgb(page)  # Such as L*a*b*.
 

@@ -37,6 +37,9 @@ class Shard:
     def __init__(self, file: File, rule: Rule, access: Access) -> None:
         self._file, self._rule, self._access = file, rule, access
         self._cache = access.session.cache
+        # What looks like a header may be in a tar within a member. That tar's members make no whole
+        # samples, unless the field that holds it is passed over.
+        self._can_be_entered = not tar_codec(file) and rule.fields is None
 
     def samples(self, passed: Callable[[int], object] = int) -> list[Sample]:
         """All of them, from a walk through the headers that is made once a machine."""
@@ -94,7 +97,8 @@ class Shard:
         """Ends early at a run that is not a whole sample."""
         file = self._file
         starts = f"{file.id}-{self._name('start', sorted(fields))}"
-        known = self._cache.read(f"{starts}-{first}") if first else None
+        noted = not self._can_be_entered
+        known = self._cache.read(f"{starts}-{first}") if first and noted else None
         data: dict[int, memoryview] = {}
         with self._tape() as tape:
             block, at = self._enter(tape, first) if known is None else (first, int(known))
@@ -111,7 +115,7 @@ class Shard:
                     run = next(found, None)
                 kept = [sample.fields[name][0] for sample in samples for name in wanted]
                 own = {start: data.pop(start) for start in kept}
-                if not self._cache.has(entry := f"{starts}-{number + 1}"):
+                if noted and not self._cache.has(entry := f"{starts}-{number + 1}"):
                     self._cache.write(entry, [b"%d" % (_END if run is None else run.header)])
                 if number >= first:
                     yield samples, own
@@ -147,13 +151,9 @@ class Shard:
         return False
 
     def _enter(self, tape: Tape, block: int) -> tuple[int, int]:
-        """A block no later than this one and its first header, found without reading up to it.
-
-        What looks like a header may be in a tar within a member. Its members make no whole samples,
-        unless the field that holds it is passed over.
-        """
+        """A block no later than this one and its first header, found without reading up to it."""
         back = 1
-        while back < block and not tar_codec(self._file) and self._rule.fields is None:
+        while back < block and self._can_be_entered:
             if (at := _find_header(tape, (block - back) * CHUNK, block * CHUNK)) is not None:
                 with suppress(FormatError):
                     found = runs(tape, self._file.url, self._rule, at)
