@@ -35,7 +35,9 @@ class Channel:
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         try:
-            self.socket.sendall(HEADER.pack(len(body), len(descriptors)) + body)
+            header = HEADER.pack(len(body), len(descriptors))
+            for part in [header + body] if len(body) < 1 << 16 else [header, body]:
+                self.socket.sendall(part)
             for descriptor in descriptors:
                 socket.send_fds(self.socket, [b"d"], [descriptor])
         except ConnectionError as error:

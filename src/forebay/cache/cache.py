@@ -76,6 +76,15 @@ class Cache:
         self.discard(name)
         return None
 
+    def read_part(self, name: str, start: int, size: int) -> bytes | None:
+        """Of an entry that this job has verified. None if it has gone since."""
+        try:
+            with open(self.path(name), "rb", buffering=0) as stream:
+                data = os.pread(stream.fileno(), size, start)
+        except OSError:
+            return None
+        return data if len(data) == size else None
+
     def view(self, name: str) -> "Buffer | None":
         """Like `read`, but mapped, so that all processes share one copy."""
         from forebay._mapping import map_file  # The fetcher starts sooner without NumPy.

@@ -30,7 +30,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from email.utils import formatdate
 from http import HTTPStatus
@@ -272,7 +272,8 @@ def main() -> None:
     options = vars(parser.parse_args())
     with Store(options.pop("root").resolve(), options.pop("port"), Network(**options)) as store:
         print(f"http://127.0.0.1:{store.server_address[1]}", flush=True)
-        store.serve_forever()
+        with suppress(KeyboardInterrupt):
+            store.serve_forever()
 
 
 if __name__ == "__main__":

@@ -48,6 +48,8 @@ class _Fetcher:
 
     def connect(self) -> Channel:
         ours, theirs = socket.socketpair()
+        with suppress(OSError):  # So that a block goes in one send. macOS may refuse.
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
         with self._lock, theirs:
             if self.door is not None:
                 with suppress(ConnectionError):
@@ -192,7 +194,7 @@ class Session:
 
     def fetch_ahead(self, ticket: int, spans: Sequence[Span]) -> None:
         """Start on these spans. What the cache does not admit waits in memory until `release`."""
-        remote = [span for span in spans if span.size and not span.file.place.local]
+        remote = [s for s in spans if s.size and not s.file.place.local and s.within is None]
         if any(span.file.member is not None for span in remote):
             self.fetch_ahead(
                 ticket, [each for span in remote for each in members.needs(self, span)]
@@ -231,10 +233,15 @@ class Session:
         keep: bool,
     ) -> list[T | bytes]:
         started = time.perf_counter()
-        found: list[T | bytes | None] = [
-            local(span) if span.file.place.local else cached(span.entry) if span.size else b""
-            for span in spans
-        ]
+
+        def at_hand(span: Span) -> T | bytes | None:
+            if span.file.place.local:
+                return local(span)
+            if (whole := span.within) is not None:
+                return self.cache.read_part(whole.entry, span.start - whole.start, span.size)
+            return cached(span.entry) if span.size else b""
+
+        found = list(map(at_hand, spans))
         for delivery in ("cache", "both") if keep else ("message",):
             if missing := [at for at, data in enumerate(found) if data is None]:
                 self._open_hints()  # The fetcher counts for a session while that connection lasts.
@@ -256,7 +263,7 @@ class Session:
             for _ in range(RESTARTS):
                 if self._hints is None:
                     self._hints = _fetcher.connect()
-                    weakref.finalize(self, self._hints.close)
+                    weakref.finalize(self, self._hints.close).atexit = False  # Loaders end first.
                 try:
                     return self._hints.send(message)
                 except EOFError:

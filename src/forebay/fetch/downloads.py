@@ -1,6 +1,7 @@
 """Bring spans into the cache in the order that they were asked for, each once a machine."""
 
 import asyncio
+import functools
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from forebay._errors import ForebayError, SourceError
 from forebay.cache.cache import Cache
 from forebay.fetch.remotes import Remotes
-from forebay.fetch.requests import Requests
+from forebay.fetch.requests import PART_BYTES, Requests
 from forebay.storage.files import Span
 
 FIRST_POLL_S, LAST_POLL_S = 0.01, 0.1  # While another job fetches the same span.
@@ -128,7 +129,9 @@ class Downloads:
                 return
             download.counters["cache_misses"] += 1
             parts = await self._requests.get(span, download.counters)
-            if not (kept := cache.write(name, parts)):
+            write = functools.partial(cache.write, name, parts)
+            # A large write would hold up the other downloads.
+            if not (kept := await asyncio.to_thread(write) if span.size > PART_BYTES else write()):
                 download.counters["bytes_not_cached"] += span.size
             if not kept or download.keep:
                 download.parts = parts

@@ -167,7 +167,8 @@ class Pool:
                 self._slots.give_back(job.slot)
                 result = load(reply)
             if isinstance(result, Failure):
-                (result.cause or result.error).add_note(f"In the worker:\n{result.traceback}")
+                if not isinstance(origin := result.cause or result.error, ForebayError):
+                    origin.add_note(f"In the worker:\n{result.traceback}")
                 raise result.error from result.cause
         except Exception as error:
             job.future.set_exception(error)

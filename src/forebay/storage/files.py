@@ -89,6 +89,8 @@ class Span(NamedTuple):
     start: int
     stop: int
     note: object = None  # What the format's parser needs besides the bytes. It gets (note, bytes).
+    # A larger span that holds it, whose cache entry has been verified and is read in its place.
+    within: "Span | None" = None
 
     @property
     def size(self) -> int:
