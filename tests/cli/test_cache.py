@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import tifffile
 import forebay as fb
 from tests.cli.data import photos, shards, snapshot, tables
 from tests.servers import load, write
+
+CONVERTED = Path(__file__).parents[1] / "formats/converted/files"
 
 
 def slides(root):
@@ -31,9 +34,15 @@ def zipped(root):
     return root.with_suffix(".zip")
 
 
+def written(folder):
+    return lambda root: shutil.copytree(CONVERTED / folder, root)
+
+
 @pytest.mark.parametrize(
     ("make", "options"),
     [
+        (written("mds/zstd"), {}),
+        (written("litdata/pairs"), {}),
         (photos, {}),
         (zipped, {}),
         (slides, {"transform": fb.RandomCrop(300)}),
@@ -50,7 +59,7 @@ def test_after_warming_training_fetches_nothing(forebay, store, make, options):
     assert 0 < report["bytes_fetched"] <= store.count("bytes")
     dataset = fb.read(source, **options)
     store.reset()
-    with fb.Loader(dataset, 4, shuffle=True, output="numpy", num_workers=0) as loader:
+    with fb.Loader(dataset, 4, shuffle=True, collate_fn=list, num_workers=0) as loader:
         assert list(loader)
     assert store.count("bytes") == 0
 

@@ -7,6 +7,7 @@ import pickle
 import time
 from collections import defaultdict
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -121,6 +122,18 @@ def test_a_slow_transfer_is_named():
     stats = stats_of(range(10), 1, output="torch", device="cpu", collate_fn=collate)
     assert_names(stats, "transfer", "uint8")
     assert stats["transfer_seconds"] >= 1
+
+
+@pytest.mark.parametrize("slow", ["transfer", "function"])
+def test_copying_ahead_as_to_a_gpu_hides_no_bottleneck(monkeypatch, slow):
+    def unless_quick(stage):
+        return slowly if stage == slow else lambda value: value
+
+    gpu = SimpleNamespace(copies_ahead=True, send=unless_quick("transfer"), hand_over=lambda b: b)
+    monkeypatch.setattr("forebay.loader.stream.Device", lambda name: gpu)
+    dataset = fb.from_sequence(range(12)).map(unless_quick("function"))
+    stats = stats_of(dataset, 1, output="torch", device="cuda", collate_fn=list, num_workers=1)
+    assert stats.bottleneck == slow, str(stats)
 
 
 def test_a_loader_that_keeps_up_says_so_although_its_workers_were_slow_to_start():

@@ -2,7 +2,6 @@
 
 import os
 import random
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from PIL import Image, ImageDraw
 
 import forebay as fb
 from forebay._extras import require
+from forebay.cli.scratch import scratch
 from forebay.cli.slowstore import serving
 
 SHAPES = ("circle", "cross", "square", "triangle")
@@ -23,10 +23,9 @@ def demo(images: int, epochs: int, latency_ms: float, as_json: bool) -> Iterator
     say = (lambda _: None) if as_json else lambda text: print(text, flush=True)
     torch = require("torch", "torch", "The demo")
     os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"  # No proxy could reach it.
-    with tempfile.TemporaryDirectory(prefix="forebay-demo-") as folder:
-        fb.configure(cache_dir=Path(folder, "cache"), cache_limit="10GB")
-        draw_photos(Path(folder, "store", "shapes"), images)
-        with serving(Path(folder, "store"), latency_ms=latency_ms) as url:
+    with scratch("demo") as folder:
+        draw_photos(folder / "store/shapes", images)
+        with serving(folder / "store", latency_ms=latency_ms) as url:
             say(f"Serving {images:,} JPEG files as s3://shapes, {latency_ms:g} ms away.\n")
             options = {"endpoint": url, "region": "us-east-1", "skip_signature": True}
             crop = fb.RandomResizedCrop(CROP, scale=(0.7, 1.0), flip=True)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +18,7 @@ from forebay.cli import probes
 from forebay.cli.inspecting import SAMPLES, image_columns, with_decoding
 from forebay.cli.options import Wanted
 from forebay.cli.output import Report, counted, table
+from forebay.cli.scratch import scratch
 from forebay.cli.walk import source_of
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.preview import rows
@@ -30,7 +30,6 @@ SAMPLE_BYTES, SAMPLE_FILES, SAMPLE_ROWS = 64 << 20, 1024, 500_000  # The first t
 MOST_SAMPLE_BYTES = 512 << 20
 DISTANT_S = 0.07  # Within a region, a first byte takes 10 to 50 ms.
 SLOW_LISTING_S = 10.0
-ANY_SIZE = 1 << 60
 
 LIMITS = {
     "distance": "a distant store",
@@ -45,11 +44,8 @@ LIMITS = {
 
 def examine(wanted: Wanted, seconds: float) -> Report:
     settings = current_settings()
-    with tempfile.TemporaryDirectory(prefix="forebay-doctor-") as folder:
-        # In an empty cache everything is cold, and the user's own loses no room.
-        fb.configure(cache_dir=folder, cache_limit=ANY_SIZE)
-        with Progress("Measuring", "steps", 4) as progress:
-            return _measure(wanted, settings, seconds, progress)
+    with scratch("doctor"), Progress("Measuring", "steps", 4) as progress:
+        return _measure(wanted, settings, seconds, progress)
 
 
 def _measure(

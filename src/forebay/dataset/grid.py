@@ -42,7 +42,7 @@ def grid(
     if groups is None:
         places = [(at, 0) for at in range(min(len(images), MOST_IMAGES))]
     else:
-        places = list(np.ndindex(min(len(groups), MOST_IMAGES // across), across))  # type: ignore[arg-type]
+        places = list(np.ndindex(min(len(groups), MOST_IMAGES // across), across))
     labels = next((parts[name] for name in ("label", "cls", 1) if name in parts), None)
     pictures = [_picture(images[at] if groups is None else groups[at, k]) for at, k in places]
     captions = [[_caption(labels, at, k, classes)] for at, k in places]
