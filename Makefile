@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint chaos benchmark
 
 install: .venv/.dev
 
@@ -28,6 +28,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chaos: install
+	$(BIN)/python -m tests.chaos.run
+	$(BIN)/python -m tests.chaos.fuzz --cases 1000
 
 benchmark: install
 	$(BIN)/python -m benchmarks

@@ -39,6 +39,7 @@ _TRAILER = struct.Struct("<8sQQ")
 # one wait in vain, the others are short for a while.
 PATIENCE_S, SHORT_PATIENCE_S, IMPATIENT_FOR_S = 8.0, 0.25, 60.0
 POLL_S = 0.01
+MOST_REMEMBERED = 16384  # Verified entries that are read in parts.
 SLOWEST_FILL = 5e6  # Bytes a second.
 
 
@@ -55,6 +56,7 @@ class Cache:
         self._writer = os.urandom(6).hex()
         self._impatient_until = 0.0
         self._complained = False
+        self._sound: dict[str, tuple[int, int, int]] = {}
         self.refused = 0  # The bytes that this process could not store.
 
     def path(self, name: str) -> str:
@@ -77,9 +79,20 @@ class Cache:
         return None
 
     def read_part(self, name: str, start: int, size: int) -> bytes | None:
-        """Of an entry that this job has verified. None if it has gone since."""
+        """Like `read`. The whole entry is verified once, and again whenever its file has changed."""
+        from forebay._mapping import map_file
+
         try:
             with open(self.path(name), "rb", buffering=0) as stream:
+                status = os.fstat(stream.fileno())
+                version = status.st_ino, status.st_size, status.st_ctime_ns
+                if self._sound.get(name) != version:
+                    whole = map_file(stream.fileno(), status.st_size)
+                    if self._verified(name, whole, status) is None:
+                        return None
+                    if len(self._sound) >= MOST_REMEMBERED:
+                        self._sound.clear()
+                    self._sound[name] = version
                 data = os.pread(stream.fileno(), size, start)
         except OSError:
             return None

@@ -1,6 +1,7 @@
 """The fetcher process: one event loop that answers the messages of `client`."""
 
 import asyncio
+import os
 import pickle
 import resource
 import socket
@@ -11,7 +12,7 @@ from typing import Any
 
 from forebay._errors import ForebayError, SourceError
 from forebay._process import HEADER, receive_descriptor
-from forebay._settings import Settings
+from forebay._settings import Settings, usable_cpus
 from forebay.cache.cache import open_cache
 from forebay.fetch.downloads import Download, Downloads
 from forebay.fetch.finding import find
@@ -114,4 +115,6 @@ def main(door: socket.socket) -> None:
     wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
     if soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    # obstore would start a thread for each CPU, and they spend much of their time waking each other.
+    os.environ.setdefault("TOKIO_WORKER_THREADS", str(max(1, usable_cpus() // 2)))
     asyncio.new_event_loop().run_until_complete(Server(wanted).run(door))
