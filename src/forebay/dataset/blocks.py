@@ -1,24 +1,30 @@
 """Open a table's blocks on a pool of threads, each decoded once a machine."""
 
+import sys
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from concurrent.futures import Future
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from forebay._errors import ForebayError, FormatError
+from forebay._settings import usable_cpus
 from forebay.dataset.layout import Layout
 from forebay.formats import packed
 from forebay.formats.access import THREADS, Access
 from forebay.formats.base import Format, Rows
 from forebay.storage.files import File
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 MOST_OPENING_BYTES = 256 << 20
 MOST_STREAMS = 128  # Sequential files that are kept where their last block ended.
 MOST_KEPT = 16384  # Each may be a memory map, of which a process can have 65,530.
+LARGE_BLOCK = 4 << 20  # After one, a thread gives its heap back, which takes a millisecond.
 IDLE_S = 2.0  # After which a thread ends.
 
 
@@ -69,6 +75,9 @@ class Blocks:
         self._chains: dict[int, deque[int]] = {}  # For each sequential file that a thread is at.
         self._streams: dict[int, tuple[int, bool, Iterator[Any]]] = {}
         self._threads: set[threading.Thread] = set()
+        self._most_threads = THREADS if format.listing.remote else 2 * usable_cpus()
+        # Each thread that decodes keeps a heap of its own, so these few do it for the many.
+        self._decoders = ThreadPoolExecutor(usable_cpus(), "forebay-decode")
         self._idle = self._opening_bytes = 0
         self._closed = False
 
@@ -95,6 +104,7 @@ class Blocks:
             self._changed.notify_all()
         for number in list(self._open):
             self.open(number)  # Fails those that have not begun, so that nothing waits for them.
+        self._decoders.shutdown(wait=False, cancel_futures=True)
         for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(IDLE_S / len(threads))
@@ -112,7 +122,7 @@ class Blocks:
         if self._idle:
             self._idle -= 1
             self._changed.notify()
-        elif len(self._threads) < THREADS:
+        elif len(self._threads) < self._most_threads:
             thread = threading.Thread(target=self._work, name="forebay-blocks", daemon=True)
             self._threads.add(thread)
             thread.start()
@@ -173,6 +183,8 @@ class Blocks:
             with self.access.working():
                 rows = self._load(block)
             self.layout.learn(block.number, len(rows), self.format)
+            if self.layout.sizes[block.number] > LARGE_BLOCK and self.format.listing.remote:
+                _release_heap()
         except Exception as error:
             if not isinstance(error, ForebayError):
                 url = self.format.file(self.layout.locate(block.number)[0]).url
@@ -195,12 +207,19 @@ class Blocks:
                         mapped = found.mapped or self.file(file)[0].place.local
                         block.private = 0 if mapped else found.nbytes
                         return found
-                    parts = packed.pack(found)
-                    if not cache.write(entry, parts) or (buffer := cache.view(entry)) is None:
-                        buffer = np.frombuffer(b"".join(parts), np.uint8)
-                        block.private = len(buffer)
-                    return packed.PackedRows(buffer)
+                    if not callable(found):
+                        return self._store(block, entry, found)
+                    with self.access.waiting():
+                        work = self._decoders.submit(lambda: self._store(block, entry, found()))
+                        return work.result()
         self.hits += 1
+        return packed.PackedRows(buffer)
+
+    def _store(self, block: Block, entry: str, table: "pa.Table") -> Rows:
+        cache, parts = self.access.session.cache, packed.pack(table)
+        if not cache.write(entry, parts) or (buffer := cache.view(entry)) is None:
+            buffer = np.frombuffer(b"".join(parts), np.uint8)
+            block.private = len(buffer)
         return packed.PackedRows(buffer)
 
     def _decode(self, file: int, wanted: int) -> Any:
@@ -217,3 +236,8 @@ class Blocks:
                 if len(self._streams) > MOST_STREAMS:
                     del self._streams[next(iter(self._streams))]
         return found
+
+
+def _release_heap() -> None:
+    if (arrow := sys.modules.get("pyarrow")) and hasattr(arrow, "default_memory_pool"):
+        arrow.default_memory_pool().release_unused()

@@ -23,6 +23,8 @@ ROUND_ORDERS = 251  # How many different orders of the lanes the rounds go throu
 MOST_SORTED_ROWS = 1 << 18  # A larger window is permuted without an array of its own.
 SMALL_WINDOW_LANES = 16  # From so many on, a third window for each still fits the budget.
 UNEVEN = 1.1  # Lanes whose weights differ by more take turns in an endless stream.
+# Where lanes end, the ranks' slices shift, and a rank borrows a few rows of its neighbour's lanes.
+FEW_BORROWED = 2  # Up to so many times, it opens only their blocks, and nothing ahead.
 _NEVER = np.iinfo(np.int64).max // MOST_LANES
 
 
@@ -64,6 +66,8 @@ class _Lap:
         self._skipped = window  # A resumed lane never counts the windows before its bookmark.
         self.starts = [row]  # Of each window from there on, as far as they have been counted.
         self._holds: dict[int, object] = {}
+        self._settled = False  # Whether it holds the open window and the next, and no other.
+        self._borrowed = 0
         self._open: tuple[int, Indices] = (-1, np.empty(0, np.int64))  # A window's start and ids.
 
     @cached_property
@@ -105,17 +109,24 @@ class _Lap:
         ends = np.cumsum(rest.rows(self._order.counts.rows(rest.blocks))[1])
         self.starts += (self.starts[-1] + ends[edges[1:] - edges[0] - 1]).tolist()
 
-    def ids(self, start: int, stop: int, then: "_Lap") -> list[Indices]:
+    def ids(self, start: int, stop: int, then: "_Lap", few: bool = False) -> list[Indices]:
         """The rows `start:stop`, which have been counted. `then` is the lap that follows."""
         base, ids = self._open
-        if base <= start and stop <= base + len(ids) and len(self._holds) <= 2:  # It and the next.
+        if self._settled and base <= start and stop <= base + len(ids):
             return [ids[start - base : stop - base]]
+        self._borrowed += few
+        borrows = few and self._borrowed <= FEW_BORROWED
         first, last = bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop) - 1
         found = []
         for window in range(first, last + 1):
             base, end = self.starts[window : window + 2]
             if base < end:
+                if not borrows:
+                    self.hold(window)
                 found.append(self._ids(window, max(start, base) - base, min(stop, end) - base))
+        self._settled = first == last and not borrows
+        if borrows:
+            return found
         if last + 2 < len(self._windows[1]):
             self.hold(last + 1, soon=False)
             self._order.ahead.pop(self._lane, None)
@@ -141,7 +152,6 @@ class _Lap:
         base, length = self.starts[window], self.starts[window + 1] - self.starts[window]
         if self._open[0] == base:
             return self._open[1][start:stop]
-        self.hold(window)
         pieces = self._pieces(window)
         firsts, counts = pieces.rows(self._order.counts.rows(pieces.blocks))
         firsts += pieces.blocks << ROW_BITS
@@ -243,10 +253,11 @@ class _Epoch(_Rounds):
         return {"deal": self._order.deal.digest, "lanes": lanes}
 
     def _rows(self, lanes: list[int], starts: list[int], stops: list[int]) -> list[Indices]:
+        few = max(stop - start for start, stop in zip(starts, stops, strict=True)) // 2
         return [
             ids
             for lane, start, stop in zip(lanes, starts, stops, strict=True)
-            for ids in self._laps[lane].ids(start, stop, self._next[lane])
+            for ids in self._laps[lane].ids(start, stop, self._next[lane], stop - start < few)
         ]
 
 

@@ -2,7 +2,8 @@
 
 import copy
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, chain, islice
 
 import pyarrow as pa
@@ -92,14 +93,9 @@ class TextFormat(Format):
             cuts.append(Cut([step * weight] * count, None, count > 1 and self._in_turn(key, size)))
         return cuts
 
-    def blocks(self, file: int, first: int, access: Access) -> Iterator[pa.Table]:
+    def blocks(self, file: int, first: int, access: Access) -> Iterator[Callable[[], pa.Table]]:
         stored = self.file(file)
-        for text in self._texts(file, first, access):
-            try:
-                table = self.parse(text, stored)
-            except RowError as error:
-                raise FormatError(f"{error}{self._cut_advice(stored)}") from None
-            yield table
+        return (partial(self._parsed, text, stored) for text in self._texts(file, first, access))
 
     def count(self, file: int, access: Access) -> Sequence[int] | None:
         stored = self.file(file)
@@ -109,6 +105,12 @@ class TextFormat(Format):
             return [text.rows(stored.url)[1] for text in self._texts(file, 0, access)]
         except RowError:
             return None  # Parsing says what is wrong.
+
+    def _parsed(self, text: Lines, file: File) -> pa.Table:
+        try:
+            return self.parse(text, file)
+        except RowError as error:
+            raise FormatError(f"{error}{self._cut_advice(file)}") from None
 
     @property
     def _scanned_size(self) -> int:

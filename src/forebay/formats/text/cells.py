@@ -16,8 +16,6 @@ from forebay.formats.text.lines import shown
 
 # Among numbers, booleans and times. In a column of text they are text.
 MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "NULL", "null", "None", "NaT", "\\N")
-# Arrow's own pool would keep some megabytes for each of the many threads that parse.
-POOL = pa.system_memory_pool()
 EXACT_FLOAT = 2.0**53  # From here on, a float skips whole numbers.
 _GROUPING = {".": ",' \u00a0\u202f", ",": ".' \u00a0\u202f"}  # For each decimal mark.
 SPELLED = {

@@ -18,7 +18,6 @@ from forebay.formats.text import Csv, header
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import (
     MISSING,
-    POOL,
     Kind,
     Misfit,
     convert,
@@ -241,7 +240,6 @@ def _read(
             include_columns=[names[place] for place in types],
             **conversion,
         ),
-        memory_pool=POOL,
     )
     return {
         place: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

@@ -15,7 +15,7 @@ from forebay._errors import FormatError
 from forebay.formats.access import Access
 from forebay.formats.text import Jsonl
 from forebay.formats.text.blocks import TextFormat
-from forebay.formats.text.cells import POOL, Kind, Misfit, convert, has_huge_floats
+from forebay.formats.text.cells import Kind, Misfit, convert, has_huge_floats
 from forebay.formats.text.json_values import MAX_DEPTH, build, common_type, too_deep
 from forebay.formats.text.lines import BOM, Layout, Lines, shown
 from forebay.formats.text.sample import read_sample
@@ -108,7 +108,6 @@ class JsonlFormat(TextFormat):
             pa.BufferReader(data),
             arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
             arrow_json.ParseOptions(pa.schema(types), unexpected_field_behavior=unexpected),
-            memory_pool=POOL,
         )
         if table.num_rows != rows:
             return None
