@@ -12,12 +12,8 @@ PROJECT = Path(__file__).parents[2]
 SECONDS = 200
 
 
-def torchrun(job, ranks, folder, *arguments, store=None, killed=False):
-    """For each of the job's checks, the results of all ranks. Every rank has its own cache."""
-    address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
-    command += [*address, "-m", f"tests.ranks.jobs.{job}", str(folder), *arguments]
-    environment = os.environ | {
+def environment(folder, store=None):
+    return os.environ | {
         "HOME": str(folder),
         "PYTHONPATH": str(PROJECT),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -25,11 +21,19 @@ def torchrun(job, ranks, folder, *arguments, store=None, killed=False):
         "OMP_NUM_THREADS": "1",
         "AWS_ENDPOINT_URL": store or "http://127.0.0.1:9",
     }
+
+
+def torchrun(job, ranks, folder, *arguments, store=None, killed=False):
+    """For each of the job's checks, the results of all ranks. Every rank has its own cache."""
+    address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
+    command += [*address, "-m", f"tests.ranks.jobs.{job}", str(folder), *arguments]
+    variables = environment(folder, store)
     for old in folder.glob("rank-*.json"):
         old.unlink()
     with (
         (log := folder / "log").open("w") as stream,
-        subprocess.Popen(command, env=environment, cwd=folder, stdout=stream, stderr=stream) as run,
+        subprocess.Popen(command, env=variables, cwd=folder, stdout=stream, stderr=stream) as run,
     ):
         try:
             run.wait(SECONDS)

@@ -1,11 +1,15 @@
 """Real ranks with gloo. Starting torch is slow, so two jobs make all the observations."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 from forebay.cli.slowstore import serving
 from tests.ranks import datasets
-from tests.ranks.launch import flat, steps, torchrun
+from tests.ranks.launch import SECONDS, environment, flat, steps, torchrun
+from tests.servers import free_port
 
 ALL = list(range(150))
 
@@ -124,3 +128,25 @@ def test_skipping_keeps_the_steps_the_shapes_and_the_resume(two, check, count):
 
 def test_a_stock_loader_forks_inside_a_process_group(two):
     assert flat(two["forked"]) == [3199, 3198, 0, 1, 2] * 2
+
+
+def test_a_rank_goes_on_alone_when_the_others_and_their_store_are_gone(tmp_path):
+    datasets.write(tmp_path / "csv", "csv", [3200], 3000)
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "3"}
+    command = [sys.executable, "-m", "tests.ranks.jobs.leaving", tmp_path]
+    ranks = [
+        subprocess.Popen(
+            command,
+            env=environment(tmp_path) | place | {"RANK": str(rank)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        for rank in range(3)
+    ]
+    try:
+        assert ranks[0].wait(SECONDS) == 0
+        assert ranks[1].communicate(timeout=SECONDS)[0] == b"1000\n"
+    finally:
+        for rank in ranks:
+            with rank:
+                rank.kill()

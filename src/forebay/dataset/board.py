@@ -1,16 +1,20 @@
 """Notes between the ranks of a job, in torch.distributed's key-value store.
 
-Nothing here is a collective, and nothing waits: any rank may be the only one that calls it.
+Nothing here is a collective: any rank may be the only one that calls it.
 """
 
+import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 FORMAT = 1
 FIRST_POLL_S, LONGEST_POLL_S = 0.005, 0.5
+HEARTBEAT_S, DEAD_S = 5.0, 60.0
 
 _inherited: list[Any] = []  # The process group at a fork: its connection is the parent's.
 
@@ -38,15 +42,36 @@ class Board:
         """True for the first rank to ask."""
         return bool(self._ask(lambda store: store.add(f"{self._prefix}{name}/claims", 1), 1) == 1)
 
-    @property
-    def lost(self) -> bool:
-        return self._store is None
+    @contextmanager
+    def working(self, name: str) -> Iterator[None]:
+        """Show meanwhile that this note is on its way."""
+        done = threading.Event()
+
+        def beat() -> None:
+            while not done.wait(HEARTBEAT_S):
+                self.post(f"{name}/alive", os.urandom(8))
+
+        threading.Thread(target=beat, name="forebay-heartbeat", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def while_alive(self, name: str) -> Iterator[None]:
+        """Poll for as long as some rank shows that it is working on this note."""
+        beat, heard = None, 0.0
+        for waited in self.polls(math.inf):
+            yield
+            if (latest := self.read(f"{name}/alive")) != beat:
+                beat, heard = latest, waited
+            elif waited - heard > DEAD_S:
+                return
 
     def polls(self, seconds: float) -> Iterator[float]:
         """The time waited so far, at growing intervals, the first at once."""
         started, pause = time.monotonic(), FIRST_POLL_S
         yield 0.0
-        while (left := started + seconds - time.monotonic()) > 0 and not self.lost:
+        while (left := started + seconds - time.monotonic()) > 0 and self._store is not None:
             time.sleep(min(pause, left))
             pause = min(1.5 * pause, LONGEST_POLL_S)
             yield time.monotonic() - started

@@ -18,10 +18,8 @@ QUICK_BYTES = 256 * 10**6
 SKIM_FACTOR = 100  # How much quicker it is to hop between a local file's headers.
 BLOCKS_AT_ONCE = 32
 LEAST_SHARED_BYTES = 8 << 20  # Less is counted sooner than another rank is heard from.
-# A rank that has done its own part takes over those that nobody has begun within this time,
-LATE_S = 2.0
-# and those that are not done after so many times as long as its own, and at least so long.
-SLOWEST_FACTOR, SLOWEST_S = 10, 60.0
+LATE_S = 2.0  # After its own part, a rank waits so long before it takes one that nobody has begun.
+MOST_PARTS = 128  # Every rank reads every part from one store.
 _FAILED = b"failed"
 
 
@@ -91,40 +89,35 @@ class Counter:
 
     def _share(self, board: Board) -> None:
         """Count this rank's part, and take the others' from them. What is left, the caller does."""
-        owners, started = self.owners(board.size), time.monotonic()
+        parts = min(board.size, MOST_PARTS)
+        owners, own = self.owners(parts), board.rank * parts // board.size
         unknown = self._unknown(np.arange(len(self._format.listing)))
 
         def take_on(part: int) -> None:
             if board.claim(str(part)):
                 note = _FAILED  # Whoever waits will then meet the error too.
                 try:
-                    note = self.of_blocks(np.flatnonzero(owners == part)).astype("<i8").tobytes()
+                    with board.working(str(part)):
+                        rows = self.of_blocks(np.flatnonzero(owners == part))
+                    note = rows.astype("<i8").tobytes()
                 finally:
                     board.post(str(part), note)
 
-        def done(part: int) -> bool:
-            blocks = np.flatnonzero(owners == part)
-            if (self._layout.rows[blocks] < 0).any():
-                if (note := board.read(str(part))) is None:
-                    return False
-                if note != _FAILED:
-                    self._learn(blocks.tolist(), note)
-            return True
-
-        take_on(board.rank)
-        others = deque((board.rank + step) % board.size for step in range(board.size))
-        patience = max(SLOWEST_FACTOR * (time.monotonic() - started), SLOWEST_S)
-        task = f"Waiting for other ranks to count {self._source}"
-        with Progress(task, "ranks", board.size) as progress:
-            for waited in board.polls(patience):
-                for part in list(others):
-                    if waited > LATE_S:
+        take_on(own)
+        late, task = time.monotonic() + LATE_S, f"Waiting for other ranks to count {self._source}"
+        with Progress(task, "parts", parts) as progress:
+            for part in np.roll(np.arange(parts), -own).tolist():
+                blocks = np.flatnonzero(owners == part)
+                needed = (self._layout.rows[blocks] < 0).any()
+                for _ in board.while_alive(str(part)) if needed else ():
+                    if time.monotonic() > late:
                         take_on(part)
-                    if finished := done(part):
-                        others.remove(part)
-                    progress.add(finished)
-                if not others:
-                    break
+                    if (note := board.read(str(part))) is not None:
+                        if note != _FAILED:
+                            self._learn(blocks.tolist(), note)
+                        break
+                    progress.add(0)
+                progress.add(1)
         for file in np.setdiff1d(unknown, self._unknown(unknown)).tolist():
             if not self._access.session.cache.has(entry := self._entry(file)):
                 rows = self._layout.rows_of(file).astype("<i8").tobytes()
