@@ -39,7 +39,12 @@ def columns():
 
 def count_calls(monkeypatch, owner, name):
     calls, real = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda self, at: calls.append(at) or real(self, at))
+
+    def counted(self, *arguments):
+        calls.append(arguments)
+        return real(self, *arguments)
+
+    monkeypatch.setattr(owner, name, counted)
     return calls
 
 
@@ -55,7 +60,7 @@ def test_hugging_face_rows_are_read_a_batch_at_a_time(datasets, monkeypatch):
     for each in (dataset, dataset.with_format("numpy")):
         calls.clear()
         check_epoch(fb.from_sequence(each))
-        assert calls and all(len(indices) > 1 for indices in calls)
+        assert calls and all(len(indices) > 1 for indices, *_ in calls)
 
 
 def test_hugging_face_images_are_decoded_in_the_workers(datasets, tmp_path):
@@ -104,7 +109,28 @@ def test_lance_is_read_a_batch_at_a_time_at_the_version_that_was_opened(tmp_path
         assert batch["x"].tolist() == [[2 * i, 2 * i + 1] for i in batch["id"]]
     calls = count_calls(monkeypatch, lance.LanceDataset, "take")
     check_epoch(dataset)
-    assert calls and all(len(indices) > 1 for indices in calls)
+    assert calls and all(len(indices) > 1 for indices, *_ in calls)
+
+
+def test_lance_reads_only_the_columns_that_are_used(tmp_path, monkeypatch):
+    lance = pytest.importorskip("lance")
+    dataset = fb.from_sequence(lance.write_dataset(pa.table(columns()), tmp_path / "data"))
+    calls = count_calls(monkeypatch, lance.LanceDataset, "take")
+    chosen = dataset.filter(lambda sample: sample["id"] > 17, columns=["id"])
+    assert list(chosen.select("text")) == [{"text": "row 18"}, {"text": "row 19"}]
+    assert {tuple(names) for _, names in calls} == {("id",), ("text",)}
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_lance_blobs_are_their_bytes(tmp_path, marked):
+    lance = pytest.importorskip("lance")
+    blobs = [b"a", b"bb", b"ccc"]
+    field = pa.field("blob", pa.large_binary(), metadata={"lance-encoding:blob": "true"})
+    table = pa.table([blobs], pa.schema([field]))
+    table = table if marked else pa.table({"blob": lance.blob_array(blobs)})
+    dataset = fb.from_sequence(lance.write_dataset(table, tmp_path / "data"))
+    (batch,) = batches(dataset, shuffle=False, sampler=[2, 0, 2, 1])
+    assert batch["blob"] == [b"ccc", b"a", b"ccc", b"bb"]
 
 
 def test_deep_lake_is_read_at_one_version(tmp_path):
@@ -133,6 +159,7 @@ def deep_lake(folder):
     assert (type(dataset[3]["id"]), dataset[3]["meta"]) == (int, {"n": 3})
     for batch in check_epoch(dataset, num_workers=1):
         np.testing.assert_array_equal(batch["image"], [images[i] for i in batch["id"]])
+    assert dataset.select("text")[2] == {"text": "row 2"}
     chosen = fb.from_sequence(lake.query("SELECT id WHERE id >= 17"))
     assert list(chosen) == [{"id": i} for i in (17, 18, 19)]
 

@@ -1,7 +1,7 @@
 """Read many rows at once from Hugging Face, Lance and Deep Lake, without importing them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,12 @@ class Batched:
     """A dataset whose library reads a list of rows much sooner than each of them."""
 
     dataset: Any
+    columns: list[str] | None  # Those to read, where the library can leave others out.
+
+    def only(self, columns: Sequence[str]) -> "Batched":
+        if self.columns is None:
+            return self
+        return replace(self, columns=[name for name in self.columns if name in columns])
 
     def read(self, indices: list[int]) -> Columns | Loose:
         raise NotImplementedError
@@ -41,12 +47,24 @@ class _Lance(Batched):
     """Its columns get the types that they would have in a Parquet file."""
 
     def read(self, indices: list[int]) -> Columns:
+        import pyarrow as pa
+
         from forebay.formats.packed import PackedRows, pack
 
-        table, rows = self.dataset.take(indices), np.arange(len(indices))
+        table, rows = self.dataset.take(indices, self.columns), np.arange(len(indices))
+        for at, name in enumerate(table.column_names):
+            if _is_blob(self.dataset.schema.field(name)):  # `take` tells only where those are.
+                blobs = self.dataset.read_blobs(name, indices=indices, preserve_order=True)
+                values = pa.array([data for _, data in blobs], pa.large_binary())
+                table = table.set_column(at, name, values)
         found = PackedRows(np.frombuffer(b"".join(pack(table)), np.uint8)).take(rows)
         columns = merge([(rows, found)], len(rows))
         return {name: columns[name] for name in table.column_names}
+
+
+def _is_blob(field: Any) -> bool:
+    marked = (field.metadata or {}).get(b"lance-encoding:blob") == b"true"
+    return marked or getattr(field.type, "extension_name", "").startswith("lance.blob")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +77,7 @@ class _DeepLake(Batched):
                 "the Deep Lake dataset has changed since from_sequence was called, or has changes "
                 "that are not committed. Commit them, open it again, and make the dataset again."
             )
-        names = [column.name for column in self.dataset.schema.columns]
+        names = self.columns or []
         columns = [_plain(self.dataset[name][indices]) for name in names]
         return Loose(dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
 
@@ -78,9 +96,11 @@ def batched(dataset: Any) -> Batched | None:
     """The quick way to read this object, if it is one of theirs. A user's subclass is not."""
     library, name = type(dataset).__module__.partition(".")[0], type(dataset).__name__
     if (library, name) == ("datasets", "Dataset") and dataset.format["type"] in _ROW_FORMATS:
-        return _HuggingFace(dataset)
+        return _HuggingFace(dataset, None)
     if (library, name) == ("lance", "LanceDataset"):
-        return _Lance(dataset)
+        return _Lance(dataset, dataset.schema.names)
     if library == "deeplake" and hasattr(type(dataset), "schema"):
-        return _DeepLake(dataset, _state(dataset))
+        return _DeepLake(
+            dataset, [column.name for column in dataset.schema.columns], _state(dataset)
+        )
     return None

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from forebay._errors import FormatError
-from forebay._mapping import Buffer
 from forebay.formats import shard_values as values
 from forebay.formats.access import Access
 from forebay.formats.base import Opener, Rows
@@ -18,6 +17,7 @@ from forebay.formats.litdata_values import LEAVES, Node, bare_type, leaf, nested
 from forebay.formats.shard_index import Finder, Found, Index, count, load_indexes
 from forebay.formats.shard_values import Encoding
 from forebay.formats.shards import (
+    Body,
     Field,
     Inflated,
     Items,
@@ -29,10 +29,10 @@ from forebay.formats.shards import (
     check_count,
     check_size,
     damaged,
+    read_body,
     read_offsets,
     rows_a_block,
 )
-from forebay.order.hashing import Indices
 from forebay.storage.compression import inflate
 from forebay.storage.listing import Listing
 
@@ -189,20 +189,20 @@ class _Chunks(Shards):
 
     def block(self, source: Ranges | Inflated, shard: Shard, start: int, stop: int) -> Rows:
         if source.get(0, 4).tobytes() == _FRAMED[:4]:
-            data, offsets = _frames(source, shard.rows, start, stop)
+            body = _frames(source, shard.rows, start, stop)
         elif isinstance(source, Ranges) and shard.layout.arrow and _has_footer(source, shard.rows):
             from forebay.formats.litdata_arrow import ArrowItems
 
             dtypes = {name: shard.layout.arrow.get(name) for name in self.columns}
             return ArrowItems(source, shard.rows, start, stop, dtypes)
         else:
-            data, offsets = self.stored(source, shard, start, stop)
+            data, offsets, _ = body = read_body(source, shard, start, stop)
             if data[:4].tobytes() == _ZSTD:  # As a field's size, these bytes would be over 4 GB.
                 url = source.file.url
                 rows = [inflate(data[a:b], "zstd", url) for a, b in pairwise(offsets.tolist())]
                 data = np.frombuffer(b"".join(rows), np.uint8)
-                offsets = np.cumsum([0, *map(len, rows)])
-        return Items(source.file, data, offsets, shard.layout, self.columns)
+                body = Body(data, np.cumsum([0, *map(len, rows)]))
+        return Items(source, body, shard.layout, self)
 
 
 def _has_footer(source: Ranges, rows: int) -> bool:
@@ -210,7 +210,7 @@ def _has_footer(source: Ranges, rows: int) -> bool:
     return bool(read_offsets(source, 4, rows, rows)[0] < source.size)
 
 
-def _frames(source: Ranges | Inflated, rows: int, start: int, stop: int) -> tuple[Buffer, Indices]:
+def _frames(source: Ranges | Inflated, rows: int, start: int, stop: int) -> Body:
     """The rows of a chunk whose offsets are followed by a table of zstd frames."""
     file = source.file
     if (mark := source.get(0, len(_FRAMED)).tobytes()) != _FRAMED:
@@ -228,7 +228,7 @@ def _frames(source: Ranges | Inflated, rows: int, start: int, stop: int) -> tupl
     offsets = read_offsets(source, 24, first, stop)
     if offsets[-1] - offsets[0] > len(data):
         raise damaged(file, f"the frame of row {start:,} is shorter than its rows")
-    return data, offsets[start - first :] - offsets[0]
+    return Body(data, offsets[start - first :] - offsets[0])
 
 
 class _Tokens(Shards):
@@ -244,7 +244,7 @@ class _Tokens(Shards):
         check_count(source, 0, shard.items)
         data = source.get(_token(shard, start), _token(shard, stop))
         offsets = np.arange(stop - start + 1) * (shard.layout.sizes[0] or 0)
-        return Items(source.file, data, offsets, shard.layout, self.columns)
+        return Items(source, Body(data, offsets), shard.layout, self)
 
 
 def _token(shard: Shard, row: int) -> int:

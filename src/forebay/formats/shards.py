@@ -14,7 +14,7 @@ import numpy as np
 from forebay._errors import FormatError
 from forebay._mapping import Buffer
 from forebay.formats.access import Access
-from forebay.formats.base import Column, Columns, Cut, Format, Rows
+from forebay.formats.base import Column, Columns, Cut, Format, Rows, Stored
 from forebay.formats.shard_values import DAMAGE, Encoding, gather
 from forebay.order.hashing import Indices
 from forebay.storage.compression import FREE_EXPANSION, MAX_EXPANSION, Codec, Inflater
@@ -24,6 +24,7 @@ from forebay.storage.listing import Listing
 # Every lane opens a block before the first batch. Smaller ones would only cost more requests.
 BLOCK_BYTES = 1 << 20
 HEAD_BYTES = 64 << 10  # Offsets that fit are fetched once a shard; the rest, once a block.
+LARGE_ROW_BYTES = 16 << 10  # From here on, a worker reads a value sooner than it is sent one.
 STREAMED: dict[str, Codec] = {"gz": "gzip", "bz2": "bz2", "zstd": "zstd"}
 AT_ONCE = {"br": "brotli", "snappy": "snappy"}
 
@@ -33,6 +34,12 @@ class Field(NamedTuple):
 
     places: tuple[int, ...]  # With other than one, `encoding` decodes a tuple of their bytes.
     encoding: Encoding
+
+    @property
+    def stays_bytes(self) -> bool:
+        """Whether it is one run of bytes until it reaches a worker."""
+        _, decode, late, dtype, _ = self.encoding
+        return len(self.places) == 1 and dtype is None and (late or decode is None)
 
 
 class Layout(NamedTuple):
@@ -86,6 +93,12 @@ class Ranges:
             return self._head[start:stop]
         return self._access.view(Span(self.file, start, stop))
 
+    def at_hand(self, span: Span) -> bool:
+        """Whether any process can read parts of this span, which `get` gave, at little cost."""
+        if self.file.member is not None:
+            return False
+        return self.file.place.local or self._access.session.cache.has(span.entry)
+
 
 class Inflated:
     """Parts of a compressed shard's contents: its offsets, and later ones in turn."""
@@ -107,6 +120,9 @@ class Inflated:
     def get(self, start: int, stop: int) -> Buffer:
         _check_range(self, start, stop)
         return self._head[start:stop] if stop <= len(self._head) else self._kept(start, stop)
+
+    def at_hand(self, span: Span) -> bool:
+        return False
 
     def catch_up(self, edges: Sequence[int]) -> None:
         """Keep the blocks between these edges, if the last has to be inflated and they precede it.
@@ -188,14 +204,32 @@ def check_count(source: Ranges | Inflated, at: int, rows: int) -> None:
         raise damaged(source.file, f"it has {stored:,} rows, and its index says {rows:,}")
 
 
+class Body(NamedTuple):
+    """Some rows' bytes, and where in them each row begins and the last one ends."""
+
+    data: Buffer
+    offsets: Indices
+    span: Span | None = None  # Where the same bytes can be read without a request.
+
+
+def read_body(source: Ranges | Inflated, shard: Shard, start: int, stop: int) -> Body:
+    check_count(source, 0, shard.rows)
+    offsets = read_offsets(source, 4, start, stop)
+    span = Span(source.file, int(offsets[0]), int(offsets[-1]))
+    data = source.get(span.start, span.stop)
+    return Body(data, offsets - span.start, span if source.at_hand(span) else None)
+
+
 class Items(Rows):
-    """The rows in `data`, which begin and end at `offsets`."""
+    """A block's rows. The `large` columns are left `Stored`, for the workers to read."""
 
     def __init__(
-        self, file: File, data: Buffer, offsets: Indices, layout: Layout, columns: Sequence[str]
+        self, source: Ranges | Inflated, body: Body, layout: Layout, shards: "Shards"
     ) -> None:
+        file, (data, offsets, self._span) = source.file, body
         self._file, self._data, self.nbytes = file, data, len(data)
-        self._fields = {name: layout.fields[name] for name in columns}
+        self._at_hand, self._large, self.mapped = source.at_hand, shards.large, bool(body.span)
+        self._fields = {name: layout.fields[name] for name in shards.columns}
         told = [at for at, size in enumerate(layout.sizes) if size is None]
         header, begins = 4 * len(told), offsets[:-1]
         if (np.diff(offsets) < header).any():
@@ -221,6 +255,8 @@ class Items(Rows):
         if encoding.dtype is not None:
             found = gather(self._data, edges[:, places[0]], encoding.size or 0)
             return found.view(encoding.dtype).reshape(len(edges), *encoding.shape)
+        if name in self._large:
+            return self._stored(edges[:, places[0] : places[0] + 2].tolist())
         data = self._data.data
         parts = [[data[a:b].tobytes() for a, b in edges[:, at : at + 2].tolist()] for at in places]
         values: list[Any] = parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
@@ -235,11 +271,20 @@ class Items(Rows):
                 self._file, f"a value of {name!r} is not {encoding.name} ({error})"
             ) from None
 
+    def _stored(self, extents: list[list[int]]) -> Stored:
+        if (span := self._span) is None or not self._at_hand(span):
+            return Stored(self._data[start:stop].tobytes() for start, stop in extents)  # type: ignore[misc]
+        file, base, within = span.file, span.start, None if span.file.place.local else span
+        return Stored(Span(file, base + a, base + b, within=within) for a, b in extents)
+
 
 class Shards(Format):
     def __init__(self, listing: Listing, shards: list[Shard], columns: list[str]) -> None:
         self.listing, self.shards, self.columns = listing, shards, columns
-        fields = [(name, shards[0].layout.fields[name].encoding) for name in columns]
+        layout, size = shards[0].layout, sum(shard.size for shard in shards)
+        large = size >= LARGE_ROW_BYTES * sum(shard.rows for shard in shards) and not layout.arrow
+        self.large = {name for name in columns if large and layout.fields[name].stays_bytes}
+        fields = [(name, layout.fields[name].encoding) for name in columns]
         self.signature = repr([(name, encoding.name) for name, encoding in fields])
         if late := {name: encoding.decode for name, encoding in fields if encoding.late}:
             self.parser: Callable[[str], Callable[[Any], Any] | None] | None = late.get
@@ -274,16 +319,7 @@ class Shards(Format):
         return [*offsets[: -1 : shard.step].tolist(), int(offsets[-1])]
 
     def block(self, source: Ranges | Inflated, shard: Shard, start: int, stop: int) -> Rows:
-        data, offsets = self.stored(source, shard, start, stop)
-        return Items(source.file, data, offsets, shard.layout, self.columns)
-
-    def stored(
-        self, source: Ranges | Inflated, shard: Shard, start: int, stop: int
-    ) -> tuple[Buffer, Indices]:
-        """These rows' bytes, and their offsets in them."""
-        check_count(source, 0, shard.rows)
-        offsets = read_offsets(source, 4, start, stop)
-        return source.get(int(offsets[0]), int(offsets[-1])), offsets - offsets[0]
+        return Items(source, read_body(source, shard, start, stop), shard.layout, self)
 
     def only(self, columns: Sequence[str]) -> "Shards":
         narrow = copy.copy(self)

@@ -1,5 +1,7 @@
 import gzip
+import itertools
 import json
+import random
 import shutil
 import struct
 
@@ -138,6 +140,7 @@ def test_local_shards_are_not_copied(tmp_path, cache_dir):
     assert sum(file.stat().st_size for file in cache_dir.rglob("*") if file.is_file()) < 50_000
 
 
+@pytest.mark.filterwarnings("ignore:The shuffle draws on few places")
 @pytest.mark.parametrize("zipped", [False, True])
 def test_a_resumed_loader_goes_on_in_the_middle_of_a_shard(tmp_path, cache_dir, zipped):
     folder = write(tmp_path / "data", 1, 120, 40_000, zipped)
@@ -148,6 +151,32 @@ def test_a_resumed_loader_goes_on_in_the_middle_of_a_shard(tmp_path, cache_dir, 
     with fb.Loader(fb.read_mds(folder), 10, **options) as loader:
         loader.load_state_dict(seen[7][1])
         assert [batch["blob"] for batch in loader] == [blobs for blobs, _ in seen[8:]]
+
+
+@pytest.mark.parametrize("trouble", ["deleted", "too small"])
+def test_large_values_come_whatever_becomes_of_the_cache(store, cache_dir, monkeypatch, trouble):
+    write(store.root / "data", 2, 60, 40_000)
+    if trouble == "too small":
+        monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "2MB")
+    dataset, seen = fb.read_mds("s3://data").map(dict), []
+    with fb.Loader(dataset, 4, shuffle=True, output="numpy", num_workers=1) as loader:
+        for batch in itertools.chain(loader, loader):
+            assert batch["blob"] == [blob(i, 40_000) for i in batch["id"]]
+            seen += batch["id"].tolist()
+            if trouble == "deleted" and len(seen) == 20:
+                shutil.rmtree(cache_dir, ignore_errors=True)
+    assert sorted(seen) == sorted([*range(120)] * 2)
+
+
+def test_cached_random_steps_are_alike_from_every_copy_of_the_shards(store):
+    def noise(source):
+        dataset = fb.read_mds(source).map(lambda _: {"x": random.random()}).cache("noise")
+        return batches(dataset, 8)[0]["x"].tolist()
+
+    plain, zipped = (
+        write(store.root / name, 1, 8, 40_000, name == "gz") for name in ("data", "gz")
+    )
+    assert noise(plain) == noise("s3://data") == noise(zipped)
 
 
 def shard(**changes):
