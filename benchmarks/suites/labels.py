@@ -134,9 +134,8 @@ def huggingface(job: Job, *, epochs: int, workers: int, decode: bool = False) ->
     return train(job, build, epochs)
 
 
-# SETTINGS
-HF_BYTES, HF_DECODED = {"workers": CPUS}, {"workers": CPUS}
-# END
+# Sending bytes back from workers costs more than looking them up, so they only pay for decoding.
+HF_BYTES, HF_DECODED = {"workers": 0}, {"workers": CPUS}
 
 BYTES, DECODED = {"epochs": 30}, {"epochs": 6, "decode": True}
 RATES = ["first_batch", "first_batch_once_built", "first", "later", "cached"]

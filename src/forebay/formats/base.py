@@ -31,9 +31,8 @@ class Rows:
 
     nbytes: int = 0  # What it keeps mapped or in memory,
     private: int = 0  # and how much of that is no map even where its file is local.
-    kind: object = (
-        None  # If it is not None, all that have this very object can be gathered at once.
-    )
+    mapped = False  # Whether it is known to be a map, of the cache if its file is remote.
+    kind: object = None  # Those that have the same one, other than None, can `gather` together.
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -77,10 +76,13 @@ class Format:
         """Each file's blocks, from the listing and footers alone. A block may have no rows."""
         raise NotImplementedError
 
-    def blocks(self, file: int, first: int, access: Access) -> Iterator["pa.Table | Rows"]:
+    def blocks(
+        self, file: int, first: int, access: Access
+    ) -> Iterator["pa.Table | Callable[[], pa.Table] | Rows"]:
         """Open the file's blocks in turn. Unless they are sequential, only the first is asked for.
 
         A table is something decoded, and is kept in the cache. `Rows` are a view of stored bytes.
+        A function that gives the table is called on one of a few threads, so it should not fetch.
         """
         raise NotImplementedError
 

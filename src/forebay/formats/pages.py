@@ -17,6 +17,7 @@ from forebay.order.hashing import Indices
 T = TypeVar("T", bound=Hashable)
 
 WIDE_BYTES = 512  # The CPU overlaps the copies of narrower rows by itself.
+COPIES_AT_ONCE = 128
 PROBES = 4  # So many rows tell whether a draw's pages are in memory.
 
 _libc = ctypes.CDLL(None)
@@ -49,8 +50,8 @@ class DenseRows(Rows):
             at = starts[which] + rows * size
             if self._sparse:
                 page_in(memory, at, at + size)
-            elif size >= WIDE_BYTES:
-                memory.take(at)  # As in `page_in`.
+            if size >= WIDE_BYTES:
+                memory.take(at)  # As in `copies`.
             columns[name] = records(memory, size)[at].view(kind).reshape(len(rows), *shape)
         return columns
 
@@ -73,7 +74,7 @@ def mapped_records(data: Buffer, starts: Indices, size: int) -> NDArray[np.void]
 
 
 def page_in(data: Buffer, starts: Indices, stops: Indices) -> None:
-    """Make these ranges of a map quick to copy."""
+    """If these ranges of a map are not in memory, have the disk read them all at once."""
     if not (filled := stops > starts).all():
         starts, stops = starts[filled], stops[filled]
     address, flag = data.ctypes.data, ctypes.create_string_buffer(1)
@@ -83,10 +84,22 @@ def page_in(data: Buffer, starts: Indices, stops: Indices) -> None:
         return not _libc.mincore(page, 1, flag) and not flag.raw[0] & 1
 
     if len(starts) > 1 and any(map(absent, starts[:: len(starts) // PROBES + 1].tolist())):
-        # The disk then works on all of them at once.
         pages = (address + starts) & -mmap.PAGESIZE
         for page, size in set(zip(pages.tolist(), (address + stops - pages).tolist(), strict=True)):
             _libc.madvise(page, size, mmap.MADV_WILLNEED)
-    # These loads overlap, and need no GIL. With the pages' addresses known to the CPU, the copies
-    # that follow take half as long.
-    data.take(starts), data.take(stops - 1)
+
+
+def copies(data: Buffer, starts: Indices, stops: Indices) -> list[bytes]:
+    page_in(data, starts, stops)
+    view, found = data.data, list[bytes]()
+    ends = np.column_stack([starts, stops - 1]) * (stops > starts)[:, None]
+    ends = ends if len(data) else ends[:0]
+    for at in range(0, len(starts), COPIES_AT_ONCE):
+        some = slice(at, at + COPIES_AT_ONCE)
+        # These loads overlap. Once the CPU knows the pages' addresses, copies take half as long.
+        data[ends[some]]
+        found += [
+            view[a:b].tobytes()
+            for a, b in zip(starts[some].tolist(), stops[some].tolist(), strict=True)
+        ]
+    return found

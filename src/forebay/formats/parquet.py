@@ -1,7 +1,8 @@
 """Parquet. A block is a row group, of which only the wanted columns are fetched."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,25 +46,35 @@ class Parquet(Format):
     def only(self, columns: Sequence[str]) -> "Parquet":
         return replace(self, schema=self.schema.only(columns))
 
-    def blocks(self, file: int, first: int, access: Access) -> Iterator[pa.Table]:
-        for group, size in enumerate(self.cuts[file].sizes[first:], first):
-            yield self._decode(self.file(file), group, size, access)
+    def blocks(
+        self, file: int, first: int, access: Access
+    ) -> Iterator[pa.Table | Callable[[], pa.Table]]:
+        stored = self.file(file)
+        for number, size in enumerate(self.cuts[file].sizes[first:], first):
+            stream = RangedFile(stored, access)
+            with reading(stored, "Parquet"):
+                parquet = _open(stored, stream, access)
+                metadata = parquet.metadata
+                if number >= metadata.num_row_groups or not metadata.row_group(number).num_rows:
+                    yield self.schema.conform(stored, pa.table({}))
+                    continue
+                leaves = _leaves(parquet, self.columns)
+                if not stored.place.local:
+                    stream.hold(_chunks(stored, metadata.row_group(number), leaves))
+            yield partial(self._decode, stored, parquet, number, leaves, size)
 
-    def _decode(self, file: File, number: int, size: int, access: Access) -> pa.Table:
-        stream = RangedFile(file, access)
+    def _decode(
+        self, file: File, parquet: pq.ParquetFile, number: int, leaves: list[int], size: int
+    ) -> pa.Table:
+        rows = parquet.metadata.row_group(number).num_rows
+        step = max(1, rows * DECODE_BYTES // max(size, DECODE_BYTES))
         with reading(file, "Parquet"):
-            parquet = _open(file, stream, access)
-            if number >= parquet.num_row_groups or not parquet.metadata.row_group(number).num_rows:
-                return self.schema.conform(file, pa.table({}))
-            group, leaves = parquet.metadata.row_group(number), _leaves(parquet, self.columns)
-            if not file.place.local:
-                stream.hold(_chunks(file, group, leaves))
-            step = max(1, group.num_rows * DECODE_BYTES // max(size, DECODE_BYTES))
             batches = parquet.reader.iter_batches(step, [number], leaves, use_threads=False)
             table = pa.Table.from_batches(list(batches) or [pa.record_batch({})])
-        if len(table) != group.num_rows:
-            problem = f"row group {number} has {len(table)} of its {group.num_rows} rows"
-            raise damaged(file, "Parquet", problem)
+        if len(table) != rows:
+            raise damaged(
+                file, "Parquet", f"row group {number} has {len(table)} of its {rows} rows"
+            )
         return self.schema.conform(file, table)
 
 

@@ -18,7 +18,7 @@ from forebay.formats.arrow.batches import Batches, Place, places
 from forebay.formats.arrow.messages import Malformed
 from forebay.formats.arrow.walk import arrow_errors
 from forebay.formats.base import Column, Columns, Rows, Stored
-from forebay.formats.pages import mapped_records, page_in, shared, spanning
+from forebay.formats.pages import copies, mapped_records, shared, spanning
 from forebay.formats.ranged import Fetched, records
 from forebay.formats.rows import TableRows
 from forebay.formats.schema import BYTES, TEXT, is_media, numpy_type, plain, widest
@@ -125,7 +125,6 @@ class ArrowIndex(Rows):
                 found = mapped_records(memory, at, column.size)
                 if column.form != "numbers":
                     starts, stops = _ranges(column, found, places[:, number])
-                    page_in(memory, starts, stops)
                     columns[column.name] = _values(column, memory, starts, stops)
                 else:
                     columns[column.name] = _numbers(column, found)
@@ -138,7 +137,6 @@ class ArrowIndex(Rows):
             pairs = zip(starts.tolist(), stops.tolist(), strict=True)
             return Stored([Span(self._file, start, stop) for start, stop in pairs])
         if self._map is not None:
-            page_in(self._map, starts, stops)
             return _values(column, self._map, starts, stops)
         fetched = Fetched(self._access, self._file, starts, stops)
         moved = fetched.find(starts)
@@ -224,11 +222,9 @@ def _ranges(column: _Direct, found: NDArray[np.void], places: Indices) -> tuple[
     return places[:, 1] + starts.astype(np.int64), places[:, 1] + stops.astype(np.int64)
 
 
-def _values(column: _Direct, buffer: Buffer, starts: Indices, stops: Indices) -> Column:
-    data, pairs = buffer.data, zip(starts.tolist(), stops.tolist(), strict=True)
-    if column.form == "text":
-        return [str(data[start:stop], "utf-8") for start, stop in pairs]
-    return [data[start:stop].tobytes() for start, stop in pairs]
+def _values(column: _Direct, data: Buffer, starts: Indices, stops: Indices) -> Column:
+    found = copies(data, starts, stops)
+    return list(map(bytes.decode, found)) if column.form == "text" else found
 
 
 def _unwrap(kind: pa.DataType) -> tuple[pa.DataType, tuple[int, ...]]:
