@@ -11,8 +11,11 @@ from pyarrow import parquet
 from torchvision import transforms as tv
 
 import forebay as fb
+from tests.archives.packing import pack
 from tests.images.pictures import batches, encode, images, last, photo
 from tests.servers import write
+
+pytestmark = pytest.mark.filterwarnings("ignore:Class 'b' is label")  # In another test's folder.
 
 
 @pytest.fixture
@@ -180,6 +183,18 @@ def test_the_files_of_cached_samples_are_not_fetched(folder, store, cache_dir):
     store.reset()
     assert_same(batches(dataset, 4, num_workers=1), expected)
     assert store.count("bytes") == 0
+
+
+@pytest.mark.parametrize("ending", ["tar", "tgz"])
+def test_samples_of_shards_are_made_once_in_any_order(store, ending):
+    members = {f"{n:02}.png": encode(photo(120, 100, n)) for n in range(60)}
+    pack(store.root / "shards" / f"0.{ending}", members)
+    resized, counted = fb.read_webdataset("s3://shards").decode(png=fb.Resize((8, 8))), Counted()
+    dataset = resized.map(counted).cache("v1")
+    for seed in (1, 2):
+        options = {"shuffle": True, "seed": seed}
+        assert_same(batches(dataset, 7, **options), batches(resized, 7, **options))
+    assert counted.calls == 60
 
 
 JOB = """

@@ -169,6 +169,7 @@ def test_harmless_quirks_in_a_jpeg_change_nothing(data):
     assert psnr(decode(data, fb.Resize(16)), decode(JPEG, fb.Resize(16))) == np.inf
 
 
+@pytest.mark.filterwarnings("ignore:Truncated File Read")
 def test_damage_at_random_gives_an_image_or_a_sample_error():
     rng, outcomes = random.Random(0), set()
     small = photo(40, 30)

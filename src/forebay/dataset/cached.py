@@ -221,8 +221,8 @@ class _Packer(pickle.Pickler):
             return NotImplemented
         order = np.argsort([-stride for stride in value.strides], kind="stable")
         stored = value.transpose(order).copy()
-        strides = stored.transpose(np.argsort(order)).strides
-        return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(stored), 0, strides)
+        memory, strides = stored.data, stored.transpose(np.argsort(order)).strides
+        return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(memory), 0, strides)
 
 
 def _pack(values: Columns | Loose, name: str) -> list[memoryview]:

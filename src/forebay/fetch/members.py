@@ -17,9 +17,6 @@ Bytes: TypeAlias = bytes | memoryview
 
 NEAR = 4 * CHUNK  # A walk through a remote tar fetches members up to this size, and hops over more.
 MOST_CHECKED_VIEW = 16 << 20  # A larger view is there to be read in part.
-KEPT_CHUNKS = 128  # Two for each lane, mapped, so that each is verified once for all its members.
-
-_views: dict[str, memoryview] = {}
 
 
 def chunk(archive: File, number: int) -> Span:
@@ -96,16 +93,7 @@ def in_chunks(session: "Session", span: Span) -> bool:
 
 def _from_chunks(session: "Session", span: Span) -> Bytes:
     parts = [
-        _view(session, each)[max(0, span.start - each.start) : span.stop - each.start]
+        session.view(each).data[max(0, span.start - each.start) : span.stop - each.start]
         for each in _chunks(span)
     ]
     return parts[0] if len(parts) == 1 else b"".join(parts)
-
-
-def _view(session: "Session", span: Span) -> memoryview:
-    if (view := _views.pop(name := span.entry, None)) is None:
-        view = session.view(span).data
-        for oldest in list(_views)[:-KEPT_CHUNKS]:
-            _views.pop(oldest, None)
-    _views[name] = view
-    return view

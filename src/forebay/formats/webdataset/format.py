@@ -5,14 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from forebay._errors import FormatError
 from forebay._progress import log
 from forebay.fetch.inflated import CHUNK
-from forebay.fetch.members import in_chunks
+from forebay.fetch.members import chunk, in_chunks
 from forebay.fetch.tape import contents_file
 from forebay.formats.access import Access
 from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
@@ -120,7 +120,7 @@ class Shards(Format):
         stored = [name for name in self.columns if name != KEY and name not in self.integers]
         shard = Shard(tar, self._rule, access)
         for samples, data in shard.blocks(first, self.fields, stored):
-            held = {at: view for at, view in data.items() if not _stays(access, tar, at, len(view))}
+            held = {start: _left(access, tar, start, view) for start, view in data.items()}
             yield _Samples(self, tar, samples, held)
 
     def count(self, file: int, access: Access) -> Sequence[int]:
@@ -137,10 +137,10 @@ class Shards(Format):
 
 
 class _Samples(Rows):
-    """Members are copied from `data`, by their starts. The others are left in the tar."""
+    """`data` has members or their places, by their starts. The others are left in the tar."""
 
     def __init__(
-        self, shards: Shards, tar: File, samples: list[Sample], data: dict[int, memoryview]
+        self, shards: Shards, tar: File, samples: list[Sample], data: dict[int, Span | memoryview]
     ) -> None:
         for sample in samples:
             if not sample.fields.keys() <= shards.fields:
@@ -156,7 +156,7 @@ class _Samples(Rows):
             elif name != KEY:
                 extents = [sample.fields.get(name, (-1, 0))[:2] for sample in samples]
                 self._extents[name] = np.array(extents, np.int64).reshape(-1, 2)
-        held = sum(map(len, data.values()))
+        held = sum(len(each) for each in data.values() if isinstance(each, memoryview))
         self.nbytes = held + len(self._keys.buffer) + 16 * len(samples) * len(shards.columns)
 
     def __len__(self) -> int:
@@ -170,20 +170,26 @@ class _Samples(Rows):
             return self._keys.take(rows)
         if name in self._numbers:
             return self._numbers[name][rows]
-        extents, data, file = self._extents[name][rows].tolist(), self._data, self._contents
-        return Stored(
-            data[at].tobytes() if at in data else None if at < 0 else Span(file, at, at + size)  # type: ignore[misc]
-            for at, size in extents
-        )
+        return Stored(self._member(*extent) for extent in self._extents[name][rows].tolist())
+
+    def _member(self, start: int, size: int) -> Any:
+        if (found := self._data.get(start)) is None:
+            return None if start < 0 else Span(self._contents, start, start + size)
+        return found if isinstance(found, Span) else found.tobytes()
 
 
-def _stays(access: Access, tar: File, start: int, size: int) -> bool:
-    """Whether a worker gets this member more cheaply than it could be sent."""
-    if size < LEAST_LEFT or tar_codec(tar):
-        return False
+def _left(access: Access, tar: File, start: int, data: memoryview) -> Span | memoryview:
+    """Where a member is, if a worker gets it from there more cheaply than it could be sent."""
+    span = Span(tar, start, start + len(data))
+    if span.size < LEAST_LEFT or tar_codec(tar) or tar.member is not None:
+        return data
     if tar.place.local:
-        return tar.member is None
-    return in_chunks(access.session, Span(tar, start, start + size))
+        return span
+    if not in_chunks(access.session, span):
+        return data
+    if span.stop <= (first := chunk(tar, start // CHUNK)).stop:  # The walk has verified it.
+        return span._replace(within=first)
+    return span._replace(file=contents_file(tar))
 
 
 def _integers(tar: File, samples: list[Sample], name: str) -> Indices:
