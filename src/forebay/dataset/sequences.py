@@ -1,5 +1,7 @@
 """The source that wraps any object with a length and indexing."""
 
+import copy
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,8 +40,13 @@ class SequenceSource(Source):
     def steps(self) -> tuple[Step, ...]:
         return (Lookup(self.sequence, self.quick),)
 
-    def columns(self) -> None:
-        return None
+    def columns(self) -> list[str] | None:
+        return None if self.quick is None else self.quick.columns
+
+    def only(self, columns: Sequence[str]) -> Source:
+        narrow = copy.copy(self)
+        object.__setattr__(narrow, "quick", self.quick and self.quick.only(columns))
+        return narrow
 
     def classes(self) -> list[str] | None:
         return getattr(self.sequence, "classes", None)
