@@ -34,6 +34,8 @@ from forebay.storage.listing import Listing
 
 _TOTAL = re.compile(r'["\s,;|]*(grand )?(totals?|sum):?["\s]*[,;|\t]', re.IGNORECASE)
 _NAMES_SHOWN = 12
+_FLOATS = {pa.float32().id, pa.float64().id}
+_PLAIN = _FLOATS | {pa.type_for_alias(f"{u}int{n}").id for u in ("", "u") for n in (8, 16, 32, 64)}
 
 
 class CsvFormat(TextFormat):
@@ -64,48 +66,47 @@ class CsvFormat(TextFormat):
         return header.read_layout(head, file, self._csv)
 
     def parse(self, text: Lines, file: File) -> pa.Table:
-        data, rows = text.rows(file.url)
+        text, rows = self._cleaned(text, file)
         if not rows:
             return self.table([pa.nulls(0, kind.type) for kind in self.kinds.values()], 0)
-        if (data := to_utf8(data, self.encoding, file.url)) is not text.data:
-            text = Lines(data, replace(text.layout, padded=False))
-        places = self._places(text.layout, file, self.columns)
+        places = list(self._places(text.layout, file, self.columns).values())
         extras = self._extras(text.layout)
-        wanted = [*places.values(), *extras] or [0]
-        arrays = self._parse_quickly(text, places, wanted) or _split(data, text, file, wanted)
-        _check_empty(extras, arrays, text.layout, file)
-        converted = []
-        for name, kind in self.kinds.items():
-            values = arrays[places[name]]
-            try:
-                converted.append(values if values.type == kind.type else convert(values, kind))
-            except Misfit as misfit:
-                raise misfit.error(file.url, name, kind) from None
-        return self.table(converted, rows)
+        rest = extras or [0] * (not places)  # Something must be read, to find ragged rows.
+        table = self._parse_quickly(text, places, rest)
+        table = _split(text, file, places + rest) if table is None else table
+        _check_empty({place: table[str(place)].chunk(0) for place in extras}, text.layout, file)
+        table = table.select(range(len(places))).rename_columns(self.columns)
+        types = table.schema.types
+        for at, (name, kind) in enumerate(self.kinds.items()):
+            if types[at] != kind.type:
+                try:
+                    table = table.set_column(at, name, convert(table[at].chunk(0), kind))
+                except Misfit as misfit:
+                    raise misfit.error(file.url, name, kind) from None
+        return table if places else self.table([], rows)
 
-    def _parse_quickly(
-        self, text: Lines, places: dict[str, int], wanted: list[int]
-    ) -> dict[int, pa.Array] | None:
+    def _parse_quickly(self, text: Lines, places: list[int], rest: list[int]) -> pa.Table | None:
         """Let the parser make the numbers itself, in the columns where it cannot get any wrong."""
-        numbers = {places[name]: kind for name, kind in self.kinds.items() if _is_plain(kind.type)}
-        marks = {kind.decimal or "." for kind in numbers.values() if _is_float(kind.type)} or {"."}
+        kinds = dict(zip(places, self.kinds.values(), strict=True))
+        numbers = {place: kind for place, kind in kinds.items() if kind.type.id in _PLAIN}
+        marks = {k.decimal or "." for k in numbers.values() if k.type.id in _FLOATS} or {"."}
         if not numbers or len(marks) > 1 or (mark := marks.pop()) == text.layout.delimiter:
             return None
         digits = text.codes - ord("0") < 10
         if len(codes := _codes(text, digits, mark)):
             for place in np.unique(text.columns_at(codes)).tolist():
                 numbers.pop(place, None)
-        types = {p: numbers[p].type if p in numbers else pa.string() for p in wanted}
+        types = {p: numbers[p].type if p in numbers else pa.string() for p in places + rest}
         # Looking for missing values takes a tenth of the time, so it is done only where needed.
         missing = list(MISSING) if self._gaps else []
         try:
-            arrays = _read(text.data, text, types, null_values=missing, decimal_point=mark)
+            table = _read(text, types, null_values=missing, decimal_point=mark)
         except pa.ArrowInvalid:
             self._gaps = True
             return None
         # A run of 16 digits covers one whole word of eight.
         long = (digits[: len(digits) // 8 * 8].view(np.uint64) == 0x0101010101010101).any()
-        return None if long and has_huge_floats(*map(arrays.get, numbers)) else arrays
+        return None if long and has_huge_floats(*(c.chunk(0) for c in table.columns)) else table
 
     def _parse_sample(self, sample: Sequence[Excerpt]) -> list["_Piece"]:
         starts, others = [], []
@@ -129,11 +130,18 @@ class CsvFormat(TextFormat):
                 self.multiline |= text.multiline
         return starts if self.multiline else starts + others
 
-    def _strings(self, text: Lines, file: File) -> dict[int, pa.Array]:
-        (data, rows), places = text.rows(file.url), range(len(text.layout.names))
+    def _strings(self, text: Lines, file: File) -> list[pa.Array]:
+        (text, rows), places = self._cleaned(text, file), range(len(text.layout.names))
         if not rows:
-            return dict.fromkeys(places, pa.nulls(0, pa.string()))
-        return _split(to_utf8(data, self.encoding, file.url), text, file, places)
+            return [pa.nulls(0, pa.string())] * len(places)
+        return [column.chunk(0) for column in _split(text, file, places).columns]
+
+    def _cleaned(self, text: Lines, file: File) -> tuple[Lines, int]:
+        """Its rows alone, in UTF-8, and their number."""
+        data, rows = text.rows(file.url)
+        if (data := to_utf8(data, self.encoding, file.url)) is not text.data:
+            text = Lines(data, replace(text.layout, padded=False))
+        return text, rows
 
     def _name_columns(self, pieces: Sequence["_Piece"]) -> dict[str, None]:
         """The first file's names. Columns at the end with no name and no value are not columns."""
@@ -154,7 +162,7 @@ class CsvFormat(TextFormat):
         for file, layout, arrays in pieces:
             if len(arrays[0]) or layout is self.usual:
                 self._places(layout, file, wanted)
-                _check_empty(self._extras(layout), arrays, layout, file)
+                _check_empty({at: arrays[at] for at in self._extras(layout)}, layout, file)
                 for place, name in enumerate(self._matched(layout)):
                     if name in found:
                         found[name].append((file, arrays[place]))
@@ -208,25 +216,24 @@ class CsvFormat(TextFormat):
         ]
 
 
-_Piece = tuple[File, Layout, dict[int, pa.Array]]  # Some of a file's rows, as text.
+_Piece = tuple[File, Layout, list[pa.Array]]  # Some of a file's rows, as text.
 
 
-def _split(data: bytes, text: Lines, file: File, places: Sequence[int]) -> dict[int, pa.Array]:
+def _split(text: Lines, file: File, places: Sequence[int]) -> pa.Table:
     """The columns at these places, as text."""
     try:
-        return _read(data, text, dict.fromkeys(places, pa.string()))
+        return _read(text, dict.fromkeys(places, pa.string()))
     except pa.ArrowInvalid as error:
         raise _ragged(text, file, error) from None
 
 
-def _read(
-    data: bytes, text: Lines, types: dict[int, pa.DataType], **conversion: Any
-) -> dict[int, pa.Array]:
+def _read(text: Lines, types: dict[int, pa.DataType], **conversion: Any) -> pa.Table:
+    """Each column is named after its place, and has one chunk."""
     layout = text.layout
     names = [str(place) for place in range(len(layout.names))]
-    if data.startswith(BOM):  # The parser would drop it from the first value.
-        data = b"\n" + data
-    table = arrow_csv.read_csv(
+    # The parser would drop a byte-order mark from the first value.
+    data = b"\n" + text.data if text.data.startswith(BOM) else text.data
+    return arrow_csv.read_csv(
         pa.BufferReader(data),
         arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
         arrow_csv.ParseOptions(
@@ -240,19 +247,7 @@ def _read(
             include_columns=[names[place] for place in types],
             **conversion,
         ),
-    )
-    return {
-        place: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        for place, column in zip(types, table.columns, strict=True)
-    }
-
-
-def _is_float(type: pa.DataType) -> bool:
-    return bool(pa.types.is_float64(type) or pa.types.is_float32(type))
-
-
-def _is_plain(type: pa.DataType) -> bool:
-    return _is_float(type) or bool(pa.types.is_integer(type))
+    ).combine_chunks()
 
 
 def _codes(text: Lines, digits: NDArray[np.bool_], decimal: str) -> Indices:
@@ -294,11 +289,9 @@ def _warn_of_totals(text: Lines, file: File) -> None:
         )
 
 
-def _check_empty(
-    places: Sequence[int], arrays: dict[int, pa.Array], layout: Layout, file: File
-) -> None:
-    for place in places:
-        if matches(arrays[place], r"\S"):
+def _check_empty(columns: dict[int, pa.Array], layout: Layout, file: File) -> None:
+    for place, values in columns.items():
+        if matches(values, r"\S"):
             raise FormatError(
                 f"{file.url} has values in column {place + 1}, {layout.names[place]!r}, which the "
                 "dataset's first file lacks. Choose the columns that all files have with columns=."
