@@ -22,7 +22,7 @@ FOLDERS, FILES_A_FOLDER = 1_000, 1_000
 SAMPLED_BATCHES, BATCH = 100, 64
 
 
-def small_files(out: Path, scale: float) -> None:
+def tiny_files(out: Path, scale: float) -> None:
     """A million files of 100 bytes. Hard links keep them from filling the disk."""
     for folder in workloads.scaled(FOLDERS, scale):
         (first := out / f"{folder:04d}" / "0000.bin").parent.mkdir()
@@ -131,9 +131,9 @@ ROWS = [
     Row("stalls/none", stalled, photos, {"share": 0}),
     Row("stalls/some", stalled, photos, {"share": 0.02}),
     Row("half/forebay", half_cache, photos, {"epochs": 3}, scale=0.5),
-    Row("million/forebay", listing, small_files),
-    Row("million/boto3", paginator, small_files),
-    Row("million/forebay-10000", listing, small_files, scale=0.01),
+    Row("million/forebay", listing, tiny_files),
+    Row("million/boto3", paginator, tiny_files),
+    Row("million/forebay-10000", listing, tiny_files, scale=0.01),
     Row("flat/200-epochs", repeated, photos, {"loaders": 1, "epochs": 200}, scale=0.01),
     Row("flat/200-loaders", repeated, photos, {"loaders": 200, "epochs": 1}, scale=0.01),
 ]

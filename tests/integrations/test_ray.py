@@ -4,6 +4,7 @@ The nodes share a disk and an address, so what was read over the wire is asked o
 """
 
 import io
+import multiprocessing
 import os
 import pickle
 import random
@@ -109,6 +110,34 @@ def test_each_node_fetches_a_byte_once_and_the_serving_node_reads_in_place(share
             assert shared.sent - before == fetched * SIZE
         path = Path(on(node, fb.local_path, f"{shared.url}/once/0/000.bin"))
         assert path.is_relative_to(cluster.cache(node)) and path.read_bytes() == FILES["0/000.bin"]
+
+
+class OwnDataset:
+    def __init__(self, url):
+        self.url, self.names = url, list(FILES)
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        with fb.open(f"{self.url}/{self.names[index]}") as file:
+            return {"bytes": file.read()}
+
+
+def test_a_users_own_dataset_opens_shared_files_in_any_kind_of_worker(shared):
+    def read_in_workers(dataset):
+        with fb.Loader(dataset, len(dataset), num_workers=1, output="numpy") as loader:
+            found = next(iter(loader))["bytes"]
+        ours, theirs = multiprocessing.Pipe()
+        fork = multiprocessing.get_context("fork").Process
+        fork(target=lambda: theirs.send(dataset[0]["bytes"]), daemon=True).start()
+        return found, ours.poll(60) and ours.recv()
+
+    write(shared.folder / "own", FILES)
+    dataset, before = OwnDataset(f"{shared.url}/own"), shared.sent
+    for node, sent in (("head", 0), ("one", SIZE)):
+        assert on(node, read_in_workers, dataset) == ([*FILES.values()], FILES["0/000.bin"])
+        assert shared.sent - before == sent
 
 
 def test_a_later_share_of_the_path_finds_the_nodes_caches_full_and_survives_a_kill(tmp_path):
@@ -254,6 +283,7 @@ def test_warm_and_index_spread_over_the_nodes(shared, tmp_path):
     said = run(*FOREBAY, "index", f"{shared.url}/index", "--out", tmp_path / "i", "--ray")
     assert "4 files with 20,000 samples" in said and shared.sent > before  # Not on the head, then.
     assert len(fb.read_csv(f"{shared.url}/index", index=tmp_path / "i")) == 20_000
+    assert shared.token.encode() not in (tmp_path / "i").read_bytes()
 
     write(shared.folder / "warm", FILES)
     url, before = f"{shared.url}/warm", shared.sent

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+from unittest.mock import MagicMock, Mock
 
 import numpy as np
 import pytest
@@ -84,6 +85,32 @@ def test_batches_reach_the_gpu_intact(tmp_path):
     assert all(images.is_cuda for images in kept)
     expected = [batch["image"] for batch in fb.Loader(ds, 8, shuffle=True)]
     assert_same([images.cpu() for images in kept], expected)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_against_a_mock_gpu_each_tensor_is_pinned_and_copied_before_training_gets_it(
+    monkeypatch, workers
+):
+    calls = collections.defaultdict(list)
+
+    def noting(name):
+        def method(tensor, *arguments, **options):
+            calls[tensor.data_ptr()].append(name)
+            return tensor
+
+        return method
+
+    monkeypatch.setattr(torch, "empty", lambda *_, device: Mock(device=torch.device(device)))
+    for name in ("Stream", "device", "stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    for name in ("pin_memory", "to", "record_stream"):
+        monkeypatch.setattr(torch.Tensor, name, noting(name))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    with fb.Loader([{"n": n, "s": "s"} for n in range(5)], 2, device="cuda", num_workers=workers) as on:
+        kept = [batch["n"] for _ in range(2) for batch in on]
+    assert [batch.tolist() for batch in kept] == [[0, 1], [2, 3], [4]] * 2
+    assert all(calls[batch.data_ptr()] == ["pin_memory", "to", "record_stream"] for batch in kept)
+    assert torch.cuda.Stream().synchronize.call_count >= len(kept)
 
 
 def test_a_device_that_is_not_there_is_named():

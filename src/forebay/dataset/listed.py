@@ -60,7 +60,7 @@ class Files:
 
     def _list(self) -> Listing:
         index = self.indexed
-        listing = index and index.recall(self.sources, self.extensions, self.options)
+        listing = index.recall(self.sources, self.extensions, self.options) if index else None
         if listing is None:
             listing = list_files(self.sources, self.extensions, self.options, self.session)
             if index is not None:

@@ -72,7 +72,7 @@ class AcceleratorMixin:
             return gather(input_data, use_gather_object)
 
         def ragged(tensor: torch.Tensor) -> torch.Tensor:
-            tensor = torch.atleast_1d(tensor)
+            tensor = tensor if tensor.ndim else tensor[None]
             sizes = self.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
             padding = tensor.new_zeros(max(sizes) - len(tensor), *tensor.shape[1:])
             parts = self.gather(torch.cat([tensor, padding])).chunk(len(sizes))

@@ -107,6 +107,7 @@ class Loader:
         self._meter = Meter()
         self._agreement = Agreement(loader_name(sys._getframe(1)))
         self._running: _Running | None = None
+        self._cursor: Cursor | None = None
         self._go_to(Position())
 
     def __repr__(self) -> str:
@@ -198,8 +199,8 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop this epoch. A loaded position within it is kept."""
         epoch = whole_number(epoch, "epoch", 0)
-        if hasattr(sampler := self._options.sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
+        if tell := getattr(self._options.sampler, "set_epoch", None):
+            tell(epoch)
         if not self._pending or epoch != self._position.epoch:
             self._go_to(self._start_of(epoch))
         self._epoch_chosen = True
@@ -245,7 +246,7 @@ class Loader:
 
     def _go_to(self, position: Position) -> None:
         self._position, self._pending, self._epoch_chosen = position, True, False
-        self._cursor: Cursor | None = None
+        self._cursor = None
 
     def _marked(self) -> Position:
         return _marked(self._position, self._cursor)

@@ -5,6 +5,7 @@ import os
 import stat
 from array import array
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -57,7 +58,7 @@ class Root:
         if not os.path.isdir(folder):
             return
         links: list[str] = []
-        for _, page in find_local(folder, lambda *at: is_listed(self.real, folder, *at, links)):
+        for _, page in find_local(folder, partial(is_listed, self.real, folder, links)):
             keys = [key + path[len(folder) :] for path in decode(page.keys).split("\0")]
             versions = [f"{each}-{self._mark}" for each in decode(page.versions).split("\0")]
             files = list(zip(keys, array("q", page.sizes), versions, strict=True))

@@ -77,7 +77,7 @@ def resolve_within(root: str, path: str) -> str | None:
     return real if real == root or real.startswith(f"{root}/") else None
 
 
-def is_listed(root: str, folder: str, path: str, is_folder: bool, links: list[str]) -> bool:
+def is_listed(root: str, folder: str, links: list[str], path: str, is_folder: bool) -> bool:
     """Whether a listing of `folder` takes `path`. Links that a user would miss go in `links`."""
     whole = f"{folder}/{path}"
     if os.path.islink(whole) and not (resolve_within(root, whole) and os.path.exists(whole)):

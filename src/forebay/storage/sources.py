@@ -262,7 +262,7 @@ def _find_here(origin: _Origin, key: str, wanted: Filter) -> Iterator[tuple[bool
     root, links = origin.place.bucket, list[str]()
 
     def keep(path: str, is_folder: bool) -> bool:
-        if root and not is_listed(root, key, path, is_folder, links):
+        if root and not is_listed(root, key, links, path, is_folder):
             return False
         if not (kept := wanted(path, is_folder)) and not is_folder:
             origin.passed_over = path
