@@ -110,7 +110,7 @@ def test_a_torch_sampler_supplies_this_ranks_indices_unchanged(monkeypatch):
 
 
 def test_a_torch_sampler_goes_round_under_batches_per_epoch():
-    batches = loader("a b c".split(), 2, sampler=[2, 0, 1], batches_per_epoch=2)
+    batches = loader(["a", "b", "c"], 2, sampler=[2, 0, 1], batches_per_epoch=2)
     assert ["".join(flat(epoch(batches))) for _ in range(2)] == ["cabc", "abca"]
 
 

@@ -106,7 +106,9 @@ def test_against_a_mock_gpu_each_tensor_is_pinned_and_copied_before_training_get
     for name in ("pin_memory", "to", "record_stream"):
         monkeypatch.setattr(torch.Tensor, name, noting(name))
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    with fb.Loader([{"n": n, "s": "s"} for n in range(5)], 2, device="cuda", num_workers=workers) as on:
+    with fb.Loader(
+        [{"n": n, "s": "s"} for n in range(5)], 2, device="cuda", num_workers=workers
+    ) as on:
         kept = [batch["n"] for _ in range(2) for batch in on]
     assert [batch.tolist() for batch in kept] == [[0, 1], [2, 3], [4]] * 2
     assert all(calls[batch.data_ptr()] == ["pin_memory", "to", "record_stream"] for batch in kept)
