@@ -1,4 +1,4 @@
-"""Public test files with their right answers. They are not part of the project, and may be absent."""
+"""Public test files with their right answers. They are outside the project, and may be absent."""
 
 import os
 from pathlib import Path

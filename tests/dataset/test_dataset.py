@@ -118,7 +118,8 @@ def test_a_source_with_no_images_is_named(tmp_path, name):
 
 def test_a_local_file_that_changes_after_the_listing_is_an_error(tmp_path):
     blobs(tmp_path, 4)
-    assert len(ds := fb.read_files(tmp_path)) == 4
+    ds = fb.read_files(tmp_path)
+    assert len(ds) == 4
     write(tmp_path, {"0002.bin": b"x" * 1000})
     with pytest.raises(fb.SourceError, match=r"0002\.bin"):
         list(loader(ds))

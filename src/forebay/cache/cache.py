@@ -79,7 +79,7 @@ class Cache:
         return None
 
     def read_part(self, name: str, start: int, size: int) -> bytes | None:
-        """Like `read`. The whole entry is verified once, and again whenever its file has changed."""
+        """Like `read`. The whole entry is verified once, and again if its file has changed."""
         from forebay._mapping import map_file
 
         try:

@@ -28,7 +28,7 @@ def survey(source: str | None) -> Report:
         "folder": contents.folder,
         "bytes": contents.used,
         "limit": contents.limit,
-        "datasets": sorted(datasets, key=lambda each: (-each["bytes"], each["source"])),  # type: ignore[operator]
+        "datasets": sorted(datasets, key=lambda each: (-each["bytes"], each["source"])),
     }
 
 

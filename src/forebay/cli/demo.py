@@ -20,7 +20,11 @@ SIDE, CROP, BATCH = 160, 32, 32
 
 def demo(images: int, epochs: int, latency_ms: float, as_json: bool) -> Iterator[dict[str, Any]]:
     """Yield each epoch's figures. Everything that it writes is in a temporary folder."""
-    say = (lambda _: None) if as_json else lambda text: print(text, flush=True)
+
+    def say(text: str) -> None:
+        if not as_json:
+            print(text, flush=True)
+
     torch = require("torch", "torch", "The demo")
     os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"  # No proxy could reach it.
     with scratch("demo") as folder:

@@ -207,7 +207,8 @@ def _draw(dataset: Dataset, count: int | None, path: Path) -> None:
     """From all over the dataset where its length is known, so that every class may show."""
     many = min(SHEET_IMAGES, count or SHEET_IMAGES)
     numbers = np.linspace(0, (count or many) - 1, many).round().astype(int).tolist()
-    pictures, captions = [], []
+    pictures: list[Any] = []
+    captions = []
     with Progress("Drawing", "images", many) as progress:
         for row in rows(dataset, numbers, grid.SIDE):
             cells = row.cells

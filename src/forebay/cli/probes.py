@@ -118,7 +118,7 @@ def parsing(source: TableSource) -> Parsing | None:
         if not isinstance(reader, LaneReader):
             return None
         layout = reader.table.layout
-        few = 1 + np.searchsorted(np.cumsum(layout.sizes[: SAMPLE_BLOCKS - 1]), SAMPLE_BYTES)
+        few = 1 + int(np.cumsum(layout.sizes[: SAMPLE_BLOCKS - 1]).searchsorted(SAMPLE_BYTES))
         first, before = np.arange(min(few, len(layout.sizes))), Contents(session.settings).used
         started = time.process_time()
         opened = [reader.table.blocks.open(number) for number in first.tolist()]

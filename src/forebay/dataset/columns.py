@@ -69,7 +69,7 @@ def _numbers(name: str, column: Column) -> NDArray[Any]:
         except ValueError:
             raise UsageError(f"cannot stack {name!r}: its values differ in length.") from None
     elif isinstance(column, np.ma.MaskedArray):
-        array = column.astype(np.float32).filled(np.nan)
+        array = np.ma.filled(column.astype(np.float32), np.nan)
     else:
         array = column
     if array.dtype.kind not in "biuf":

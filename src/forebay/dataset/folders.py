@@ -43,4 +43,5 @@ class FolderGroups:
     def members(self, labels: Indices, offsets: Indices) -> Indices:
         wanted = labels << FILE_ROW_BITS | offsets
         at = self._ends.searchsorted(wanted, "right")
-        return self._files[at] << FILE_ROW_BITS | wanted - self._starts[at]
+        ids: Indices = self._files[at] << FILE_ROW_BITS | wanted - self._starts[at]
+        return ids

@@ -140,4 +140,4 @@ class MapBatches(_Calling):
             )
         if is_tensor(values):
             return Loose(values) if "bfloat" in str(values.dtype) else values.numpy(force=True)
-        return list(values) if isinstance(values, tuple) else values  # type: ignore[no-any-return]
+        return list(values) if isinstance(values, tuple) else values

@@ -10,7 +10,7 @@ import numpy as np
 from forebay._errors import UsageError
 from forebay.dataset.columns import Select
 from forebay.dataset.gather import merge
-from forebay.dataset.samples import Context, Loose, Origins, Samples, items
+from forebay.dataset.samples import Context, Loose, Origin, Origins, Samples, items
 from forebay.dataset.source import Reader, Route, Source, by_value
 from forebay.dataset.step import Step, chain, run_steps, spans_needed
 from forebay.fetch.client import Session
@@ -126,7 +126,8 @@ class _JoinedReader(Reader):
             (part, replace(self.readers[part].take(own, keys[places]), places=places))
             for part, places, own in _split(self.starts, ids)
         ]
-        which, rows, names = np.empty_like(ids), np.full_like(ids, -1), []
+        which, rows = np.empty_like(ids), np.full_like(ids, -1)
+        names: list[Origin] = []
         for _, samples in parts:
             which[samples.places] = samples.origins.which + len(names)
             if samples.origins.rows is not None:
@@ -190,8 +191,8 @@ class Merge(Step):
         places = [np.searchsorted(kept, part.places) for part in done]
         values: Columns | Loose
         if any(isinstance(part.values, Loose) for part in done):
-            rows = zip(places, ({"": Loose(part)} for part in done), strict=True)
-            values = Loose(merge(rows, len(kept))[""])
+            whole: list[Columns] = [{"": Loose(part)} for part in done]
+            values = Loose(merge(zip(places, whole, strict=True), len(kept))[""])
         else:
             alike = _alike([dict(part.columns("concat")) for part in done])
             values = merge(zip(places, alike, strict=True), len(kept))

@@ -27,7 +27,8 @@ class Layout:
 
     def strands(self) -> Indices:
         blocks = np.arange(len(self.files))
-        return blocks[~self.sequential[self.files] | (blocks == self.firsts[self.files])]
+        firsts: Indices = blocks[~self.sequential[self.files] | (blocks == self.firsts[self.files])]
+        return firsts
 
     def blocks_of(self, file: int) -> range:
         return range(self.firsts[file], self.firsts[file + 1])

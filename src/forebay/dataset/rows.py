@@ -143,7 +143,7 @@ class LaneReader(_TableReader):
     def open(self, blocks: Indices, soon: bool) -> object:
         return self._open(blocks.tolist(), soon)
 
-    def hold(self, ids: Indices) -> object:
+    def hold(self, ids: Indices) -> tuple[list[tuple[int, Indices]], list[Block]]:
         parts = list(by_value(ids >> ROW_BITS))
         return parts, self._open([number for number, _ in parts], True)
 
@@ -162,7 +162,8 @@ class LaneReader(_TableReader):
                 table.kept.put(number, block, 0)
 
         def files() -> Indices:
-            return table.layout.files[ids >> ROW_BITS]
+            numbers: Indices = table.layout.files[ids >> ROW_BITS]
+            return numbers
 
         found = table.gather(opened, which, rows) if opened else {}
         return table.samples(found, files, keys, Origins(origins, which, rows))
@@ -174,7 +175,7 @@ class LaneReader(_TableReader):
 class _Opened(NamedTuple):
     file: File
     origin: Origin
-    index: Rows | None
+    rows: Rows | None
 
 
 class RowReader(_TableReader):
@@ -195,7 +196,7 @@ class RowReader(_TableReader):
 
     def lengths(self, files: Indices) -> Indices:
         """How many rows these files have. Those that can be read by range stay open."""
-        indexes = [each.index for each in self._open(files.tolist(), True)]
+        indexes = [each.rows for each in self._open(files.tolist(), True)]
         lengths = np.array([-1 if index is None else len(index) for index in indexes], np.int64)
         if (unknown := lengths < 0).any():
             lengths[unknown] = self.table.counter.of_files(files[unknown])

@@ -25,7 +25,7 @@ class Sampler:
 
 @dataclass(frozen=True)
 class PerLabel(Sampler):
-    """Batches of `batch_size` different labels with `k` samples each, shaped `(batch_size, k, ...)`.
+    """Batches of `batch_size` different labels x `k` samples, shaped `(batch_size, k, ...)`.
 
     An epoch deals each label once. A label with fewer than `k` samples repeats them.
 
@@ -125,4 +125,5 @@ class _ColumnGroups:
         return self._sizes[labels]
 
     def members(self, labels: Indices, offsets: Indices) -> Indices:
-        return self._members[self._starts[labels] + offsets]
+        ids: Indices = self._members[self._starts[labels] + offsets]
+        return ids

@@ -75,13 +75,14 @@ def read_column(source: Source, name: str, user: str) -> NDArray[Any]:
     parts = []
     for samples in stored_values(source, [name], user, f"Reading the column {name!r}"):
         column = samples.columns(user)[name]
+        values: Any
         if isinstance(column, list) or np.ma.is_masked(column):
             values = [v.item() if hasattr(v, "item") and not v.ndim else v for v in items(column)]
             odd = [
                 at for at, v in enumerate(values) if not isinstance(v, str | bytes | int | float)
             ]
         else:
-            nans = np.isnan(column) if column.dtype.kind in "fmM" else []
+            nans = np.isnan(column) if column.dtype.kind in "fmM" else False
             values, odd = column, [0] if column.ndim > 1 else np.flatnonzero(nans).tolist()
         if odd:
             raise UsageError(

@@ -69,7 +69,7 @@ class Downloads:
     async def read(
         self, spans: Sequence[Span], cache: Cache, counters: Counter[str], delivery: str
     ) -> list[list[memoryview] | None]:
-        """The spans' bytes, by way of the "cache" (None where it took them), a "message" or "both"."""
+        """The spans' bytes, through the "cache" (None for those), a "message" or "both"."""
         inline = delivery != "cache"
         if inline:  # The reader found no sound entry, so what was fetched before is of no use.
             for span in spans:

@@ -115,6 +115,6 @@ def main(door: socket.socket) -> None:
     wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
     if soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    # obstore would start a thread for each CPU, and they spend much of their time waking each other.
+    # obstore would start a thread for each CPU, which spend much of their time waking each other.
     os.environ.setdefault("TOKIO_WORKER_THREADS", str(max(1, usable_cpus() // 2)))
     asyncio.new_event_loop().run_until_complete(Server(wanted).run(door))

@@ -119,7 +119,7 @@ def _reduce_array(array: Any) -> Any:
     if array.flags.writeable and array.flags.c_contiguous:
         return NotImplemented
     axes = np.argsort([-stride for stride in array.strides], kind="stable")  # Keeps channels last.
-    dense = np.require(array.transpose(axes.tolist()), requirements="CW")
+    dense = np.require(array.transpose(axes.tolist()), requirements=["C", "W"])
     return np.transpose, (dense, np.argsort(axes).tolist())
 
 

@@ -181,7 +181,8 @@ class Stream:
 
     def _pull(self) -> bool:
         """Move the next task's batches to `_ready`, and count the wait. False if there is none."""
-        started, stage = time.perf_counter(), (self._stages or [self._tasks.ready])[-1]
+        started = time.perf_counter()
+        stage: Ahead[Any] = self._stages[-1] if self._stages else self._tasks.ready
         reading = 0.0 if stage.wait(0) else self._await_task(stage.wait)
         if (job := next(self._jobs, None)) is None:
             if self._at is None and not self._one_epoch:

@@ -1,4 +1,4 @@
-"""Walk the order ahead of training: plan runs of steps, gather their samples, start the fetching."""
+"""Walk the order ahead of training: plan runs of steps, gather their samples, start to fetch."""
 
 import itertools
 import threading

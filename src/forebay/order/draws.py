@@ -77,7 +77,8 @@ class ByWeight(IndexedOrder):
 
     def at(self, epoch: int, places: Indices) -> Indices:
         draws = hash_each(places, derive("weighted", self._seed, epoch)) >> np.uint64(11)
-        return np.searchsorted(self._ends, (draws + 1.0) / (1 << 53) * self._ends[-1])
+        ids: Indices = np.searchsorted(self._ends, (draws + 1.0) / (1 << 53) * self._ends[-1])
+        return ids
 
 
 class Mixed(IndexedOrder):
@@ -104,7 +105,8 @@ class Mixed(IndexedOrder):
         sizes = self._sizes[parts]
         if self._seed is not None:
             turns = stream(turns, sizes, hash_each(parts, derive("part", self._seed)), 1)
-        return np.cumsum(self._sizes)[parts] - sizes + turns % sizes
+        ids: Indices = np.cumsum(self._sizes)[parts] - sizes + turns % sizes
+        return ids
 
     def _drawn(self, total: int) -> Indices:
         """How many of the first `total` draws go to each part. None falls as `total` grows."""

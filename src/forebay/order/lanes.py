@@ -211,7 +211,8 @@ class _Rounds(Cursor):
         going = lengths[turns] > rounds[:, None]
         extra = np.zeros(turns.shape, np.int64)
         np.put_along_axis(extra, turns, going & (np.cumsum(going, 1) <= more[:, None]), 1)
-        return np.minimum(lengths, rounds[:, None]) + extra
+        taken: Indices = np.minimum(lengths, rounds[:, None]) + extra
+        return taken
 
 
 class _Epoch(_Rounds):
@@ -314,7 +315,9 @@ class _Endless(_Rounds):
 def _within_batches(sizes: tuple[int, ...], key: int) -> Indices:
     """A permutation that keeps each sample in its batch."""
     within = {size: shuffled(size, key) for size in set(sizes)}
-    return np.concatenate([within[n] for n in sizes]) + np.repeat(np.cumsum(sizes) - sizes, sizes)
+    places: Indices = np.concatenate([within[n] for n in sizes])
+    places += np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return places
 
 
 def _turns(count: int, key: int) -> Indices:

@@ -106,7 +106,10 @@ class Given(IndexedOrder):
 def ranges(starts: Indices, lengths: Indices) -> Indices:
     """The ranges, one after another."""
     ends = np.cumsum(lengths)
-    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
+    joined: Indices = np.repeat(starts - ends + lengths, lengths) + np.arange(
+        ends[-1] if len(ends) else 0
+    )
+    return joined
 
 
 class _IndexedCursor(Cursor):

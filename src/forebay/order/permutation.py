@@ -46,4 +46,5 @@ def _feistel(values: Keys, bits: Keys, keys: Keys) -> Keys:
     for round_key in _ROUND_KEYS:  # An even number, so the halves end as wide as they began.
         high, low = low, high ^ (hash_each(low, keys ^ round_key) >> drop)
         drop, next_drop = next_drop, drop
-    return high << low_bits | low
+    joined: Keys = high << low_bits | low
+    return joined

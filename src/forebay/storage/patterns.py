@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import islice
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from forebay._errors import SourceError
 
@@ -52,7 +52,7 @@ def expand_braces(pattern: str) -> list[str]:
         return [pattern]
     try:
         found = list(islice(braceexpand(pattern, escape=False), MOST_EXPANSIONS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         return [pattern]
     if len(found) > MOST_EXPANSIONS:
         raise SourceError(

@@ -52,7 +52,8 @@ def test_the_pickle_is_small_and_the_files_are_left_as_they_were(tmp_path, name,
 
     dataset, before = fb.read(copy(name, tmp_path)), contents()
     rows = list(dataset)
-    assert len(pickled := pickle.dumps(dataset)) < 4000
+    pickled = pickle.dumps(dataset)
+    assert len(pickled) < 4000
     same(list(pickle.loads(pickled)), rows)
     assert contents() == before
 

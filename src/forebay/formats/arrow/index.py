@@ -207,7 +207,8 @@ class ArrowIndex(Rows):
         offsets, sizes = self._batches.layout.buffers[:, buffer].T
         if ((sizes - column.size) // column.step < self._counts - 1)[self._counts > 0].any():
             raise Malformed("a batch's buffer is too short for its rows")
-        return self._batches.layout.batches[:, 1] + offsets - self._firsts * column.step
+        origins: Indices = self._batches.layout.batches[:, 1] + offsets - self._firsts * column.step
+        return origins
 
 
 def _numbers(column: _Direct, found: NDArray[np.void]) -> Column:

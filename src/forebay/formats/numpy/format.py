@@ -159,10 +159,10 @@ def _agree(
     name: str, found: list[tuple[File, np.dtype[Any], tuple[int, ...]]], forced: Any
 ) -> np.dtype[Any]:
     first, kind, shape = found[0]
-    for file, _, other in found:
-        if other != shape:
+    for file, _, own in found:
+        if own != shape:
             raise FormatError(
-                f"the rows of array {name!r} have the shape {other} in {file.url} but {shape} in "
+                f"the rows of array {name!r} have the shape {own} in {file.url} but {shape} in "
                 f"{first.url}. Files that are read together are parts of one array: read these "
                 "apart, or use read_files if each file is one sample."
             )

@@ -61,8 +61,8 @@ class RemoteRows(Rows):
         arrays = self._arrays
         starts = {name: (each.start or 0) + rows * each.row_bytes for name, each in arrays.items()}
         stops = [starts[name] + each.row_bytes for name, each in arrays.items()]
-        ranges = (np.concatenate([rows[:0], *each]) for each in (starts.values(), stops))
-        fetched, columns = Fetched(self._access, self._file, *ranges), {}
+        begins, ends = (np.concatenate([rows[:0], *each]) for each in (starts.values(), stops))
+        fetched, columns = Fetched(self._access, self._file, begins, ends), {}
         for name, array in arrays.items():
             found = np.empty(0, array.dtype)
             if len(rows) and array.row_bytes:
@@ -118,4 +118,4 @@ def _column(values: NDArray[Any]) -> Column:
             for each in fields
         ]
         return [dict(zip(names, row, strict=True)) for row in zip(*plain, strict=True)]
-    return values.tolist() if values.dtype.kind in "OSUV" else values  # type: ignore[no-any-return]
+    return values.tolist() if values.dtype.kind in "OSUV" else values

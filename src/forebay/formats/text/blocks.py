@@ -179,8 +179,9 @@ class TextFormat(Format):
     def _from_start(self, file: File, access: Access) -> tuple[Layout, Iterator[bytes]]:
         """The file's layout, and for each block the rows that its stored bytes complete."""
         step, count = self._steps(file.key, file.size)
+        chunks: Iterator[memoryview]
         if count == 1 or file.id in self._held:
-            chunks = iter(map(memoryview, self._read(file, [(0, file.size)], access)))
+            chunks = iter([memoryview(data) for data in self._read(file, [(0, file.size)], access)])
         else:
             size = step * max(BLOCK // step, 1)
             chunks = (chunk.data for chunk in access.chunks(file, size, keep=False))

@@ -263,7 +263,8 @@ def _codes(text: Lines, digits: NDArray[np.bool_], decimal: str) -> Indices:
         hits |= codes == ord("+")
     at = np.flatnonzero(hits) if hits.any() else np.empty(0, np.int64)
     first = at - np.isin(codes[at - 1], list(b"+-"))  # Position -1 holds the last line break.
-    return at[codes[first - 1] | 32 != ord("e")]
+    signs: Indices = at[codes[first - 1] | 32 != ord("e")]
+    return signs
 
 
 def _ragged(text: Lines, file: File, error: Exception) -> FormatError:
