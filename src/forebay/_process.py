@@ -20,6 +20,7 @@ from typing import Any
 HEADER = struct.Struct("<QI")  # The message's length, and how many descriptors follow it.
 
 _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from forebay._process import boot; boot()"
+_RAY_NODE = "_FOREBAY_RAY_NODE"
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # glibc otherwise returns each image-sized block to the kernel, and faults it in again next time.
 _KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
@@ -76,6 +77,14 @@ def receive_descriptor(connection: socket.socket) -> int:
     return descriptors[0]
 
 
+def ray_node() -> str:
+    """The id of the Ray node that this process belongs to, or "". A helper's is its parent's."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized() or ray.util.client.ray.is_connected():
+        return os.environ.get(_RAY_NODE, "")
+    return str(ray.get_runtime_context().get_node_id())
+
+
 def spawn(module: str) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     """Start `module.main(connection)` in a new interpreter, and return our end of the socket."""
     ours, theirs = socket.socketpair()
@@ -83,6 +92,7 @@ def spawn(module: str) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     paths = [os.path.abspath(path) for path in sys.path]
     command = [sys.executable, "-c", _BOOT, module, str(theirs.fileno()), str(os.getpid()), *paths]
     environment = _KEEP_HEAP | dict(os.environ) | dict.fromkeys(_ONE_THREAD, "1")
+    environment[_RAY_NODE] = ray_node()
     # Ctrl-C is for the user's process. The helper inherits this mask until it can ignore it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:

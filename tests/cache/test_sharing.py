@@ -102,7 +102,7 @@ def test_one_key_on_two_endpoints_is_two_files(store, tmp_path):
 def test_damaged_entries_are_fetched_again(store, cache_dir):
     files = blobs(store.root / "data")
     read("s3://data")
-    cut, emptied, overwritten, swapped, other, *_ = entries(cache_dir)
+    cut, emptied, overwritten, swapped, other, *_ = cache_dir.glob("*/*/entries/*/*-0-1000")
     os.truncate(cut, 500)
     os.truncate(emptied, 0)
     overwritten.write_bytes(b"\0" * 9 + overwritten.read_bytes()[9:])

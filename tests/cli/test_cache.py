@@ -98,10 +98,10 @@ def test_the_cache_is_listed_and_cleared_by_dataset(forebay, store, monkeypatch)
     assert "its limit is 3 MB" in forebay("cache").out
     assert "Freed 1 MB" in forebay("cache", "--clear", "s3://b/train/").out
     assert listed() == [("s3://b/train2", 10**5)]
-    write(store.root, {"b/more/a": bytes(25 * 10**5)})  # It fits only in the room that was freed.
-    ran = forebay("warm", "s3://b/more")
+    write(store.root, {"c/more/a": bytes(25 * 10**5)})  # It fits only in the room that was freed.
+    ran = forebay("warm", "s3://c/more")
     assert ran.status == 0, ran.err
-    assert [source for source, _ in listed()] == ["s3://b/more", "s3://b/train2"]
+    assert [source for source, _ in listed()] == ["s3://c/more", "s3://b/train2"]
     forebay("cache", "--clear")
     assert forebay("cache", "--json").report["bytes"] == 0
 

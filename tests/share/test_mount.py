@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 
 import pytest
@@ -99,16 +98,27 @@ def test_a_file_that_changed_is_an_error_that_the_mount_explains(store, tmp_path
 
 @needs_fuse
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_however_it_ends_nothing_stays_mounted(tmp_path, how):
+def test_however_it_ends_the_folder_can_be_mounted_again(tmp_path, how):
     archive = write_zip(tmp_path / "x.zip", {"a": b"file", "a/b": b"under a file", "c": b"c"})
     with mounted(archive, folder := tmp_path / "x") as process:
         assert tree(folder) == {"a": b"file", "c": b"c"} and "'a/b'" in process.said
         process.send_signal(how)
         assert process.wait() == (0 if how == signal.SIGINT else -how)
-    deadline = time.monotonic() + 30
-    while is_mounted(folder) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert os.listdir(folder) == []
+    with mounted(archive, folder):
+        assert tree(folder) == {"a": b"file", "c": b"c"}
+    assert not is_mounted(folder) and os.listdir(folder) == []
+
+
+@needs_fuse
+def test_a_dead_mount_is_cleared(tmp_path):
+    (folder := tmp_path / "x").mkdir()
+    dies = "class Dies:\n use_ns = True\n def init(self, path): os._exit(0)"
+    script = f"import os, sys, mfusepy\n{dies}\nmfusepy.FUSE(Dies(), sys.argv[1], foreground=True)"
+    subprocess.run([sys.executable, "-c", script, folder], check=True, timeout=60)
+    assert is_mounted(folder)
+    with mounted(write_zip(tmp_path / "x.zip", {"a": b"file"}), folder):
+        assert tree(folder) == {"a": b"file"}
+    assert not is_mounted(folder)
 
 
 @needs_fuse

@@ -147,7 +147,8 @@ class TableSource(Source):
     def _table(self, session: Session) -> Table:
         self.files.use(session)
         (format, constants, everything, _), columns = self._opened, self._columns()
-        stored = [name for name in columns if name in format.columns]
+        present = set(format.columns)
+        stored = [name for name in columns if name in present]
         if stored and len(columns) < len(everything):
             format = format.only(stored)
         constants = {name: values for name, values in constants.items() if name in columns}

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from forebay._errors import ForebayError, SourceError
 from forebay._extras import require
-from forebay.storage.shares import Address, join_port, ray_node
+from forebay._process import ray_node
+from forebay.storage.shares import Address, join_port
 
 T = TypeVar("T")
 

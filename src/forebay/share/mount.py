@@ -3,7 +3,9 @@
 import errno
 import itertools
 import os
+import shutil
 import stat
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -52,7 +54,17 @@ def mount(
         raise ForebayError(f"FUSE could not mount {folder}: see above. {INSTALL} {INSTEAD}")
 
 
+def _release_if_dead(folder: str) -> None:
+    """After a kill, FUSE now and then misses its own unmounting."""
+    try:
+        os.listdir(folder)
+    except OSError as error:
+        if error.errno == errno.ENOTCONN and shutil.which("fusermount3"):
+            subprocess.run(["fusermount3", "-u", "-z", "-q", folder], check=False)
+
+
 def _prepare(folder: str) -> None:
+    _release_if_dead(folder)
     try:
         os.makedirs(folder, exist_ok=True)
         if os.listdir(folder):

@@ -7,8 +7,9 @@ from typing import Any
 
 import cloudpickle
 
+from forebay._process import ray_node
 from forebay.storage.files import CLOUD_VARIABLES, Place
-from forebay.storage.shares import SCHEME, Address, ray_node
+from forebay.storage.shares import SCHEME, Address
 
 URL = re.compile(r"([A-Za-z][\w+.-]+)://([^/]*)/?(.*)", re.DOTALL)
 

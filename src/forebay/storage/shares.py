@@ -9,12 +9,12 @@ NAME is the shared folder's or file's own name. HOME stands for the Ray node and
 import base64
 import os
 import re
-import sys
 from contextlib import suppress
 from typing import NamedTuple
 
 import xxhash
 
+from forebay._process import ray_node
 from forebay._progress import log
 from forebay.storage.files import decode, encode
 from forebay.storage.patterns import is_junk
@@ -61,14 +61,6 @@ class Address(NamedTuple):
 
 def join_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def ray_node() -> str:
-    """The id of the Ray node that this process belongs to, or ""."""
-    ray = sys.modules.get("ray")
-    if ray is None or not ray.is_initialized() or ray.util.client.ray.is_connected():
-        return ""
-    return str(ray.get_runtime_context().get_node_id())
 
 
 def resolve_within(root: str, path: str) -> str | None:

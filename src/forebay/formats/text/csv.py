@@ -76,14 +76,16 @@ class CsvFormat(TextFormat):
         table = _split(text, file, places + rest) if table is None else table
         _check_empty({place: table[str(place)].chunk(0) for place in extras}, text.layout, file)
         table = table.select(range(len(places))).rename_columns(self.columns)
-        types = table.schema.types
+        if table.schema.types == [kind.type for kind in self.kinds.values()]:
+            return table if places else self.table([], rows)
+        columns = [column.chunk(0) for column in table.columns]
         for at, (name, kind) in enumerate(self.kinds.items()):
-            if types[at] != kind.type:
+            if columns[at].type != kind.type:
                 try:
-                    table = table.set_column(at, name, convert(table[at].chunk(0), kind))
+                    columns[at] = convert(columns[at], kind)
                 except Misfit as misfit:
                     raise misfit.error(file.url, name, kind) from None
-        return table if places else self.table([], rows)
+        return self.table(columns, rows)
 
     def _parse_quickly(self, text: Lines, places: list[int], rest: list[int]) -> pa.Table | None:
         """Let the parser make the numbers itself, in the columns where it cannot get any wrong."""
