@@ -28,6 +28,7 @@ class Row:
     scale: float = 1.0  # its share of the workload
     jobs: int = 1  # unrelated processes that run it at once, sharing a cache folder
     latency_ms: float = 30.0
+    in_memory: bool = True  # whether its data is held in the page cache
 
     @property
     def aliases(self) -> set[str]:

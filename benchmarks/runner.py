@@ -7,8 +7,10 @@ shares the machine's cores with the run, which costs every contender that reads 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
 import json
+import mmap
 import os
 import pickle
 import statistics
@@ -23,6 +25,7 @@ from benchmarks import workloads
 from benchmarks.job import Job
 from benchmarks.memory import Watcher
 from benchmarks.model import PROJECT, Figures, Row
+from forebay._mapping import Buffer, map_file
 from forebay.cli.slowstore import serving
 
 TIME_LIMIT_S = 3600
@@ -63,9 +66,10 @@ def run(row: Row, python: Path, folder: Path, scale: float) -> Figures:
         tempfile.TemporaryDirectory(prefix=".run-", dir=folder.parent) as scratch,
         serving(folder.parent, latency_ms=row.latency_ms) as store,
     ):
-        warm(folder)
+        held = hold_in_memory(folder) if row.in_memory else []
         jobs = [Job(folder, store, Path(scratch), scale, i, row.jobs) for i in range(row.jobs)]
         watcher = supervise([start(row, python, job) for job in jobs], Path(scratch) / "log")
+        held.clear()
         reports = [json.loads(orders(job).with_suffix(".json").read_text()) for job in jobs]
         figures = {name: statistics.fmean(each[name] for each in reports) for name in reports[0]}
         figures |= {name: figures[name] * row.jobs for name in figures.keys() & {"read", "written"}}
@@ -83,11 +87,15 @@ def run(row: Row, python: Path, folder: Path, scale: float) -> Figures:
     return figures
 
 
-def warm(folder: Path) -> None:
+def hold_in_memory(folder: Path) -> list[Buffer]:
+    """For as long as the result lives, if `ulimit -l` allows. Some machines evict idle pages."""
+    held, lock = [], ctypes.CDLL(None).mlock
     for file in {file.stat().st_ino: file for file in workloads.files(folder)}.values():
-        with file.open("rb", buffering=0) as stream:
-            while stream.read(1 << 20):
-                pass
+        with file.open("rb") as stream:
+            held.append(pages := map_file(stream.fileno(), file.stat().st_size))
+        if lock(ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(len(pages))):
+            pages[:: mmap.PAGESIZE].sum()
+    return held
 
 
 def orders(job: Job) -> Path:

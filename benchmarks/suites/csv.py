@@ -141,9 +141,7 @@ def pandas(job: Job, *, workers: int, engine: str, mix: int, whole: bool, **loop
     return train(job, Batches, **loop)
 
 
-# SETTINGS
 PANDAS = {"workers": 2 * CPUS, "engine": "c", "mix": 1, "whole": True}
-# END
 
 csv_tenfold = workloads.tenfold(csv)
 STEP, IDLE = {"epochs": 2, "step_ms": 5}, {"epochs": 3}

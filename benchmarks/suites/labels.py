@@ -155,7 +155,7 @@ SUITE = Suite(
         Row("decoded/forebay", forebay, labels, DECODED),
         Row("decoded/huggingface", huggingface, labels, HF_DECODED | DECODED, peer="huggingface"),
         Row("many/forebay", few_descriptors, workloads.tenfold(labels)),
-        Row("disk/forebay", from_disk, one_label),
+        Row("disk/forebay", from_disk, one_label, in_memory=False),
         Row("store/forebay", from_store, labels, {"epochs": 5}, scale=0.2),
     ],
     targets=[

@@ -57,7 +57,6 @@ class Stream:
         self._drops_bad = alone and options.in_file_order
         self._memory = max(1, engine.session.settings.memory_limit // 4)
         self._at: Position | None = start  # After what has been handed out.
-        self._epoch = start.epoch
         self._ready: deque[Delivery | None] = deque()  # None ends an epoch.
         self._owed: Future[Result] | None = None
         workers = self._pool.size if self._pool else 0
@@ -82,7 +81,7 @@ class Stream:
         if self._one_epoch or self.schedule.start_of(at.epoch + 1, at)[:4] != start[:4]:
             return False
         self._tasks.next_epoch()
-        self._at, self._epoch = start, start.epoch
+        self._at = start
         while self._ready or self._pull():  # The end of the last epoch may not have been read.
             if self._ready.popleft() is None:
                 break

@@ -28,6 +28,7 @@ from forebay.loader.pickling import LEAST_APART, Extents, dump, load, write_part
 from forebay.loader.program import Program
 
 NOTE_BYTES = 1024  # Of the page on which a worker says what it is working on.
+NICENESS = 10  # Where cores are short, the training loop goes first.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -84,6 +85,7 @@ def _fork(channel: Channel, extents: Extents, descriptors: list[int]) -> int:
         return child
     try:
         channel.close()
+        os.nice(NICENESS)
         if sys.platform == "linux":  # Ends even a worker that is stuck in native code.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         threading.Thread(target=follow, args=[parent], daemon=True).start()

@@ -2,9 +2,10 @@
 
 import re
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypeAlias
+
+from zlib_ng import zlib_ng as zlib
 
 from forebay._errors import FormatError
 from forebay._mapping import Buffer

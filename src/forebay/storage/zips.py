@@ -3,9 +3,10 @@
 import io
 import stat
 import struct
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from zlib_ng import zlib_ng as zlib  # Inflates twice as fast as zlib, and sums ten times.
 
 from forebay._errors import FormatError, SampleError
 from forebay.storage import archives
