@@ -18,6 +18,7 @@ from typing import Any
 from benchmarks import peers, workloads
 from benchmarks.job import Job
 from benchmarks.model import CPUS, PROJECT, Figures, Row, Scenario, Suite, Target
+from benchmarks.suites.decoded import ffcv
 from benchmarks.suites.photos.contenders import (
     BATCH,
     SIZE,
@@ -161,31 +162,9 @@ def litdata(job: Job, *, workers: int, prefetch: int) -> Figures:
     return train(job, build, epochs=EPOCHS)
 
 
-def ffcv(job: Job, *, workers: int) -> Figures:
-    from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
-    from ffcv.loader import Loader, OrderOption
-    from ffcv.transforms import RandomHorizontalFlip, ToTensor
-
-    def build() -> Iterable[Any]:
-        crop = RandomResizedCropRGBImageDecoder((SIZE, SIZE))
-        return Loader(
-            str(job.folder / "photos.beton"),
-            BATCH,
-            num_workers=workers,
-            order=OrderOption.RANDOM,
-            drop_last=False,
-            pipelines={
-                "image": [crop, RandomHorizontalFlip(), ToTensor()],
-                "label": [IntDecoder(), ToTensor()],
-            },
-        )
-
-    return train(job, build, epochs=EPOCHS)
-
-
 MOSAICML = {"workers": CPUS + 1, "prefetch": 4, "shuffle_block": None}
 LITDATA = {"workers": CPUS + 1, "prefetch": 4}
-FFCV = {"workers": CPUS}
+FFCV = {"workers": CPUS, "epochs": EPOCHS, "field": "label"}
 
 FIGURES = ["first_batch", "first", "later", "fetched", "memory"]
 SCENARIOS = {

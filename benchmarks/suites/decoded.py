@@ -101,7 +101,7 @@ def photos_256_jpeg_beton(out: Path, scale: float) -> None:
     write_beton(out, scale, "jpg")
 
 
-def ffcv(job: Job, *, epochs: int, workers: int) -> Figures:
+def ffcv(job: Job, *, epochs: int, workers: int, field: str = "number") -> Figures:
     """Its first epoch includes compiling the pipeline."""
     from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
     from ffcv.loader import Loader, OrderOption
@@ -117,7 +117,7 @@ def ffcv(job: Job, *, epochs: int, workers: int) -> Figures:
             drop_last=False,
             pipelines={
                 "image": [crop, RandomHorizontalFlip(), ToTensor()],
-                "number": [IntDecoder(), ToTensor()],
+                field: [IntDecoder(), ToTensor()],
             },
         )
 

@@ -4,8 +4,6 @@ import sys
 
 from tests.chaos.run import chaos
 
-FINDINGS = []  # Cases that once found a fault.
-
 
 def test_every_batch_of_every_format_is_right_whatever_goes_wrong(tmp_path):
     found = chaos(tmp_path, rounds=1)
@@ -14,7 +12,7 @@ def test_every_batch_of_every_format_is_right_whatever_goes_wrong(tmp_path):
 
 
 def test_files_damaged_at_random_give_samples_or_an_error_that_names_them():
-    command = [sys.executable, "-m", "tests.chaos.fuzz", "--cases", "15", *FINDINGS]
+    command = [sys.executable, "-m", "tests.chaos.fuzz", "--cases", "15"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     cases, refused, _ = map(int, re.findall(r"\d+", done.stdout))

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import xxhash
 
 import forebay as fb
 from forebay.cli.main import main
@@ -144,6 +145,18 @@ def test_a_file_that_is_no_sound_index_is_refused(tmp_path, index, change, words
     datasets.write(tmp_path / "a", "csv", [5])
     file = index(tmp_path / "a")
     file.write_bytes(change(file.read_bytes()))
+    with pytest.raises(fb.FormatError, match=words):
+        len(fb.read_csv(tmp_path / "a", index=file))
+
+
+@pytest.mark.parametrize(("stated", "words"), [(9 << 30, "8 GiB"), (1, "size that it states")])
+def test_an_index_expands_no_further_than_it_states_or_the_limit(tmp_path, index, stated, words):
+    datasets.write(tmp_path / "a", "csv", [5])
+    file = index(tmp_path / "a")
+    line, _, packed = file.read_bytes()[:-8].partition(b"\n")
+    head = json.loads(line) | {"arrays": {"sizes": stated}}
+    contents = json.dumps(head).encode() + b"\n" + packed
+    file.write_bytes(contents + xxhash.xxh3_64_digest(contents))
     with pytest.raises(fb.FormatError, match=words):
         len(fb.read_csv(tmp_path / "a", index=file))
 

@@ -27,6 +27,7 @@ MAGIC = b'{"forebay_index": '
 # listing of many more still costs nothing beside reading them.
 MOST_CHECKED, MOST_CHECKED_TABLES = 1000, 100_000
 SPOT_CHECKS = 32
+MOST_BYTES = 8 << 30  # Unpacked. Room for tens of millions of files.
 # The options of readers that decide where rows begin and end.
 ROW_OPTIONS = ("encoding", "delimiter", "multiline", "header", "quote", "key_dot")
 _AGAIN = "Write it again with `forebay index`"
@@ -173,15 +174,26 @@ def read_index(path: str, options: Mapping[str, Any], session: Session) -> Index
         raise FormatError(
             f"the index {url} has format {int(version)}, from a later Forebay. Upgrade to read it."
         )
+    _check_size(url, file.size)
     contents = session.read([Span(file, 0, file.size)])[0]
     line, _, packed = contents[:-8].partition(b"\n")
     if xxhash.xxh3_64_digest(contents[:-8]) != contents[-8:]:
         raise FormatError(f"the index {url} is damaged or cut short. {_AGAIN}.")
     head, arrays, at = json.loads(line), {}, 0
-    body = zlib.decompress(packed)
+    _check_size(url, total := sum(head["arrays"].values()))
+    if len(body := zlib.decompressobj().decompress(packed, max(total, 0) + 1)) != total:
+        raise FormatError(f"the index {url} does not have the size that it states. {_AGAIN}.")
     for name, size in head["arrays"].items():
         arrays[name], at = body[at : at + size], at + size
     return Index(url, file.id, head, arrays)
+
+
+def _check_size(url: str, size: int) -> None:
+    if size > MOST_BYTES:
+        raise FormatError(
+            f"the index {url} holds more than {MOST_BYTES >> 30} GiB, which is the limit. Index "
+            "parts of the source apart, and join them with fb.concat."
+        )
 
 
 def _digest(sources: Sequence[str], extensions: Sequence[str] | None) -> str:
