@@ -9,6 +9,7 @@ import time
 import pytest
 
 import forebay as fb
+from tests.data import helpers
 from tests.servers import failure, load, read, write
 
 FILES = {f"{number:02}.bin": random.Random(number).randbytes(5000) for number in range(40)}
@@ -62,7 +63,8 @@ def test_a_stalled_body_is_fetched_again(bucket, meddle):
     done.set()
 
 
-def test_an_outage_after_the_listing_is_waited_out(bucket, meddle):
+@pytest.mark.parametrize("killed", [False, True])
+def test_an_outage_after_the_listing_is_waited_out(bucket, meddle, killed):
     ends = []
 
     def hang_up(request):
@@ -71,7 +73,12 @@ def test_an_outage_after_the_listing_is_waited_out(bucket, meddle):
         return request.close_connection
 
     meddle(hang_up)
-    assert read(bucket) == FILES
+    dataset = fb.read_files(bucket)
+    assert len(dataset) == len(FILES)
+    if killed:  # Its successor has never heard from the store.
+        (fetcher,) = helpers("forebay.fetch.server")
+        fetcher.kill()
+    assert {sample["path"]: sample["bytes"] for sample in dataset} == FILES and ends
 
 
 @pytest.mark.parametrize(("status", "code"), [(403, "AccessDenied"), (429, "TooMany"), (500, "")])

@@ -35,7 +35,7 @@ SIGNING_IN = (
 # Later it is most likely passing, and giving up would end a training run.
 PATIENCE = {
     Kind.NETWORK: (1.5, 180.0),
-    Kind.BUSY: (10.0, 180.0),
+    Kind.BUSY: (90.0, 180.0),  # Something does answer there, and a job may start in an outage.
     Kind.SIGN_IN: (0.0, 180.0),
     Kind.EXPIRED: (2.0, 180.0),
     Kind.DENIED: (0.0, 8.0),  # Stores deny falsely under load, but one file may be truly private.

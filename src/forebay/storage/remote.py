@@ -189,17 +189,18 @@ class Remote:
                 provider.reject()
             now = time.monotonic()
             waited = now - since.setdefault(fault.kind, now)
-            if waited >= self._patience(fault.kind):
+            if waited >= self._patience(fault.kind, verb):
                 raise self._explain(verb, key, fault, waited) from fault
             if on_retry:
                 on_retry()
             await asyncio.sleep(pause * random.uniform(0.5, 1.0))
             pause = min(1.5 * pause, LONGEST_PAUSE)
 
-    def _patience(self, kind: Kind) -> float:
+    def _patience(self, kind: Kind, verb: str) -> float:
         if kind is Kind.EXPIRED and isinstance(self._cloud.logins[self._login].provider, Fixed):
             kind = Kind.DENIED  # Nothing will renew them.
-        seconds = PATIENCE.get(kind, (0.0, 0.0))[self._has_answered]
+        # What is read has been listed, if only by a process that has since been replaced.
+        seconds = PATIENCE.get(kind, (0.0, 0.0))[self._has_answered or verb == "read"]
         if kind is Kind.DENIED and not self._has_read:
             return min(seconds, UNPROVEN_SECONDS)
         return seconds
