@@ -114,10 +114,7 @@ class Index:
         return np.frombuffer(self.arrays[name], "<i8")
 
     def _strings(self, name: str) -> Strings:
-        strings = Strings([])
-        strings.buffer = self.arrays[name]
-        strings.offsets = np.append(0, np.cumsum(self._numbers(f"{name}_lengths")))
-        return strings
+        return Strings.cut(self.arrays[name], self._numbers(f"{name}_lengths"))
 
 
 def row_options(opener: Opener) -> dict[str, Any]:
@@ -157,7 +154,8 @@ def pack_index(
         ids = listing.ids.tobytes()
     numbers |= {f"{name}_lengths": np.diff(each.offsets) for name, each in strings.items()}
     arrays = {name: each.astype("<i8").tobytes() for name, each in numbers.items()}
-    arrays |= {name: each.buffer for name, each in strings.items()} | ({"ids": ids} if ids else {})
+    arrays |= {name: bytes(each.buffer) for name, each in strings.items()}
+    arrays |= {"ids": ids} if ids else {}
     head["arrays"] = {name: len(data) for name, data in arrays.items()}
     contents = json.dumps(head).encode() + b"\n" + zlib.compress(b"".join(arrays.values()), 1)
     return contents + xxhash.xxh3_64_digest(contents)

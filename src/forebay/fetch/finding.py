@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 import xxhash
+from zlib_ng import zlib_ng
 
 from forebay._errors import SourceError
 from forebay.cache.cache import Cache
@@ -80,7 +81,7 @@ async def _or_none(remote: Remote, key: str) -> Entry | None:
 
 async def _list(remote: Remote, key: str, cache: Cache, send: Callable[[Page], None]) -> bool:
     """Send the folder's files, and tell whether it has any."""
-    name = f"{xxhash.xxh3_128_hexdigest(encode(remote.identity(key + '/')))}-listing"
+    name = f"{xxhash.xxh3_128_hexdigest(encode(remote.identity(key + '/')))}-listing2"
     asked, pages = time.time(), []
     waited = False
     while not cache.claim(name) and time.time() - asked < LONGEST_WAIT_S:
@@ -90,19 +91,20 @@ async def _list(remote: Remote, key: str, cache: Cache, send: Callable[[Page], N
         if waited and (stored := cache.read(name)) is not None:
             finished, packed = marshal.loads(stored)
             if finished >= asked:
-                for fields in packed:
-                    send(Page(*fields))
+                for each in packed:
+                    entries = marshal.loads(zlib_ng.decompress(each))
+                    send(pack(entries, remote.identity))
                 return True
 
         def add(entries: list[Entry]) -> None:
             if entries:
-                pages.append(pack(entries, remote.identity))
-                send(pages[-1])
+                pages.append(zlib_ng.compress(marshal.dumps(list(map(tuple, entries))), 1))
+                send(pack(entries, remote.identity))
 
         await remote.list(key, add)
         if pages:
             cache.discard(name)
-            cache.write(name, [marshal.dumps((time.time(), list(map(tuple, pages))))], warn=False)
+            cache.write(name, [marshal.dumps((time.time(), pages))], warn=False)
         return bool(pages)
     finally:
         cache.unclaim(name)

@@ -17,6 +17,7 @@ SPARE_DESCRIPTORS = 96
 CONNECTION_RATE = 40e6  # Bytes a second that a healthy connection is sure to reach.
 # A request is repeated after this many typical durations, and only this share of the bytes is.
 STRAGGLER_FACTOR, LEAST_STRAGGLER_S, REPEAT_SHARE = 5.0, 0.3, 0.03
+MOST_REPEATS = 2
 
 
 class Requests:
@@ -68,30 +69,37 @@ class Requests:
                 task.cancel()
 
     async def _race(self, request: Callable[[], Awaitable[memoryview]], size: int) -> memoryview:
-        """Make the request, and a second one beside it if it straggles."""
+        """Make the request, and another beside it if it straggles."""
         loop, started = asyncio.get_running_loop(), time.monotonic()
         first = asyncio.current_task()
         assert first is not None
-        second: asyncio.Task[None] | None = None
+        repeats: list[asyncio.Task[None]] = []
         won: memoryview | None = None
+        timer: asyncio.TimerHandle
 
         async def repeat() -> None:
             nonlocal won
             try:
-                won = await request()
+                data = await request()
             except Exception:
                 return  # The first request reports what is wrong.
-            first.cancel()
+            if won is None:
+                won = data
+                first.cancel()
 
-        def straggling() -> None:
-            nonlocal second
-            if self._repeat_budget >= size:
+        def look() -> None:
+            """Again and again, since the first requests leave before any latency is known."""
+            nonlocal timer
+            expected = STRAGGLER_FACTOR * (self._typical + size / CONNECTION_RATE)
+            patience = (1 + len(repeats)) * max(expected, LEAST_STRAGGLER_S)
+            if time.monotonic() - started >= patience and self._repeat_budget >= size:
                 self._repeat_budget -= size
-                second = loop.create_task(repeat())
+                repeats.append(loop.create_task(repeat()))
+            if len(repeats) < MOST_REPEATS:
+                timer = loop.call_later(LEAST_STRAGGLER_S, look)
 
         self._repeat_budget = min(self._repeat_budget + REPEAT_SHARE * size, 64.0 * size)
-        expected = self._typical + size / CONNECTION_RATE
-        timer = loop.call_later(max(STRAGGLER_FACTOR * expected, LEAST_STRAGGLER_S), straggling)
+        timer = loop.call_later(LEAST_STRAGGLER_S, look)
         try:
             data = await request()
         except asyncio.CancelledError:
@@ -100,8 +108,8 @@ class Requests:
             return won
         finally:
             timer.cancel()
-            if second is not None:
-                second.cancel()
+            for task in repeats:
+                task.cancel()
         self._adapt(max(time.monotonic() - started - size / CONNECTION_RATE, 0.001))
         return data
 

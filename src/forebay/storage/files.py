@@ -135,5 +135,5 @@ def encode(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
 
 
-def decode(name: bytes) -> str:
+def decode(name: bytes | bytearray) -> str:
     return name.decode(errors="surrogateescape")

@@ -1,6 +1,7 @@
 """A frozen, sorted list of files, held as arrays."""
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,19 +16,46 @@ from forebay.storage.files import ID_BYTES, MEMBER_NUMBERS, File, Member, Place,
 class Strings:
     """Many short strings in one buffer, so that a forked process does not copy them by reading."""
 
-    def __init__(self, items: Sequence[bytes]) -> None:
-        self.buffer = b"".join(items)
-        self.offsets = np.zeros(len(items) + 1, np.int64)
-        np.cumsum(np.fromiter(map(len, items), np.int64, len(items)), out=self.offsets[1:])
+    def __init__(self, items: Iterable[bytes | bytearray] = ()) -> None:
+        self.clear()
+        for item in items:
+            self.append(item)
+
+    @classmethod
+    def cut(cls, buffer: bytes, lengths: Indices) -> "Strings":
+        strings = cls()
+        strings.buffer += buffer
+        strings._edges.frombytes(np.cumsum(lengths, dtype=np.int64).tobytes())
+        return strings
+
+    def clear(self) -> None:
+        self.buffer, self._edges = bytearray(), array("q", [0])
+
+    def append(self, item: bytes | bytearray) -> None:
+        self.buffer += item
+        self._edges.append(len(self.buffer))
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    @property
+    def offsets(self) -> Indices:
+        return np.frombuffer(self._edges, np.int64)
+
+    def encoded(self, indices: Indices | None = None) -> Iterator[bytearray]:
+        buffer, edges = self.buffer, self._edges
+        numbers = range(len(self)) if indices is None else np.ascontiguousarray(indices).data
+        return (buffer[edges[at] : edges[at + 1]] for at in numbers)
 
     def take(self, indices: Indices) -> list[str]:
         starts, stops = self.offsets[indices].tolist(), self.offsets[indices + 1].tolist()
         return [decode(self.buffer[start:stop]) for start, stop in zip(starts, stops, strict=True)]
 
+    def subset(self, indices: Indices) -> "Strings":
+        return Strings(self.encoded(indices))
+
     def __iter__(self) -> Iterator[str]:
-        count = len(self.offsets) - 1
-        for start in range(0, count, 4096):
-            yield from self.take(np.arange(start, min(start + 4096, count)))
+        return map(decode, self.encoded())
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +78,8 @@ class Listing:
     def digest(self) -> str:
         """Stands for the names and sizes, so a copy of the files elsewhere has the same one."""
         digest = xxhash.xxh3_128(self.names.buffer)
-        digest.update(self.names.offsets.astype("<i8").tobytes())
-        digest.update(self.sizes.astype("<i8").tobytes())
+        digest.update(self.names.offsets.astype("<i8", copy=False).data)
+        digest.update(np.ascontiguousarray(self.sizes, "<i8").data)
         return digest.hexdigest()
 
     @property
@@ -65,15 +93,11 @@ class Listing:
         return self.ids.tobytes() + bytes.fromhex(archives)
 
     def subset(self, indices: Indices) -> "Listing":
-        names, keys, versions = (
-            Strings(list(map(encode, strings.take(indices))))
-            for strings in (self.names, self.keys, self.versions)
-        )
         return replace(
             self,
-            names=names,
-            keys=keys,
-            versions=versions,
+            names=self.names.subset(indices),
+            keys=self.keys.subset(indices),
+            versions=self.versions.subset(indices),
             sizes=self.sizes[indices],
             ids=self.ids[indices],
             origins=self.origins[indices],

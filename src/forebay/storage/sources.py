@@ -1,10 +1,8 @@
 """Turn what the user calls a source (paths, URLs, globs, braces) into a listing."""
 
 import os
-import posixpath
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -16,8 +14,6 @@ from forebay._errors import SourceError
 from forebay._progress import Progress
 from forebay.storage.archives import Contents, bare, select, suffix, wrapper
 from forebay.storage.files import (
-    ID_BYTES,
-    MEMBER_NUMBERS,
     WEB,
     File,
     Page,
@@ -27,6 +23,7 @@ from forebay.storage.files import (
 )
 from forebay.storage.listing import Listing, Strings
 from forebay.storage.local import find_local
+from forebay.storage.origins import Origin, as_listing
 from forebay.storage.patterns import GLOB, Filter, expand_braces
 from forebay.storage.places import URL, Places, missing, split
 from forebay.storage.shares import is_listed, resolve_within, warn_of_links
@@ -64,7 +61,7 @@ def list_sources(
     With `read_archives`, an archive that is named, and is not of `extensions`, is like a folder.
     """
     places = Places(options, os.urandom(8))
-    origins = [_Origin(*places.locate(source)) for source in sources]
+    origins = [Origin(*places.locate(source)) for source in sources]
     with Progress(f"Listing {describe(sources)}", "files") as progress:
         search = _Search(extensions, find_remote, progress)
         if read_archives is not None:
@@ -72,47 +69,7 @@ def list_sources(
         unresolved = [origin for origin in origins if not origin.keys]
         for _, group in groupby(unresolved, lambda origin: origin.place):
             search.resolve(list(group))
-    return _sorted(origins if read_archives is None else search.unpack(origins, read_archives))
-
-
-@dataclass
-class _Origin:
-    """One of the user's sources, and the files found for it."""
-
-    place: Place
-    key: str
-    base: str = ""  # The folder that its names are relative to.
-    passed_over: str = ""  # One file that was left out, for the error message.
-    keys: list[bytes] = field(default_factory=list)
-    versions: list[bytes] = field(default_factory=list)
-    sizes: bytearray = field(default_factory=bytearray)
-    ids: bytearray = field(default_factory=bytearray)
-    named: list[int] = field(default_factory=list)  # The files asked for by name or by ending.
-    inner: str = ""  # The rest of a path that leads into an archive.
-    # The rest is for the members of one archive.
-    archive: File | None = None
-    members: bytes = b""
-    folder: str | None = None  # Where class folders are, if that is not `base`.
-
-    def pop(self, at: int) -> File:
-        size = int(np.frombuffer(self.sizes[8 * at : 8 * at + 8], np.int64)[0])
-        id = self.ids[ID_BYTES * at : ID_BYTES * (at + 1)].hex()
-        del self.sizes[8 * at : 8 * at + 8], self.ids[ID_BYTES * at : ID_BYTES * (at + 1)]
-        return File(self.place, decode(self.keys.pop(at)), size, decode(self.versions.pop(at)), id)
-
-    def add(self, page: Page, folder: str, wanted: Filter | None) -> None:
-        skip = len(folder) + bool(folder or self.place.local)
-        pairs = zip(page.keys.split(b"\0"), page.versions.split(b"\0"), strict=True)
-        for at, (key, version) in enumerate(pairs):
-            if wanted is None or wanted(decode(key)[skip:]):
-                if wanted is None or (wanted.glob and wanted.asks_for(decode(key)[skip:])):
-                    self.named.append(len(self.keys))
-                self.keys.append(key)
-                self.versions.append(version)
-                self.sizes += page.sizes[8 * at : 8 * at + 8]
-                self.ids += page.ids[ID_BYTES * at : ID_BYTES * (at + 1)]
-            else:
-                self.passed_over = decode(key)[skip:]
+    return as_listing(origins if read_archives is None else search.unpack(origins, read_archives))
 
 
 @dataclass
@@ -121,26 +78,26 @@ class _Search:
     find_remote: FindRemote
     progress: Progress
 
-    def resolve(self, origins: list[_Origin]) -> None:
+    def resolve(self, origins: list[Origin]) -> None:
         """Find the files of sources in one place."""
         self._search(origins)
         for origin in origins:
             if not origin.keys:
                 raise self._nothing(origin, origin.key)
 
-    def around(self, origin: _Origin) -> _Origin:
+    def around(self, origin: Origin) -> Origin:
         """For a path such as `data.zip/train`, the archives that it leads into."""
         place, path = origin.place, bare(origin.place, origin.key)
         parts, query = path.split("/"), origin.key[len(path) :]
         for at in range(1, len(parts)):
             if suffix(place, parts[at - 1]):
-                outer = _Origin(place, "/".join(parts[:at]) + query, inner="/".join(parts[at:]))
+                outer = Origin(place, "/".join(parts[:at]) + query, inner="/".join(parts[at:]))
                 self._search([outer])
                 if outer.keys and len(outer.named) == len(outer.keys):
                     return outer
         return origin
 
-    def unpack(self, origins: list[_Origin], read_archives: ReadArchives) -> list[_Origin]:
+    def unpack(self, origins: list[Origin], read_archives: ReadArchives) -> list[Origin]:
         """Replace each archive by an origin of its own."""
         taken = [self._take_archives(origin) for origin in origins]
         contents = iter(read_archives([archive for archives in taken for archive in archives]))
@@ -152,34 +109,33 @@ class _Search:
             found += filled
         return found
 
-    def _take_archives(self, origin: _Origin) -> list[File]:
+    def _take_archives(self, origin: Origin) -> list[File]:
         kept = (None,) if origin.inner else (None, *(self.extensions or ()))
-        return [
-            origin.pop(at)
-            for at in reversed(origin.named)
-            if suffix(origin.place, decode(origin.keys[at])) not in kept
-        ]
+        named = zip(origin.named, origin.keys.take(np.array(origin.named, np.int64)), strict=True)
+        archives = [at for at, key in named if suffix(origin.place, key) not in kept]
+        return origin.remove(archives[::-1])
 
-    def _members(self, outer: _Origin, archive: File, contents: Contents) -> _Origin:
+    def _members(self, outer: Origin, archive: File, contents: Contents) -> Origin:
         place, path = outer.place, bare(outer.place, archive.key)
         inner = unquote(outer.inner) if place.scheme in WEB else outer.inner
         rows, base, passed_over = select(archive.url, contents, inner, self.extensions)
         names, table = [contents.names[at] for at in rows], contents.table[rows]
         top = base if inner or not names else wrapper(list(map(decode, names)))
-        origin = _Origin(place, f"{path}/{inner}".rstrip("/"), f"{path}/{base}"[:-1], passed_over)
+        origin = Origin(place, f"{path}/{inner}".rstrip("/"), f"{path}/{base}"[:-1], passed_over)
         origin.folder = f"{path}/{top}"[:-1]
         if archive.key != outer.key:  # One match of a pattern. With no folders in it, it is one.
             origin.base = outer.base
             if not any(b"/" in name[len(encode(top)) :] for name in names):
                 origin.folder = outer.base
         prefix, salt = encode(f"{path}/"), archive.id.encode()
-        origin.keys, origin.versions = [prefix + name for name in names], [b""] * len(names)
+        origin.keys = Strings(prefix + name for name in names)
+        origin.versions = Strings(b"" for _ in names)
         origin.ids += b"".join(xxhash.xxh3_128_digest(salt + name) for name in names)
         origin.sizes += table[:, 0].tobytes()
         origin.archive, origin.members = archive, table[:, 1:].tobytes()
         return origin
 
-    def _search(self, origins: list[_Origin]) -> None:
+    def _search(self, origins: list[Origin]) -> None:
         """A literal path wins over a pattern."""
         kinds = self._collect([(origin, origin.key, Filter(self.extensions)) for origin in origins])
         for number, origin in enumerate(origins):
@@ -188,7 +144,7 @@ class _Search:
             else:
                 self._expand(origin)
 
-    def _expand(self, origin: _Origin) -> None:
+    def _expand(self, origin: Origin) -> None:
         parts = origin.key.split("/")
         fixed = self._literal_parts(origin.place, parts)
         if fixed == len(parts):
@@ -220,7 +176,7 @@ class _Search:
                     return at
         return len(parts)
 
-    def _collect(self, targets: list[tuple[_Origin, str, Filter]]) -> dict[int, bool]:
+    def _collect(self, targets: list[tuple[Origin, str, Filter]]) -> dict[int, bool]:
         """Add the targets' files to their origins. For those found, tell which name a file."""
         kinds = {}
         for number, named, page in self._find(targets):
@@ -231,7 +187,7 @@ class _Search:
             self.progress.add(page.files)
         return kinds
 
-    def _find(self, targets: list[tuple[_Origin, str, Filter]]) -> Iterator[tuple[int, bool, Page]]:
+    def _find(self, targets: list[tuple[Origin, str, Filter]]) -> Iterator[tuple[int, bool, Page]]:
         place = targets[0][0].place
         if not place.local:
             yield from self.find_remote(place, [key for _, key, _ in targets])
@@ -240,7 +196,7 @@ class _Search:
             for named, page in _find_here(origin, key, wanted):
                 yield number, named, page
 
-    def _nothing(self, origin: _Origin, key: str) -> SourceError:
+    def _nothing(self, origin: Origin, key: str) -> SourceError:
         url = origin.place.url(key)
         if origin.place.scheme in WEB and origin.archive is None:
             return SourceError(
@@ -257,7 +213,7 @@ class _Search:
         )
 
 
-def _find_here(origin: _Origin, key: str, wanted: Filter) -> Iterator[tuple[bool, Page]]:
+def _find_here(origin: Origin, key: str, wanted: Filter) -> Iterator[tuple[bool, Page]]:
     """In a share on its own node, the files that its server would list."""
     root, links = origin.place.bucket, list[str]()
 
@@ -279,53 +235,3 @@ def _is_glob(place: Place, part: str) -> bool:
 
 def _parent(place: Place, key: str) -> str:
     return bare(place, key).rpartition("/")[0]
-
-
-def _sorted(origins: list[_Origin]) -> Listing:
-    """Name each file relative to its sources' common folder, and sort by name."""
-    bases: dict[Place, list[list[str]]] = {}
-    for origin in origins:
-        bases.setdefault(origin.place, []).append(origin.base.split("/"))
-    roots = {place: "/".join(posixpath.commonprefix(each)) for place, each in bases.items()}
-    names: list[bytes] = []
-    folders, numbers = [], array("i")
-    for number, origin in enumerate(origins):
-        root, local = roots[origin.place], origin.place.local
-        skip = len(encode(root)) + bool(root or local)
-        folder = origin.base if origin.folder is None else origin.folder
-        relative = [key[skip:] for key in (*origin.keys, encode(f"{folder}/"))]
-        if origin.place.scheme in WEB:
-            # What follows the name of an archive is no part of a URL.
-            path = origin.archive and bare(origin.place, origin.archive.key)
-            edge = max(0, len(encode(path)) - skip) if path else 1 << 30
-            relative = [
-                encode(unquote(decode(name[:edge]).partition("?")[0])) + name[edge:]
-                for name in relative
-            ]
-        folders.append(decode(relative.pop()).lstrip("/"))
-        names += relative
-        numbers.extend([number] * len(relative))
-    ids = np.frombuffer(b"".join(origin.ids for origin in origins), f"V{ID_BYTES}")
-    once = np.sort(np.unique(ids, return_index=True)[1]).tolist()  # Sources may overlap.
-    # Folder by folder, so that a/ comes before a-b/ as class a comes before class a-b.
-    order = sorted(once, key=lambda at: names[at].replace(b"/", b"\0"))
-    keys = [key for origin in origins for key in origin.keys]
-    versions = [version for origin in origins for version in origin.versions]
-    members = None
-    if any(origin.archive for origin in origins):
-        rows = [
-            origin.members or bytes(8 * MEMBER_NUMBERS * len(origin.keys)) for origin in origins
-        ]
-        members = np.frombuffer(b"".join(rows), np.int64).reshape(-1, MEMBER_NUMBERS)[order]
-    return Listing(
-        names=Strings([names[at] for at in order]),
-        keys=Strings([keys[at] for at in order]),
-        versions=Strings([versions[at] for at in order]),
-        sizes=np.frombuffer(b"".join(origin.sizes for origin in origins), np.int64)[order],
-        ids=ids[order].view(np.uint8).reshape(-1, ID_BYTES),
-        origins=np.frombuffer(numbers, np.int32)[order],
-        places=tuple(origin.place for origin in origins),
-        folders=tuple(folders),
-        archives=() if members is None else tuple(origin.archive for origin in origins),
-        members=members,
-    )
