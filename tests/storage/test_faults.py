@@ -147,3 +147,20 @@ def test_a_listing_goes_on_after_failed_pages(store, serve):
 
     options = {"endpoint_url": serve(flaky)}
     assert len(fb.read_files("s3://bucket", storage_options=options)) == 3500
+
+
+def test_a_listing_begins_again_when_the_fetcher_is_killed_in_its_middle(store, serve):
+    write(store.root / "bucket", {f"{number:04}": b"x" for number in range(2500)})
+    turns = itertools.count()
+
+    def fatal(request):
+        if next(turns) == 1:
+            (fetcher,) = helpers("forebay.fetch.server")
+            fetcher.kill()
+            request.close_connection = True
+        else:
+            request.forward(store.url)
+
+    options = {"endpoint_url": serve(fatal)}
+    assert len(fb.read_files("s3://bucket", storage_options=options)) == 2500
+    assert next(turns) > 4

@@ -29,10 +29,15 @@ from forebay.fetch import members
 from forebay.storage.files import File, Page, Place, Span
 from forebay.storage.listing import Listing
 from forebay.storage.local import check_unchanged, map_local, read_local
+from forebay.storage.sources import Interrupted
 
 T = TypeVar("T")
 
 RESTARTS = 2  # Of a fetcher that dies during one call.
+_KEEPS_DYING = (
+    "the process that fetches files keeps dying. Look for its message above; if there is none, "
+    "the machine may be out of memory, so lower FOREBAY_MEMORY_LIMIT."
+)
 
 _own_tickets = itertools.count(-2, -1)  # Callers number theirs from 0.
 
@@ -90,7 +95,7 @@ class _Fetcher:
             if isinstance(reply, Exception):
                 raise reply
             return reply
-        raise _keeps_dying()
+        raise SourceError(_KEEPS_DYING)
 
     def forget_connections(self) -> None:
         idle, self._idle = self._idle, []
@@ -104,13 +109,6 @@ class _Fetcher:
 
 _fetcher = _Fetcher()
 os.register_at_fork(after_in_child=_fetcher.after_fork)
-
-
-def _keeps_dying() -> SourceError:
-    return SourceError(
-        "the process that fetches files keeps dying. Look for its message above; if there is "
-        "none, the machine may be out of memory, so lower FOREBAY_MEMORY_LIMIT."
-    )
 
 
 def fetcher_door() -> list[int]:
@@ -134,7 +132,7 @@ def find_remote(place: Place, keys: Sequence[str]) -> Iterator[tuple[int, bool, 
                     raise reply
                 yield reply
     except EOFError:
-        raise _keeps_dying() from None
+        raise Interrupted(_KEEPS_DYING) from None
 
 
 class Session:

@@ -15,6 +15,7 @@ from forebay.formats.access import Access
 from forebay.storage.files import WEB, File, Span, decode
 from forebay.storage.listing import Listing
 from forebay.storage.local import find_local
+from forebay.storage.sources import restarting
 
 INDEX = "index.json"
 MOST_INDEX_BYTES = 1 << 30  # A million shards take about half of this.
@@ -132,6 +133,7 @@ class Finder:
     def listing(self, found: Sequence[Found]) -> Listing:
         return self._listing.holding(*zip(*found, strict=True))
 
+    @restarting
     def _look_up(self, index: Found, names: dict[str, str]) -> None:
         place, keys = index.file.place, list(names)
         if place.local:

@@ -21,6 +21,7 @@ from forebay.storage.listing import Listing
 from forebay.storage.local import find_local
 from forebay.storage.places import Places, missing
 from forebay.storage.shares import resolve_within
+from forebay.storage.sources import restarting
 
 MOST_LEASES = 128  # Of archives, and of folders. Each holds a descriptor.
 
@@ -104,6 +105,7 @@ def _finder(pid: int, settings: Settings) -> Finder:
     return Finder(settings)
 
 
+@restarting
 def _stat(place: Place, key: str, folder_ok: bool = False) -> File | None:
     found: list[tuple[bool, Page]] = []
     if not place.local:

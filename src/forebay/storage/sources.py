@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import wraps
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 from urllib.parse import unquote
 
 import numpy as np
@@ -34,6 +36,27 @@ FindRemote: TypeAlias = Callable[[Place, Sequence[str]], Iterator[tuple[int, boo
 ReadArchives: TypeAlias = Callable[[Sequence[File]], Iterable[Contents]]
 
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+RESTARTS = 2
+
+
+class Interrupted(SourceError):
+    """Whatever was finding files has died, so the listing has to begin again."""
+
+
+def restarting(find: Callable[P, T]) -> Callable[P, T]:
+    @wraps(find)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        for _ in range(RESTARTS):
+            with suppress(Interrupted):
+                return find(*arguments, **options)
+        return find(*arguments, **options)
+
+    return call
+
+
 def absolute(source: SourceLike) -> tuple[str, ...]:
     """The source's parts, in a form that means the same in another working directory."""
     parts = [source] if isinstance(source, str | os.PathLike) else list(source)
@@ -49,6 +72,7 @@ def describe(sources: Sequence[str]) -> str:
     return place.url(key) + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
 
 
+@restarting
 def list_sources(
     sources: Sequence[str],
     extensions: tuple[str, ...] | None,
