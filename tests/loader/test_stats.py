@@ -145,9 +145,9 @@ def test_a_loader_that_keeps_up_says_so_although_its_workers_were_slow_to_start(
             return sample
 
     dataset = fb.from_sequence(range(4)).map(SlowToLoad())
-    stats = stats_of(dataset, 1, step=1.0, num_workers=1)
+    stats = stats_of(dataset, 1, step=3.0, num_workers=1)
     assert stats["startup_seconds"] >= 1
-    assert stats["training_seconds"] >= 4
+    assert stats["training_seconds"] >= 12
     assert_names(stats, "training", "keeps up")
 
 

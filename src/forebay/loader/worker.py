@@ -28,7 +28,7 @@ from forebay.loader.pickling import LEAST_APART, Extents, dump, load, write_part
 from forebay.loader.program import Program
 
 NOTE_BYTES = 1024  # Of the page on which a worker says what it is working on.
-NICENESS = 10  # Where cores are short, the training loop goes first.
+NICENESS = 4  # The training loop goes first, and yet other programs cannot starve the workers.
 _PR_SET_PDEATHSIG = 1
 
 
