@@ -9,7 +9,7 @@ import time
 import pytest
 
 import forebay as fb
-from tests.data import helpers
+from tests.data import helpers, until
 from tests.servers import failure, load, read, write
 
 FILES = {f"{number:02}.bin": random.Random(number).randbytes(5000) for number in range(40)}
@@ -164,3 +164,27 @@ def test_a_listing_begins_again_when_the_fetcher_is_killed_in_its_middle(store, 
     options = {"endpoint_url": serve(fatal)}
     assert len(fb.read_files("s3://bucket", storage_options=options)) == 2500
     assert next(turns) > 4
+
+
+def test_a_closed_loaders_failing_requests_are_not_retried(store, bucket, serve):
+    write(store.root / "failing", {f"{number:04}.bin": b"x" for number in range(50)})
+    refused = []
+
+    def failing(request):
+        if request.path.endswith(".bin") and not request.path.endswith("0000.bin"):
+            refused.append(request.refuse(503, "SlowDown"))
+        else:
+            request.forward(store.url)
+
+    dataset = fb.read_files("s3://failing", storage_options={"endpoint_url": serve(failing)})
+    with fb.Loader(dataset, 1, output="numpy", num_workers=0) as loader:
+        next(iter(loader))
+        until(lambda: len(refused) > 20)
+    assert read(bucket) == FILES
+
+    def quiet():
+        before = len(refused)
+        time.sleep(4)  # Longer than any pause between tries.
+        return len(refused) == before
+
+    until(quiet)

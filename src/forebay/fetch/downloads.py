@@ -5,12 +5,13 @@ import functools
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from forebay._errors import ForebayError, SourceError
 from forebay.cache.cache import Cache
 from forebay.fetch.remotes import Remotes
-from forebay.fetch.requests import PART_BYTES, Requests
+from forebay.fetch.requests import PART_BYTES, Abandoned, Requests
 from forebay.storage.files import Span
 
 FIRST_POLL_S, LAST_POLL_S = 0.01, 0.1  # While another job fetches the same span.
@@ -32,6 +33,9 @@ class Download:
     @property
     def name(self) -> str:
         return self.cache.path(self.span.entry)
+
+    def wanted(self) -> bool:
+        return self.holders > 0
 
 
 class Downloads:
@@ -103,7 +107,10 @@ class Downloads:
 
     async def _run(self, download: Download) -> None:
         try:
-            await self._fill(download)
+            while download.holders:  # It may be wanted again just as it is abandoned.
+                with suppress(Abandoned):
+                    await self._fill(download)
+                    break
         except ForebayError as error:
             download.error = error
         except Exception as error:
@@ -117,7 +124,7 @@ class Downloads:
         cache, span, name = download.cache, download.span, download.span.entry
         if download.passing:
             download.counters["cache_misses"] += 1
-            download.parts = await self._requests.get(span, download.counters)
+            download.parts = await self._requests.get(span, download.counters, download.wanted)
             return
         since, pause = time.monotonic(), FIRST_POLL_S
         while not cache.claim(name) and not cache.waited_enough(since, span.size):
@@ -128,7 +135,7 @@ class Downloads:
                 download.counters["cache_hits"] += 1
                 return
             download.counters["cache_misses"] += 1
-            parts = await self._requests.get(span, download.counters)
+            parts = await self._requests.get(span, download.counters, download.wanted)
             write = functools.partial(cache.write, name, parts)
             # A large write would hold up the other downloads.
             if not (kept := await asyncio.to_thread(write) if span.size > PART_BYTES else write()):

@@ -20,6 +20,10 @@ STRAGGLER_FACTOR, LEAST_STRAGGLER_S, REPEAT_SHARE = 5.0, 0.3, 0.03
 MOST_REPEATS = 2
 
 
+class Abandoned(Exception):
+    """A failed request that nobody waits for. Retrying it would hold up those that are wanted."""
+
+
 class Requests:
     def __init__(self, remotes: Remotes, descriptors: int) -> None:
         self._remotes = remotes
@@ -34,11 +38,15 @@ class Requests:
     def weight(size: int) -> int:
         return 1 + min(size, PART_BYTES * PARTS_AT_ONCE) // WEIGHT_BYTES
 
-    async def get(self, span: Span, counters: Counter[str]) -> list[memoryview]:
+    async def get(
+        self, span: Span, counters: Counter[str], wanted: Callable[[], bool]
+    ) -> list[memoryview]:
         remote = await self._remotes.get(span.file.place)
         entry = Entry(span.file.key, span.file.size, span.file.version)
 
         def retried() -> None:
+            if not wanted():
+                raise Abandoned
             counters["retries"] += 1
             self._set_limit(self.limit * 0.95)
 
