@@ -29,11 +29,10 @@ from forebay.fetch import members
 from forebay.storage.files import File, Page, Place, Span
 from forebay.storage.listing import Listing
 from forebay.storage.local import check_unchanged, map_local, read_local
-from forebay.storage.sources import Interrupted
+from forebay.storage.sources import RESTARTS, Interrupted
 
 T = TypeVar("T")
 
-RESTARTS = 2  # Of a fetcher that dies during one call.
 _KEEPS_DYING = (
     "the process that fetches files keeps dying. Look for its message above; if there is none, "
     "the machine may be out of memory, so lower FOREBAY_MEMORY_LIMIT."

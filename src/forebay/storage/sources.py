@@ -39,7 +39,7 @@ ReadArchives: TypeAlias = Callable[[Sequence[File]], Iterable[Contents]]
 P = ParamSpec("P")
 T = TypeVar("T")
 
-RESTARTS = 2
+RESTARTS = 2  # Of a fetcher that dies during one call or listing.
 
 
 class Interrupted(SourceError):
