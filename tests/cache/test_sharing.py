@@ -160,10 +160,12 @@ def test_many_more_requests_are_in_flight_than_there_are_workers(store, serve):
         request.forward(store.url)
         waiting.discard(request)
 
+    for fetcher in helpers("forebay.fetch.server"):  # Earlier tests may have lowered its limit.
+        fetcher.kill()
     store.set(latency_ms=300)
     ds = fb.read_files("s3://data", storage_options={"endpoint_url": serve(slow)}).map(len)
     assert sum(map(len, loader(ds, 16, num_workers=1))) == len(files)
-    assert most[0] >= 16
+    assert most[0] >= 32
 
 
 def test_the_cache_is_private_and_holds_no_secret(store, cache_dir, monkeypatch):
