@@ -1,7 +1,8 @@
 """Helper processes, and messages to and from them.
 
 A helper is a fresh interpreter, never a fork: obstore, Ray and CUDA all hang in a forked child.
-It runs none of the user's script, and ends when its parent does, however that ends.
+It runs none of the user's script, and ends when its parent does, however that ends. It outlives
+the signals that ask a job to stop, so that a job which handles one can finish its work.
 """
 
 import importlib
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 HEADER = struct.Struct("<QI")  # The message's length, and how many descriptors follow it.
@@ -24,6 +25,17 @@ _RAY_NODE = "_FOREBAY_RAY_NODE"
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # glibc otherwise returns each image-sized block to the kernel, and faults it in again next time.
 _KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+# Terminals, Slurm, torchrun and Kubernetes send these to all of a job's processes at once.
+_JOB_SIGNALS = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+    signal.SIGXCPU,
+)
 
 
 class Channel:
@@ -85,20 +97,30 @@ def ray_node() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-def spawn(module: str) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-    """Start `module.main(connection)` in a new interpreter, and return our end of the socket."""
+def spawn(
+    module: str, variables: Mapping[str, str] | None = None, own_group: bool = False
+) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    """Start `module.main(connection)` in a new interpreter, and return our end of the socket.
+
+    With `own_group` the helper leads a process group, and all that it starts ends when it does.
+    """
     ours, theirs = socket.socketpair()
     ours.setblocking(True)
     paths = [os.path.abspath(path) for path in sys.path]
     command = [sys.executable, "-c", _BOOT, module, str(theirs.fileno()), str(os.getpid()), *paths]
     environment = _KEEP_HEAP | dict(os.environ) | dict.fromkeys(_ONE_THREAD, "1")
+    environment.update(variables or {})
     environment[_RAY_NODE] = ray_node()
-    # Ctrl-C is for the user's process. The helper inherits this mask until it can ignore it.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    # The helper inherits this mask, and keeps it until it has set its handlers.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
     try:
         with theirs:
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=environment
+                command,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                process_group=0 if own_group else None,
             )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -109,16 +131,38 @@ def boot() -> None:
     """What a helper runs first."""
     module, descriptor, parent = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     del sys.argv[1:]
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    for number in _JOB_SIGNALS:
+        # Not SIG_IGN: programs that the helper starts would inherit that, and be hard to stop.
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    if _leads_group():  # A terminal would stop the whole group when one of them used it.
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
     os.set_inheritable(descriptor, False)
     threading.Thread(target=follow, args=[parent], daemon=True).start()
     importlib.import_module(module).main(socket.socket(fileno=descriptor))
-    os._exit(0)
+    _leave()
+
+
+def restore_signals() -> None:
+    """Let the job's signals end this process. It is for forks that a user's function makes."""
+    for number in _JOB_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def follow(parent: int) -> None:
     """End with the parent. A closed socket is not enough: a fork of the user's may hold it open."""
     while os.getppid() == parent:
         time.sleep(0.5)
+    _leave()
+
+
+def _leads_group() -> bool:
+    return os.getpgrp() == os.getpid()
+
+
+def _leave() -> None:
+    if _leads_group():
+        os.killpg(os.getpid(), signal.SIGKILL)
     os._exit(0)

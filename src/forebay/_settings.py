@@ -1,6 +1,7 @@
 """Where the cache is and how much may be used: from `configure`, the environment or defaults."""
 
 import math
+import multiprocessing
 import os
 import sys
 from contextlib import suppress
@@ -13,6 +14,7 @@ import platformdirs
 MOST_DEFAULT_MEMORY = 8 * 10**9
 
 _configured: dict[str, str] = {}
+_PROCESS_KEY = "forebay_settings"
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,14 @@ class Settings:
     cache_dir: str
     cache_limit: int | None  # None: half of the room on the cache's disk
     memory_limit: int
+
+    def as_environment(self) -> dict[str, str]:
+        """The variables that give another process these settings."""
+        return {
+            "FOREBAY_CACHE_DIR": self.cache_dir,
+            "FOREBAY_CACHE_LIMIT": "" if self.cache_limit is None else str(self.cache_limit),
+            "FOREBAY_MEMORY_LIMIT": str(self.memory_limit),
+        }
 
 
 def configure(
@@ -30,7 +40,8 @@ def configure(
 ) -> None:
     """Override `FOREBAY_CACHE_DIR`, `FOREBAY_CACHE_LIMIT` and `FOREBAY_MEMORY_LIMIT`.
 
-    Settings hold for datasets and loaders that start reading afterwards. One left out stays.
+    Settings hold for datasets and loaders that start reading afterwards, in their workers too.
+    One left out stays.
 
         fb.configure(cache_dir="/nvme/cache", cache_limit="500GB", memory_limit="4GB")
     """
@@ -39,11 +50,12 @@ def configure(
     for name, size in (("cache_limit", cache_limit), ("memory_limit", memory_limit)):
         if size is not None:
             _configured[name.upper()] = str(parse_size(size, name))
+    _process_config()[_PROCESS_KEY] = _inherited() | _configured
 
 
 def current_settings() -> Settings:
     def read(name: str) -> str | None:
-        return _configured.get(name) or os.environ.get(f"FOREBAY_{name}")
+        return _configured.get(name) or _inherited().get(name) or os.environ.get(f"FOREBAY_{name}")
 
     def size(name: str) -> int | None:
         return parse_size(text, f"FOREBAY_{name}") if (text := read(name)) else None
@@ -55,6 +67,16 @@ def current_settings() -> Settings:
         allowed = min([machine, *_cgroup_numbers("memory.max")])
         memory = min(allowed // 4 // _ranks_here(), MOST_DEFAULT_MEMORY)
     return Settings(os.path.abspath(os.path.expanduser(folder)), size("CACHE_LIMIT"), memory)
+
+
+def _process_config() -> dict[str, dict[str, str]]:
+    """`multiprocessing` copies this to each process that it starts, such as a DataLoader's."""
+    return vars(multiprocessing.current_process())["_config"]  # type: ignore[no-any-return]
+
+
+def _inherited() -> dict[str, str]:
+    """What `configure` had set in the process that started this one through `multiprocessing`."""
+    return _process_config().get(_PROCESS_KEY, {}) if multiprocessing.parent_process() else {}
 
 
 def parse_size(size: int | str, name: str) -> int:

@@ -90,6 +90,19 @@ def test_a_distributed_sampler_is_not_sharded_again(two):
     assert sorted(flat(steps(two["sampler"]))) == ALL
 
 
+def test_indices_and_draws_of_each_ranks_own_are_used_as_they_are(two):
+    assert sorted(flat(two["own list"])) == ALL
+    assert [len(flat(rank)) for rank in two["own draws"]] == [75, 75]
+
+
+@pytest.mark.parametrize(
+    ("check", "words"),
+    [("one list", "the same"), ("one subset", "overlapping"), ("one rank", "the same")],
+)
+def test_a_sampler_that_repeats_another_ranks_indices_is_refused(two, check, words):
+    assert any(f"{words} indices" in said for said in two[check]), two[check]
+
+
 @pytest.mark.parametrize(
     ("check", "words"),
     [

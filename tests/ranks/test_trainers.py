@@ -79,10 +79,20 @@ def test_trainer_evaluates_and_predicts_each_sample_once(huggingface):
         ("other seed", "seed was 0 and is now 1"),
         ("other size", "global batch was 20 and is now 10"),
         ("not adapted", "fb.adapt"),
+        ("two collators", "data_collator=label"),
     ],
 )
 def test_trainer_refuses_what_would_go_wrong_and_says_why(huggingface, run, words):
     assert all(words in said for said in huggingface[run]), huggingface[run]
+
+
+def test_trainers_collator_makes_the_batches_from_the_columns_that_the_model_takes(huggingface):
+    assert huggingface["collator"] == [list(range(100, 121))] * 2
+    assert huggingface["after the collator"] == [["id", "unused"]] * 2
+
+
+def test_a_collator_that_is_given_to_both_is_applied_once(huggingface):
+    assert huggingface["one collator twice"] == [list(range(200, 221))] * 2
 
 
 def test_accelerate_resumes_exactly(huggingface):
@@ -93,8 +103,9 @@ def test_accelerate_steps_at_the_end_of_an_epoch(huggingface):
     assert huggingface["accelerate synced"] == [[False, True, False, True, True] * 3] * 2
 
 
-def test_accelerate_gathers_each_sample_once(huggingface):
-    assert list(map(flat, huggingface["accelerate gathered"])) == [list(range(21))] * 2
+@pytest.mark.parametrize("run", ["accelerate gathered", "gathered"])
+def test_accelerate_gathers_each_sample_once_with_or_without_the_adapter(huggingface, run):
+    assert list(map(flat, huggingface[run])) == [list(range(21))] * 2
 
 
 def test_accelerate_without_the_adapter_does_not_shard_again(huggingface):

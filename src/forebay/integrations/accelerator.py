@@ -1,11 +1,11 @@
 """What `fb.adapt` adds to an `accelerate.Accelerator`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from accelerate.state import GradientState
-from accelerate.utils import recursively_apply, send_to_device
+from accelerate.utils import send_to_device
 
 from forebay._errors import UsageError
 from forebay.loader.loader import Loader
@@ -16,8 +16,15 @@ class Prepared:
 
     remainder = 0  # No sample is repeated, so there is none to trim.
 
-    def __init__(self, loader: Loader, device: torch.device | None) -> None:
-        self.loader, self._device = loader, device
+    def __init__(
+        self,
+        loader: Loader,
+        device: torch.device | None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        self.loader = loader
+        self._device = device
+        self._collate_fn = collate_fn
         self.end_of_dataloader = False
 
     def __getattr__(self, name: str) -> Any:
@@ -31,8 +38,9 @@ class Prepared:
     def __iter__(self) -> Iterator[Any]:
         state = GradientState()
         state._add_dataloader(self)
+        batches = self.loader if self._collate_fn is None else self.loader._loop(self._collate_fn)
         try:
-            for batch in self.loader:
+            for batch in batches:
                 self.end_of_dataloader = self.loader._position.finished
                 yield batch if self._device is None else send_to_device(batch, self._device)
         finally:
@@ -63,27 +71,3 @@ class AcceleratorMixin:
                 "accelerator.load_state() puts it where it was saved, so nothing need be skipped."
             )
         return dataloader
-
-    def gather_for_metrics(self: Any, input_data: Any, use_gather_object: bool = False) -> Any:
-        """In an epoch's last two steps, some ranks have a sample more than others."""
-        gather = super().gather_for_metrics  # type: ignore[misc]
-        ours = isinstance(self.gradient_state.active_dataloader, Prepared)
-        if not ours or use_gather_object or self.num_processes == 1 or not _tensors(input_data):
-            return gather(input_data, use_gather_object)
-
-        def ragged(tensor: torch.Tensor) -> torch.Tensor:
-            tensor = tensor if tensor.ndim else tensor[None]
-            sizes = self.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
-            padding = tensor.new_zeros(max(sizes) - len(tensor), *tensor.shape[1:])
-            parts = self.gather(torch.cat([tensor, padding])).chunk(len(sizes))
-            return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
-
-        return recursively_apply(ragged, input_data)
-
-
-def _tensors(data: Any) -> bool:
-    try:
-        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
-    except TypeError:
-        return False
-    return True

@@ -1,13 +1,13 @@
 """What `fb.adapt` adds to a `transformers.Trainer`."""
 
-import warnings
 from typing import Any
 
 import torch
 from accelerate.utils import find_batch_size
-from transformers import default_data_collator
+from transformers import DataCollatorWithPadding, default_data_collator
 
 from forebay._errors import StateError, UsageError
+from forebay.dataset.functions import name_of
 from forebay.integrations.accelerator import Prepared
 from forebay.loader.loader import Loader
 from forebay.loader.ranks import find_ranks
@@ -17,6 +17,7 @@ KEY = "forebay"  # Of the loader's state, among the callbacks' in trainer_state.
 
 class TrainerMixin:
     _loader_samples: int | None = None  # In the batch that is being evaluated.
+    _collator: Any = None  # `data_collator`, as loaders are given it.
 
     def get_train_dataloader(self: Any) -> Any:
         if not isinstance(loader := self.train_dataset, Loader):
@@ -74,13 +75,26 @@ class TrainerMixin:
                 "Trainer needs the same number of steps on every rank. Leave out uneven=True: with "
                 "a batch_size of 2 or more, each sample still comes once."
             )
-        if loader._options.collate_fn is None and self.data_collator is not default_data_collator:
-            warnings.warn(
-                "Trainer's data_collator is not applied to a Loader, which makes its own batches. "
-                "To use it, pass it to the Loader as collate_fn=.",
-                stacklevel=2,
+        return Prepared(loader, None, self._collator_for(loader))  # Trainer moves each batch.
+
+    def _collator_for(self: Any, loader: Loader) -> Any:
+        """What the loader must collate with, or None if it does the right thing as it is."""
+        collator = self.data_collator
+        own = loader._options.collate_fn
+        if collator is default_data_collator or collator == own:
+            return None
+        if own is not None:
+            if collator == DataCollatorWithPadding(self.processing_class):
+                return None  # Trainer makes this one itself when it is given none.
+            raise UsageError(
+                f"the Loader has collate_fn={name_of(own)} and the Trainer has data_collator="
+                f"{name_of(collator)}, and only one can make the batches. Leave out collate_fn=, "
+                "or give both the same function."
             )
-        return Prepared(loader, None)  # Trainer moves each batch itself.
+        # A loader starts its workers again for another object, so keep it between evaluations.
+        if getattr(self._collator, "data_collator", None) is not collator:
+            self._collator = self._get_collator_with_removed_columns(collator)
+        return self._collator
 
     def _save_checkpoint(self: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(loader := self.train_dataset, Loader):

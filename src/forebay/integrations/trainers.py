@@ -4,6 +4,7 @@ import sys
 from typing import Any, TypeVar
 
 from forebay._errors import UsageError
+from forebay.loader.hosts import allow_uneven_gathers
 
 T = TypeVar("T")
 
@@ -22,6 +23,7 @@ def adapt(host: T) -> T:
         from forebay.integrations.accelerator import AcceleratorMixin
 
         _mix(host, AcceleratorMixin)
+        allow_uneven_gathers()
     elif _is(host, "transformers.trainer", "Trainer"):
         from forebay.integrations.hf_trainer import TrainerMixin
 

@@ -1,13 +1,10 @@
 """What a loader holds open from one epoch to the next: its session, its reader and its workers."""
 
-import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sized
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterator, Sized
+from contextlib import ExitStack
 
 from forebay._clock import spent
 from forebay._errors import UsageError
@@ -15,35 +12,65 @@ from forebay._extras import require
 from forebay._settings import usable_cpus
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.samplers import PerLabel, Sampler
-from forebay.dataset.source import Route
+from forebay.dataset.sequences import Lookup
+from forebay.dataset.source import Reader, Route
+from forebay.dataset.step import Step
 from forebay.fetch.client import Session
 from forebay.loader.options import Options
 from forebay.loader.pool import Pool
 from forebay.loader.program import Program
 from forebay.loader.ranks import Ranks
-from forebay.order.hashing import Indices
+from forebay.loader.sampling import UsersSampler
+from forebay.loader.snapshot import Snapshot
 from forebay.order.orders import Exact, Given, Order
 from forebay.order.schedule import Schedule
 
 MOST_DEFAULT_WORKERS = 32
-ENDLESS_AFTER = 10_000_000  # Indices from a sampler that has no length.
 
 
 class Engine:
-    def __init__(self, dataset: Dataset, options: Options) -> None:
+    def __init__(self, dataset: Dataset, options: Options, sampler: UsersSampler) -> None:
         self.options, self.pid, self.session = options, os.getpid(), Session()
         self.pool: Pool | None = None
         self._dataset = dataset
         self._refused = self.session.cache.refused
         self._route: Route | None = None
         self._program: Program | None = None
-        self._drawn: Iterator[int] | None = None
+        self._sampler = sampler
+        self._sent: Snapshot | None = None  # The program as the workers have it.
+        self._sequences = list(_sequences(dataset._source.steps))
+        self._lengths: list[int] = []  # Of the sequences, when the route was found.
+        self._old_readers: list[Reader] = []
 
     @property
     def route(self) -> Route:
         if self._route is None:
+            self._lengths = list(map(len, self._sequences))
             self._route = self._find_route()
         return self._route
+
+    def follow_lengths(self) -> None:
+        """Find the route again if one of the user's sequences has grown or shrunk."""
+        if self._route is not None and self._lengths != list(map(len, self._sequences)):
+            self._old_readers.append(self._route.reader)  # A running loop may still use it.
+            self._route = None
+
+    def refresh(self) -> bool:
+        """Take up what the user has changed since the last loop. True if there was something."""
+        self.follow_lengths()
+        changed = bool(self._old_readers)
+        self._close_old_readers()
+        if self._program is None or self._sent is None:
+            return changed
+        with ExitStack() as stack:
+            snapshot = Snapshot(self._program)
+            if not snapshot.picklable:
+                stack.enter_context(self._sent.without_new_handles())
+                snapshot = Snapshot(self._program)
+            if snapshot.digest == self._sent.digest:
+                return changed
+            self._send(snapshot)
+        return True
 
     def program(self) -> Program:
         """The first call starts the workers, if there is work for them."""
@@ -57,8 +84,8 @@ class Engine:
             program = Program(
                 steps, self.session, options.collate_fn, options.output, k, skip, fill
             )
-            if not program.bulk and (pool := self._start_pool()):
-                pool.load(program)
+            if not program.bulk and self._start_pool():
+                self._send(Snapshot(program))
             if options.output == "torch" and options.collate_fn is None:
                 require("torch", "torch", 'A loader without output="numpy"')
             spent.starting += time.perf_counter() - listed
@@ -70,7 +97,8 @@ class Engine:
         options, order = self.options, self.route.order
         steps = options.batches_per_epoch
         if options.foreign_sampler:
-            order, steps = Given(self._draw(options.sampler, order.length())), None  # type: ignore[arg-type]
+            order = Given(self._sampler.draw(order.length()))
+            steps = None
         elif isinstance(options.sampler, PerLabel):
             _check_labels(order, options.batch_size, ranks.world_size)
         flags = options.drop_last, options.uneven
@@ -87,13 +115,23 @@ class Engine:
             self.pool.close()
         if self._route is not None:
             self._route.reader.close()
+        self._close_old_readers()
         self.session.close()
+
+    def _close_old_readers(self) -> None:
+        while self._old_readers:
+            self._old_readers.pop().close()
+
+    def _send(self, snapshot: Snapshot) -> None:
+        assert self.pool is not None
+        self.pool.load(*snapshot.dump())
+        self._sent = snapshot
 
     def _start_pool(self) -> Pool | None:
         if self.pool is None and self.options.num_workers != 0:
             cpus = usable_cpus()  # On a large machine, one is left for the training loop.
             size = min(cpus - (cpus > 4), MOST_DEFAULT_WORKERS)
-            self.pool = Pool(self.options.num_workers or size)
+            self.pool = Pool(self.options.num_workers or size, self.session.settings)
         return self.pool
 
     def _find_route(self) -> Route:
@@ -107,26 +145,17 @@ class Engine:
         seed = options.seed if options.shuffle else None
         return source.route(self.session, seed, options.shuffle_bytes)
 
-    def _draw(self, sampler: Iterable[Any], count: int) -> Indices:
-        if (steps := self.options.batches_per_epoch) is not None:
-            self._drawn = self._drawn or _again_and_again(sampler)
-            drawn = list(itertools.islice(self._drawn, steps * self.options.batch_size))
-        else:
-            most = None if isinstance(sampler, Sized) else max(ENDLESS_AFTER, 10 * count)
-            if len(drawn := list(itertools.islice(sampler, most))) == most:
-                raise UsageError("the sampler does not end. Pass batches_per_epoch=.")
-        indices = np.array(drawn or np.empty(0, np.int64))
-        if indices.ndim != 1 or indices.dtype.kind not in "iu":
-            raise UsageError(f"a sampler must give single indices, and this gave {drawn[0]!r:.60}.")
-        if len(bad := indices[(indices < -count) | (indices >= count)]):
-            raise UsageError(f"the sampler gave index {bad[0]}, and there are {count:,} samples.")
-        return indices.astype(np.int64) % max(count, 1)
 
-
-def _again_and_again(sampler: Iterable[int]) -> Iterator[int]:
-    while (first := next(indices := iter(sampler), None)) is not None:
-        yield first
-        yield from indices
+def _sequences(steps: object) -> Iterator[Sized]:
+    """The user's sequences that these steps index, within joined and cached datasets too."""
+    if isinstance(steps, Lookup):
+        if hasattr(steps.sequence, "__len__"):
+            yield steps.sequence
+    elif isinstance(steps, Step):
+        yield from _sequences(tuple(vars(steps).values()))
+    elif isinstance(steps, tuple):
+        for step in steps:
+            yield from _sequences(step)
 
 
 def _check_labels(order: Order, batch_size: int, world_size: int) -> None:

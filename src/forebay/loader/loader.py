@@ -7,8 +7,11 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 
+from forebay._errors import SourceError
 from forebay._progress import log
 from forebay._settings import parse_size
 from forebay.dataset.readers.files import from_sequence
@@ -16,9 +19,11 @@ from forebay.dataset.samplers import Sampler, whole_number
 from forebay.loader import state
 from forebay.loader.agreement import Agreement, loader_name
 from forebay.loader.engine import Engine
+from forebay.loader.hosts import allow_uneven_gathers, check_dataloader_worker
 from forebay.loader.options import Options
 from forebay.loader.ranks import Ranks, find_ranks
 from forebay.loader.report import Stats
+from forebay.loader.sampling import UsersSampler
 from forebay.loader.stats import Meter
 from forebay.loader.stream import Stream
 from forebay.order.draws import Mixed
@@ -105,7 +110,11 @@ class Loader:
             shuffle_bytes=parse_size(shuffle_bytes, "shuffle_bytes"),
         )
         self._meter = Meter()
-        self._agreement = Agreement(loader_name(sys._getframe(1)))
+        name = loader_name(sys._getframe(1))
+        self._agreement = Agreement(name)
+        self._users_sampler = UsersSampler(self._options, name)
+        self._trainers_collate: Callable[[list[Any]], Any] | None = None
+        self._made_in = os.getpid()
         self._running: _Running | None = None
         self._cursor: Cursor | None = None
         self._go_to(Position())
@@ -117,6 +126,7 @@ class Loader:
         import cloudpickle  # So that a lambda survives a plain pickle too.
 
         kept = {"_position": self._marked(), "_cursor": None, "_running": None, "_meter": Meter()}
+        kept["_trainers_collate"] = None
         values = {k: v for k, v in (vars(self) | kept).items() if k != "_finalizer"}
         return _restored, (type(self), cloudpickle.dumps(values))
 
@@ -147,16 +157,39 @@ class Loader:
         ranks, started = find_ranks(options), time.perf_counter()
         if ranks.world_size == 1 and options.sampler is None and options.shuffle != "global":
             len(self._dataset)  # Nothing else needs the count, so it is not worth a long read.
-        length = self._open().engine.schedule(ranks).length()
+        engine = self._open().engine
+        engine.follow_lengths()
+        length = engine.schedule(ranks).length()
         self._meter.listed(started)
         return length
 
     def __iter__(self) -> Iterator[Any]:
+        return self._loop(None)
+
+    def _loop(self, trainers_collate: Callable[[list[Any]], Any] | None) -> Iterator[Any]:
+        """One epoch. A trainer may bring a function to use as `collate_fn`, for this loop only."""
+        check_dataloader_worker(self._options, self._made_in == os.getpid(), self._epoch_chosen)
+        if self._options.world_size != 1:
+            allow_uneven_gathers()
+        if trainers_collate is not self._trainers_collate:
+            self.close()
+            self._trainers_collate = trainers_collate
+        try:
+            yield from self._batches()
+        except (Exception, KeyboardInterrupt):
+            self.close()  # The traceback may keep the loader alive after the user has dropped it.
+            raise
+
+    def _batches(self) -> Iterator[Any]:
         started, ranks = time.perf_counter(), find_ranks(self._options)
-        self._open().engine.program()
-        schedule = self._open().engine.schedule(ranks)
+        running = self._open()
+        if running.engine.refresh():
+            running.stop_stream()  # Its next batches were made with the old values.
+        running.engine.program()
+        schedule = running.engine.schedule(ranks)
         if (position := self._start(schedule)) is None:
             return
+        self._users_sampler.check_ranks(position.epoch)
         if self._agreement.joins(ranks):
             self._announce(schedule, position)
         self._meter.listed(started)
@@ -234,13 +267,19 @@ class Loader:
         """Stop the workers and the look-ahead. Another loop would start them again."""
         running, self._running = self._running, None
         if running is not None and running.engine.pid == os.getpid():
-            self._position, self._cursor = self._marked(), None
-            self._meter.counters += running.engine.counters()
-            self._finalizer()
+            try:
+                self._position, self._cursor = self._marked(), None
+                with suppress(SourceError):  # The fetcher may be what has failed.
+                    self._meter.counters += running.engine.counters()
+            finally:
+                self._finalizer()
 
     def _open(self) -> _Running:
         if self._running is None or self._running.engine.pid != os.getpid():
-            self._running = _Running(Engine(self._dataset, self._options))
+            options = self._options
+            if self._trainers_collate is not None:
+                options = replace(options, collate_fn=self._trainers_collate)
+            self._running = _Running(Engine(self._dataset, options, self._users_sampler))
             self._finalizer = weakref.finalize(self, self._running.close)
         return self._running
 

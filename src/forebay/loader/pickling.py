@@ -7,7 +7,8 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
@@ -19,9 +20,12 @@ Extents: TypeAlias = list[tuple[int, int]]
 LEAST_APART = 1 << 16  # A smaller array is copied, so keeping labels never pins a batch's images.
 _ALIGNMENT = 64
 
+_numbered_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, class_numbers: Mapping[type, int]) -> None:
+        self._class_numbers = class_numbers
         self.file = io.BytesIO()
         self.apart: list[memoryview] = []
         self.modules: set[str] = set()
@@ -39,6 +43,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_array(value)
         if type(value) is CodeType:  # cloudpickle would drop its file's name from tracebacks.
             return marshal.loads, (marshal.dumps(value),)
+        if self._class_numbers and isinstance(value, type) and value in self._class_numbers:
+            return _numbered_class, (self._class_numbers[value],)
         if isinstance(value, type | FunctionType | ModuleType):
             self.modules.add(_module_of(value))
         elif type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and _plain(value):
@@ -49,9 +55,26 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def dump(value: object) -> tuple[list[memoryview], set[str]]:
+def number_classes(classes: Iterable[type]) -> dict[type, int]:
+    """Numbers by which a worker can name these classes in what it sends back to this process.
+
+    cloudpickle would send a script's class whole, and loading that overwrites the class's
+    attributes here with the worker's older ones.
+    """
+    numbers = {each: id(each) for each in classes}
+    _numbered_classes.update({number: each for each, number in numbers.items()})
+    return numbers
+
+
+def _numbered_class(number: int) -> type:
+    return _numbered_classes[number]
+
+
+def dump(
+    value: object, class_numbers: Mapping[type, int] | None = None
+) -> tuple[list[memoryview], set[str]]:
     """The pickle and then its large buffers, and the modules that it names."""
-    pickler = _Pickler()
+    pickler = _Pickler(class_numbers or {})
     pickler.dump(value)
     return [pickler.file.getbuffer(), *pickler.apart], pickler.modules
 
@@ -64,7 +87,7 @@ def dump_code(value: object) -> tuple[list[memoryview], set[str]]:
     """`dump`, taking along the code of modules that a new interpreter could not import."""
     parts, names = dump(value)
     known = cloudpickle.list_registry_pickle_by_value() | {"__main__"}
-    lost = [sys.modules[n] for n in names - known if n in sys.modules and not _importable(n)]
+    lost = [sys.modules[n] for n in names - known if n in sys.modules and not importable(n)]
     for module in lost:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -109,7 +132,8 @@ def _module_of(value: Any) -> str:
     return str(value.__name__ if isinstance(value, ModuleType) else value.__module__)
 
 
-def _importable(name: str) -> bool:
+def importable(name: str) -> bool:
+    """Whether a new interpreter could import this module."""
     root = name.partition(".")[0]
     specs = (finder.find_spec(root, None) for finder in sys.meta_path)
     return root in sys.stdlib_module_names or any(specs)

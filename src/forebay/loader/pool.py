@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,14 +14,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from forebay._errors import ForebayError, SampleError, UsageError
+from forebay._errors import ForebayError, SampleError
 from forebay._process import Channel, spawn
 from forebay._progress import log
+from forebay._settings import Settings
 from forebay.dataset.samples import Samples
 from forebay.fetch.client import fetcher_door
 from forebay.images.ledger import LEDGER_BYTES
-from forebay.loader.pickling import anonymous_file, dump_code, imported_by, load, write_parts
-from forebay.loader.program import Program, Result
+from forebay.loader.pickling import anonymous_file, imported_by, load, write_parts
+from forebay.loader.program import Result
 from forebay.loader.slots import Slot, Slots
 from forebay.loader.worker import NOTE_BYTES, Failure
 
@@ -36,6 +38,15 @@ class _Job:
     crashes: int = 0
 
 
+class _Code:
+    """A pickled program, in memory that the workers map."""
+
+    def __init__(self, parts: list[memoryview]) -> None:
+        self.descriptor = anonymous_file()
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self.extents = write_parts(self.descriptor, parts)
+
+
 class _Worker:
     def __init__(self, number: int) -> None:
         self.number = number
@@ -45,6 +56,7 @@ class _Worker:
         self.channel: Channel | None = None
         self.parent: Channel | None = None
         self.thread: threading.Thread | None = None
+        self.code: _Code | None = None  # The last that it was sent.
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self.page)
@@ -54,30 +66,25 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, settings: Settings) -> None:
         self.size, self.in_flight = size, 2 * size + 2
         self.batch_bytes = 0  # Of the latest.
         self._workers = [_Worker(number) for number in range(size)]
         self._slots = Slots(self.in_flight + 2)
         self._lock = threading.Lock()
-        self._files: list[int] = []
+        self._settings = settings
+        self._ledger = anonymous_file(LEDGER_BYTES)
+        self._code: _Code | None = None
         self._closed = False
         self._spawn()
 
-    def load(self, program: Program) -> None:
-        try:
-            parts, modules = dump_code(program)
-        except Exception as error:
-            raise UsageError(
-                f"the dataset's functions cannot be sent to worker processes: {error}. Open files "
-                "and connections inside the function, or pass num_workers=0."
-            ) from error
+    def load(self, parts: list[memoryview], modules: set[str]) -> None:
+        """Run this pickled program, which names these modules, on the tasks submitted from now."""
         shared = [name for name in imported_by(modules) if f"{name}.".startswith(_SHARED_IMPORTS)]
         # On macOS, the system's libraries do not survive a fork once torch has touched them.
         self._imports = [] if sys.platform == "darwin" else sorted(shared)
-        self._files = [anonymous_file(), anonymous_file(LEDGER_BYTES)]
-        self._extents = write_parts(self._files[0], parts)
-        with suppress(EOFError):
+        self._code = _Code(parts)
+        with self._lock, suppress(EOFError, OSError):
             self._parent.send(("import", self._imports))
 
     def submit(self, samples: Samples, sizes: list[int]) -> Future[Result]:
@@ -100,8 +107,7 @@ class Pool:
             if self._closed:
                 return
             self._closed = True
-            for descriptor in self._files:
-                os.close(descriptor)
+            os.close(self._ledger)
         for channel in filter(None, [self._parent, *(w.channel for w in self._workers)]):
             with suppress(OSError):
                 channel.socket.shutdown(socket.SHUT_RDWR)  # Wakes the threads that read it.
@@ -109,32 +115,45 @@ class Pool:
         for thread in filter(None, (worker.thread for worker in self._workers)):
             if thread is not threading.current_thread():
                 thread.join(1)
+        self._code = None
+        for worker in self._workers:
+            worker.code = None
 
     def _spawn(self) -> None:
-        self._process, connection = spawn("forebay.loader.worker")
+        variables = self._settings.as_environment()
+        self._process, connection = spawn("forebay.loader.worker", variables, own_group=True)
         self._parent = Channel(connection)
 
     def _stop_parent(self) -> None:
         self._parent.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(0.2)  # It ends its workers first, unless it is still importing.
-        self._process.kill()
-        self._process.wait()
+        if self._process.returncode is None:  # Otherwise its id may be another process's by now.
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.2)  # It ends its workers first, unless it is still importing.
+            self._kill_group()
+            self._process.wait()
+
+    def _kill_group(self) -> None:
+        """End the workers' parent, the workers, and the programs that they have started."""
+        with suppress(ProcessLookupError, PermissionError):  # Only zombies are left, on macOS.
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     def _start(self, worker: _Worker) -> None:
         with self._lock:
             if self._closed:
                 raise ForebayError("the loader has been closed.")
-            if self._process.poll() is not None:
+            if self._process.returncode is None and self._process.poll() is not None:
+                self._kill_group()
+            if self._process.returncode is not None:
                 self._parent.close()
                 self._spawn()
                 with suppress(EOFError):
                     self._parent.send(("import", self._imports))
             ours, theirs = socket.socketpair()
             with theirs, suppress(EOFError):  # A dead parent shows as a lost worker.
-                descriptors = [theirs.fileno(), worker.page, *self._files, *fetcher_door()]
-                self._parent.send(("fork", worker.number, self._extents), descriptors)
+                descriptors = [theirs.fileno(), worker.page, self._ledger, *fetcher_door()]
+                self._parent.send(("fork", worker.number), descriptors)
             worker.channel, worker.parent = Channel(ours), self._parent
+            worker.code = None
         worker.thread = threading.Thread(
             target=self._receive, args=[worker, worker.channel], name="forebay-worker", daemon=True
         )
@@ -142,8 +161,15 @@ class Pool:
 
     def _send(self, worker: _Worker, job: _Job) -> None:
         assert worker.channel is not None
+        code = self._code
+        descriptors = [job.slot.descriptor]
+        extents = None
+        if code is not None and code is not worker.code:
+            worker.code = code
+            descriptors.append(code.descriptor)
+            extents = code.extents
         with suppress(EOFError):  # The thread that reads from it will notice.
-            worker.channel.send(job.task, [job.slot.descriptor])
+            worker.channel.send((*job.task, extents), descriptors)
 
     def _receive(self, worker: _Worker, channel: Channel) -> None:
         with suppress(EOFError):

@@ -14,7 +14,13 @@ class Ranks(NamedTuple):
 
 
 def find_ranks(options: Options) -> Ranks:
-    if options.foreign_sampler or (options.world_size == 1 and not options.rank):
+    """The ranks among which the loader splits its order. A user's sampler has split it already."""
+    return Ranks(0, 1) if options.foreign_sampler else job_ranks(options)
+
+
+def job_ranks(options: Options) -> Ranks:
+    """The ranks that share the dataset: from the options, the process group or the environment."""
+    if options.world_size == 1 and not options.rank:
         return Ranks(0, 1)
     found = _launched()
     rank = options.rank if options.rank is not None else found and found.rank

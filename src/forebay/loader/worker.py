@@ -20,12 +20,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from forebay._errors import ForebayError
-from forebay._process import Channel, follow
+from forebay._process import Channel, follow, restore_signals
 from forebay.dataset.samples import Context
 from forebay.fetch.client import use_fetcher
 from forebay.images.ledger import share_ledger
 from forebay.loader.pickling import LEAST_APART, Extents, dump, load, write_parts
 from forebay.loader.program import Program
+from forebay.loader.snapshot import load_program
 
 NOTE_BYTES = 1024  # Of the page on which a worker says what it is working on.
 NICENESS = 4  # The training loop goes first, and yet other programs cannot starve the workers.
@@ -56,7 +57,7 @@ def main(connection: socket.socket) -> None:
             if kind == "import":
                 _import(*arguments)
             elif kind == "fork":
-                children[arguments[0]] = _fork(channel, arguments[1], descriptors)
+                children[arguments[0]] = _fork(channel, descriptors)
             else:
                 channel.send(_end(children.pop(arguments[0])))
     for child in children.values():
@@ -75,7 +76,7 @@ def _end(child: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def _fork(channel: Channel, extents: Extents, descriptors: list[int]) -> int:
+def _fork(channel: Channel, descriptors: list[int]) -> int:
     parent = os.getpid()
     with warnings.catch_warnings(action="ignore"):  # The one other thread only sleeps.
         child = os.fork()
@@ -89,7 +90,8 @@ def _fork(channel: Channel, extents: Extents, descriptors: list[int]) -> int:
         if sys.platform == "linux":  # Ends even a worker that is stuck in native code.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         threading.Thread(target=follow, args=[parent], daemon=True).start()
-        _serve(extents, *descriptors)
+        os.register_at_fork(after_in_child=restore_signals)
+        _serve(*descriptors)
     except EOFError:
         pass
     except BaseException:
@@ -98,19 +100,24 @@ def _fork(channel: Channel, extents: Extents, descriptors: list[int]) -> int:
         os._exit(1)
 
 
-def _serve(extents: Extents, ours: int, page: int, code: int, ledger: int, *door: int) -> None:
+def _serve(ours: int, page: int, ledger: int, *door: int) -> None:
     channel, note = Channel(socket.socket(fileno=ours)), mmap.mmap(page, NOTE_BYTES)
     share_ledger(ledger)
     if door:
         use_fetcher(*door)
     tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=[channel, tasks], daemon=True).start()
-    stored, program = memoryview(mmap.mmap(code, 0, access=mmap.ACCESS_COPY)), None
+    pickled: list[memoryview] = []
+    program = None
     while True:
-        (samples, sizes), (slot,) = tasks.get()
+        (samples, sizes, extents), (slot, *code) = tasks.get()
+        if code:  # The program is new to this worker.
+            pickled = _map_parts(code[0], extents)
+            program = None
         try:
-            program = program or load([stored[start:stop] for start, stop in extents])
-            parts = dump(program.run(samples, sizes, _Noting(program, note)))[0]
+            if program is None:
+                program, class_numbers = load_program(pickled)
+            parts = dump(program.run(samples, sizes, _Noting(program, note)), class_numbers)[0]
         except Exception as error:
             parts = dump(_failure(error))[0]
         note[0] = 0
@@ -118,6 +125,12 @@ def _serve(extents: Extents, ours: int, page: int, code: int, ledger: int, *door
             stream.flush()  # A worker is killed, so what it printed would be lost.
         channel.send(_hand_over(slot, parts))
         del samples, parts
+
+
+def _map_parts(descriptor: int, extents: Extents) -> list[memoryview]:
+    stored = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    os.close(descriptor)
+    return [stored[start:stop] for start, stop in extents]
 
 
 def _listen(channel: Channel, tasks: "queue.SimpleQueue[Any]") -> None:

@@ -4,7 +4,7 @@ import random
 
 import torch
 from accelerate import Accelerator
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments, default_data_collator
 
 import forebay as fb
 from tests.ranks.datasets import ids, read
@@ -86,6 +86,33 @@ def accelerate(name, resume=False):
     accelerator.wait_for_everyone()
 
 
+def gather_without_adapt():
+    accelerator = Accelerator(cpu=True)
+    batches = accelerator.prepare(fb.Loader(rows.take(21), 4))
+    report("gathered", [ids(accelerator.gather_for_metrics(batch)) for batch in batches])
+
+
+def collated(name, data_collator, collate_fn=None):
+    data = rows.take(21).map(lambda row: {"id": row["id"], "unused": "text"})
+    batches = fb.Loader(data, 4, collate_fn=collate_fn, num_workers=1)
+    arguments = TrainingArguments(FOLDER / name, use_cpu=True, ddp_backend="gloo", report_to=[])
+    trainer = fb.adapt(Trainer(Model(), arguments, data_collator=data_collator))
+    try:
+        report(name, trainer.predict(batches).label_ids.tolist())
+    except fb.ForebayError as error:
+        report(name, str(error))
+    return batches
+
+
+def label(samples):
+    numbers = default_data_collator(samples)["id"]
+    return {"id": numbers, "labels": numbers + 100 * len(samples[0]), "noise": 0 * numbers}
+
+
+gather_without_adapt()  # First, since `adapt` would have prepared Accelerate for it.
+report("after the collator", sorted(next(iter(collated("collator", label)))))
+collated("one collator twice", label, label)
+collated("two collators", label, lambda samples: samples)
 trainer = train("whole")
 report("evaluation", trainer.evaluate())
 report("predictions", trainer.predict(trainer.eval_dataset).label_ids.tolist())

@@ -8,7 +8,12 @@ import time
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 import forebay as fb
 from tests.ranks.datasets import ids, loader, read
@@ -135,6 +140,22 @@ def first():
     train(3, killed=True)
 
 
+def samplers():
+    def seeded():
+        return torch.Generator().manual_seed(RANK)
+
+    for name, sampler in {
+        "own list": list(range(RANK, 150, 2)),
+        "own draws": WeightedRandomSampler([1] * 150, 75, generator=seeded()),
+        "one list": list(range(20)),
+        "one subset": SubsetRandomSampler(range(20), seeded()),
+        "one rank": DistributedSampler(rows, 2, 0),
+    }.items():
+        each = loader(rows, 25, sampler=sampler)
+        dist.barrier()
+        report(name, told(lambda each=each: list(map(ids, each))))
+
+
 def second():
     dist.init_process_group("gloo")
     report("resumed", train(2, resume=True))
@@ -142,6 +163,7 @@ def second():
     report("evaluation", run(loader(rows.take(21), 5)))
     report("uneven", [ids(batch) for batch in loader(rows.take(21), 1, uneven=True)])
     report("sampler", run(loader(rows, 25, sampler=DistributedSampler(rows))))
+    samplers()
     disagreements()
     broken = read(FOLDER / "broken", "images")
     report("broken", told(lambda: list(map(ids, loader(broken, 4))) and None))

@@ -1,0 +1,171 @@
+"""Draw indices from a user's own sampler, and refuse one that would repeat them on other ranks."""
+
+import itertools
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, NoReturn
+
+import numpy as np
+import xxhash
+
+from forebay._errors import UsageError
+from forebay.dataset.board import Board, find_board
+from forebay.loader.agreement import GRACE_S
+from forebay.loader.options import Options
+from forebay.loader.ranks import Ranks, job_ranks
+from forebay.order.hashing import Indices, derive, hash_each
+
+ENDLESS_AFTER = 10_000_000  # Indices from a sampler that has no length.
+COMPARED = 2048  # Ranks compare this many indices each: those with the lowest hashes.
+# Where ranks cannot compare, this many times an even share is too much to be one rank's own.
+TOO_MANY_SHARES = 1.5
+
+
+class UsersSampler:
+    """A torch sampler or a list of indices, if a loader has one. It gives this rank's indices."""
+
+    def __init__(self, options: Options, loader_name: str) -> None:
+        self._options = options
+        self._loader_name = loader_name
+        self._sampler: Any = options.sampler
+        self._endless: Iterator[int] | None = None
+        self._indices: Indices = np.empty(0, np.int64)  # The latest draw.
+        self._count = 0
+        self._posted: dict[str, Any] | None = None
+        self._unheard: set[int] = set()  # The neighbours that are yet to be compared with.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UsersSampler, (self._options, self._loader_name)
+
+    def draw(self, count: int) -> Indices:
+        """The next epoch's indices into `count` samples."""
+        steps = self._options.batches_per_epoch
+        if steps is not None:
+            if self._endless is None or count != self._count:
+                self._endless = _again_and_again(self._sampler)
+            drawn = list(itertools.islice(self._endless, steps * self._options.batch_size))
+        else:
+            most = None if isinstance(self._sampler, Sized) else max(ENDLESS_AFTER, 10 * count)
+            drawn = list(itertools.islice(self._sampler, most))
+            if len(drawn) == most:
+                raise UsageError("the sampler does not end. Pass batches_per_epoch=.")
+        indices = np.array(drawn or np.empty(0, np.int64))
+        if indices.ndim != 1 or indices.dtype.kind not in "iu":
+            raise UsageError(f"a sampler must give single indices, and this gave {drawn[0]!r:.60}.")
+        if len(bad := indices[(indices < -count) | (indices >= count)]):
+            raise UsageError(f"the sampler gave index {bad[0]}, and there are {count:,} samples.")
+        self._indices = indices.astype(np.int64) % max(count, 1)
+        self._count = count
+        return self._indices
+
+    def check_ranks(self, epoch: int) -> None:
+        """Raise if other ranks would read the samples of the latest draw too."""
+        if not len(self._indices) or self._options.world_size == 1:
+            return
+        board = find_board(f"sampler/{self._loader_name}")
+        replicas = _declared_replicas(self._sampler)
+        if replicas > 1:  # Such as a DistributedSampler. With fewer replicas, ranks share indices.
+            if board is not None and board.size == replicas:
+                self._compare(board, epoch)
+            return
+        ranks = job_ranks(self._options)
+        if ranks.world_size == 1:
+            return
+        if board is not None and ranks != (board.rank, board.size):
+            board = None
+        if self._ignores_ranks(ranks, can_compare=board is not None):
+            self._refuse(f"is not split among the {ranks.world_size} ranks")
+        if board is not None:
+            self._compare(board, epoch)
+
+    def _ignores_ranks(self, ranks: Ranks, can_compare: bool) -> bool:
+        """Whether this rank's sampler alone shows that it does not keep to a share."""
+        sampler = self._sampler
+        share = math.ceil(self._count / ranks.world_size)
+        if _draws_as(sampler, "SequentialSampler"):
+            return True
+        weighted = _draws_as(sampler, "WeightedRandomSampler")
+        if weighted and int(sampler.weights.count_nonzero()) <= share:
+            return False  # Its weights may be zero outside this rank's share.
+        if weighted or _draws_as(sampler, "RandomSampler"):
+            # Draws with replacement from a generator for each rank are a share of a longer run.
+            return not (can_compare and sampler.replacement and sampler.generator is not None)
+        distinct = np.count_nonzero(np.bincount(self._indices))
+        if distinct == len(self._indices) == self._count > share:
+            return True
+        if can_compare or _knows_rank(sampler):
+            return False
+        return bool(distinct >= max(TOO_MANY_SHARES * share, share + 2))
+
+    def _compare(self, board: Board, epoch: int) -> None:
+        """Compare the first draws of neighbouring ranks. Whichever comes later sees the other's."""
+        wait_s = 0.0
+        if self._posted is None:
+            self._posted = _summary(self._indices, epoch)
+            board.post(str(board.rank), json.dumps(self._posted).encode())
+            self._unheard = {(board.rank + side) % board.size for side in (-1, 1)}
+            wait_s = GRACE_S
+        for _ in board.polls(wait_s):
+            for rank in sorted(self._unheard):
+                note = board.read(str(rank))
+                if note is not None:
+                    self._check_apart(self._posted, json.loads(note), board, rank)
+                    self._unheard.remove(rank)
+            if not self._unheard:
+                break
+
+    def _check_apart(
+        self, ours: dict[str, Any], theirs: dict[str, Any], board: Board, rank: int
+    ) -> None:
+        pair = f"ranks {board.rank} and {rank}"
+        if ours["digest"] == theirs["digest"] and len(ours["hashes"]) > 1:
+            self._refuse(f"gives {pair} the same indices")
+        if _knows_rank(self._sampler) or ours["repeats"] or theirs["repeats"]:
+            return  # Draws with replacement overlap by design.
+        shared = len(set(ours["hashes"]) & set(theirs["hashes"]))
+        # Samplers pad the shares to one length, with fewer repeats than there are ranks.
+        if ours["epoch"] == theirs["epoch"] and shared >= board.size:
+            self._refuse(f"gives {pair} overlapping indices")
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise UsageError(
+            f"the sampler, a {type(self._sampler).__name__}, {problem}, so samples would be "
+            "repeated. Use shuffle=True, take or fb.Weighted, which the loader splits among the "
+            "ranks, or a sampler that gives each rank its own indices, such as DistributedSampler. "
+            "To use these indices on this rank as they are, pass world_size=1."
+        )
+
+
+def _again_and_again(sampler: Iterable[int]) -> Iterator[int]:
+    while (first := next(indices := iter(sampler), None)) is not None:
+        yield first
+        yield from indices
+
+
+def _draws_as(sampler: object, name: str) -> bool:
+    """Whether it is torch's sampler of this name, or a subclass that draws in the same way."""
+    kind = getattr(sys.modules.get("torch.utils.data"), name, None)
+    return kind is not None and getattr(type(sampler), "__iter__", None) is kind.__iter__
+
+
+def _knows_rank(sampler: object) -> bool:
+    return any(hasattr(sampler, name) for name in ("rank", "_rank", "global_rank"))
+
+
+def _declared_replicas(sampler: object) -> int:
+    """Among how many ranks a sampler says that it splits the samples. 1 if it does not say."""
+    names = ("num_replicas", "world_size", "_num_replicas", "_world_size")
+    sizes = [getattr(sampler, name, None) for name in names] if _knows_rank(sampler) else []
+    return next((size for size in sizes if isinstance(size, int)), 1)
+
+
+def _summary(indices: Indices, epoch: int) -> dict[str, Any]:
+    hashes = np.unique(hash_each(indices, derive("sampler")))
+    return {
+        "epoch": epoch,
+        "digest": xxhash.xxh3_64_hexdigest(indices.data),
+        "repeats": len(hashes) < len(indices),
+        "hashes": hashes[:COMPARED].tolist(),
+    }
