@@ -96,11 +96,12 @@ def test_a_sample_stays_in_its_split_as_files_are_added_and_moved(tmp_path):
     assert paths(fb.read_files(tmp_path / "before").split(0.8, 0.2, seed=1)[1]) != paths(before[1])
 
 
-def test_a_filter_sees_stored_columns_wherever_it_is_written(store):
-    photos(store.root / "pets")
-    ds = fb.read_images("s3://pets", transform=fb.Resize((8, 8))).map(lambda s: s["image"])
+def test_a_filter_by_a_column_that_a_map_drops_tries_the_map_on_one_sample(tmp_path):
+    seen = []
+    ds = fb.read_images(photos(tmp_path), transform=fb.Resize((8, 8)))
+    ds = ds.map(lambda sample: seen.append(sample["path"]) or sample["image"])
     kept = ds.filter(lambda row: row["label"] == 1, columns=["label"])
-    assert len(kept) == 8 and store.count("gets") == 0
+    assert len(kept) == 8 and seen == ["a/000.jpg"]
     assert np.array_equal(flat(loader(kept)), [ds[n] for n in range(8, 16)])
 
 
@@ -132,7 +133,7 @@ def test_a_zip_of_class_folders_can_be_drawn_by_label(tmp_path):
     [
         (lambda ds: ds.filter(lambda row: False), "leaves no samples"),
         (lambda ds: ds.filter(bool, columns=["age"]), "no column: 'age'"),
-        (lambda ds: ds.filter(lambda row: row["age"]), r"stored columns only.*0000\.bin"),
+        (lambda ds: ds.filter(lambda row: row["age"]), r"filter.*0000\.bin: KeyError: 'age'"),
         (lambda ds: ds.split(0.5, 0.4)[0], "add up to 1"),
         (lambda ds: ds.split(0.5, 0.5, by="age")[0], "no column: 'age'"),
         (lambda ds: fb.mix([ds, ds], [1]), "1 weights for 2"),

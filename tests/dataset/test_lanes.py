@@ -113,7 +113,7 @@ def test_a_state_is_refused_once_the_files_are_cut_another_way(tmp_path):
     with loader(shards(tmp_path, [2000] * 40), 100) as batches:
         next(iter(batches))
         state = batches.state_dict()
-    with pytest.raises(fb.StateError, match=r"other blocks.*set_epoch\(1\)"):
+    with pytest.raises(fb.StateError, match=r"multiline= was False.*set_epoch\(1\)"):
         epochs(fb.read_csv(tmp_path, multiline=True), 100, state=state)
 
 
@@ -133,7 +133,7 @@ def test_a_hundred_sorted_labels_mix_as_in_a_permutation_throughout(
     assert min(part.mean() for part in parts) > share * expected
 
 
-def test_sorted_data_that_cannot_be_mixed_gets_a_warning_with_the_fix(tmp_path):
+def test_sorted_data_in_too_few_lanes_is_shuffled_exactly_or_refused(tmp_path, monkeypatch):
     text = HEADER + "".join(rows(range(4000), label) for label in range(8))
     (tmp_path / "all.csv.gz").write_bytes(gzip.compress(text.encode(), 0))
     dataset = fb.read_csv(tmp_path)
@@ -141,9 +141,11 @@ def test_sorted_data_that_cannot_be_mixed_gets_a_warning_with_the_fix(tmp_path):
     def labels(**options):
         return len(set(epochs(dataset, 256, column="label", **options)[0][0]))
 
-    with pytest.warns(UserWarning, match=r'badly mixed.*shuffle_bytes.*shuffle="global"'):
-        assert labels(shuffle_bytes="200KB") <= 2
-    assert labels(shuffle_bytes="200KB", shuffle="global") == labels() == 8
+    assert labels(shuffle_bytes="200KB") == labels(shuffle="global") == labels() == 8
+    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "100KB")
+    with pytest.raises(fb.ForebayError, match=r'FOREBAY_CACHE_LIMIT.*shuffle="lanes"'):
+        labels(shuffle_bytes="200KB")
+    assert labels(shuffle_bytes="200KB", shuffle="lanes") <= 2
 
 
 def test_the_order_owes_nothing_to_the_place_the_cache_or_the_columns(store, monkeypatch):

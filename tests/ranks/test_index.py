@@ -60,9 +60,9 @@ def test_an_endless_stream_needs_no_counts(store):
     assert store.count("bytes") < 0.25 * 16_000 * 2000
 
 
-def test_an_index_spares_a_long_listing_until_the_files_change(store, index):
+def test_a_snapshot_spares_a_long_listing_until_the_files_change(store, index):
     write(store.root / "bucket/a", {f"{i % 3}/{i:04}.bin": f"{i:04}" for i in range(1500)})
-    file = index("s3://bucket/a")
+    file = index("s3://bucket/a", "--snapshot")
     listed = fb.read_files("s3://bucket/a", labels="folder")
     expected = [listed[at] for at in (0, 777, -1)]
     store.reset()
@@ -78,12 +78,15 @@ def test_an_index_spares_a_long_listing_until_the_files_change(store, index):
         len(fb.read_files("s3://bucket/a", index=file))
 
 
-def test_an_index_spares_a_long_local_listing_too(tmp_path, index):
+def test_only_a_snapshot_goes_on_without_a_file_that_was_added(tmp_path, index):
     write(tmp_path / "a", {f"{i:04}.bin": f"{i:04}" for i in range(1100)})
-    file = index(tmp_path / "a")
-    write(tmp_path / "a", {"later.bin": ""})
-    dataset = fb.read_files(tmp_path / "a", index=file)
+    snapshot = index(tmp_path / "a", "--snapshot", out=tmp_path / "snapshot.index")
+    plain = index(tmp_path / "a")
+    write(tmp_path / "a", {"0500-later.bin": ""})
+    dataset = fb.read_files(tmp_path / "a", index=snapshot)
     assert (len(dataset), dataset[-1]["bytes"]) == (1100, b"1099")
+    with pytest.raises(fb.SourceError, match=r"data\.index.*0500-later\.bin is new"):
+        len(fb.read_files(tmp_path / "a", index=plain))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import forebay as fb
@@ -145,6 +146,41 @@ def test_a_state_from_other_data_says_so(tmp_path, rows):
         restored(fb.read_csv(tmp_path / "rows"), state)
 
 
+@pytest.mark.parametrize("shuffle", [False, True, "global"])
+def test_a_state_is_refused_once_an_option_moves_the_rows(tmp_path, shuffle):
+    (tmp_path / "towns.csv").write_text("".join(f"name{n},town{n}\n" for n in range(100)))
+    next(iter(each := loader(fb.read_csv(tmp_path), 10, shuffle=shuffle)))
+    same_rows = fb.read_csv(tmp_path, encoding="latin-1", fill_null="")
+    assert len(list(restored(same_rows, each.state_dict(), 10, shuffle=shuffle))) == 9
+    with pytest.raises(fb.StateError, match="header= was None"):
+        restored(fb.read_csv(tmp_path, header=["a", "b"]), each.state_dict(), shuffle=shuffle)
+
+
+@pytest.mark.parametrize("saved", ["before", "after"])
+@pytest.mark.parametrize("count", [100, 100_000])
+def test_a_state_is_refused_once_a_file_holds_its_rows_in_another_order(tmp_path, count, saved):
+    def joined():
+        return fb.concat([fb.read_numpy(tmp_path)]).take(3 * count)
+
+    for number in range(3):
+        np.save(tmp_path / f"{number}.npy", np.arange(count) + number * count)
+    next(iter(each := loader(joined(), 10, shuffle=True)))
+    if saved == "before":
+        each.state_dict()
+    np.save(tmp_path / "new.npy", np.arange(count, 2 * count)[::-1])
+    (tmp_path / "new.npy").replace(tmp_path / "1.npy")
+    state = each.state_dict()
+    with pytest.raises(fb.StateError, match="written anew"):
+        restored(joined(), state)
+
+
+def test_a_state_resumes_on_a_copy_of_its_files_in_a_bucket(tmp_path, store, rows):
+    (expected,) = loops(loader(rows, 16, shuffle=True), 1)
+    next(iter(each := loader(rows, 16, shuffle=True)))
+    shutil.copytree(tmp_path / "rows", store.root / "copy", copy_function=shutil.copy)
+    assert loops(restored(fb.read_csv("s3://copy"), each.state_dict()), 1) == [expected[1:]]
+
+
 @pytest.mark.parametrize("options", [{}, {"batches_per_epoch": 4}], ids=str)
 def test_a_state_from_the_same_files_in_other_lanes_is_refused(tmp_path, options):
     dataset = datasets.write(tmp_path / "a", "parquet", [90], 9000)
@@ -157,11 +193,12 @@ def test_a_state_from_the_same_files_in_other_lanes_is_refused(tmp_path, options
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format": 2}, "later Forebay"),
+        ({"format": 3}, "later Forebay"),
         ({"format": None}, "not a loader's state"),
         ({"place": -1}, "damaged"),
         ({"epoch": "1"}, "damaged"),
         ({"bookmark": [1]}, "damaged"),
+        ({"rows": None}, "damaged"),
     ],
 )
 def test_a_state_that_cannot_be_read_is_refused(rows, change, words):

@@ -6,6 +6,7 @@ cache entry, only for a fault that CHANGELOG.md names.
 
 import json
 import os
+import pickle
 import shutil
 import sys
 
@@ -88,19 +89,46 @@ def test_batches_are_those_of_the_release(name, folder):
     check_digest(case, batch_digest(case.dataset(folder), **case.options), BATCH_DIGESTS[name])
 
 
-@pytest.mark.parametrize("name", cases.STATES)
+@pytest.mark.parametrize("name", STATES)
 def test_a_released_state_goes_on_in_the_same_order(name, folder):
-    case = cases.STATES[name]
+    case = (cases.STATES | cases.STATES_OF_UNPROMISED_ORDERS)[name]
     found = ids_after(STATES[name]["state"], case.dataset(folder), **case.options)
     assert found == STATES[name]["ids"]
 
 
+@pytest.mark.parametrize("then", ["a loop", "set_epoch", "a state", "a pickle"])
 @pytest.mark.parametrize("name", cases.STATES_OF_UNPROMISED_ORDERS)
-def test_a_released_state_goes_on_with_the_samples_that_it_had_left(name, folder):
+def test_after_a_released_states_epoch_comes_todays_order(name, then, folder):
     case = cases.STATES_OF_UNPROMISED_ORDERS[name]
-    (found,) = ids_after(STATES[name]["state"], case.dataset(folder), **case.options)
-    (left,) = STATES[name]["ids"]
-    assert sorted(found) == sorted(left)
+    state = STATES[name]["state"]
+
+    def new_loader():
+        options = {"batch_size": 8, "num_workers": 0, "output": "numpy"} | case.options
+        return fb.Loader(case.dataset(folder), **options)
+
+    def whole_epoch(loader):
+        return repr(list(loader))
+
+    resumed = new_loader()
+    resumed.load_state_dict(state)
+    if then == "a pickle":
+        resumed = pickle.loads(pickle.dumps(resumed))
+    if then == "a state":
+        next(iter(resumed))
+        saved = resumed.state_dict()
+        resumed = new_loader()
+        resumed.load_state_dict(saved)
+    list(resumed)
+    fresh = new_loader()
+    fresh.set_epoch(state["epoch"] + 1)
+    if then == "set_epoch":
+        resumed.set_epoch(state["epoch"] + 1)
+    if "sampler" in case.options and "mix" in name:
+        with pytest.raises(fb.ForebayError, match="mix's weights"):
+            whole_epoch(resumed)
+    else:
+        assert whole_epoch(resumed) == whole_epoch(fresh)
+        assert resumed.state_dict()["format"] == 2
 
 
 @pytest.mark.parametrize("name", cases.INDEXES)
@@ -116,11 +144,11 @@ def test_a_released_index_spares_counting_a_table(bucket, cache_dir):
     assert not [path for path in made_entries(cache_dir) if "-counts" in path.name]
 
 
-def test_a_released_index_spares_listing_many_files(bucket):
+def test_a_released_index_of_many_files_is_checked_against_a_listing(bucket):
     files = bucket.place.read(fb.read_files, "many", index=FIXTURES / "many-files.index")
     assert len(files) == 1010
     assert files[1009] == {"path": "1009.txt", "bytes": b"1009"}
-    assert bucket.listed == []
+    assert bucket.listed
 
 
 @pytest.mark.parametrize("kind", cases.CACHES)

@@ -21,12 +21,18 @@ def index(
     source: Sources,
     out: Annotated[str, typer.Option(metavar="FILE", help="Where to write it, on this machine.")],
     ray: Annotated[bool, typer.Option("--ray", help="Count on the running Ray cluster.")] = False,
+    snapshot: Annotated[
+        bool,
+        typer.Option(
+            "--snapshot", help="Let jobs skip the listing. They will not see files added later."
+        ),
+    ] = False,
     format: FormatOption = None,
     option: Options = None,
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
-    """List and count a source once, so that jobs with index=FILE need not.
+    """Count a source's rows once, so that jobs with index=FILE need not.
 
     \b
     forebay index gs://logs/clicks --out clicks.index
@@ -50,8 +56,10 @@ def index(
         for blocks, rows in spread(partial(_count, stored)):
             stored._layout.rows[blocks] = rows
     report = {"index": out, "format": name, "files": len(files.listing), "samples": dataset.count()}
-    table = (stored.opener, stored._layout) if isinstance(stored, TableSource) else None
-    _write(path, pack_index(files.listing, files.sources, files.extensions, name, table))
+    table = None
+    if isinstance(stored, TableSource):
+        table = stored.opener, stored._layout, stored._opened.format
+    _write(path, pack_index(files.listing, files.sources, files.extensions, name, table, snapshot))
     sizes = f"{counted(len(files.listing), 'file')} with {counted(dataset.count(), 'sample')}"
     emit(report, as_json, lambda _: [f"Indexed {sizes}. Give read_{name} index={out!r}."])
 

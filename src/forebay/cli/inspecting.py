@@ -24,7 +24,7 @@ from forebay.dataset.dataset import Dataset
 from forebay.dataset.files import FileSource
 from forebay.dataset.preview import Row, class_name, rows
 from forebay.dataset.samples import check_columns, items
-from forebay.dataset.scan import stored_values
+from forebay.dataset.values import Values
 from forebay.storage.sources import describe
 
 SAMPLES, SHEET_IMAGES = 4, 48
@@ -129,8 +129,8 @@ def _balance(dataset: Dataset, label: str | None, may_read: bool) -> Report | No
     if name == "label" and isinstance(source, FileSource) and source.labels is not None:
         counts.update(dict(enumerate(np.bincount(source.labels.of_files).tolist())))
     elif name is not None and (may_read or label is not None):
-        for samples in stored_values(source, [name], "--label", f"Counting {name!r}"):
-            values = items(samples.columns("--label")[name])
+        for stages in Values(source.only([name]), (), "--label").stages(skip=False):
+            values = items(stages.made.columns("--label")[name])
             if all(isinstance(value, int | str | None) for value in values):
                 counts.update(values)
             elif label is None:

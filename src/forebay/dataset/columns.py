@@ -22,6 +22,10 @@ class Select(Step):
     def __repr__(self) -> str:
         return f"select({', '.join(map(repr, self.names))})"
 
+    @property
+    def writes(self) -> Sequence[str]:
+        return ()
+
     def __call__(self, samples: Samples, context: Context) -> Samples:
         columns = samples.columns("select", self.names)
         return samples.holding({name: columns[name] for name in self.names})
@@ -43,6 +47,10 @@ class Stack(Step):
     @property
     def names(self) -> list[str]:
         return [name for parts in self.matrices.values() for name in parts]
+
+    @property
+    def writes(self) -> Sequence[str]:
+        return list(self.matrices)
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
         columns = samples.columns("stack")

@@ -1,7 +1,9 @@
-"""The description of a dataset: a source, then selections, then steps."""
+"""The description of a dataset: a source, with the samples that are kept of it, and steps."""
 
 import math
 import operator
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -12,15 +14,17 @@ import numpy as np
 
 from forebay._errors import UsageError
 from forebay.dataset.columns import Select, Stack
+from forebay.dataset.filtering import Passing
 from forebay.dataset.functions import Map, MapBatches
 from forebay.dataset.joined import Joined, Part
 from forebay.dataset.samplers import checked_weights, whole_number
 from forebay.dataset.samples import Context
 from forebay.dataset.scan import chunks, random_keys
-from forebay.dataset.selections import First, Passing, Share, Subset
+from forebay.dataset.selections import First, LeakCheck, Share, Subset
 from forebay.dataset.sequences import SequenceSource
 from forebay.dataset.source import Memo, Reader, Source
-from forebay.dataset.step import Step, chain, run_steps
+from forebay.dataset.step import Step, chain, run_steps, steps_behind
+from forebay.dataset.values import Values
 from forebay.fetch.client import Session
 from forebay.images.picture import MAX_PIXELS
 
@@ -63,6 +67,11 @@ class Dataset:
             raise TypeError(
                 f"a dataset is indexed by a number, not {index!r}. See take and select."
             )
+        if self._source.weighted and _called_by_dataloader():
+            raise UsageError(
+                "torch's DataLoader picks the samples itself, and would ignore the weights of a "
+                "mix. Use fb.Loader, or join the datasets with fb.concat."
+            )
         at = operator.index(index)
         at += self.count() if at < 0 else 0
         if at < 0 or self._source.count_up_to(at + 1) <= at:
@@ -100,7 +109,7 @@ class Dataset:
         return self._source.count()
 
     def take(self, n: int) -> "Dataset":
-        """The first `n` samples in file order, or all if there are fewer."""
+        """The first `n` samples in file order, or all if there are fewer. A mix's go by weight."""
         return self._keeping(First(whole_number(n, "n")))
 
     def split(
@@ -115,16 +124,18 @@ class Dataset:
         if len(fractions) < 2 or min(fractions) <= 0 or not math.isclose(sum(fractions), 1):
             raise UsageError(f"split needs fractions that add up to 1, not {fractions}.")
         edges = [0.0, *accumulate(fractions[:-1]), 1.0]
-        return tuple(
-            self._keeping(Share(*ends, operator.index(seed), by)) for ends in pairwise(edges)
-        )
+        shares = [Share(*ends, operator.index(seed), by, self._steps) for ends in pairwise(edges)]
+        if by is None or not steps_behind(self._steps, [by]):
+            return tuple(map(self._keeping, shares))
+        return tuple(self._keeping(share)._then(LeakCheck(share)) for share in shares)
 
     def filter(self, fn: Callable[[Any], Any], columns: Sequence[str] | None = None) -> "Dataset":
-        """The samples for which `fn` is true. It sees stored columns: all, or only `columns`.
+        """The samples for which `fn` is true. It sees all columns so far, or only `columns`.
 
         ds.filter(lambda row: row["age"] >= 18, columns=["age"])
         """
-        return self._keeping(Passing(fn, None if columns is None else _names(columns, "filter")))
+        names = None if columns is None else _names(columns, "filter")
+        return self._keeping(Passing(fn, names, self._steps))
 
     def select(self, *columns: str) -> "Dataset":
         """Only these columns. Where the format allows, the others are not even fetched."""
@@ -166,14 +177,14 @@ class Dataset:
 
         ds.map(lambda sample: (sample["image"] / 255, sample["label"]))
         """
-        return self._then(Map(fn, len(self._steps) + 1))
+        return self._then(Map(fn, self._next_salt()))
 
     def map_batches(self, fn: Callable[[Any], Any]) -> "Dataset":
         """Call `fn` on each batch, a dict of NumPy arrays and lists. It keeps the batch's length.
 
         ds.map_batches(lambda batch: {**batch, "price": np.log1p(batch["price"])})
         """
-        return self._then(MapBatches(fn, len(self._steps) + 1))
+        return self._then(MapBatches(fn, self._next_salt()))
 
     def cache(self, name: str | None = None) -> "Dataset":
         """Keep the result of the steps so far in the machine's cache, for all jobs and epochs.
@@ -189,8 +200,16 @@ class Dataset:
     def _then(self, step: Step) -> "Dataset":
         return Dataset(self._source, (*self._steps, step))
 
+    def _next_salt(self) -> int:
+        """A function's draws depend on its place among the user's steps."""
+        return sum(not isinstance(step, LeakCheck) for step in self._steps) + 1
+
     def _keeping(self, rule: Callable[[Source], Any]) -> "Dataset":
         return Dataset(Subset(self._source, rule), self._steps)
+
+    def _values(self, user: str) -> Values:
+        """What the sampler `user` draws by."""
+        return Values(self._source, self._steps, user)
 
     def _known_columns(self) -> list[str] | None:
         columns = self._source.columns()
@@ -264,6 +283,11 @@ def _parts(datasets: Sequence[Any]) -> list[Part]:
         else Part(SequenceSource(each), ())
         for each in datasets
     ]
+
+
+def _called_by_dataloader() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(f.f_globals.get("__name__") == "torch.utils.data._utils.fetch" for f, _ in frames)
 
 
 def _names(columns: Sequence[str], user: str) -> tuple[str, ...]:

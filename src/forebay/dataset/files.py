@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from forebay.dataset.identities import file_identities
 from forebay.dataset.labels import Labelling, Labels
-from forebay.dataset.listed import Files, fingerprint, name_hashes
+from forebay.dataset.listed import Files, fingerprint
 from forebay.dataset.samples import Origin, Origins, Samples
 from forebay.dataset.source import Memo, Reader, Source
 from forebay.fetch.client import Session
@@ -43,7 +44,9 @@ class FileSource(Source):
         return len(self.files.listing)
 
     def identities(self, indices: Indices) -> Keys:
-        return name_hashes(self.files.listing, indices)
+        listing = self.files.listing
+        ones = np.ones(len(listing), np.int64)
+        return self.memo.get("identities", lambda: file_identities(listing, ones))[indices]
 
     def fingerprint(self) -> str:
         return fingerprint(self.files.listing)

@@ -18,6 +18,7 @@ class FolderGroups:
         self._reader, self._files = reader, np.argsort(values, kind="stable")
         ranked = values[self._files]
         self._firsts = np.flatnonzero(np.concatenate([[True], ranked[1:] != ranked[:-1], [True]]))
+        self.values = ranked[self._firsts[:-1]]  # Of each label.
         self._sizes = np.zeros(len(self), np.int64)  # 0 until a label is counted.
         # Where each file ends within its label, after its label's number: so these always rise.
         self._labels = np.repeat(np.arange(len(self)), np.diff(self._firsts)) << FILE_ROW_BITS

@@ -12,24 +12,22 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from forebay._errors import FormatError, SourceError
+from forebay._errors import FormatError, SourceError, UsageError
 from forebay.dataset.layout import Layout
 from forebay.fetch.client import Session, find_remote
-from forebay.formats.base import Opener
+from forebay.formats.base import Format, Opener
 from forebay.order.hashing import Indices
+from forebay.order.orders import ranges
 from forebay.storage.files import ID_BYTES, WEB, Span, encode
 from forebay.storage.listing import Listing, Strings
 from forebay.storage.sources import describe, list_sources
 
 FORMAT = 1
 MAGIC = b'{"forebay_index": '
-# Up to so many files are listed all the same, and compared. A table's are larger, so that a
-# listing of many more still costs nothing beside reading them.
-MOST_CHECKED, MOST_CHECKED_TABLES = 1000, 100_000
-SPOT_CHECKS = 32
+SPOT_CHECKS = 32  # Files of a snapshot that are looked up, to see that it is of this source.
 MOST_BYTES = 8 << 30  # Unpacked. Room for tens of millions of files.
 # The options of readers that decide where rows begin and end.
-ROW_OPTIONS = ("encoding", "delimiter", "multiline", "header", "quote", "key_dot")
+ROW_OPTIONS = ("encoding", "delimiter", "multiline", "header", "quote", "key_dot", "block_size")
 _AGAIN = "Write it again with `forebay index`"
 
 
@@ -47,8 +45,8 @@ class Index:
     def recall(
         self, sources: Sequence[str], extensions: Sequence[str] | None, options: Mapping[str, Any]
     ) -> Listing | None:
-        """The listing, if it is a long one, of this very source, and some files bear it out."""
-        if self.head["source"] != _digest(sources, extensions) or "keys" not in self.arrays:
+        """The listing, if this is a snapshot of this very source, and some files bear it out."""
+        if not self.head.get("snapshot") or self.head["source"] != _digest(sources, extensions):
             return None
         sizes, keys = self._numbers("sizes"), self._strings("keys")
         ids = np.frombuffer(self.arrays["ids"], np.uint8).reshape(-1, ID_BYTES)
@@ -63,14 +61,16 @@ class Index:
         folders, origins = tuple(self.head["folders"]), self._numbers("origins").astype(np.int32)
         names, versions = self._strings("names"), self._strings("versions")
         places = found.places[:1] * len(folders)
-        return Listing(names, keys, versions, sizes, ids, origins, places, folders)
+        bases = tuple(self.head["bases"])
+        by_name = self.head["by_name"]
+        return Listing(names, keys, versions, sizes, ids, origins, places, folders, bases, by_name)
 
     def checked(self, listing: Listing, source: str, extensions: Sequence[str] | None) -> Listing:
         """Only names and sizes must agree, so an index also serves a copy of the files."""
         others = (listing.ids != np.frombuffer(bytes.fromhex(self.id), np.uint8)).any(1)
         if not others.all():  # It is kept among them.
             listing = listing.subset(np.flatnonzero(others))
-        if listing.digest == self.head["digest"]:
+        if listing.in_name_order().digest == self.head["digest"]:
             return listing
         then = dict(zip(self._strings("names"), self._numbers("sizes").tolist(), strict=True))
         now = dict(zip(listing.names, listing.sizes.tolist(), strict=True))
@@ -91,7 +91,7 @@ class Index:
             f"{_AGAIN}{reader}."
         )
 
-    def fill(self, layout: Layout, opener: Opener) -> None:
+    def fill(self, layout: Layout, opener: Opener, format: Format) -> None:
         """Give the layout its rows. Each block is checked against them when it is opened."""
         if (layout.rows >= 0).all():
             return
@@ -106,9 +106,16 @@ class Index:
                     f"the index {self.url} was written with {name}={then!r}, and the reader has "
                     f"{name}={value!r}. {_AGAIN}, giving it the reader's options."
                 )
-        if not np.array_equal(self._numbers("blocks"), np.diff(layout.firsts)):
+        files = format.listing.name_order()
+        counts = self._numbers("blocks")
+        if not np.array_equal(counts, np.diff(layout.firsts)[files]):
             raise FormatError(f"the index {self.url} cuts the files into other blocks. {_AGAIN}.")
-        layout.rows[:] = self._numbers("rows")
+        # A file that is named twice has its rows in the index once.
+        ids = list(map(bytes, format.listing.ids))
+        numbers = {ids[file]: number for number, file in enumerate(files.tolist())}
+        stored = np.array([numbers[id] for id in ids], np.int64)
+        starts = np.cumsum(counts) - counts
+        layout.rows[:] = self._numbers("rows")[ranges(starts[stored], counts[stored])]
 
     def _numbers(self, name: str) -> Indices:
         return np.frombuffer(self.arrays[name], "<i8")
@@ -119,7 +126,7 @@ class Index:
 
 def row_options(opener: Opener) -> dict[str, Any]:
     options = {name: getattr(opener, name) for name in ROW_OPTIONS if hasattr(opener, name)}
-    if options.get("key_dot") == "first":  # It only silences a warning.
+    if options.get("key_dot") == "first":  # It gives the same rows as the default.
         options["key_dot"] = None
     return dict(json.loads(json.dumps(options)))
 
@@ -129,26 +136,39 @@ def pack_index(
     sources: Sequence[str],
     extensions: Sequence[str] | None,
     format: str,
-    table: tuple[Opener, Layout] | None,
+    table: tuple[Opener, Layout, Format] | None,
+    snapshot: bool,
 ) -> bytes:
-    """The contents of an index file. A table's rows must all be known."""
+    """The contents of an index file. A table's rows must all be known.
+
+    A `snapshot` also holds the listing, which readers then take in place of a fresh one.
+    """
     head: dict[str, Any] = {
         "forebay_index": FORMAT,
         "format": format,
         "options": row_options(table[0]) if table else {},
         "files": len(listing),
         "samples": int(table[1].rows.sum()) if table else len(listing),
-        "digest": listing.digest,
+        "digest": listing.in_name_order().digest,
         "source": _digest(sources, extensions),
         "extensions": extensions,
     }
     numbers, strings, ids = {"sizes": listing.sizes}, {"names": listing.names}, b""
     if table is not None:
-        numbers |= {"blocks": np.diff(table[1].firsts), "rows": table[1].rows}
-    place, long = listing.places[0], len(listing) > (MOST_CHECKED_TABLES if table else MOST_CHECKED)
-    # A web address may hold a secret, and an archive is listed at once.
-    if long and len(set(listing.places)) == 1 and not (listing.archives or place.scheme in WEB):
-        head |= {"place": "" if place.local else place.url(""), "folders": listing.folders}
+        _, layout, stored = table
+        files = stored.listing.name_order()
+        counts = np.diff(layout.firsts)[files]
+        numbers |= {"blocks": counts, "rows": layout.rows[ranges(layout.firsts[files], counts)]}
+    if snapshot:
+        place = listing.places[0]
+        # A web address may hold a secret, and an archive is listed at once.
+        if len(set(listing.places)) > 1 or listing.archives or place.scheme in WEB:
+            raise UsageError(
+                "a snapshot is of files in one bucket or on a disk, not of an archive, a web "
+                "server or several stores. Leave --snapshot out."
+            )
+        head |= {"snapshot": True, "place": "" if place.local else place.url("")}
+        head |= {"folders": listing.folders, "bases": listing.bases, "by_name": listing.by_name}
         numbers["origins"] = listing.origins.astype(np.int64)
         strings |= {"keys": listing.keys, "versions": listing.versions}
         ids = listing.ids.tobytes()

@@ -11,12 +11,13 @@ from forebay._errors import UsageError
 from forebay.dataset.columns import Select
 from forebay.dataset.gather import merge
 from forebay.dataset.samples import Context, Loose, Origin, Origins, Samples, items
-from forebay.dataset.source import Reader, Route, Source, by_value
-from forebay.dataset.step import Step, chain, run_steps, spans_needed
+from forebay.dataset.source import Reader, Source, by_value
+from forebay.dataset.step import Step, chain, run_steps, spans_needed, steps_behind
 from forebay.fetch.client import Session
 from forebay.formats.base import Columns
-from forebay.order.draws import Mixed
-from forebay.order.hashing import Indices, Keys
+from forebay.order.draws import Chained, Mixed
+from forebay.order.hashing import Indices, Keys, derive
+from forebay.order.orders import Exact, IndexedOrder
 from forebay.storage.files import Span
 
 
@@ -29,7 +30,9 @@ class Joined(Source):
     """The parts end to end. With `weights`, a loader draws from them in those proportions."""
 
     def __init__(self, parts: Sequence[Part], weights: Sequence[float] | None) -> None:
-        self._parts, self._weights = list(parts), weights
+        self._parts = list(parts)
+        self._weights = weights
+        self.weighted = weights is not None or any(part.source.weighted for part in parts)
 
     def __repr__(self) -> str:
         parts = (".".join(map(repr, (source, *steps))) for source, steps in self._parts)
@@ -75,6 +78,9 @@ class Joined(Source):
         parts = " and ".join(source.fingerprint() for source, _ in self._parts)
         return parts if self._weights is None else f"{parts}, mixed {list(self._weights)}"
 
+    def tables(self) -> list[Any]:
+        return [table for source, _ in self._parts for table in source.tables()]
+
     def only(self, columns: Sequence[str]) -> Source:
         narrowed = copy.copy(self)
         narrowed._parts = [_narrowed(part, columns) for part in self._parts]
@@ -84,18 +90,29 @@ class Joined(Source):
         self.classes()
         return _JoinedReader([source.reader(session) for source, _ in self._parts], self._starts())
 
-    def route(self, session: Session, seed: int | None, shuffle_bytes: int) -> Route:
-        if self._weights is None:
-            return super().route(session, seed, shuffle_bytes)
-        sizes = np.diff(self._starts()).tolist()
-        if any(weight and not size for weight, size in zip(self._weights, sizes, strict=True)):
-            raise UsageError(f"a dataset in {self!r} has a weight but no samples.")
-        return Route(Mixed(sizes, self._weights, seed), self.reader(session))
+    def drawn_order(self, seed: int | None, kept: Indices | None = None) -> IndexedOrder:
+        if not self.weighted:
+            return super().drawn_order(seed, kept)
+        starts = self._starts()
+        edges = starts if kept is None else np.searchsorted(kept, starts)
+        sizes = np.diff(edges).tolist()
 
-    def exact_route(self, session: Session, seed: int) -> Route:
+        def order_of(part: int) -> IndexedOrder:
+            own = None if kept is None else kept[edges[part] : edges[part + 1]] - starts[part]
+            own_seed = None if seed is None else derive("inner", seed, part)
+            return self._parts[part].source.drawn_order(own_seed, own)
+
+        parts = range(len(sizes))
         if self._weights is None:
-            return super().exact_route(session, seed)
-        return self.route(session, seed, 0)
+            return Chained([order_of(n) if sizes[n] else Exact(0, None) for n in parts], seed)
+        # A part that a selection has left empty gives its share to the others.
+        weights = [self._weights[n] if sizes[n] else 0.0 for n in parts]
+        if kept is None and weights != list(self._weights):
+            raise UsageError(f"a dataset in {self!r} has a weight but no samples.")
+        if not any(weights):
+            raise UsageError(f"the samples that are kept of {self!r} all have the weight 0.")
+        inner = {n: order_of(n) for n in parts if weights[n] and self._parts[n].source.weighted}
+        return Mixed(sizes, weights, seed, inner)
 
     def _starts(self) -> Indices:
         return np.cumsum([0, *(source.count() for source, _ in self._parts)])
@@ -103,9 +120,7 @@ class Joined(Source):
 
 def _narrowed(part: Part, columns: Sequence[str]) -> Part:
     """Without the last steps if they touch other columns, so that labels come without decoding."""
-    steps = list(part.steps)
-    while steps and (made := steps[-1].writes) is not None and not set(made) & set(columns):
-        steps.pop()
+    steps = steps_behind(part.steps, columns)
     return Part(
         part.source if steps else part.source.only(columns), (*steps, Select(tuple(columns)))
     )

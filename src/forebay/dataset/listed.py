@@ -1,10 +1,10 @@
 """A dataset's files: listed at first use, and again wherever its pickle goes."""
 
 import os
+import socket
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from forebay._errors import SourceError
@@ -12,8 +12,6 @@ from forebay.dataset.index import Index, read_index
 from forebay.dataset.source import Memo
 from forebay.fetch.client import Session
 from forebay.fetch.listings import list_files
-from forebay.order.hashing import Indices, Keys
-from forebay.storage.files import encode
 from forebay.storage.listing import Listing
 from forebay.storage.sources import SourceLike, absolute, describe
 
@@ -30,6 +28,7 @@ class Files:
         self.options = dict(storage_options or {})
         self.index = None if index is None else absolute(index)[0]
         self._seen: str | None = None  # What the first listing had, in whichever process.
+        self._seen_versions: dict[str, str] = {}  # By the machine that saw them, if that matters.
         self._memo = Memo()
 
     def __str__(self) -> str:
@@ -71,6 +70,12 @@ class Files:
                 f"{self} had {self._seen} when this dataset was made, and here it has {found}. "
                 "Make the dataset again, or give every machine the same files."
             )
+        machine = socket.gethostname() if any(place.local for place in listing.places) else ""
+        versions = versions_digest(listing)
+        if self._seen_versions.setdefault(machine, versions) != versions:
+            raise SourceError(
+                f"a file of {self} has changed since this dataset was made. Make the dataset again."
+            )
         self._seen = found
         return listing
 
@@ -79,6 +84,11 @@ def fingerprint(listing: Listing) -> str:
     return f"{len(listing):,} files of {int(listing.sizes.sum()):,} bytes ({listing.digest[:16]})"
 
 
-def name_hashes(listing: Listing, files: Indices) -> Keys:
-    names = map(encode, listing.names.take(files))
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(files))
+def versions_digest(listing: Listing) -> str:
+    """Changes with any file's version. A copy of local files elsewhere has another one."""
+    versions = bytes(listing.versions.buffer)
+    if b"?" in versions:  # A store that tells no version gets a random one, which begins so.
+        versions = b"".join(v for v in listing.versions.encoded() if not v.startswith(b"?"))
+    archives = [archive.version for archive in listing.archives if archive is not None]
+    known = "".join(version for version in archives if not version.startswith("?"))
+    return xxhash.xxh3_64_hexdigest(versions + known.encode())

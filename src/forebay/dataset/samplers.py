@@ -9,8 +9,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from forebay._errors import UsageError
-from forebay.dataset.scan import read_column
 from forebay.dataset.source import Reader, Route, Source
+from forebay.dataset.values import Values
 from forebay.fetch.client import Session
 from forebay.order.draws import ByLabel, ByWeight, Even, Groups
 from forebay.order.hashing import Indices
@@ -19,7 +19,10 @@ from forebay.order.hashing import Indices
 class Sampler:
     """Its `repr` goes into a saved state."""
 
-    def _route(self, source: Source, session: Session, seed: int, shuffle: bool) -> Route:
+    def _route(
+        self, source: Source, values: Values, session: Session, seed: int, shuffle: bool
+    ) -> Route:
+        """`source` gives the samples, and `values` the columns to draw by."""
         raise NotImplementedError
 
 
@@ -38,8 +41,10 @@ class PerLabel(Sampler):
     def __post_init__(self) -> None:
         object.__setattr__(self, "k", whole_number(self.k, "k"))
 
-    def _route(self, source: Source, session: Session, seed: int, shuffle: bool) -> Route:
-        groups, reader = _groups(source, self.by, session, "PerLabel")
+    def _route(
+        self, source: Source, values: Values, session: Session, seed: int, shuffle: bool
+    ) -> Route:
+        groups, reader = _groups(source, values, self.by, session)
         return Route(ByLabel(groups, self.k, seed if shuffle else None), reader)
 
 
@@ -52,8 +57,10 @@ class Balanced(Sampler):
 
     by: str = "label"
 
-    def _route(self, source: Source, session: Session, seed: int, shuffle: bool) -> Route:
-        groups, reader = _groups(source, self.by, session, "Balanced")
+    def _route(
+        self, source: Source, values: Values, session: Session, seed: int, shuffle: bool
+    ) -> Route:
+        groups, reader = _groups(source, values, self.by, session)
         return Route(Even(groups, source.count(), seed), reader)
 
 
@@ -73,9 +80,11 @@ class Weighted(Sampler):
             return f"Weighted({weights!r})"
         return f"Weighted({len(weights):,} weights, {xxhash.xxh3_64_hexdigest(weights.data)})"
 
-    def _route(self, source: Source, session: Session, seed: int, shuffle: bool) -> Route:
+    def _route(
+        self, source: Source, values: Values, session: Session, seed: int, shuffle: bool
+    ) -> Route:
         if isinstance(weights := self._weights, str):
-            weights = checked_weights(read_column(source, weights, "Weighted"))
+            weights = checked_weights(values.column(weights))
         if len(weights) != source.count():
             raise UsageError(
                 f"Weighted has {len(weights):,} weights for {source.count():,} samples. Give one "
@@ -104,11 +113,11 @@ def checked_weights(weights: Any) -> NDArray[np.float64]:
     return array
 
 
-def _groups(source: Source, column: str, session: Session, user: str) -> tuple[Groups, Reader]:
-    return source.groups(column, session) or (
-        _ColumnGroups(read_column(source, column, user)),
-        source.reader(session),
-    )
+def _groups(source: Source, values: Values, column: str, session: Session) -> tuple[Groups, Reader]:
+    by_file = source.groups(column, session)
+    if by_file is not None and not values.relabels(column, session):
+        return by_file
+    return _ColumnGroups(values.column(column)), source.reader(session)
 
 
 class _ColumnGroups:

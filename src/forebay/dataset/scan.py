@@ -4,17 +4,12 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from forebay._errors import UsageError
-from forebay._progress import Progress
-from forebay.dataset.samples import Context, Samples, check_columns, items
+from forebay.dataset.samples import Context, Samples
 from forebay.dataset.source import Source
-from forebay.dataset.step import Step, run_steps, spans_needed
-from forebay.fetch.client import Session
+from forebay.dataset.step import Step, spans_needed
 from forebay.order.hashing import Keys
 from forebay.order.orders import Step as Places
 
@@ -49,46 +44,3 @@ def chunks(source: Source, steps: Sequence[Step], context: Context) -> Iterator[
             assert samples is not None
             yield samples
             session.release([ticket])
-
-
-def stored_values(
-    source: Source, columns: Sequence[str] | None, user: str, task: str
-) -> Iterator[Samples]:
-    """All of a source's samples with these columns, for `user` to choose among them."""
-    if columns is not None:
-        if (present := source.columns()) is not None:
-            check_columns(user, columns, present)
-        source = source.only(columns)
-    with closing(Session()) as session, Progress(task, "samples") as progress:
-        context = Context(session)
-        for samples in chunks(source, source.steps, context):
-            samples = run_steps(source.steps, samples, context)
-            if columns is not None:
-                found = samples.columns(user, columns)
-                samples = samples.holding({name: found[name] for name in columns})
-            yield samples.loaded(context)
-            progress.add(len(samples))
-
-
-def read_column(source: Source, name: str, user: str) -> NDArray[Any]:
-    """One stored column of numbers or text, whole."""
-    parts = []
-    for samples in stored_values(source, [name], user, f"Reading the column {name!r}"):
-        column = samples.columns(user)[name]
-        values: Any
-        if isinstance(column, list) or np.ma.is_masked(column):
-            values = [v.item() if hasattr(v, "item") and not v.ndim else v for v in items(column)]
-            odd = [
-                at for at, v in enumerate(values) if not isinstance(v, str | bytes | int | float)
-            ]
-        else:
-            nans = np.isnan(column) if column.dtype.kind in "fmM" else False
-            values, odd = column, [0] if column.ndim > 1 else np.flatnonzero(nans).tolist()
-        if odd:
-            raise UsageError(
-                f"{user} needs one number or text for each sample, but {name!r} is "
-                f"{values[odd[0]]!r:.60} in {samples.origins.name(odd[0])}. Filter such samples "
-                "out, or give the reader fill_null=."
-            )
-        parts.append(np.asarray(values))
-    return np.concatenate(parts) if parts else np.empty(0)

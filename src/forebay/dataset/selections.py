@@ -9,13 +9,13 @@ import numpy as np
 import xxhash
 
 from forebay._errors import UsageError
-from forebay.dataset.functions import blame, name_of
-from forebay.dataset.samples import Samples
-from forebay.dataset.scan import read_column, stored_values
+from forebay.dataset.samples import Context, Samples
 from forebay.dataset.source import Memo, Reader, Source
 from forebay.dataset.step import Step
+from forebay.dataset.values import Values, column_texts, text_of
 from forebay.fetch.client import Session
 from forebay.order.hashing import Indices, Keys, derive, hash_each
+from forebay.order.orders import IndexedOrder
 from forebay.storage.files import encode
 
 CHUNK = 1 << 20
@@ -27,6 +27,7 @@ class Subset(Source):
     def __init__(self, whole: Source, rule: Callable[[Source], Indices]) -> None:
         self._whole = self._read = whole
         self._rule, self._memo = rule, Memo()
+        self.weighted = whole.weighted
 
     def __repr__(self) -> str:
         return f"{self._whole!r}.{self._rule!r}"
@@ -62,6 +63,12 @@ class Subset(Source):
         digest = xxhash.xxh3_64_hexdigest(self.indices.astype("<i8").data)
         return f"{len(self.indices):,} samples ({digest}) of {self._whole.fingerprint()}"
 
+    def tables(self) -> list[Any]:
+        return self._whole.tables()
+
+    def drawn_order(self, seed: int | None, kept: Indices | None = None) -> IndexedOrder:
+        return self._whole.drawn_order(seed, self.indices if kept is None else self.indices[kept])
+
     def only(self, columns: Sequence[str]) -> Source:
         narrowed = copy.copy(self)
         narrowed._read = self._whole.only(columns)
@@ -88,23 +95,37 @@ class _SubsetReader(Reader):
 
 @dataclass(frozen=True)
 class First:
+    """Keeps the first samples: in file order or, of a mix, the first that a loader would draw."""
+
     count: int
 
     def __repr__(self) -> str:
         return f"take({self.count})"
 
     def __call__(self, source: Source) -> Indices:
-        return np.arange(source.count_up_to(self.count))
+        if not source.weighted or self.count >= source.count():
+            return np.arange(source.count_up_to(self.count))
+        order = source.drawn_order(None)
+        draws = self.count
+        while True:  # A small part of a mix comes again before a large one is used up.
+            drawn = order.at(0, np.arange(min(draws, order.length())))
+            if draws >= order.length():
+                drawn = np.append(drawn, np.arange(order.length()))
+            firsts = np.sort(np.unique(drawn, return_index=True)[1])
+            if len(firsts) >= self.count:
+                return np.sort(drawn[firsts[: self.count]])
+            draws *= 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Share:
-    """The samples whose hash, between 0 and 1, is in `low:high`."""
+    """Keeps the samples whose hash, between 0 and 1, is in `low:high`."""
 
     low: float
     high: float
     seed: int
     by: str | None
+    steps: tuple[Step, ...]  # Those before it, which may make the column `by`.
 
     def __repr__(self) -> str:
         by = "" if self.by is None else f", by={self.by!r}"
@@ -112,18 +133,19 @@ class Share:
 
     def __call__(self, source: Source) -> Indices:
         if self.by is not None:
-            values, which = np.unique(read_column(source, self.by, "split"), return_inverse=True)
-            # A value falls on one side whatever its type: 7, 7.0 and "7" are one patient.
-            plain = [
-                int(v) if isinstance(v, float) and v.is_integer() else v for v in values.tolist()
-            ]
-            hashes = [xxhash.xxh3_64_intdigest(encode(str(value))) for value in plain]
-            return np.flatnonzero(self._inside(np.array(hashes, np.uint64))[which])
+            column = Values(source, self.steps, "split").column(self.by)
+            values, which = np.unique(column, return_inverse=True)
+            return np.flatnonzero(self.holds(list(map(text_of, values.tolist())))[which])
         count, kept = source.count(), [np.empty(0, np.int64)]
         for start in range(0, count, CHUNK):
             indices = np.arange(start, min(start + CHUNK, count))
             kept.append(indices[self._inside(source.identities(indices))])
         return np.concatenate(kept)
+
+    def holds(self, values: Sequence[str]) -> Any:
+        """Whether each of these values of `by` is in this part."""
+        hashes = [xxhash.xxh3_64_intdigest(encode(value)) for value in values]
+        return self._inside(np.array(hashes, np.uint64))
 
     def _inside(self, identities: Keys) -> Any:
         draws = (hash_each(identities, derive("split", self.seed)) >> np.uint64(11)) / (1 << 53)
@@ -131,21 +153,32 @@ class Share:
 
 
 @dataclass(frozen=True, eq=False)
-class Passing:
-    function: Callable[[Any], Any]
-    columns: tuple[str, ...] | None
+class LeakCheck(Step):
+    """Follows a split by a column that a function may change, and stops a sample of another part.
+
+    Such a split goes by the stored column if the function leaves it alone in the samples that are
+    tried. This step makes sure of the others.
+    """
+
+    share: Share
+    bulk = True
 
     def __repr__(self) -> str:
-        return f"filter({name_of(self.function)})"
+        return f"check({self.share.by!r})"
 
-    def __call__(self, source: Source) -> Indices:
-        verdicts = [np.empty(0, bool)]
-        for samples in stored_values(source, self.columns, "filter", "Filtering"):
-            verdicts.append(np.empty(len(samples), bool))
-            for at, sample in enumerate(samples):
-                try:
-                    verdicts[-1][at] = bool(self.function(sample))
-                except Exception as error:
-                    what = f"{self!r}, which sees stored columns only, failed on"
-                    raise blame(error, f"{what} {samples.origins.name(at)}", False) from error
-        return np.flatnonzero(np.concatenate(verdicts))
+    @property
+    def writes(self) -> Sequence[str]:
+        return ()
+
+    def __call__(self, samples: Samples, context: Context) -> Samples:
+        by = str(self.share.by)
+        texts = column_texts(samples, by)
+        for at in np.flatnonzero(~self.share.holds([text or "" for text in texts])).tolist():
+            if texts[at] is not None:
+                raise UsageError(
+                    f"split(by={by!r}) went by the stored column, but a map before it makes "
+                    f"{by!r} {texts[at]} in {samples.origins.name(at)}, which belongs to another "
+                    "part. Have the map write a column with a new name and split by that, or put "
+                    "split before the map to go by the stored values."
+                )
+        return samples

@@ -12,7 +12,7 @@ from forebay.dataset.step import Step
 from forebay.fetch.client import Session
 from forebay.order.draws import Groups
 from forebay.order.hashing import Indices, Keys
-from forebay.order.orders import Exact, Order
+from forebay.order.orders import Exact, IndexedOrder, Order
 
 T = TypeVar("T")
 
@@ -46,6 +46,8 @@ class Route(NamedTuple):
 class Source:
     """Immutable. What it finds out is kept in a `Memo`, and so stays out of its pickle."""
 
+    weighted = False  # Whether it is or holds a mix, and so has a `drawn_order`.
+
     @property
     def steps(self) -> tuple[Step, ...]:
         """What turns stored values into this source's samples."""
@@ -73,6 +75,10 @@ class Source:
         """Tells a saved state whether these are the same samples. It is shown where it differs."""
         raise NotImplementedError
 
+    def tables(self) -> list[Any]:
+        """The `TableSource`s that it draws on."""
+        return []
+
     def only(self, columns: Sequence[str]) -> "Source":
         """The same samples in the same orders. Other columns may be left out."""
         return self
@@ -80,18 +86,27 @@ class Source:
     def reader(self, session: Session) -> Reader:
         raise NotImplementedError
 
+    def drawn_order(self, seed: int | None, kept: Indices | None = None) -> IndexedOrder:
+        """An order of its samples that meets the weights of any mix in it.
+
+        With `kept`, rising indices, it is an order of those samples, numbered from 0.
+        """
+        return Exact(self.count() if kept is None else len(kept), seed)
+
     def in_file_order(self, session: Session) -> Route:
         return Route(Exact(self.count(), None), self.reader(session))
 
     def route(self, session: Session, seed: int | None, shuffle_bytes: int) -> Route:
         """A loader's order: that of `shuffle=True` or, with no seed, of `shuffle=False`."""
-        if seed is None:
-            return self.in_file_order(session)
         return self.exact_route(session, seed)
 
-    def exact_route(self, session: Session, seed: int) -> Route:
-        """That of `shuffle="global"`."""
-        return Route(Exact(self.count(), seed), self.reader(session))
+    def lane_route(self, session: Session, seed: int, shuffle_bytes: int) -> Route:
+        """The order and reader for `shuffle="lanes"`."""
+        return self.exact_route(session, seed)
+
+    def exact_route(self, session: Session, seed: int | None) -> Route:
+        """The order and reader for `shuffle="global"`."""
+        return Route(self.drawn_order(seed), self.reader(session))
 
     def groups(self, column: str, session: Session) -> tuple[Groups, Reader] | None:
         """The samples of each value of `column`, if they can be had without reading it."""

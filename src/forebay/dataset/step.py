@@ -41,6 +41,14 @@ def chain(own: Sequence[Step], users: Sequence[Step]) -> tuple[Step, ...]:
     return (*users[0].following(own), *users[1:]) if users else tuple(own)
 
 
+def steps_behind(steps: Sequence[Step], columns: Sequence[str]) -> tuple[Step, ...]:
+    """The steps up to the last one that may change any of these columns."""
+    kept = list(steps)
+    while kept and (written := kept[-1].writes) is not None and not set(written) & set(columns):
+        kept.pop()
+    return tuple(kept)
+
+
 def run_steps(steps: Sequence[Step], samples: Samples, context: Context) -> Samples:
     for step in steps:
         if len(samples):

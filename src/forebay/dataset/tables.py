@@ -1,21 +1,23 @@
 """The source whose files hold many samples each: tables, arrays, tar shards."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from humanfriendly import format_size
 from numpy.typing import NDArray
 
-from forebay._errors import FormatError
+from forebay._errors import FormatError, UsageError
+from forebay.cache.contents import Contents
 from forebay.dataset.counting import Counter
 from forebay.dataset.folders import FolderGroups
 from forebay.dataset.functions import blame
 from forebay.dataset.gather import check_fill
+from forebay.dataset.identities import file_identities
 from forebay.dataset.labels import Labelling
 from forebay.dataset.layout import Layout
-from forebay.dataset.listed import Files, fingerprint, name_hashes
+from forebay.dataset.listed import Files, fingerprint
 from forebay.dataset.rows import IndexReader, LaneReader, RowReader, Table
 from forebay.dataset.samples import Context, Loose, Samples, check_columns, items
 from forebay.dataset.source import Memo, Reader, Route, Source
@@ -24,13 +26,13 @@ from forebay.fetch.client import Session
 from forebay.formats.access import Access
 from forebay.formats.base import Format, Opener
 from forebay.formats.hive import partitions
-from forebay.order.dealing import deal, one_lane
+from forebay.order.dealing import Deal, deal, one_lane
 from forebay.order.draws import Groups
 from forebay.order.hashing import Indices, Keys, hash_each
 from forebay.order.lanes import Lanes
 
 UNSHUFFLED_WINDOW = 32 << 20  # How far an unshuffled table is opened ahead.
-MOST_UNMIXED = 0.1  # Of an epoch, before a warning.
+MOST_UNMIXED = 0.1  # Of an epoch. Lanes that leave more unmixed give way to an exact shuffle.
 
 
 class _Opened(NamedTuple):
@@ -74,11 +76,13 @@ class TableSource(Source):
 
     def identities(self, indices: Indices) -> Keys:
         files, rows = self._index_reader.locate(indices)
-        used, which = np.unique(files, return_inverse=True)
-        return hash_each(rows, name_hashes(self._opened.format.listing, used)[which])
+        return hash_each(rows, self.memo.get("identities", self._file_identities)[files])
 
     def fingerprint(self) -> str:
         return fingerprint(self._opened.format.listing)
+
+    def tables(self) -> list["TableSource"]:
+        return [self]
 
     def only(self, columns: Sequence[str]) -> Source:
         return replace(self, narrowed=tuple(columns))
@@ -93,17 +97,17 @@ class TableSource(Source):
         return Route(Lanes(one_lane(self._layout.sizes, UNSHUFFLED_WINDOW), reader, None), reader)
 
     def route(self, session: Session, seed: int | None, shuffle_bytes: int) -> Route:
-        if seed is None or not self._has_lanes():
-            return super().route(session, seed, shuffle_bytes)
-        layout = self._layout
-        dealt = deal(layout.sizes, layout.weights, layout.strands(), shuffle_bytes)
-        if dealt.unmixed() > MOST_UNMIXED:
-            warnings.warn(
-                f"The shuffle draws on few places in {self.files} at a time, since its files or "
-                "row groups are few and must be read in large pieces. If the data is sorted, "
-                'batches will be badly mixed. Raise shuffle_bytes, or pass shuffle="global".',
-                stacklevel=2,
-            )
+        if seed is None:
+            return self.in_file_order(session)
+        if self._has_lanes() and self._deal(shuffle_bytes).unmixed() > MOST_UNMIXED:
+            self._check_room(session)
+            return self.exact_route(session, seed)
+        return self.lane_route(session, seed, shuffle_bytes)
+
+    def lane_route(self, session: Session, seed: int, shuffle_bytes: int) -> Route:
+        if not self._has_lanes():
+            return self.exact_route(session, seed)
+        dealt = self._deal(shuffle_bytes)
         reader = LaneReader(self._table(session))
         reader.table.counter.lanes = dealt.lanes
         return Route(Lanes(dealt, reader, seed), reader)
@@ -133,10 +137,35 @@ class TableSource(Source):
         def cut() -> Layout:
             layout = Layout(self._opened.format.cut(Access(self.files.session)))
             if (index := self.files.indexed) is not None:
-                index.fill(layout, self.opener)
+                index.fill(layout, self.opener, self._opened.format)
             return layout
 
         return self.memo.get("layout", cut)
+
+    def _file_identities(self) -> Keys:
+        self.count()
+        listing = self._opened.format.listing
+        rows = np.bincount(self._layout.files, self._layout.rows, len(listing))
+        return file_identities(listing, rows.astype(np.int64))
+
+    def _deal(self, shuffle_bytes: int) -> Deal:
+        layout = self._layout
+        return self.memo.get(
+            f"deal {shuffle_bytes}",
+            lambda: deal(layout.sizes, layout.weights, layout.strands(), shuffle_bytes),
+        )
+
+    def _check_room(self, session: Session) -> None:
+        """An exact shuffle of rows that must be decoded by block needs them all in the cache."""
+        size = int(self._layout.sizes.sum())
+        limit = Contents(session.settings).limit
+        if size > limit and self._opened.format.index(0, Access(session)) is None:
+            raise UsageError(
+                f"{self.files} has few files or row groups, which must be read in large pieces, "
+                f"so a real shuffle needs all {format_size(size)} of it in the cache, whose limit "
+                f"is {format_size(limit)}. Raise FOREBAY_CACHE_LIMIT or shuffle_bytes. If the "
+                'rows are stored in a random order, pass shuffle="lanes".'
+            )
 
     def _has_lanes(self) -> bool:
         return not self._opened.format.exact and len(self._layout.sizes) > 0

@@ -1,4 +1,4 @@
-"""A dataset as a Ray dataset: each task reads one run of its samples, in file order."""
+"""A dataset as a Ray dataset: each task reads one run of an unshuffled epoch."""
 
 import os
 import pickle
@@ -80,7 +80,8 @@ class _Part(Source):
         whole, shares = self.whole, np.array([self.part, self.part + 1])
         reader = whole.in_file_order(session).reader if isinstance(whole, TableSource) else None
         if not isinstance(reader, LaneReader):
-            indices = np.arange(*(whole.count() * shares // self.parts))
+            places = np.arange(*(whole.count() * shares // self.parts))
+            indices = whole.drawn_order(None).at(0, places)
             return Route(Given(indices), reader or whole.reader(session))
         layout = reader.table.layout
         edges = np.append(layout.strands(), len(layout.sizes))

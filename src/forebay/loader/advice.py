@@ -49,7 +49,8 @@ def advise(stats: Mapping[str, float], setup: Setup) -> str:
         case "listing":
             return (
                 "Listing the files takes most of the wait, all of it before the first batch: "
-                "write an index with `forebay index` and give it to the reader as index=."
+                "if the files no longer change, run `forebay index --snapshot` and give the "
+                "reader index=."
             )
         case "retries":
             return (

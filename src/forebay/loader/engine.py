@@ -136,12 +136,20 @@ class Engine:
 
     def _find_route(self) -> Route:
         options, source = self.options, self._dataset._plan()[0]
-        if isinstance(options.sampler, Sampler):
-            return options.sampler._route(source, self.session, options.seed, bool(options.shuffle))
+        if options.sampler is not None and source.weighted:
+            raise UsageError(
+                "a sampler and a mix's weights would both decide what is drawn. Leave sampler= "
+                "out, or join the datasets with fb.concat."
+            )
+        if isinstance(sampler := options.sampler, Sampler):
+            values = self._dataset._values(type(sampler).__name__)
+            return sampler._route(source, values, self.session, options.seed, bool(options.shuffle))
         if options.foreign_sampler:
             return Route(Exact(source.count(), None), source.reader(self.session))
         if options.shuffle == "global":
             return source.exact_route(self.session, options.seed)
+        if options.shuffle == "lanes":
+            return source.lane_route(self.session, options.seed, options.shuffle_bytes)
         seed = options.seed if options.shuffle else None
         return source.route(self.session, seed, options.shuffle_bytes)
 

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from forebay._errors import SourceError
 from forebay._progress import log
 from forebay._settings import parse_size
+from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.files import from_sequence
 from forebay.dataset.samplers import Sampler, whole_number
 from forebay.loader import state
@@ -26,7 +27,7 @@ from forebay.loader.report import Stats
 from forebay.loader.sampling import UsersSampler
 from forebay.loader.stats import Meter
 from forebay.loader.stream import Stream
-from forebay.order.draws import Mixed
+from forebay.order.draws import Chained, Mixed
 from forebay.order.lanes import Lanes
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Schedule
@@ -91,7 +92,8 @@ class Loader:
         shuffle_bytes: int | str = "1GB",
     ) -> None:
         # Not `dataset`: trainers that find one build a stock DataLoader over it.
-        self._dataset = from_sequence(dataset)
+        self._given = from_sequence(dataset)
+        self._dataset = self._given  # Another only for the rest of an earlier format's epoch.
         self._options = Options(
             batch_size=batch_size,
             shuffle=shuffle,
@@ -117,6 +119,7 @@ class Loader:
         self._made_in = os.getpid()
         self._running: _Running | None = None
         self._cursor: Cursor | None = None
+        self._pending = True  # Whether no batch has been handed out since the position was set.
         self._go_to(Position())
 
     def __repr__(self) -> str:
@@ -181,6 +184,8 @@ class Loader:
             raise
 
     def _batches(self) -> Iterator[Any]:
+        if not self._pending:
+            self._read(self._given)
         started, ranks = time.perf_counter(), find_ranks(self._options)
         running = self._open()
         if running.engine.refresh():
@@ -235,6 +240,7 @@ class Loader:
         if tell := getattr(self._options.sampler, "set_epoch", None):
             tell(epoch)
         if not self._pending or epoch != self._position.epoch:
+            self._read(self._given)
             self._go_to(self._start_of(epoch))
         self._epoch_chosen = True
 
@@ -243,13 +249,18 @@ class Loader:
 
         torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, path)
         """
-        return state.save(self._marked(), self._dataset._source.fingerprint(), self._options)
+        return state.save(self._marked(), self._dataset, self._options)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved position, on any number of ranks."""
         if state_dict == {}:
+            self._read(self._given)
             return self._go_to(Position())
-        position = state.load(state_dict, self._dataset._source.fingerprint(), self._options)
+        position, dataset = state.load(state_dict, self._given, self._options)
+        if position.finished and dataset is not self._given:
+            position = position._replace(bookmark=None)
+            dataset = self._given
+        self._read(dataset)
         if position.bookmark and (self._options.batches_per_epoch or not position.finished):
             state.check_bookmark(position, self._open().engine.route.order)
         self._go_to(position)
@@ -283,6 +294,13 @@ class Loader:
             self._finalizer = weakref.finalize(self, self._running.close)
         return self._running
 
+    def _read(self, dataset: Dataset) -> None:
+        """Take batches from this dataset from now on."""
+        if dataset is not self._dataset:
+            self.close()
+            self._position = self._position._replace(bookmark=None)
+            self._dataset = dataset
+
     def _go_to(self, position: Position) -> None:
         self._position, self._pending, self._epoch_chosen = position, True, False
         self._cursor = None
@@ -313,7 +331,7 @@ class Loader:
         order |= {name: getattr(options, name) for name in ("batch_size", "drop_last", "uneven")}
         if isinstance(schedule.order, Lanes):
             order["the cut into blocks"] = schedule.order.deal.digest
-        fixed = options.in_file_order and not isinstance(schedule.order, Mixed)
+        fixed = options.in_file_order and not isinstance(schedule.order, Mixed | Chained)
         # Where every epoch has one order, ranks need not agree which this is.
         self._agreement.begin(order, 0 if fixed else start.epoch, start.place)
 

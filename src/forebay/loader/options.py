@@ -35,7 +35,7 @@ class Options:
         if not hasattr(self.seed, "__index__"):
             raise UsageError(f"seed is {self.seed!r}. Give a whole number, the same on all ranks.")
         object.__setattr__(self, "seed", operator.index(self.seed))
-        self._one_of("shuffle", False, True, "global")
+        self._one_of("shuffle", False, True, "global", "lanes")
         self._one_of("output", "torch", "numpy")
         self._one_of("on_error", "raise", "skip")
         if self.device is not None and self.output == "numpy":

@@ -1,14 +1,18 @@
 """A loader's saved state: a position, and what it is a position in."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from forebay._errors import StateError
+from forebay._errors import SourceError, StateError
+from forebay.dataset.contents import listed_versions, row_rules, sampled_bytes
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.format1 import Format1Dataset
 from forebay.loader.options import Options
 from forebay.order.orders import Order
 from forebay.order.schedule import Position
 
-FORMAT = 1
+FORMAT = 2  # What format 1 means is in dataset/format1.py.
 
 _KINDS = {"epoch": int, "step": int, "place": int, "finished": bool, "data": str, "options": dict}
 
@@ -22,15 +26,22 @@ def order_options(options: Options) -> dict[str, Any]:
         "seed": options.seed,
         "sampler": name,
         "batches_per_epoch": options.batches_per_epoch,
-        "shuffle_bytes": options.shuffle_bytes if options.shuffle is True else None,
+        "shuffle_bytes": options.shuffle_bytes if options.shuffle in (True, "lanes") else None,
     }
 
 
-def save(position: Position, data: str, options: Options) -> dict[str, Any]:
-    return {"format": FORMAT, **position._asdict(), "data": data, "options": order_options(options)}
+def save(position: Position, dataset: Dataset, options: Options) -> dict[str, Any]:
+    state = {"format": FORMAT, **position._asdict()}
+    state |= {"data": dataset._source.fingerprint(), "options": order_options(options)}
+    if isinstance(dataset, Format1Dataset):
+        return state | {"format": 1}
+    if tables := dataset._source.tables():
+        state["rows"] = {"options": row_rules(tables)} | _contents(dataset)
+    return state
 
 
-def load(state: Any, data: str, options: Options) -> Position:
+def load(state: Any, dataset: Dataset, options: Options) -> tuple[Position, Dataset]:
+    """The position, and the dataset in whose order it lies."""
     if not isinstance(state, Mapping) or not isinstance(state.get("format"), int):
         raise StateError(f"{state!r:.80} is not a loader's state. Give what state_dict() returned.")
     if state["format"] > FORMAT:
@@ -45,14 +56,18 @@ def load(state: Any, data: str, options: Options) -> Position:
         for name, value in order_options(options).items()
         if state["options"].get(name) != value
     ]
-    if state["data"] != data:
+    if state["format"] == 1:
+        dataset = Format1Dataset(dataset)
+    if state["data"] != (data := dataset._source.fingerprint()):
         differences.append(f"the data was {state['data']} and is now {data}")
+    elif state["format"] > 1 and dataset._source.tables():
+        differences += _row_differences(state.get("rows"), dataset)
     if differences:
         raise StateError(
             f"this state is from another order: {'; '.join(differences)}. Restore that, or go on "
             f"from the start of an epoch with set_epoch({state['epoch'] + 1})."
         )
-    return Position(*(state.get(name) for name in Position._fields))  # type: ignore[arg-type]
+    return Position(*(state.get(name) for name in Position._fields)), dataset  # type: ignore[arg-type]
 
 
 def check_bookmark(position: Position, order: Order) -> None:
@@ -63,3 +78,36 @@ def check_bookmark(position: Position, order: Order) -> None:
         raise StateError(
             f"this state is damaged: its 'bookmark' is {position.bookmark!r:.60}."
         ) from None
+
+
+def _contents(dataset: Dataset) -> dict[str, str]:
+    """A job that has lost its files can still save its state, which then fits only those files."""
+    with suppress(SourceError):
+        return {"bytes": _sampled(dataset)}
+    return {"versions": listed_versions(dataset._source.tables())}
+
+
+def _sampled(dataset: Dataset) -> str:
+    return dataset._memo.get("sampled bytes", lambda: sampled_bytes(dataset._source.tables()))
+
+
+def _row_differences(saved: Any, dataset: Dataset) -> list[str]:
+    if not isinstance(saved, Mapping) or not isinstance(saved.get("options"), list):
+        raise StateError(f"this state is damaged: its 'rows' is {saved!r:.60}.")
+    tables = dataset._source.tables()
+    rules = row_rules(tables)
+    differences = [
+        f"the reader's {name}= was {then[name]!r} and is now {now[name]!r}"
+        for then, now in zip(saved["options"], rules, strict=False)
+        for name in now
+        if name in then and then[name] != now[name]
+    ]
+    if len(saved["options"]) != len(rules):
+        differences.append(f"the readers' options were {saved['options']} and are now {rules}")
+    if "versions" in saved:
+        same = saved["versions"] == listed_versions(tables)
+    else:
+        same = saved.get("bytes") == _sampled(dataset)
+    if not same:
+        differences.append("the files have the same names and sizes, but have been written anew")
+    return differences

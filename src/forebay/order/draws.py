@@ -1,6 +1,6 @@
 """Orders that draw from groups of samples: by label, by weight, or from several datasets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -82,10 +82,22 @@ class ByWeight(IndexedOrder):
 
 
 class Mixed(IndexedOrder):
-    """Parts laid end to end, drawn from by weight. Each is used up before it starts again."""
+    """Parts laid end to end, drawn from by weight. Each is used up before it starts again.
 
-    def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int | None) -> None:
-        self._sizes, self._weights, self._seed = np.array(sizes), weights, seed
+    `inner` has the orders of those parts, by number, that have weights of their own.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        weights: Sequence[float],
+        seed: int | None,
+        inner: Mapping[int, IndexedOrder],
+    ) -> None:
+        self._sizes = np.array(sizes)
+        self._weights = weights
+        self._seed = seed
+        self._inner = inner
 
     def length(self) -> int:
         return int(self._sizes.sum())
@@ -103,9 +115,13 @@ class Mixed(IndexedOrder):
             earlier += (before - np.cumsum(counts) + counts)[slots]
             parts[inside], turns[inside] = slots[offsets[inside]], earlier[offsets[inside]]
         sizes = self._sizes[parts]
+        picks = turns % sizes
         if self._seed is not None:
-            turns = stream(turns, sizes, hash_each(parts, derive("part", self._seed)), 1)
-        ids: Indices = np.cumsum(self._sizes)[parts] - sizes + turns % sizes
+            picks = stream(turns, sizes, hash_each(parts, derive("part", self._seed)), 1)
+        for part, order in self._inner.items():
+            if (inside := parts == part).any():
+                picks[inside] = order.along(turns[inside], 1)
+        ids: Indices = np.cumsum(self._sizes)[parts] - sizes + picks
         return ids
 
     def _drawn(self, total: int) -> Indices:
@@ -115,6 +131,28 @@ class Mixed(IndexedOrder):
             counts.append(int(total * (weight / sum(self._weights[at:]))) if weight else 0)
             total -= counts[-1]
         return np.array(counts)
+
+
+class Chained(IndexedOrder):
+    """One epoch of each of several orders: one after another, or with a seed shuffled together."""
+
+    def __init__(self, orders: Sequence[IndexedOrder], seed: int | None) -> None:
+        self._orders = orders
+        self._starts = np.cumsum([0, *(order.length() for order in orders)])
+        self._all = Exact(self.length(), seed)
+
+    def length(self) -> int:
+        return int(self._starts[-1])
+
+    def at(self, epoch: int, places: Indices) -> Indices:
+        places = self._all.at(epoch, places)
+        parts = np.searchsorted(self._starts, places, "right") - 1
+        ids = np.empty_like(places)
+        for part in np.unique(parts).tolist():
+            inside = parts == part
+            start = self._starts[part]
+            ids[inside] = start + self._orders[part].at(epoch, places[inside] - start)
+        return ids
 
 
 def stream(places: Indices, sizes: Indices, keys: Keys, k: int) -> Indices:

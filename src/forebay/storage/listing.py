@@ -1,4 +1,4 @@
-"""A frozen, sorted list of files, held as arrays."""
+"""A frozen list of files, held as arrays."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -58,8 +58,15 @@ class Strings:
         return map(decode, self.encoded())
 
 
+def sort_key(name: bytes | bytearray) -> bytes:
+    """Sorts folder by folder, so that a/ comes before a-b/ as class a comes before class a-b."""
+    return bytes(name).replace(b"/", b"\0")
+
+
 @dataclass(frozen=True, eq=False)
 class Listing:
+    """Files in the order in which the sources name them. Those of a folder or glob go by name."""
+
     names: Strings  # Relative to the source.
     keys: Strings
     versions: Strings
@@ -68,6 +75,10 @@ class Listing:
     origins: NDArray[np.int32]  # Which of the user's sources gave each file.
     places: tuple[Place, ...]  # One for each of those sources,
     folders: tuple[str, ...]  # and its own folder's part of the names, "" or ending in "/".
+    # For each source, the part of the names that they would lack if it were read alone.
+    bases: tuple[str, ...]
+    # False if the sources name the files in another order than that of their names, or repeat some.
+    by_name: bool
     archives: tuple[File | None, ...] = ()  # If any source is an archive: one for each source,
     members: NDArray[np.int64] | None = None  # and for each file a row of `Member`'s numbers.
 
@@ -91,6 +102,17 @@ class Listing:
         """The ids that begin the names of these files' cache entries."""
         archives = "".join(archive.id for archive in self.archives if archive is not None)
         return self.ids.tobytes() + bytes.fromhex(archives)
+
+    def name_order(self) -> Indices:
+        """The numbers of the files in the order of their names, with repeated files left out."""
+        if self.by_name:
+            return np.arange(len(self))
+        firsts = np.sort(np.unique(self.ids, axis=0, return_index=True)[1])
+        names = np.fromiter(map(sort_key, self.names.encoded(firsts)), object, len(firsts))
+        return firsts[names.argsort(stable=True)]
+
+    def in_name_order(self) -> "Listing":
+        return self if self.by_name else replace(self.subset(self.name_order()), by_name=True)
 
     def subset(self, indices: Indices) -> "Listing":
         return replace(

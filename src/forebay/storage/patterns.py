@@ -17,6 +17,7 @@ _JUNK = re.compile(
     rf"(^|/)(\.|{CACHE_FOLDER}|(__MACOSX|Thumbs\.db|desktop\.ini)(/|$))|_\$folder\$$"
 )
 _BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.(-?\d+))?\}")
 _PLAIN_EXTENSION = re.compile(r"\.\w+$")
 
 
@@ -50,16 +51,26 @@ def is_junk(path: str) -> bool:
 def expand_braces(pattern: str) -> list[str]:
     if not _BRACES.search(pattern):
         return [pattern]
+    # braceexpand makes every number of a range before it gives the first name.
+    lengths = [
+        abs(int(last) - int(first)) // max(1, abs(int(step or 1)))
+        for first, last, step in _RANGE.findall(pattern)
+    ]
+    if sum(lengths) > MOST_EXPANSIONS:
+        raise _too_many(pattern)
     try:
-        found = list(islice(braceexpand(pattern, escape=False), MOST_EXPANSIONS + 1))
+        if next(islice(braceexpand(pattern, escape=False), MOST_EXPANSIONS, None), None):
+            raise _too_many(pattern)
+        return list(braceexpand(pattern, escape=False))
     except ValueError:
         return [pattern]
-    if len(found) > MOST_EXPANSIONS:
-        raise SourceError(
-            f"{pattern.partition('?')[0]} stands for over {MOST_EXPANSIONS:,} names. "
-            "Name the folder instead."
-        )
-    return found
+
+
+def _too_many(pattern: str) -> SourceError:
+    return SourceError(
+        f"{pattern.partition('?')[0]} stands for over {MOST_EXPANSIONS:,} names. "
+        "Name the folder instead."
+    )
 
 
 def _matches(glob: Sequence[str], parts: Sequence[str], is_folder: bool) -> bool:

@@ -1,6 +1,7 @@
 """Turn what the user calls a source (paths, URLs, globs, braces) into a listing."""
 
 import os
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -85,7 +86,7 @@ def list_sources(
     With `read_archives`, an archive that is named, and is not of `extensions`, is like a folder.
     """
     places = Places(options, os.urandom(8))
-    origins = [Origin(*places.locate(source)) for source in sources]
+    origins = [Origin(*places.locate(source), number) for number, source in enumerate(sources)]
     with Progress(f"Listing {describe(sources)}", "files") as progress:
         search = _Search(extensions, find_remote, progress)
         if read_archives is not None:
@@ -115,7 +116,8 @@ class _Search:
         parts, query = path.split("/"), origin.key[len(path) :]
         for at in range(1, len(parts)):
             if suffix(place, parts[at - 1]):
-                outer = Origin(place, "/".join(parts[:at]) + query, inner="/".join(parts[at:]))
+                key = "/".join(parts[:at]) + query
+                outer = Origin(place, key, origin.number, inner="/".join(parts[at:]))
                 self._search([outer])
                 if outer.keys and len(outer.named) == len(outer.keys):
                     return outer
@@ -124,28 +126,33 @@ class _Search:
     def unpack(self, origins: list[Origin], read_archives: ReadArchives) -> list[Origin]:
         """Replace each archive by an origin of its own."""
         taken = [self._take_archives(origin) for origin in origins]
-        contents = iter(read_archives([archive for archives in taken for archive in archives]))
+        contents = iter(read_archives([archive for archives in taken for archive, _ in archives]))
         found = []
         for origin, archives in zip(origins, taken, strict=True):
-            inside = [self._members(origin, archive, next(contents)) for archive in archives]
+            inside = [self._members(origin, *archive, next(contents)) for archive in archives]
             if not (filled := [each for each in (origin, *inside) if each.keys]):
                 raise self._nothing(inside[0], inside[0].key)
             found += filled
         return found
 
-    def _take_archives(self, origin: Origin) -> list[File]:
+    def _take_archives(self, origin: Origin) -> list[tuple[File, int]]:
+        """Remove the archives from an origin. Each comes with the request that found it."""
         kept = (None,) if origin.inner else (None, *(self.extensions or ()))
         named = zip(origin.named, origin.keys.take(np.array(origin.named, np.int64)), strict=True)
         archives = [at for at, key in named if suffix(origin.place, key) not in kept]
-        return origin.remove(archives[::-1])
+        requests = [origin.asked_by[at] for at in archives]
+        return list(zip(origin.remove(archives), requests, strict=True))
 
-    def _members(self, outer: Origin, archive: File, contents: Contents) -> Origin:
+    def _members(self, outer: Origin, archive: File, request: int, contents: Contents) -> Origin:
         place, path = outer.place, bare(outer.place, archive.key)
         inner = unquote(outer.inner) if place.scheme in WEB else outer.inner
         rows, base, passed_over = select(archive.url, contents, inner, self.extensions)
         names, table = [contents.names[at] for at in rows], contents.table[rows]
         top = base if inner or not names else wrapper(list(map(decode, names)))
-        origin = Origin(place, f"{path}/{inner}".rstrip("/"), f"{path}/{base}"[:-1], passed_over)
+        key = f"{path}/{inner}".rstrip("/")
+        origin = Origin(place, key, outer.number, f"{path}/{base}"[:-1], passed_over)
+        origin.requests[request] = outer.requests[request] + inner
+        origin.asked_by = array("i", [request]) * len(names)
         origin.folder = f"{path}/{top}"[:-1]
         if archive.key != outer.key:  # One match of a pattern. With no folders in it, it is one.
             origin.base = outer.base
@@ -207,7 +214,7 @@ class _Search:
             origin, key, wanted = targets[number]
             if page and not (named and wanted.glob):
                 kinds[number] = named
-                origin.add(page, key, None if named else wanted)
+                origin.add(page, key, None if named else wanted, number)
             self.progress.add(page.files)
         return kinds
 
