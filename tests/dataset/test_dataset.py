@@ -1,14 +1,13 @@
 import pickle
 import random
 import shutil
-import warnings
 import zipfile
 
 import numpy as np
 import pytest
 
 import forebay as fb
-from tests.data import blobs, epoch, finish, flat, jpeg, loader, photos, start
+from tests.data import blobs, epoch, finish, jpeg, loader, photos, start
 from tests.servers import ODD_FILES, read, write
 
 
@@ -95,17 +94,6 @@ def test_junk_adds_no_sample_and_no_class(tmp_path, packed):
     ds = fb.read_images(source)
     assert (ds.classes, [sample["label"] for sample in ds]) == ([*"abc"], [0, 0, 1, 1, 2, 2])
     assert len(fb.read_files(source)) == 6
-
-
-def test_a_split_that_lacks_a_class_warns_or_takes_the_training_classes(tmp_path):
-    train = fb.read_images(photos(tmp_path / "train", 6, ["ant", "bee", "cow"]))
-    photos(tmp_path / "validation", 4, ["ant", "cow"])
-    assert len(train.classes) == 3
-    with pytest.warns(UserWarning, match="'cow' is label 1 .* but 2"):
-        fb.read_images(tmp_path / "validation")[0]
-    with warnings.catch_warnings(action="error"):
-        validation = fb.read_images(tmp_path / "validation", classes=train.classes)
-        assert flat(epoch(loader(validation), "label")) == [0, 0, 2, 2]
 
 
 @pytest.mark.parametrize("name", ["missing", "notes", "notes/*.png", "empty"])

@@ -31,7 +31,7 @@ class FileSource(Source):
     @property
     def labels(self) -> Labels | None:
         files = self.files
-        return self.memo.get("labels", lambda: self.labelling.find(files.listing, str(files)))
+        return self.memo.get("labels", lambda: self.labelling.find(files.listing, files))
 
     def columns(self) -> list[str]:
         stored = ["path", "bytes"] if self.column == "bytes" else [self.column, "path"]

@@ -197,7 +197,7 @@ class TableSource(Source):
         found = partitions(format.listing)
         constants = {name: values for name, values in found.items() if name not in format.columns}
         columns, classes = [*format.columns, *constants], format.classes
-        if (labels := self.labelling.find(format.listing, str(self.files))) is not None:
+        if (labels := self.labelling.find(format.listing, self.files)) is not None:
             if "label" in columns:
                 raise FormatError(
                     f"{self.files} has a column 'label' already. Leave out labels=, or leave "
