@@ -87,8 +87,9 @@ def test_a_16_bit_ramp_is_scaled_or_kept_but_never_clipped(save, bands):
 
 def test_floats_and_signed_integers_are_scaled_alike_in_every_crop():
     ramp = np.linspace(-100, 410, 256, dtype=np.float32)[None].repeat(4, 0)
-    assert decode(tiff(ramp))[0, :, 0].tolist() == list(range(256))
-    assert decode(tiff(ramp), fb.CenterCrop(2))[0, :, 0].tolist() == [127, 128]
+    mode = ("RGB", -100, 410)
+    assert decode(tiff(ramp), mode=mode)[0, :, 0].tolist() == list(range(256))
+    assert decode(tiff(ramp), fb.CenterCrop(2), mode=mode)[0, :, 0].tolist() == [127, 128]
     signed = np.array([[-32768, 0, 32767]], np.int16)
     assert decode(tiff(signed))[0, :, 0].tolist() == [0, 128, 255]
 

@@ -151,17 +151,18 @@ class Dataset:
 
     def decode(
         self,
-        transforms: Mapping[str, Any] | None = None,
+        transforms: Mapping[Any, Any] | None = None,
         /,
         *,
-        mode: str | Mapping[str, str | None] | None = "RGB",
-        exif: bool = True,
+        mode: str | tuple[str, float, float] | Mapping[str, Any] | None = "RGB",
+        exif: bool | Mapping[str, bool | str] = True,
         max_pixels: int = MAX_PIXELS,
         **named: Any,
     ) -> "Dataset":
         """Decode the named columns as images, each with a transform or None.
 
-        A dict names columns that cannot be keywords, such as `seg.png`.
+        A dict names columns that cannot be keywords, such as `seg.png`. Columns are cropped and
+        flipped alike. `mode` and `exif` may be dicts, by column.
 
             ds.decode(image=fb.RandomResizedCrop(224, flip=True))
         """

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -10,49 +10,72 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from forebay._errors import ForebayError, SampleError, UsageError
-from forebay.dataset.functions import Caller, name_of
+from forebay.dataset.alignment import Alignment, Misaligned
+from forebay.dataset.decode_checks import ViewCheck, check_is_image
 from forebay.dataset.pictures import open_stored, read_by_tiles, tile_spans
+from forebay.dataset.recipes import Recipe, Transforms
 from forebay.dataset.samples import Context, Loose, Samples, check_columns, items
-from forebay.dataset.signatures import describe, looks_random
+from forebay.dataset.shared_draws import share_draws
 from forebay.dataset.step import SKIP_ADVICE, Step
 from forebay.formats.access import Access
 from forebay.formats.base import Column, Stored
-from forebay.images.geometry import Pass, RandomTransform, Transform, plan_passes
-from forebay.images.opening import is_pillow, open_picture
+from forebay.images.colour import SCALE_ADVICE, UnknownScale
+from forebay.images.geometry import Pass
+from forebay.images.opening import open_picture
 from forebay.images.picture import MAX_PIXELS, Options, Picture, Pixels
 from forebay.images.render import render
-from forebay.order.hashing import Draws, derive, hash_each
+from forebay.order.hashing import derive, hash_each
 from forebay.storage.files import Span
 
-Function: TypeAlias = Callable[[Any], Any]
-Transforms: TypeAlias = Transform | Function | Sequence[Transform | Function] | None
+Mode: TypeAlias = str | tuple[str, float, float] | None
 
+TRIAL_SEEDS = 12  # To see whether a function draws: a flip looks fixed once in 2,048 trials.
 _NEXT_KEYS = derive("decode")
-_AS_THEY_ARE = Options(mode=None, exif=False)  # For what a user's function returns.
 
 
 class Decode(Step):
-    """Decode each named column. `mode` may be a dict, by column."""
+    """Decode each named column. `mode` and `exif` may be dicts, by column."""
 
     def __init__(
         self,
-        transforms: Mapping[str, Transforms],
+        transforms: Mapping[Any, Transforms],
         *,
-        mode: str | Mapping[str, str | None] | None = "RGB",
-        exif: bool = True,
+        mode: Mode | Mapping[str, Mode] = "RGB",
+        exif: bool | Mapping[str, bool | str] = True,
         max_pixels: int = MAX_PIXELS,
     ) -> None:
-        if not transforms:
+        groups = {key if isinstance(key, tuple) else (key,): one for key, one in transforms.items()}
+        by_column = {name: one for names, one in groups.items() for name in names}
+        if not by_column:
             raise UsageError("decode needs a column, as in decode(image=fb.Resize(256)).")
-        modes = mode if isinstance(mode, Mapping) else dict.fromkeys(transforms, mode)
-        check_columns("mode", list(modes), list(transforms))
-        self._recipes = {
-            name: _Recipe(transform, Options(modes.get(name, "RGB"), exif, max_pixels))
-            for name, transform in transforms.items()
-        }
+        modes = mode if isinstance(mode, Mapping) else dict.fromkeys(by_column, mode)
+        check_columns("mode", list(modes), list(by_column))
+        self._exif = dict(exif) if isinstance(exif, Mapping) else {}
+        leaders = [leader for leader in self._exif.values() if isinstance(leader, str)]
+        check_columns("exif", [*self._exif, *leaders], list(by_column))
+        self._recipes = {}
+        for name, transform in by_column.items():
+            turns = bool(exif.get(name, True)) if isinstance(exif, Mapping) else exif
+            options = Options.parse(modes.get(name, "RGB"), turns, max_pixels)
+            self._recipes[name] = Recipe(transform, options)
+        self._views = ViewCheck(self._recipes, list(groups))
+        self._alignment = Alignment(self._recipes, self._exif) if len(by_column) > 1 else None
+        if self._alignment is not None:
+            self._share_draws(self._alignment.masks)
         recipes = self._recipes.values()
         self.random = any(recipe.random for recipe in recipes)
         self.stage = "function" if any(recipe.callers for recipe in recipes) else "decode"
+
+    def _share_draws(self, masks: list[str]) -> None:
+        recipes = self._recipes
+        links = share_draws({name: recipe.transforms for name, recipe in recipes.items()}, masks)
+        # Fused transforms draw for all the crops first, so a function among them reorders.
+        uneven = len({len(recipe.fused) for recipe in recipes.values()}) > 1
+        by_crop = uneven and any(recipe.crops for recipe in recipes.values())
+        for name, recipe in recipes.items():
+            recipe.draws_by_crop = by_crop
+            if links is not None:
+                recipe.seed_by_slot(links[name])
 
     def __repr__(self) -> str:
         return f"decode({', '.join(f'{name}={what}' for name, what in self._recipes.items())})"
@@ -60,20 +83,30 @@ class Decode(Step):
     @property
     def signature(self) -> str:
         """What decides the result, for `cache`."""
-        return repr([(name, recipe.signature) for name, recipe in self._recipes.items()])
+        recipes = self._recipes
+        columns = repr([(name, recipe.signature) for name, recipe in recipes.items()])
+        # Entries whose names lack the suffix were made with no regard to the other columns.
+        aligns = self._alignment is not None and self._alignment.matters
+        return f"{columns} aligned {self._exif}" if aligns else columns
 
     @property
     def writes(self) -> list[str]:
         return list(self._recipes)
+
+    def options(self, column: str) -> Options:
+        return self._recipes[column].options
 
     def columns(self, before: list[str]) -> list[str]:
         check_columns("decode", list(self._recipes), before)
         return before
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
-        for name, recipe in self._recipes.items():
-            if len(samples):
-                samples = _decode_column(samples, name, recipe, context)
+        if len(samples):
+            with ExitStack() as sessions:
+                for recipe in self._recipes.values():
+                    for caller in recipe.callers:
+                        sessions.enter_context(caller.session())
+                samples = self._decode(samples, context)
         if self.random or self.stage == "function":  # So that a later decode draws afresh.
             samples = replace(samples, keys=hash_each(samples.keys, _NEXT_KEYS))
         return samples
@@ -91,10 +124,10 @@ class Decode(Step):
             return samples.spans()
         access = Access(context.session)
 
-        def tiles(wanted: tuple[Span, _Recipe, int]) -> list[Span]:
+        def tiles(wanted: tuple[Span, Recipe, int]) -> list[Span]:
             span, recipe, key = wanted
             with suppress(ValueError, ForebayError):  # Whoever decodes it will say what is wrong.
-                plans = functools.partial(recipe.plans, draw=Draws(key))
+                plans = functools.partial(recipe.plans, draws=recipe.draws(key))
                 return tile_spans(span, access.read, recipe.options, plans)
             return []
 
@@ -102,146 +135,125 @@ class Decode(Step):
         rest = [span for span in samples.spans() if span not in whole]
         return [*itertools.chain.from_iterable(access.each(tiles, large)), *rest]
 
+    def _decode(self, samples: Samples, context: Context) -> Samples:
+        recipes = self._recipes
+        columns = samples.columns("decode", list(recipes))
+        values = {name: items(columns[name]) for name in recipes}
+        keys = samples.keys.tolist()
+        batches = {name: _Batch(len(samples)) for name in recipes if recipes[name].fixes_size}
 
-class _Recipe:
-    """One column's transforms: built-in ones, then any runs of functions and more built-in ones."""
+        def is_random(name: str) -> bool:
+            return self._is_random(name, values[name][0], samples.origins.name(0), context)
 
-    def __init__(self, transforms: Transforms, options: Options) -> None:
-        listed = transforms if isinstance(transforms, list | tuple) else [transforms]
-        self._all: list[Any] = [] if transforms is None else list(listed)
-        for one in self._all:
-            if isinstance(one, type) or not (isinstance(one, Transform) or callable(one)):
-                raise UsageError(
-                    f"{one!r} is not a transform. Give one such as fb.Resize(256), a function of "
-                    "a PIL image, or a list of them."
+        self._views.check(values, context.session.read, is_random)
+
+        def work(at: int) -> tuple[int, dict[str, Any]]:
+            where = samples.origins.name(at)
+            pictures = {}
+            results = {}
+            try:
+                for name in recipes:
+                    pictures[name] = self._open(name, values[name][at], where, context)
+                for name, recipe in recipes.items():
+                    check_is_image(name, values[name][at], pictures, recipe, where)
+                fused = {} if self._alignment is None else self._alignment.align(pictures)
+                for name, recipe in recipes.items():
+                    picture = pictures.pop(name)
+                    draws = recipe.draws(keys[at])
+                    plans = recipe.plans(picture, draws, fused.get(name))
+                    batch = batches.get(name)
+                    crops = batch.render(at, picture, plans) if batch else render(picture, plans)
+                    results[name] = recipe.finish(crops, keys[at], draws, where)
+            except ForebayError:
+                raise
+            except Misaligned as error:
+                raise _never_skipped(f"cannot decode {where}: {error}") from None
+            except ValueError as error:
+                problem = (
+                    f"cannot decode {_name_image(samples, name, at)}: {str(error).rstrip('.')}"
                 )
-        runs = [list(run) for _, run in itertools.groupby(self._all, callable)]
-        self._fused: list[Transform] = runs.pop(0) if runs and not callable(runs[0][0]) else []
-        resizes = any(hasattr(one, "interpolation") for one in self._fused)
-        self.options = replace(options, resizes=resizes)
-        self._later = [
-            Caller(_Chain(run), salt) if callable(run[0]) else run for salt, run in enumerate(runs)
-        ]
-        self.callers = [run for run in self._later if isinstance(run, Caller)]
-        self.random = any(looks_random(t) if callable(t) else t._random for t in self._all)
-        counts = [t.crops for t in self._all if isinstance(t, RandomTransform) and t.crops]
-        self.crops: int | None = counts[0] if counts else None
-        self.fixes_size = not self._later and any(one._fixes_size for one in self._fused)
-        if len(counts) > 1:
-            raise UsageError("crops= is on two transforms of one list. Keep it on one.")
+                if isinstance(error, UnknownScale):
+                    raise _never_skipped(f"{problem}. {SCALE_ADVICE}") from None
+                raise SampleError(f"{problem}.\n{SKIP_ADVICE}") from error
+            return at, results
 
-    def __repr__(self) -> str:
-        shown = [name_of(one) if callable(one) else repr(one) for one in self._all]
-        return shown[0] if len(shown) == 1 else f"[{', '.join(shown)}]" if shown else "None"
+        kept, done = samples.each(context, work)
+        if isinstance(kept.values, Loose):
+            pairs = zip(kept.values, done, strict=True)
+            return kept.holding(Loose({**sample, **results} for sample, (_, results) in pairs))
+        places = [at for at, _ in done]
+        decoded: dict[str, Column] = {}
+        for name, recipe in recipes.items():
+            batch = batches.get(name)
+            stacked = batch.column(places, recipe.crops is not None) if batch else None
+            decoded[name] = Loose(each[name] for _, each in done) if stacked is None else stacked
+        return kept.holding({**kept.values, **decoded})
 
-    @property
-    def signature(self) -> str:
-        return repr([self.options, describe(self._all)])
+    def _open(self, name: str, value: Any, sample: str, context: Context) -> Picture:
+        options = self.options(name)
+        if isinstance(value, Span):
+            return open_stored(value, context.session.read, options, sample)
+        try:
+            return open_picture(value, options, sample)
+        except TypeError as error:  # The pipeline is wrong, not the sample, so it is never skipped.
+            raise UsageError(f"cannot decode {name!r} of {sample}: {error}") from None
 
-    def plans(self, picture: Picture, draw: Draws) -> list[list[Pass]]:
-        width, height = picture.upright_size
-        return [plan_passes(self._fused, width, height, draw) for _ in range(self.crops or 1)]
+    def _is_random(self, name: str, value: Any, sample: str, context: Context) -> bool:
+        """Whether a column's result depends on its seed. Only a trial tells that of a function."""
+        recipe = self._recipes[name]
+        if recipe.random:
+            return True
 
-    def finish(self, crops: Pixels, key: int, draw: Draws, name: str) -> Any:
-        """The sample's value, from what the fused transforms gave."""
-        if not self._later:
-            return crops.transpose(0, 3, 1, 2) if self.crops else crops[0].transpose(2, 0, 1)
-        from forebay.images.pillow import from_pillow, to_pillow
+        def result(key: int) -> Any:
+            picture = self._open(name, value, sample, context)
+            draws = recipe.draws(key)
+            return recipe.finish(render(picture, recipe.plans(picture, draws)), key, draws, sample)
 
-        results = []
-        for number, pixels in enumerate(crops):
-            value: Any = to_pillow(pixels)
-            for run in self._later:
-                if isinstance(run, Caller):
-                    value = run(value, derive("crop", key, number) if number else key, name)
-                    continue
-                picture = open_picture(value, _AS_THEY_ARE, name)
-                pixels = render(picture, [plan_passes(run, *picture.upright_size, draw)])[0]
-                value = to_pillow(pixels) if is_pillow(value) else pixels.transpose(2, 0, 1)
-            if is_pillow(value):
-                value = np.array(from_pillow(value, None)).transpose(2, 0, 1)
-            results.append(value)
-        return np.stack(results) if self.crops else results[0]
-
-
-class _Chain:
-    def __init__(self, functions: Sequence[Function]) -> None:
-        self._functions = functions
-        self.__name__ = ", ".join(map(name_of, functions))
-
-    def __call__(self, value: Any) -> Any:
-        for function in self._functions:
-            value = function(value)
-        return value
+        with suppress(ValueError, SampleError):  # Decoding it in earnest will say what is wrong.
+            first = result(0)
+            if hasattr(first, "__array__"):
+                others = map(result, range(1, TRIAL_SEEDS))
+                return not all(np.array_equal(first, other, equal_nan=True) for other in others)
+        return False
 
 
 class _Batch:
     """One array for the samples' images, for as long as they all have one size and type."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._filled, self._mixed = size, 0, False
+        self._size = size
+        self._mixed = False
         self._array: Pixels | None = None
 
-    def render(self, picture: Picture, plans: list[list[Pass]]) -> Pixels:
-        slot = None if self._array is None or self._mixed else self._array[self._filled]
+    def render(self, at: int, picture: Picture, plans: list[list[Pass]]) -> Pixels:
+        slot = None if self._array is None or self._mixed else self._array[at]
         crops = render(picture, plans, slot)
         if self._array is None:
             self._array = np.empty((self._size, *crops.shape), crops.dtype)
-            self._array[0] = crops
+            self._array[at] = crops
         elif crops is not slot:
             self._mixed = True
-        self._filled += 1
         return crops
 
-    def column(self, crops: bool) -> Pixels | None:
+    def column(self, places: list[int], crops: bool) -> Pixels | None:
+        """The images at `places`, which are those of the samples that were not skipped."""
         if self._array is None or self._mixed:
             return None
-        array = self._array[: self._filled].transpose(0, 1, 4, 2, 3)
+        kept = self._array if len(places) == self._size else self._array[places]
+        array = kept.transpose(0, 1, 4, 2, 3)
         return array if crops else array[:, 0]
 
 
-def _decode_column(samples: Samples, name: str, recipe: _Recipe, context: Context) -> Samples:
-    column = samples.columns("decode", [name])[name]
-    values, keys = items(column), samples.keys.tolist()
-    batch = _Batch(len(samples)) if recipe.fixes_size else None
-
-    def work(at: int) -> Any:
-        value, draw, where = values[at], Draws(keys[at]), samples.origins.name(at)
-        try:
-            if isinstance(value, Span):
-                picture = open_stored(value, context.session.read, recipe.options, where)
-            else:
-                picture = _open_value(value, recipe.options, name, where)
-            plans = recipe.plans(picture, draw)
-            crops = batch.render(picture, plans) if batch else render(picture, plans)
-            return recipe.finish(crops, keys[at], draw, where)
-        except ForebayError:
-            raise
-        except ValueError as error:
-            what, reason = _name_image(samples, name, at), str(error).rstrip(".")
-            raise SampleError(f"cannot decode {what}: {reason}.\n{SKIP_ADVICE}") from error
-
-    with ExitStack() as sessions:
-        for caller in recipe.callers:
-            sessions.enter_context(caller.session())
-        samples, results = samples.each(context, work)
-    stacked = batch.column(recipe.crops is not None) if batch else None
-    decoded: Column = Loose(results) if stacked is None else stacked
-    if isinstance(samples.values, Loose):
-        pairs = zip(samples.values, results, strict=True)
-        return samples.holding(Loose({**sample, name: result} for sample, result in pairs))
-    return samples.holding({**samples.values, name: decoded})
-
-
 def _name_image(samples: Samples, column: str, at: int) -> str:
-    where, columns = samples.origins.name(at), samples.columns("decode")
+    where = samples.origins.name(at)
+    columns = samples.columns("decode")
     if "__key__" in columns:  # A member of a WebDataset shard.
         return f"{columns['__key__'][at]}.{column} in {where}"
     return where if column == "image" else f"{column!r} of {where}"
 
 
-def _open_value(value: Any, options: Options, column: str, sample: str) -> Picture:
-    try:
-        return open_picture(value, options, sample)
-    except TypeError as error:  # The pipeline is wrong, not the sample, so it is never skipped.
-        raise UsageError(f"cannot decode {column!r} of {sample}: {error}") from None
+def _never_skipped(message: str) -> SampleError:
+    """For a sound file that needs an option. Skipping all such files would bias the data."""
+    error = SampleError(message)
+    error.skippable = False  # type: ignore[attr-defined]
+    return error

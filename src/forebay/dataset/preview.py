@@ -12,10 +12,12 @@ from PIL import Image
 
 from forebay._errors import SampleError
 from forebay.dataset.collate import is_tensor
+from forebay.dataset.decode import Decode
 from forebay.dataset.pictures import open_stored, read_by_tiles
 from forebay.dataset.samples import Context, Samples
 from forebay.dataset.step import Step, run_steps
 from forebay.fetch.client import Session
+from forebay.images.colour import SCALE_ADVICE, UnknownScale
 from forebay.images.geometry import Resize, plan_passes
 from forebay.images.opening import open_picture
 from forebay.images.picture import Options, Picture
@@ -75,7 +77,8 @@ def cell(value: Any, side: int) -> Cell:
         try:
             return _image_cell("image", value, side)
         except ValueError as error:
-            raise SampleError(f"cannot draw it: {error}") from error
+            advice = f". {SCALE_ADVICE}" if isinstance(error, UnknownScale) else ""
+            raise SampleError(f"cannot draw it: {error}{advice}") from error
     if isinstance(value, np.ndarray) or is_tensor(value):
         array = as_array(value)
         kind = f"{array.dtype} {array.shape}"
@@ -84,7 +87,7 @@ def cell(value: Any, side: int) -> Cell:
         return Cell(kind, _cut(np.array2string(array, precision=4, threshold=8, edgeitems=3)))
     if isinstance(value, bytes | Image.Image) or (isinstance(value, Mapping) and "bytes" in value):
         with suppress(ValueError, TypeError):
-            return _image_cell("image file", open_picture(value, Options(), "a preview"), side)
+            return _file_cell(value, side)
     if isinstance(value, bytes):
         return Cell("bytes", f"{len(value):,} bytes")
     if isinstance(value, float):
@@ -120,6 +123,13 @@ def thumbnail(array: NDArray[Any], side: int) -> Image.Image:
     return image.resize(_fitted(*image.size, side), how)
 
 
+def _file_cell(value: Any, side: int) -> Cell:
+    try:
+        return _image_cell("image file", open_picture(value, Options(), "a preview"), side)
+    except UnknownScale:  # A thumbnail stretches the stored values.
+        return _image_cell("image file", open_picture(value, Options(mode=None), "a preview"), side)
+
+
 def _image_cell(kind: str, picture: Picture, side: int) -> Cell:
     width, height = picture.upright_size
     resize = Resize(_fitted(width, height, min(side, max(width, height)))[::-1])
@@ -131,8 +141,10 @@ def _sample(samples: Samples, steps: tuple[Step, ...], context: Context) -> Any:
     """A large image that would be decoded whole is only opened: its thumbnail needs less."""
     spans = samples.spans()
     if repr(steps) == "(decode(image=None),)" and len(spans) == 1 and read_by_tiles(spans[0]):
+        assert isinstance(steps[0], Decode)
+        options = replace(steps[0].options("image"), resizes=True)
         with suppress(ValueError):  # The step will say what is wrong.
-            picture = open_stored(spans[0], context.session.read, Options(), spans[0].file.url)
+            picture = open_stored(spans[0], context.session.read, options, spans[0].file.url)
             values = samples.columns("a preview") | {"image": [picture]}
             samples, steps = replace(samples, values=values), ()
     return next(iter(run_steps(steps, samples, context).loaded(context)))

@@ -220,6 +220,21 @@ class RandomResizedCrop(RandomTransform):
         plan.resize(*self._shape, self.interpolation)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Magnified(Transform):
+    """Cut the area that `crop` cuts from a copy of the image that is `factor` times smaller."""
+
+    crop: Transform
+    factor: int
+    interpolation: str = "bilinear"
+
+    def _apply(self, plan: Plan, draw: Draw) -> None:
+        small = Plan(plan.width // self.factor, plan.height // self.factor)
+        self.crop._apply(small, draw)
+        plan.crop(*(self.factor * side for side in small.passes[0].source))
+        plan.resize(*self._shape, self.interpolation)
+
+
 def plan_passes(transforms: Sequence[Transform], width: int, height: int, draw: Draw) -> list[Pass]:
     plan = Plan(width, height)
     for transform in transforms:

@@ -54,6 +54,7 @@ class Jpeg(Picture):
         if not (self.width and self.height):
             raise ValueError("the JPEG's header gives no size")
         options.check(self.width, self.height)
+        self.has_exif = bool(exif)
         if exif and options.exif:
             self.orientation = exif_orientation(exif)
         self._plain = self._bits == 8 and self._bands in (1, 3) and data[frame + 1] & 3 != 3
@@ -127,7 +128,7 @@ class Jpeg(Picture):
             image = JpegImageFile(io.BytesIO(self._data))
             if scale > 1:
                 image.draft(None, (self.width // scale, self.height // scale))
-            return from_pillow(image, self._options.mode)
+            return from_pillow(image, self._options)
 
     def _deep(self) -> Pixels:
         codecs = require("imagecodecs", "codecs", "A 12-bit JPEG")
@@ -136,7 +137,9 @@ class Jpeg(Picture):
         with decoding():
             pixels: Pixels = np.atleast_3d(codecs.jpeg8_decode(self._data))
         mode = self._options.mode
-        return pixels if mode is None else to_mode(to_bytes(pixels, self._bits), mode)
+        if mode is None:
+            return pixels
+        return to_mode(to_bytes(pixels, self._bits, self._options.scale), mode)
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:

@@ -10,6 +10,11 @@ from forebay.images import jpeg
 from forebay.images.picture import Decoded, Options, Picture
 
 TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+COORDINATES_ADVICE = (
+    "decode moves only pixels: decode the image with no crop, and transform it and its "
+    "coordinates together in a map()."
+)
+_COORDINATE_TYPES = ("BoundingBoxes", "KeyPoints")  # Of torchvision.
 
 
 class InMemory:
@@ -28,6 +33,8 @@ def open_picture(value: Any, options: Options, name: str) -> Picture:
         from forebay.images.pillow import PillowImage
 
         return PillowImage(value, options)
+    if type(value).__name__ in _COORDINATE_TYPES:
+        raise TypeError(f"it holds {type(value).__name__}, not an image. {COORDINATES_ADVICE}")
     if hasattr(value, "__array__"):
         return _open_array(np.asarray(value), options, name)
     if isinstance(value, Mapping) and "bytes" in value:  # As Hugging Face stores images.

@@ -1,9 +1,11 @@
 """An image whose size is known and whose pixels are decoded on demand, and its orientation."""
 
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -12,6 +14,7 @@ from forebay._errors import ForebayError, UsageError
 from forebay.images.geometry import Box
 
 Pixels: TypeAlias = NDArray[Any]  # Height, width, bands.
+Scale: TypeAlias = tuple[float, float]  # The stored values that become 0 and 255.
 
 MODES = ("RGB", "L", None)
 MAX_PIXELS = 500_000_000  # 1.5 GB as RGB: above any camera, below what a worker can survive.
@@ -36,10 +39,32 @@ class Options:
     exif: bool = True
     max_pixels: int = MAX_PIXELS
     resizes: bool = True  # If not, a pyramid's levels are not worth the requests to find them.
+    scale: Scale | None = None  # For images of more than 8 bits, where the user has stated it.
 
-    def __post_init__(self) -> None:
-        if self.mode not in MODES:
-            raise UsageError(f"mode is {self.mode!r}. Choose one of {MODES}.")
+    @classmethod
+    def parse(cls, mode: Any, exif: bool, max_pixels: int) -> "Options":
+        """From a user's `mode`: one of `MODES`, or a tuple such as ("RGB", 0, 4095)."""
+        if not isinstance(mode, list | tuple):
+            if mode in MODES:
+                return cls(mode, exif, max_pixels)
+        elif len(mode) == 3 and mode[0] in ("RGB", "L"):
+            name, black, white = mode
+            finite = all(isinstance(end, Real) and math.isfinite(end) for end in (black, white))
+            if finite and black < white:
+                return cls(name, exif, max_pixels, scale=(float(black), float(white)))
+        raise UsageError(
+            f"mode is {mode!r}. Choose one of {MODES}, or add the stored values of black and "
+            'white, as in ("RGB", 0, 4095).'
+        )
+
+    @property
+    def signature(self) -> str:
+        """This text is in the names of cache entries, so changing it makes them all again."""
+        scale = "" if self.scale is None else f", scale={self.scale}"
+        return (
+            f"Options(mode={self.mode!r}, exif={self.exif!r}, max_pixels={self.max_pixels!r}, "
+            f"resizes={self.resizes!r}{scale})"
+        )
 
     def check(self, width: int, height: int, bands: int = 1) -> None:
         """Call this before making room for that many pixels. Four bands count as one pixel."""
@@ -56,6 +81,7 @@ class Picture:
     width: int
     height: int
     orientation = 1
+    has_exif = False  # If so, an orientation of 1 is the camera's word, not just a lack of one.
 
     @property
     def upright_size(self) -> tuple[int, int]:

@@ -3,13 +3,21 @@
 import importlib
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from forebay._errors import UsageError
 from forebay._extras import require
-from forebay.images.colour import to_bytes, to_mode
+from forebay.images.colour import (
+    UnknownScale,
+    check_scale,
+    colour_bands,
+    is_bright,
+    to_bytes,
+    to_mode,
+)
 from forebay.images.geometry import Box
 from forebay.images.picture import (
     TURNS,
@@ -27,6 +35,8 @@ from forebay.images.picture import (
 PLUGINS = ("Png", "Jpeg", "WebP", "Bmp", "Gif", "Ppm", "Tiff", "Jpeg2K", "Avif")
 _FORMATS = {"Jpeg2K": "JPEG2000"}
 _PNG_DEPTH_AT = 24
+_JPEG2000_START = b"\xff\x4f\xff\x51"
+_JPEG2000_DEPTH_AT = 42  # From that start.
 _PHOTOMETRIC_TAG = 262
 _UNDO = {6: 8, 8: 6}  # The other turns undo themselves.
 
@@ -36,7 +46,8 @@ class PillowImage(Decoded):
 
     def __init__(self, image: Image.Image, options: Options) -> None:
         with decoding():
-            super().__init__(from_pillow(image, options.mode))
+            super().__init__(from_pillow(image, options))
+        self.has_exif = bool(image.info.get("exif"))
         if options.exif:
             self.orientation = exif_orientation(image.info.get("exif") or b"")
 
@@ -45,10 +56,12 @@ class PillowFile(Picture):
     """The first frame of a file."""
 
     def __init__(self, data: bytes, options: Options) -> None:
-        self._data, self._mode = data, options.mode
+        self._data = data
+        self._options = options
         with decoding():
             self._image = image = _open(data)
             options.check(*image.size)
+            self._bits = _stored_bits(image, data)
             self._turned = 1
             if image.format == "TIFF":  # Pillow turns these itself, and only these.
                 found = image.getexif().get(0x0112)
@@ -58,42 +71,90 @@ class PillowFile(Picture):
                     image.load()  # Its EXIF may follow its pixels.
                 orientation = exif_orientation(image.info.get("exif") or b"")
         self.width, self.height = image.size[:: -1 if self._turned > 4 else 1]
+        self.has_exif = bool(image.info.get("exif"))
         self.orientation = orientation if options.exif else 1
 
     def read(self, boxes: Sequence[Box], reduction: tuple[float, float]) -> list[Pixels]:
+        image = self._image
+        options = self._options
         with decoding():
-            if self._mode is None and self._loses_depth():
-                codecs = require("imagecodecs", "codecs", "A 16-bit colour PNG with mode=None")
-                return cut(np.atleast_3d(codecs.png_decode(self._data)), boxes)
-            image = self._image
+            if self._needs_all_bits():
+                return cut(_in_mode(self._all_bits(), options), boxes)
             if image.format == "TIFF":  # Given room, it does not look at its own limit.
                 image.im = Image.new(image.mode, (self.width, self.height)).im
-            elif image.mode not in ("I", "F"):  # Those are scaled by the whole image's range.
-                return [from_pillow(_crop(image, box), self._mode) for box in boxes]
-            pixels = from_pillow(image, self._mode)
-        if self._mode is None and getattr(image, "tag_v2", {}).get(_PHOTOMETRIC_TAG) == 0:
+            elif not _is_deep(image):  # The values of those are checked over the whole image.
+                return [from_pillow(_crop(image, box), options) for box in boxes]
+            pixels = from_pillow(image, options, widened=8 < self._bits < 16)
+        if options.mode is None and getattr(image, "tag_v2", {}).get(_PHOTOMETRIC_TAG) == 0:
             pixels = ~pixels  # White is stored as zero, which Pillow has inverted.
         return cut(upright(pixels, _UNDO.get(self._turned, self._turned)), boxes)
 
-    def _loses_depth(self) -> bool:
+    def _needs_all_bits(self) -> bool:
+        """Whether the top 8 of 16 bits, which is all that Pillow keeps of colours, will not do."""
         image = self._image
-        deep = image.format == "PNG" and self._data[_PNG_DEPTH_AT] == 16
-        return deep and (image.mode != "I;16" or "transparency" in image.info)
+        options = self._options
+        if self._bits != 16 or (image.format == "PPM" and not self._data.startswith(b"P6")):
+            return False
+        if _is_deep(image):
+            return options.mode is None and "transparency" in image.info
+        if options.mode is None or options.scale is not None:
+            return True
+        return not is_bright(colour_bands(np.atleast_3d(np.asarray(image))))
+
+    def _all_bits(self) -> Pixels:
+        if self._image.format == "PPM":
+            start = _open(self._data).tile[0][2]  # type: ignore[attr-defined]
+            stored = np.frombuffer(self._data, ">u2", 3 * self.width * self.height, start)
+            return stored.reshape(self.height, self.width, 3).astype(np.uint16)
+        codecs = require("imagecodecs", "codecs", f"This 16-bit colour {self._image.format}")
+        decode = codecs.png_decode if self._image.format == "PNG" else codecs.jpeg2k_decode
+        return np.atleast_3d(decode(self._data))  # type: ignore[no-any-return]
 
 
-def from_pillow(image: Image.Image, mode: str | None) -> Pixels:
-    deep = image.mode.startswith(("I", "F"))  # Pillow's own conversion would clip these.
-    if mode is not None and not deep and image.mode != mode:
+def from_pillow(image: Image.Image, options: Options, widened: bool = False) -> Pixels:
+    """`widened` says that the file states fewer than 16 bits, which Pillow has spread over 16."""
+    mode = options.mode
+    if mode is not None and not _is_deep(image) and image.mode != mode:
         if image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")  # Straight to RGB, Pillow warns.
         image = image.convert("RGB" if image.mode == "LAB" else mode)
     pixels = np.atleast_3d(np.asarray(image))
     if image.mode == "1":
         pixels = pixels.view(np.uint8) != 0  # Pillow's true is 255, which is no valid bool.
-    elif image.mode == "I" and pixels.min() >= 0 and pixels.max() <= 0xFFFF and mode is not None:
-        pixels = pixels.astype(np.uint16)  # Pillow widens 16-bit PGM files.
+    elif image.mode == "I" and mode is not None and options.scale is None:
+        if pixels.min() < 0 or pixels.max() > 0xFFFF:
+            raise UnknownScale(pixels)
+        pixels = pixels.astype(np.uint16)  # Pillow holds some 16-bit files in 32 bits.
     pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
-    return pixels if mode is None else to_mode(to_bytes(pixels), mode)
+    return _in_mode(pixels, options, widened)
+
+
+def _in_mode(pixels: Pixels, options: Options, widened: bool = False) -> Pixels:
+    if options.mode is None:
+        return pixels
+    pixels = colour_bands(pixels)
+    if options.scale is None and not widened:
+        check_scale(pixels)
+    return to_mode(to_bytes(pixels, scale=options.scale), options.mode)
+
+
+def _is_deep(image: Image.Image) -> bool:
+    """Whether it has more than 8 bits a band, which Pillow's own conversions would clip."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _stored_bits(image: Any, data: bytes) -> int:
+    """The bits of a band by the file's header, in the formats that may have more than 8."""
+    if image.format == "PNG":
+        return data[_PNG_DEPTH_AT]
+    if image.format == "JPEG2000":
+        return (data[data.index(_JPEG2000_START) + _JPEG2000_DEPTH_AT] & 0x7F) + 1
+    if image.format == "PPM" and image.mode not in ("1", "F"):
+        _, _, _, arguments = image.tile[0]
+        if isinstance(arguments, tuple):
+            return int(arguments[-1]).bit_length()  # Of the greatest value that it may hold.
+        return 16 if _is_deep(image) else 8
+    return 8
 
 
 def to_pillow(pixels: Pixels) -> Image.Image:

@@ -9,9 +9,19 @@ import numpy as np
 import tifffile
 
 from forebay._extras import require
-from forebay.images.colour import from_inks, to_bytes, to_mode
+from forebay.images.colour import (
+    UnknownScale,
+    check_scale,
+    colour_bands,
+    from_inks,
+    is_bright,
+    is_dim,
+    to_bytes,
+    to_mode,
+)
 from forebay.images.geometry import Box
 from forebay.images.picture import TURNS, Options, Picture, Pixels, cut, decoding
+from forebay.order.hashing import hash_each
 
 Range: TypeAlias = tuple[int, int]  # Start, stop.
 
@@ -19,6 +29,7 @@ HEADER_BLOCK = 64 << 10  # One request holds the tags of most files.
 STRIP_BYTES = 256 << 10  # Thin strips are read in runs of this size, and raw thick ones cut to it.
 READ_BYTES = 32 << 20  # Of tiles held undecoded at once.
 MOST_LEVELS = 16
+SEARCH_BYTES = 256 << 20  # Of pixels, to look through for a bright one before giving up.
 _WHITE_IS_ZERO, _PALETTE, _INKS, _YCBCR = 0, 3, 5, 6
 _RAW, _OLD_JPEG, _JPEG = 1, 6, 7
 _FAX = (2, 3, 4)
@@ -58,6 +69,7 @@ class Level:
         plain = page.compression == _RAW and page.predictor == 1 and page.fillorder == 1
         plain = plain and self.bits == 8 * self.dtype.itemsize and self.dtype != bool
         self._raw = self.dtype.newbyteorder(page.parent.byteorder) if plain else None
+        self.has_bright_tile: bool | None = None  # None until a dim crop makes it matter.
         self.end, self._run = int(self._stops.max()), 1
         if not page.is_tiled and np.array_equal(self._starts[1:], self._stops[:-1]):
             self._regroup_strips()
@@ -87,6 +99,15 @@ class Level:
             for row in range(top // tall, -(-(top + height) // tall)):
                 first = plane * self._per_plane + row * self._across
                 yield from range(first + left // wide, first - (-(left + width) // wide))
+
+    def box(self, tile: int) -> Box:
+        left = tile % self._across * self.tile[0]
+        top = tile // self._across * self.tile[1]
+        return left, top, min(self.tile[0], self.width - left), min(self.tile[1], self.height - top)
+
+    def colours(self, pixels: Pixels) -> Pixels:
+        """The bands that make up the colour."""
+        return pixels[:, :, :4] if self.photometric == _INKS else colour_bands(pixels)
 
     def range(self, tile: int) -> Range:
         """The bytes to read for a tile. They are the same for every crop, so they cache well."""
@@ -154,8 +175,10 @@ class Tiff(Picture):
             (base.width / level.width, base.height / level.height): level
             for level in reversed(layout.levels)
         }
-        # Floats become bytes by the range of the whole image.
-        self._whole = options.mode is not None and base.dtype.kind == "f"
+        # Unless the user or the file states a scale, the values must fit that of their type.
+        unstated = options.mode is not None and options.scale is None and base.colormap is None
+        self._checks_scale = unstated and base.bits == 8 * base.dtype.itemsize > 8
+        self._whole = self._checks_scale and base.dtype.kind == "f"  # Any float may be outside it.
 
     def reduction(self, most: float) -> tuple[float, float]:
         return max(ratios for ratios in self._levels if max(ratios) <= max(most, 1))
@@ -167,9 +190,17 @@ class Tiff(Picture):
 
     def read(self, boxes: Sequence[Box], reduction: tuple[float, float]) -> list[Pixels]:
         level = self._levels[reduction]
-        wanted = self._wanted(level, parts := self._boxes(level, boxes))
+        parts = self._stored(level, self._boxes(level, boxes))
+        if self._checks_scale:
+            for pixels in parts:
+                self._check_scale(level, level.colours(pixels))
+        results = [self._convert(level, pixels) for pixels in parts]
+        return cut(results[0], boxes) if self._whole else results
+
+    def _stored(self, level: Level, boxes: Sequence[Box]) -> list[Pixels]:
+        wanted = self._wanted(level, boxes)
         bands = level.planes * level.bands
-        targets = [(box, np.empty((box[3], box[2], bands), level.dtype)) for box in parts]
+        targets = [(box, np.empty((box[3], box[2], bands), level.dtype)) for box in boxes]
         ranges = list(wanted)
         step = max(1, READ_BYTES // max(1, *(stop - start for start, stop in ranges)))
         for at in range(0, len(ranges), step):
@@ -177,8 +208,31 @@ class Tiff(Picture):
             for found, data in zip(some, self._source.read(some), strict=True):
                 for tile, users in wanted[found].items():
                     level.paste(tile, data, [targets[user] for user in users])
-        results = [self._convert(level, pixels) for _, pixels in targets]
-        return cut(results[0], boxes) if self._whole else results
+        return [pixels for _, pixels in targets]
+
+    def _check_scale(self, level: Level, pixels: Pixels) -> None:
+        """A dim crop is only a dark place if the image is bright somewhere else."""
+        if self._whole:
+            check_scale(pixels)
+        elif not level.has_bright_tile and is_dim(pixels):
+            if level.has_bright_tile is None:
+                level.has_bright_tile = self._find_bright_tile(level)
+            if not level.has_bright_tile:
+                raise UnknownScale(pixels)
+
+    def _find_bright_tile(self, level: Level) -> bool:
+        """Look at tiles from all over the image, twice as many each time."""
+        tile_bytes = math.prod(level.tile) * level.planes * level.bands * level.dtype.itemsize
+        scattered = np.argsort(hash_each(np.arange(level.tiles // level.planes), 0))
+        left = scattered[: max(1, SEARCH_BYTES // tile_bytes)].tolist()
+        count = 1
+        while left:
+            parts = self._stored(level, [level.box(tile) for tile in left[:count]])
+            if any(is_bright(level.colours(pixels)) for pixels in parts):
+                return True
+            del left[:count]
+            count = min(2 * count, max(1, READ_BYTES // tile_bytes))
+        return False
 
     def _boxes(self, level: Level, boxes: Sequence[Box]) -> Sequence[Box]:
         return [(0, 0, level.width, level.height)] if self._whole else boxes
@@ -200,7 +254,7 @@ class Tiff(Picture):
             return pixels
         if level.colormap is not None:
             return to_mode(to_bytes(level.colormap.T)[pixels[:, :, 0].astype(np.intp)], mode)
-        pixels = to_bytes(pixels[:, :, : 4 if level.photometric == _INKS else 3], level.bits)
+        pixels = to_bytes(level.colours(pixels), level.bits, self._options.scale)
         if level.photometric == _WHITE_IS_ZERO:
             pixels = 255 - pixels
         inks = level.photometric == _INKS and pixels.shape[2] == 4

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.decode import Decode, Transforms
+from forebay.dataset.decode import Decode, Mode
 from forebay.dataset.files import FileSource
 from forebay.dataset.labels import Labelling
 from forebay.dataset.listed import Files
+from forebay.dataset.recipes import Transforms
 from forebay.images.picture import MAX_PIXELS
 
 EXTENSIONS = (
@@ -19,7 +20,7 @@ EXTENSIONS = (
 def read_images(
     source: Any,
     transform: Transforms = None,
-    mode: str | None = "RGB",
+    mode: Mode = "RGB",
     *,
     labels: str | None = "auto",
     classes: Sequence[str] | None = None,
@@ -32,6 +33,7 @@ def read_images(
 
     `transform` is a built-in one, which is fused with decoding, a function of a PIL image, or a
     list of them. `mode` is "RGB" or "L" for 8 bits, or None for the stored bands and type.
+    For deeper images, `("RGB", 0, 4095)` also states the stored values of black and white.
     `exif=False` leaves images as stored, not upright. `max_pixels` is the most to decode at once.
 
         ds = fb.read_images("s3://pets/train", transform=fb.RandomResizedCrop(224, flip=True))
