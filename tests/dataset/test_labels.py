@@ -72,6 +72,7 @@ def test_a_list_of_all_a_splits_files_is_checked_but_a_choice_of_classes_is_not(
         labels(sorted(tmp_path.glob("val/*/*.png")))
     assert labels(sorted(tmp_path.glob("val/[cd]/*.png"))) == [0, 1]
     assert labels(f"{tmp_path}/val/{{c,d}}") == [0, 1]
+    assert labels([tmp_path / "val" / name for name in "acd"]) == [0, 1, 2]
 
 
 @pytest.mark.filterwarnings("error")

@@ -111,7 +111,8 @@ def _number(present: set[str], files: Files) -> list[str]:
 
 def _check_named_files(own: list[str], files: Files) -> None:
     """A list of a split's files may stand for the whole split, or for a choice of its classes."""
-    if len(files.sources) != len(files.listing) or len(own) < 2:
+    first = files.listing.names.take(np.array([0]))[0]
+    if len(own) < 2 or not any(source.endswith(first) for source in files.sources):
         return
     folder = posixpath.commonprefix([source.split("/")[:-1] for source in files.sources])
     split = SplitFolder.of("/".join(folder)) if folder else None

@@ -14,7 +14,6 @@ from forebay.images.colour import (
     UnknownScale,
     check_scale,
     colour_bands,
-    is_bright,
     to_bytes,
     to_mode,
 )
@@ -37,6 +36,7 @@ _FORMATS = {"Jpeg2K": "JPEG2000"}
 _PNG_DEPTH_AT = 24
 _JPEG2000_START = b"\xff\x4f\xff\x51"
 _JPEG2000_DEPTH_AT = 42  # From that start.
+_DIM_BYTE = 64  # A quarter of the range, once Pillow has rounded it to 8 bits.
 _PHOTOMETRIC_TAG = 262
 _UNDO = {6: 8, 8: 6}  # The other turns undo themselves.
 
@@ -99,7 +99,7 @@ class PillowFile(Picture):
             return options.mode is None and "transparency" in image.info
         if options.mode is None or options.scale is not None:
             return True
-        return not is_bright(colour_bands(np.atleast_3d(np.asarray(image))))
+        return bool(colour_bands(np.atleast_3d(np.asarray(image))).max() <= _DIM_BYTE)
 
     def _all_bits(self) -> Pixels:
         if self._image.format == "PPM":
@@ -108,7 +108,7 @@ class PillowFile(Picture):
             return stored.reshape(self.height, self.width, 3).astype(np.uint16)
         codecs = require("imagecodecs", "codecs", f"This 16-bit colour {self._image.format}")
         decode = codecs.png_decode if self._image.format == "PNG" else codecs.jpeg2k_decode
-        return np.atleast_3d(decode(self._data))  # type: ignore[no-any-return]
+        return np.atleast_3d(decode(self._data))
 
 
 def from_pillow(image: Image.Image, options: Options, widened: bool = False) -> Pixels:
