@@ -142,15 +142,6 @@ def test_a_users_function_needs_a_name(folder):
             dataset.cache()
 
 
-def test_hidden_randomness_does_not_depend_on_who_filled_the_cache(folder, cache_dir):
-    dataset = fb.read_files(folder).map(lambda sample: {"x": np.random.rand()}).cache("v1")
-    first = batches(dataset, seed=1)
-    for entry in entries(cache_dir):
-        entry.unlink()
-    assert_same(batches(dataset, seed=2), first)
-    assert len(set(first[0]["x"])) == 12
-
-
 def test_damaged_entries_and_a_full_cache_change_nothing(folder, cache_dir, monkeypatch):
     dataset = fb.read_images(folder, fb.CenterCrop(32))
     batches(dataset.cache())

@@ -8,7 +8,6 @@ import json
 import os
 import pickle
 import shutil
-import sys
 
 import pytest
 
@@ -159,10 +158,17 @@ def test_a_released_cache_serves_without_a_fetch(kind, released_cache, bucket):
     check_digest(case, found, CACHE_DIGESTS[kind])
 
 
-@pytest.mark.parametrize("kind", cases.STEP_CACHES)
+@pytest.mark.parametrize("kind", ["a named function"])
+def test_released_results_of_a_users_function_are_made_again(kind, released_cache, bucket):
+    """They may be stale: the release did not see the values that a function reads."""
+    case = cases.STEP_CACHES[kind]
+    found = batch_digest(case.dataset(bucket.place), **case.options)
+    assert bucket.fetched != []
+    check_digest(case, found, CACHE_DIGESTS[kind])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in cases.STEP_CACHES if "built-in" in kind])
 def test_released_results_of_steps_are_not_made_again(kind, released_cache, bucket):
-    if kind == "a named function" and sys.version_info[:2] != (3, 11):
-        pytest.skip("these entries are named after the function's bytecode in Python 3.11")
     case = cases.STEP_CACHES[kind]
     before = made_entries(released_cache)
     found = batch_digest(case.dataset(bucket.place), **case.options)

@@ -4,7 +4,7 @@ import io
 import pickle
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,9 @@ import xxhash
 
 from forebay._errors import UsageError
 from forebay.cache.cache import POLL_S
+from forebay.dataset.fingerprints import Fingerprint
+from forebay.dataset.randomness import RepeatCheck
 from forebay.dataset.samples import Context, Loose, Samples, items
-from forebay.dataset.sequences import Lookup
 from forebay.dataset.signatures import Digest, describe
 from forebay.dataset.step import Step, run_steps, spans_needed
 from forebay.formats.base import Column, Columns, Stored
@@ -40,28 +41,29 @@ class Cached(Step):
                 )
             if name is None and step.stage == "function" and not isinstance(step, Cached):
                 raise UsageError(
-                    f"cache() cannot tell when your function in {step!r} changes. Give it a name, "
-                    'as in cache("v1"), and change the name whenever you change the function.'
+                    f"cache() cannot see the files or services that your function in {step!r} "
+                    'reads. Give it a name, as in cache("v1"), and change it when they change.'
                 )
         self._steps, self._name = tuple(steps), name
-        self._with_sequence: Cached | None = None
+        self._fingerprint = Fingerprint()
+        self._check = RepeatCheck()
         self.stage = "function" if any(step.stage == "function" for step in steps) else "decode"
         self.signature = xxhash.xxh3_128_hexdigest(ascii((FORMAT, name, describe(steps))).encode())
 
     def following(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+        self._fingerprint.look_closely()
         return (self._after(steps),)
 
     def _after(self, steps: Sequence[Step]) -> "Cached":
         """With a source's own steps inside, so that their work is saved too."""
         if not steps:
             return self
-        if self._with_sequence is not None:
-            return self._with_sequence
         if self._steps and isinstance(inner := self._steps[0], Cached):
-            return Cached((inner._after(steps), *self._steps[1:]), self._name)
-        whole = Cached((*steps, *self._steps), self._name)
-        if isinstance(steps[0], Lookup):  # Describing a sequence is slow, and use may change it.
-            self._with_sequence = whole
+            whole = Cached((inner._after(steps), *self._steps[1:]), self._name)
+        else:
+            whole = Cached((*steps, *self._steps), self._name)
+        whole._fingerprint = self._fingerprint  # It remembers the large values that it has hashed.
+        whole._check = self._check
         return whole
 
     @property
@@ -82,14 +84,15 @@ class Cached(Step):
     def needs(self, samples: Samples, context: Context) -> list[Span]:
         if all(span.file.place.local for span in _spans(samples)):
             return []
-        names, cache = self._identify(samples)[0], context.session.cache
+        names = self._identify(samples, self._fingerprint.latest)[0]
+        cache = context.session.cache
         missing = [at for at, name in enumerate(names) if not cache.has(name)]
         if not missing:
             return []
         return spans_needed(self._steps, samples.take(np.array(missing, np.int64)), context)
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
-        names, keys = self._identify(samples)
+        names, keys = self._identify(samples, self._fingerprint.of)
         found: dict[int, Columns | Loose] = {}
         if missing := _look_up(range(len(samples)), names, found, context):
             # With keys of their own, so that it does not matter which epoch or job made an entry.
@@ -100,11 +103,16 @@ class Cached(Step):
         values = _join([found[at] for at in sorted(found)]) if found else Loose()
         return Samples(values, samples.keys, samples.places, samples.origins)
 
-    def _identify(self, samples: Samples) -> tuple[list[str], list[int]]:
+    def _identify(
+        self, samples: Samples, fingerprint: Callable[[object], str]
+    ) -> tuple[list[str], list[int]]:
         """Each sample's entry, and a key that owes nothing to where its file is.
 
         Both cover the values that go in, since `label` and `path` change while a file does not.
         """
+        signature = self.signature
+        if self.stage == "function":
+            signature = xxhash.xxh3_128_hexdigest((signature + fingerprint(self._steps)).encode())
         origins, digest, names, keys = samples.origins, Digest(), [], []
         rows = [-1] * len(samples) if origins.rows is None else origins.rows.tolist()
         each = zip(origins.which.tolist(), rows, _inputs(samples), strict=True)
@@ -112,8 +120,8 @@ class Cached(Step):
             digest.hash.reset()
             digest.dump((row, values))
             keys.append(digest.hash.intdigest() >> 64)
-            digest.dump((self.signature, entry := origins.all[which].entry, spans))
-            names.append(f"{entry[: 2 * ID_BYTES] or self.signature}-{digest.hash.hexdigest()}")
+            digest.dump((signature, entry := origins.all[which].entry, spans))
+            names.append(f"{entry[: 2 * ID_BYTES] or signature}-{digest.hash.hexdigest()}")
         return names, keys
 
     def _fill(
@@ -137,8 +145,7 @@ class Cached(Step):
             mine = mine or missing
             try:
                 if still := _look_up(mine, names, found, context):
-                    made = run_steps(self._steps, samples.take(np.array(still, np.int64)), context)
-                    made = made.loaded(context)
+                    made = self._make(samples.take(np.array(still, np.int64)), context)
                     for number, at in enumerate(made.places.tolist()):
                         found[at] = made.take(slice(number, number + 1)).values
                         cache.write(names[at], _pack(found[at], samples.origins.name(at)))
@@ -146,6 +153,12 @@ class Cached(Step):
                 for at in mine:
                     cache.unclaim(names[at])
             missing, since = [at for at in missing if at not in mine], time.monotonic()
+
+    def _make(self, samples: Samples, context: Context) -> Samples:
+        if self.stage != "function":
+            return run_steps(self._steps, samples, context).loaded(context)
+        with self._fingerprint.running():
+            return self._check.run(self._steps, samples, context)
 
 
 def _parts(samples: Samples) -> list[tuple[int, Samples]]:

@@ -5,15 +5,16 @@ import operator
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.error import URLError
 
 from forebay._clock import spent
 from forebay._errors import ForebayError, SampleError, UsageError
 from forebay.dataset.collate import collate, is_tensor
+from forebay.dataset.copies import own_copy, with_own_items
 from forebay.dataset.samples import Context, Loose, Samples
-from forebay.dataset.seeding import borrowed_generators, seed_all
+from forebay.dataset.seeding import Seeded
 from forebay.dataset.step import SKIP_ADVICE, Step
 from forebay.formats.base import Column, Columns
 from forebay.order.hashing import derive
@@ -23,21 +24,27 @@ _FILE_FAULTS = (None, errno.ENOENT, errno.EISDIR, errno.EINVAL)
 
 
 class Caller:
-    """Calls a function with the generators seeded, and names the sample if it fails."""
+    """Calls a function with the generators seeded, and names the sample if it fails.
+
+    Keep one for as long as the function is used: it remembers where generators are.
+    """
 
     def __init__(self, function: Callable[..., Any], salt: int) -> None:
-        self._function, self._salt = function, derive("function", salt)
+        self._seeded = Seeded(function)
+        self._salt = derive("function", salt)
 
     def session(self) -> AbstractContextManager[None]:
-        return borrowed_generators()
+        return self._seeded.session()
 
-    def __call__(self, value: Any, key: int, name: str) -> Any:
-        seed_all(int(key) ^ self._salt)
+    def __call__(
+        self, value: Any, key: int, name: str, take: Callable[[Any], Any] = own_copy
+    ) -> Any:
+        """`take` copies the result, which may be a value that the function keeps or reuses."""
         started = time.perf_counter()
         try:
-            return self._function(value)
+            return take(self._seeded(value, int(key) ^ self._salt))
         except Exception as error:
-            raise blame(error, f"{name_of(self._function)} failed on {name}") from error
+            raise blame(error, f"{name_of(self._seeded.function)} failed on {name}") from error
         finally:
             spent.function += time.perf_counter() - started
 
@@ -66,11 +73,13 @@ def name_of(function: object) -> str:
 class _Calling(Step):
     function: Callable[[Any], Any]
     salt: int
+    caller: Caller = field(init=False)
     stage = "function"
 
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise UsageError(f"give a function, not {self.function!r}.")
+        object.__setattr__(self, "caller", Caller(self.function, self.salt))
 
     def columns(self, before: list[str]) -> None:
         return None
@@ -81,18 +90,19 @@ class Map(_Calling):
         return f"map({name_of(self.function)})"
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
-        samples = samples.loaded(context)
-        given, keys, name = list(samples), samples.keys.tolist(), samples.origins.name
-        caller = Caller(self.function, self.salt)
+        samples = with_own_items(samples.loaded(context))
+        given = list(samples)
+        keys = samples.keys.tolist()
 
-        def call(at: int) -> tuple[Any, Any]:
-            sample = given[at]
-            result = caller(dict(sample) if type(sample) is dict else sample, keys[at], name(at))
+        def call(at: int) -> tuple[set[Any], Any]:
+            sample = dict(given[at]) if type(given[at]) is dict else given[at]
+            name = samples.origins.name(at)
+            result, copied = self.caller(sample, keys[at], name, lambda it: (it, own_copy(it)))
             if result is None:
-                raise UsageError(f"{self!r} returned None for {name(at)}. Return the sample.")
-            return sample, result
+                raise UsageError(f"{self!r} returned None for {name}. Return the sample.")
+            return _passed_on(given[at], result), copied
 
-        with caller.session():
+        with self.caller.session():
             samples, pairs = samples.each(context, call)
         results = Loose(result for _, result in pairs)
         same = all(type(each) is dict and each.keys() == results[0].keys() for each in results)
@@ -101,10 +111,17 @@ class Map(_Calling):
         columns: Columns = {}
         for key in results[0]:
             # A column that was only passed on keeps its type, and stays a list if it was one.
-            kept = key in samples.values and all(a[key] is b[key] for a, b in pairs)
+            kept = key in samples.values and all(key in passed for passed, _ in pairs)
             values = Loose(map(operator.itemgetter(key), results))
             columns[key] = samples.values[key] if kept else values
         return samples.holding(columns)
+
+
+def _passed_on(sample: Any, result: Any) -> set[Any]:
+    """The names of the values that a function has returned as it was given them."""
+    if type(sample) is not dict or type(result) is not dict:
+        return set()
+    return {name for name, value in sample.items() if name in result and result[name] is value}
 
 
 class MapBatches(_Calling):
@@ -112,11 +129,11 @@ class MapBatches(_Calling):
         return f"map_batches({name_of(self.function)})"
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
-        caller, name = Caller(self.function, self.salt), samples.origins.name(0)
-        batch = collate(samples.loaded(context))
-        context.working_on(name := f"the batch that begins with {name}")
-        with caller.session():
-            result = caller(batch, int(samples.keys[0]), name)
+        batch = collate(with_own_items(samples.loaded(context)))
+        name = f"the batch that begins with {samples.origins.name(0)}"
+        context.working_on(name)
+        with self.caller.session():
+            result = self.caller(batch, int(samples.keys[0]), name)
         if isinstance(result, Mapping):
             return samples.holding({k: self._column(k, v, samples) for k, v in result.items()})
         if isinstance(result, tuple):

@@ -1,8 +1,6 @@
 """Describe steps and values alike in every process, to name the cache entries made from them."""
 
 import dataclasses
-import functools
-import os
 import pickle
 import re
 import types
@@ -18,16 +16,15 @@ from forebay.dataset.step import Step
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _RANDOM_TRANSFORM = re.compile(r"\b(Random[A-Z]\w*|ColorJitter|\w*Augment\w*|AugMix)\(")
-_CONSTANT = (str, bytes, int, float, type(None))
 
 
 class Digest(pickle.Pickler):
     """A running hash of values. Equal values hash alike, whichever objects they share."""
 
-    def __init__(self, by_identity: bool = False) -> None:
+    def __init__(self) -> None:
         self.hash = xxhash.xxh3_128()
         super().__init__(types.SimpleNamespace(write=self.hash.update), 4)
-        self.fast = not by_identity
+        self.fast = True
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType) and value is not str:
@@ -41,11 +38,10 @@ class Digest(pickle.Pickler):
 def describe(thing: Any) -> object:
     """A step, or a part of one, as plain values.
 
-    A user's function is known by the name given to `cache`. What can be seen of it is added, so
-    that two functions under one name rarely meet.
+    Users' functions and sequences are left out: a `Fingerprint` follows those as they change.
     """
     if isinstance(thing, Lookup):
-        return _contents(thing.sequence)
+        return "a sequence"
     if isinstance(thing, Step) and hasattr(thing, "signature"):
         return type(thing).__name__, thing.signature
     if isinstance(thing, Step) and dataclasses.is_dataclass(thing):
@@ -55,13 +51,8 @@ def describe(thing: Any) -> object:
         return [(name, describe(value)) for name, value in thing.items()]
     if isinstance(thing, list | tuple):
         return [describe(value) for value in thing]
-    if isinstance(thing, functools.partial):
-        return describe((thing.func, thing.args, thing.keywords))
-    if isinstance(thing, types.FunctionType):
-        return describe((thing.__qualname__, thing.__code__, thing.__defaults__))
-    if isinstance(thing, types.CodeType):
-        constants = [c for c in thing.co_consts if isinstance(c, (*_CONSTANT, types.CodeType))]
-        return thing.co_code, thing.co_names, describe(constants)
+    if callable(thing) and not isinstance(thing, Step):
+        return "a function"
     return _ADDRESS.sub("", repr(thing))
 
 
@@ -69,13 +60,3 @@ def looks_random(function: object) -> bool:
     """Whether it is, or holds, one of torchvision's random transforms."""
     ours = type(function).__module__.startswith("torchvision.")
     return ours and _RANDOM_TRANSFORM.search(repr(function)) is not None
-
-
-def _contents(sequence: Any) -> str:
-    """A sequence has no files to tell it from another, such as its training from its test split."""
-    digest = Digest(by_identity=True)  # It may well hold cycles.
-    try:
-        digest.dump((len(sequence), sequence))
-    except (pickle.PicklingError, TypeError):
-        return os.urandom(16).hex()  # Its entries then serve this dataset alone.
-    return digest.hash.hexdigest()

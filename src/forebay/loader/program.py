@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -12,8 +12,9 @@ import numpy as np
 
 from forebay._clock import spent
 from forebay.dataset.collate import collate
+from forebay.dataset.copies import own_copy, with_own_items
 from forebay.dataset.samples import Context, Samples
-from forebay.dataset.seeding import borrowed_generators, seed_all
+from forebay.dataset.seeding import Seeded
 from forebay.dataset.step import Step, run_steps
 from forebay.fetch.client import Session
 from forebay.loader.batches import each_value, grouped, without_tensors
@@ -40,6 +41,11 @@ class Program:
     k: int | None  # Under `PerLabel`.
     skip: bool
     fill: bool  # Whether a skipped sample's place is filled.
+    seeded_collate: Seeded | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        seeded = None if self.collate_fn is None else Seeded(self.collate_fn)
+        object.__setattr__(self, "seeded_collate", seeded)
 
     @property
     def bulk(self) -> bool:
@@ -53,6 +59,7 @@ class Program:
         samples = samples.loaded(context)
         if self.fill and 0 < len(samples) < sum(sizes):
             samples = samples.take(fillers(samples.places, sum(sizes), self.k or 1))
+            samples = samples.holding(own_copy(samples.values))  # Some are there twice.
         batches = self._batches(samples, sizes, context) if len(samples) else []
         fetching, function = spent.fetching - fetching, spent.function - function
         decoding = max(0.0, time.perf_counter() - started - fetching - function)
@@ -60,8 +67,8 @@ class Program:
         return Result(batches, context.skipped, seconds, started, os.getpid())
 
     def _batches(self, samples: Samples, sizes: list[int], context: Context) -> list[Any]:
-        if self.collate_fn is not None:
-            return [self._users_collate(self.collate_fn, samples, context)]
+        if self.seeded_collate is not None:
+            return [self._users_collate(self.seeded_collate, samples, context)]
         batches = [collate(samples)]
         if self.output == "numpy":
             batches = [without_tensors(batches[0])]
@@ -71,13 +78,13 @@ class Program:
         return batches if self.k is None else [grouped(batch, self.k) for batch in batches]
 
     @staticmethod
-    def _users_collate(function: Callable[..., Any], samples: Samples, context: Context) -> Any:
+    def _users_collate(function: Seeded, samples: Samples, context: Context) -> Any:
         context.working_on(name := f"the batch that begins with {samples.origins.name(0)}")
-        given, started = list(samples), time.perf_counter()
+        given = list(with_own_items(samples))
+        started = time.perf_counter()
         try:
-            with borrowed_generators():
-                seed_all(int(samples.keys[0]) ^ _COLLATE_KEY)
-                return function(given)
+            with function.session():
+                return function(given, int(samples.keys[0]) ^ _COLLATE_KEY)
         except Exception as error:
             error.add_note(f"collate_fn failed on {name}.")
             raise
