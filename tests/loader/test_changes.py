@@ -60,7 +60,7 @@ def test_attributes_closures_arrays_and_collate_fn_change_from_the_next_loop(wor
 
 
 def test_variables_of_imported_modules_and_classes_reach_the_workers(project):
-    config = project("run_config", "SHIFT = 0")
+    config = project("run_config", "SHIFT = 0\nSTRIDE = 1")
     steps = project(
         "run_steps",
         """
@@ -82,8 +82,10 @@ def test_variables_of_imported_modules_and_classes_reach_the_workers(project):
                 return scaled(index) * self.sign
 
         def scaled(number, factor=UNSET):
+            from run_config import STRIDE
+
             with LOCK:
-                return number * (FACTOR if factor is UNSET else factor) + run_config.SHIFT
+                return number * STRIDE * (FACTOR if factor is UNSET else factor) + run_config.SHIFT
         """,
     )
     steps.FACTOR = 2
@@ -95,6 +97,16 @@ def test_variables_of_imported_modules_and_classes_reach_the_workers(project):
         assert epoch(batches) == [[10, 13, 16, 19]]
         steps.Base.sign = -1
         assert epoch(batches) == [[-10, -13, -16, -19]]
+        config.STRIDE = 2
+        assert epoch(batches) == [[-10, -16, -22, -28]]
+
+
+def test_one_changed_item_in_a_long_list_is_seen():
+    rows = [{"label": 0} for _ in range(2000)]
+    with loader(rows, 2000, num_workers=1) as batches:
+        assert sum(flat(epoch(batches, "label"))) == 0
+        rows[1234]["label"] = 7
+        assert sum(flat(epoch(batches, "label"))) == 7
 
 
 def test_a_scripts_globals_and_a_transforms_attributes_reach_the_workers():

@@ -4,7 +4,7 @@ import copy
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -27,6 +27,8 @@ from forebay.loader.variables import (
 )
 
 MOST_OBJECTS = 1000  # Files that are opened later are looked for in this many objects' attributes.
+LEAST_LONG = 1024  # Items in a container that is worth hashing in the quicker way.
+MOST_ITEM_BYTES = 1024  # On average. Past it, the items may be sharing something large.
 
 
 class Snapshot:
@@ -165,12 +167,21 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
         digest = xxhash.xxh3_128()
         self.hash = digest
         self._seen = seen
+        self._long: dict[int, tuple[bytes | None, object]] = {}  # Keeping each keeps its id.
         file = SimpleNamespace(write=lambda data: digest.update(pickle.PickleBuffer(data).raw()))
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
 
+    def persistent_id(self, value: Any) -> bytes | None:
+        """A long container of plain values, such as a list of paths, stands as its own hash."""
+        if type(value) not in (list, tuple, dict) or len(value) < LEAST_LONG:
+            return None
+        if id(value) not in self._long:
+            self._long[id(value)] = (_hash_plain(value), value)
+        return self._long[id(value)][0]
+
     def reducer_override(self, value: Any) -> Any:
         """The pickle is never loaded, so `str` can stand in for any constructor."""
-        if value is str:
+        if value is str or type(value) is np.ndarray:
             return NotImplemented
         if isinstance(value, type | FunctionType):
             self._seen.code.append(value)
@@ -202,9 +213,37 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
             cloudpickle.unregister_pickle_by_value(module)
 
 
+class _PlainPickler(pickle.Pickler):
+    """Takes only built-in values."""
+
+    def reducer_override(self, value: Any) -> Any:
+        raise pickle.PicklingError
+
+
+def _hash_plain(container: Sized) -> bytes | None:
+    """None unless it holds only small built-in values, which need no record of what they share."""
+    digest = xxhash.xxh3_128()
+    room = MOST_ITEM_BYTES * len(container)
+
+    def write(data: bytes) -> None:
+        nonlocal room
+        room -= len(data)
+        if room < 0:
+            raise pickle.PicklingError
+        digest.update(data)
+
+    pickler = _PlainPickler(SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL)
+    pickler.fast = True
+    try:
+        pickler.dump(container)
+    except (pickle.PicklingError, ValueError, RecursionError):  # The last two are from cycles.
+        return None
+    return digest.digest()
+
+
 def _is_constant(value: Any) -> bool:
-    """Whether it is Arrow data, or an array over a file that is mapped read-only."""
+    """Whether it is an Arrow table, or an array over a file that is mapped read-only."""
     if isinstance(value, np.memmap):
         return value.mode == "r"
     arrow = sys.modules.get("pyarrow")
-    return arrow is not None and isinstance(value, arrow.Table | arrow.Array | arrow.ChunkedArray)
+    return arrow is not None and isinstance(value, arrow.Table | arrow.RecordBatch)

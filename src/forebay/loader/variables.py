@@ -85,6 +85,11 @@ def _globals_of(function: FunctionType, by_name: bool) -> Iterator[Variable]:
             yield from _attributes_of(value, attributes)
         elif own and name in function.__globals__ and not name.startswith("__"):
             yield Variable(module, name, name in assigned)
+    package = function.__globals__.get("__package__")
+    for name in attributes:  # A module that the function imports for itself.
+        imported = sys.modules.get(name) or sys.modules.get(f"{package}.{name}")
+        if isinstance(imported, ModuleType):
+            yield from _attributes_of(imported, attributes)
     for cell in function.__closure__ or ():  # A module that an enclosing function imported.
         with suppress(ValueError):  # The cell is empty.
             if isinstance(cell.cell_contents, ModuleType):
