@@ -1,6 +1,12 @@
-"""A user's sampler on ranks that have no process group. test_torchrun.py has those with one."""
+"""A user's sampler: resuming, and ranks with no process group. test_torchrun.py has one."""
 
+import json
+import os
+import random
+
+import numpy as np
 import pytest
+import torch
 from torch.utils.data import (
     DistributedSampler,
     RandomSampler,
@@ -55,3 +61,56 @@ def test_a_sampler_that_ignores_ranks_is_refused_unless_the_rank_is_alone(sample
     with pytest.raises(fb.ForebayError, match=r"not split among the 2 ranks.*world_size=1"):
         epoch(loader(DATA, sampler=sampler))
     assert len(flat(epoch(loader(DATA, sampler=sampler, world_size=1)))) == len(sampler)
+
+
+class Shuffled:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __iter__(self):
+        indices = list(DATA)
+        self.generator.shuffle(indices)
+        return iter(indices)
+
+
+def interrupted(sampler):
+    """The state after the second epoch's first batch, and the rest of that epoch."""
+    batches = loader(DATA, sampler=sampler)
+    epoch(batches)
+    loop = iter(batches)
+    next(loop)
+    return json.loads(json.dumps(batches.state_dict())), epoch(loop)
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        lambda: RandomSampler(DATA),
+        lambda: WeightedRandomSampler([1] * 16, 16, generator=torch.Generator().manual_seed(1)),
+        lambda: Shuffled(random),
+        lambda: Shuffled(np.random),
+        lambda: Shuffled(np.random.default_rng(1)),
+    ],
+)
+def test_a_random_sampler_resumes_with_the_samples_that_its_epoch_had_left(sampler):
+    state, rest = interrupted(sampler())
+    resumed = loader(DATA, sampler=sampler())
+    resumed.load_state_dict(state)
+    assert resumed.state_dict() == state
+    training = torch.get_rng_state()
+    assert epoch(resumed) == rest
+    assert torch.equal(torch.get_rng_state(), training)
+    assert len(flat(epoch(resumed))) == 16
+
+
+def test_a_sampler_that_cannot_draw_its_epoch_again_is_refused_until_the_next_epoch():
+    class Unseeded:
+        def __iter__(self):
+            return iter(random.Random(os.urandom(8)).sample(DATA, 16))
+
+    resumed = loader(DATA, sampler=Unseeded())
+    resumed.load_state_dict(interrupted(Unseeded())[0])
+    with pytest.raises(fb.StateError, match="other indices"):
+        epoch(resumed)
+    resumed.set_epoch(2)
+    assert sorted(flat(epoch(resumed))) == list(DATA)

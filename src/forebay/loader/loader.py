@@ -249,7 +249,8 @@ class Loader:
 
         torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, path)
         """
-        return state.save(self._marked(), self._dataset, self._options)
+        saved = state.save(self._marked(), self._dataset, self._options)
+        return saved if self._position.finished else saved | self._users_sampler.state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved position, on any number of ranks."""
@@ -264,6 +265,7 @@ class Loader:
         if position.bookmark and (self._options.batches_per_epoch or not position.finished):
             state.check_bookmark(position, self._open().engine.route.order)
         self._go_to(position)
+        self._users_sampler.resume(state_dict)
 
     def stats(self) -> Stats:
         """How long the training loop has waited and for what, with the cache's and network's part.
@@ -304,6 +306,7 @@ class Loader:
     def _go_to(self, position: Position) -> None:
         self._position, self._pending, self._epoch_chosen = position, True, False
         self._cursor = None
+        self._users_sampler.resume({})
 
     def _marked(self) -> Position:
         return _marked(self._position, self._cursor)

@@ -3,18 +3,20 @@
 import itertools
 import json
 import math
+import os
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, NoReturn
 
 import numpy as np
 import xxhash
 
-from forebay._errors import UsageError
-from forebay.dataset.board import Board, find_board
+from forebay._errors import StateError, UsageError
+from forebay.dataset.board import Board, find_board, process_group
 from forebay.loader.agreement import GRACE_S
 from forebay.loader.options import Options
 from forebay.loader.ranks import Ranks, job_ranks
+from forebay.loader.redrawing import recording
 from forebay.order.hashing import Indices, derive, hash_each
 
 ENDLESS_AFTER = 10_000_000  # Indices from a sampler that has no length.
@@ -33,14 +35,55 @@ class UsersSampler:
         self._endless: Iterator[int] | None = None
         self._indices: Indices = np.empty(0, np.int64)  # The latest draw.
         self._count = 0
+        self._record: dict[str, Any] | None = None  # How to make the latest draw again.
+        self._resuming = False  # Whether the next draw must be the one in `_record`.
         self._posted: dict[str, Any] | None = None
         self._unheard: set[int] = set()  # The neighbours that are yet to be compared with.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UsersSampler, (self._options, self._loader_name)
 
+    def state(self) -> dict[str, Any]:
+        """What a state that is saved within an epoch needs, besides the position."""
+        return {} if self._record is None else {"draw": self._record}
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        """Make the next draw the one that this state was saved in. With {}, make it a new one."""
+        record = state.get("draw")
+        if record is not None and not (
+            isinstance(record, dict) and isinstance(record.get("generators"), dict)
+        ):
+            raise StateError(f"this state is damaged: its 'draw' is {record!r:.60}.")
+        self._record = record
+        self._resuming = record is not None
+
     def draw(self, count: int) -> Indices:
         """The next epoch's indices into `count` samples."""
+        if self._options.batches_per_epoch is not None or not self._is_alone():
+            self.resume({})  # One state serves all ranks, so it cannot hold each one's draw.
+            return self._draw(count)
+        saved = self._record if self._resuming else None
+        with recording(self._sampler, saved["generators"] if saved else {}) as generators:
+            indices = self._draw(count)
+        digest = xxhash.xxh3_64_hexdigest(indices.data)
+        if saved and saved.get("digest") != digest:
+            raise StateError(
+                f"the sampler, a {type(self._sampler).__name__}, gives other indices than in the "
+                "epoch in which this state was saved, so samples would be repeated. Put it back as "
+                "it was when that epoch began, or go on from the next epoch with set_epoch."
+            )
+        self._record = {"digest": digest, "generators": generators}
+        self._resuming = False
+        return indices
+
+    def _is_alone(self) -> bool:
+        sizes = [self._options.world_size, os.environ.get("WORLD_SIZE")]
+        sizes.append(_declared_replicas(self._sampler))
+        group = process_group()
+        sizes.append(group and group.get_world_size())
+        return all(int(size or 1) == 1 for size in sizes)
+
+    def _draw(self, count: int) -> Indices:
         steps = self._options.batches_per_epoch
         if steps is not None:
             if self._endless is None or count != self._count:

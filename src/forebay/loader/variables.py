@@ -76,20 +76,21 @@ def code_within(code: type | FunctionType) -> Iterator[type | FunctionType]:
 
 
 def _globals_of(function: FunctionType, by_name: bool) -> Iterator[Variable]:
-    loaded, assigned, attributes = _names_in(function.__code__)
+    names = _names_in(function.__code__)
+    attributes = sorted(names.mentioned)
     module = sys.modules.get(function.__globals__.get("__name__", ""))
     own = by_name and module and vars(module) is function.__globals__ and is_users(module)
-    for name in loaded:
+    for name in sorted(names.loaded):
         value = function.__globals__.get(name)
         if isinstance(value, ModuleType):
             yield from _attributes_of(value, attributes)
         elif own and name in function.__globals__ and not name.startswith("__"):
-            yield Variable(module, name, name in assigned)
+            yield Variable(module, name, name in names.assigned)
     package = function.__globals__.get("__package__")
-    for name in attributes:  # A module that the function imports for itself.
-        imported = sys.modules.get(name) or sys.modules.get(f"{package}.{name}")
-        if isinstance(imported, ModuleType):
-            yield from _attributes_of(imported, attributes)
+    for name in sorted(names.imported):
+        for spelling in (name, name.partition(".")[0], f"{package}.{name}".rstrip(".")):
+            if isinstance(imported := sys.modules.get(spelling), ModuleType):
+                yield from _attributes_of(imported, attributes)
     for cell in function.__closure__ or ():  # A module that an enclosing function imported.
         with suppress(ValueError):  # The cell is empty.
             if isinstance(cell.cell_contents, ModuleType):
@@ -108,24 +109,30 @@ def _attributes_of(module: ModuleType, names: list[str]) -> Iterator[Variable]:
             yield Variable(module, name)
 
 
+class _Names(NamedTuple):
+    """The names in a piece of code, and in the code nested in it."""
+
+    loaded: set[str]  # Globals.
+    assigned: set[str]  # Globals.
+    imported: set[str]  # Modules.
+    mentioned: set[str]  # All, attributes included.
+
+
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[list[str], set[str], list[str]]:
-    """The globals that code loads, those that it assigns, and every name that it mentions."""
-    loaded = set()
-    assigned = set()
-    mentioned = set(code.co_names)
+def _names_in(code: CodeType) -> _Names:
+    names = _Names(set(), set(), set(), set(code.co_names))
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            loaded.add(instruction.argval)
+            names.loaded.add(instruction.argval)
         elif instruction.opname == "STORE_GLOBAL":
-            assigned.add(instruction.argval)
+            names.assigned.add(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            names.imported.add(instruction.argval)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            inner_loaded, inner_assigned, inner_mentioned = _names_in(inner)
-            loaded.update(inner_loaded)
-            assigned.update(inner_assigned)
-            mentioned.update(inner_mentioned)
-    return sorted(loaded), assigned, sorted(mentioned)
+            for ours, theirs in zip(names, _names_in(inner), strict=True):
+                ours.update(theirs)
+    return names
 
 
 @functools.cache
