@@ -25,6 +25,8 @@ from forebay.dataset.files import FileSource
 from forebay.dataset.preview import Row, class_name, rows
 from forebay.dataset.samples import check_columns, items
 from forebay.dataset.values import Values
+from forebay.storage.places import URL
+from forebay.storage.redaction import redact
 from forebay.storage.sources import describe
 
 SAMPLES, SHEET_IMAGES = 4, 48
@@ -175,9 +177,15 @@ def _python(wanted: Wanted, format: str, images: list[str]) -> str:
         return json.dumps(value, ensure_ascii=False) if plain else repr(value)
 
     # A URL may hold a password or a signature, and so may the storage options.
-    sources = [text(describe([each]) if "://" in each else each) for each in wanted.typed]
+    sources = [
+        text(describe([source]) if URL.match(source) else typed)
+        for typed, source in zip(wanted.typed, wanted.sources, strict=True)
+    ]
     arguments = [sources[0] if len(sources) == 1 else f"[{', '.join(sources)}]"]
-    arguments += [f"{name}={text(value)}" for name, value in wanted.options.items()]
+    options = dict(wanted.options)
+    if isinstance(options.get("index"), str):
+        options["index"] = redact(options["index"])
+    arguments += [f"{name}={text(value)}" for name, value in options.items()]
     if wanted.storage_options:
         hidden = ", ".join(f"{text(name)}: ..." for name in wanted.storage_options)
         arguments.append(f"storage_options={{{hidden}}}")

@@ -14,6 +14,7 @@ from forebay._errors import ForebayError
 from forebay.cli import indexing, sharing
 from forebay.cli.options import AsJson, FormatOption, Options, Sources, StorageOptions, Wanted
 from forebay.cli.output import emit, printable
+from forebay.storage.redaction import redact_message
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -189,13 +190,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status = app(arguments, "forebay", standalone_mode=False)
         sys.stdout.flush()
     except typer.TyperException as error:
-        _complain("Error", f"{error.format_message().rstrip('.')}. See --help.")
+        message = redact_message(error.format_message())  # It may quote an argument.
+        _complain("Error", f"{message.rstrip('.')}. See --help.")
         return 2
     except BrokenPipeError:  # As under `head`. Python would try to flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (ForebayError, OSError, ValueError) as error:
+    except ForebayError as error:
         _complain("Error", str(error))
+        return 1
+    except (OSError, ValueError) as error:
+        _complain("Error", redact_message(str(error)))
         return 1
     return int(status or 0)
 

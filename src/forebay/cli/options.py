@@ -9,6 +9,7 @@ import typer
 
 import forebay as fb
 from forebay._errors import UsageError
+from forebay.storage.redaction import redact_message
 
 if TYPE_CHECKING:
     from forebay.dataset.dataset import Dataset
@@ -41,7 +42,7 @@ StorageOptions = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Wanted:
     """A reader's call. It means the same in another working directory."""
 
@@ -82,7 +83,8 @@ class Wanted:
         try:
             dataset = reader(self.sources, storage_options=self.storage_options, **options)
         except TypeError as error:
-            raise UsageError(f"{reader.__name__} cannot take {self.options}: {error}") from error
+            problem = redact_message(f"{self.options}: {error}")
+            raise UsageError(f"{reader.__name__} cannot take {problem}") from None
         return reader.__name__.removeprefix("read_"), dataset
 
 

@@ -13,6 +13,7 @@ from forebay.cache.cache import Cache
 from forebay.fetch.remotes import Remotes
 from forebay.fetch.requests import PART_BYTES, Abandoned, Requests
 from forebay.storage.files import Span
+from forebay.storage.redaction import redact_message
 
 FIRST_POLL_S, LAST_POLL_S = 0.01, 0.1  # While another job fetches the same span.
 
@@ -114,7 +115,8 @@ class Downloads:
         except ForebayError as error:
             download.error = error
         except Exception as error:
-            download.error = SourceError(f"cannot fetch {download.span.file.url}: {error!r}")
+            cause = redact_message(repr(error))
+            download.error = SourceError(f"cannot fetch {download.span.file.url}: {cause}")
         download.done.set()
         self._forget(download)
         self._load -= self._requests.weight(download.span.size)

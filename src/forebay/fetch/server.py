@@ -18,6 +18,7 @@ from forebay.fetch.downloads import Download, Downloads
 from forebay.fetch.finding import find
 from forebay.fetch.remotes import Remotes
 from forebay.storage.files import Place, Span
+from forebay.storage.redaction import redact_message
 
 MOST_DESCRIPTORS = 8192
 
@@ -79,7 +80,7 @@ class Connection:
                 except ForebayError as error:
                     self._send(error)
                 except Exception as error:
-                    self._send(SourceError(f"cannot {kind} files: {error!r}"))
+                    self._send(SourceError(f"cannot {kind} files: {redact_message(repr(error))}"))
         except (asyncio.IncompleteReadError, ConnectionError):
             await self.release(list(self._tickets))
             self._server.counters.pop(self._session or b"", None)

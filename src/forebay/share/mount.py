@@ -19,6 +19,7 @@ from forebay.fetch.client import Session
 from forebay.fetch.listings import list_files
 from forebay.share.reading import Ranges
 from forebay.storage.listing import Listing
+from forebay.storage.redaction import redact_path
 from forebay.storage.sources import absolute, describe
 
 FOR_EVER = 10**8  # Seconds for which the kernel may trust an answer: the listing is frozen.
@@ -40,6 +41,8 @@ def mount(
             f"container with `--device /dev/fuse --cap-add SYS_ADMIN`. {INSTEAD}"
         )
     sources, folder = absolute(source), os.path.abspath(os.path.expanduser(folder))
+    if redact_path(folder) != folder:
+        raise UsageError(f"cannot mount on {redact_path(folder)}. Give the source, then a folder.")
     with closing(Session()) as session:
         listing = list_files(sources, None, options, session)
         session.use(listing, describe(sources))

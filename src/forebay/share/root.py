@@ -13,6 +13,7 @@ import xxhash
 from forebay._errors import SourceError
 from forebay.storage.files import decode, encode
 from forebay.storage.local import find_local
+from forebay.storage.redaction import redact_path
 from forebay.storage.shares import is_listed, resolve_within
 
 # Without O_NONBLOCK, opening a pipe would wait for a writer.
@@ -27,7 +28,9 @@ class Root:
         if not self.name or self.real == "/":
             raise SourceError("cannot share the whole disk. Name the folder that has the data.")
         if not (os.path.isdir(path) or os.path.isfile(path)):
-            raise SourceError(f"cannot share {path}: there is no such folder or file here.")
+            raise SourceError(
+                f"cannot share {redact_path(path)}: there is no such folder or file here."
+            )
         # Another folder of this name, later served on this port, must not pass for this one.
         self._mark = xxhash.xxh3_64_hexdigest(encode(self.real))
 

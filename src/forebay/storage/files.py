@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import xxhash
 
+from forebay.storage.redaction import redact, redact_path
+
 ID_BYTES = 16
 WEB = ("http", "https")
 _INFLATED = "inflated"  # For a member of an archive that, like a remote file, cannot be mapped.
@@ -35,11 +37,8 @@ class Place(NamedTuple):
             scheme, _, bucket = self.bucket.partition(":")
             return Place(scheme, bucket).url(key)
         if self.local:
-            return key or "/"
-        if self.scheme in WEB:
-            return f"{self.scheme}://{self.bucket.rpartition('@')[2]}/{key.partition('?')[0]}"
-        user, at, host = self.bucket.rpartition("@")  # In Azure's URLs the container comes first.
-        return f"{self.scheme}://{user.partition(':')[0]}{at}{host}/{key}"
+            return redact_path(key) or "/"
+        return redact(f"{self.scheme}://{self.bucket}/{key}")
 
     def __repr__(self) -> str:
         return f"Place({self.url('')!r})"
@@ -75,6 +74,9 @@ class File(NamedTuple):
     @property
     def url(self) -> str:
         return self.place.url(self.key)
+
+    def __repr__(self) -> str:
+        return f"File({self.url!r}, {self.size})"
 
     def holding(self, key: str, size: int, id: str, member: Member) -> "File":
         """A member of this archive."""

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from forebay._errors import SourceError
 from forebay._mapping import Buffer, map_file
 from forebay.storage.files import File, Page, Span, pack
+from forebay.storage.redaction import redact_path
 
 PAGE_FILES = 5000
 
@@ -94,5 +95,6 @@ def _walk(
 
 def _unreadable(path: str, error: OSError) -> SourceError:
     return SourceError(
-        f"cannot read {path}: {error.strerror}. Check that it exists and that you may read it."
+        f"cannot read {redact_path(path)}: {error.strerror}. Check that it exists and that you "
+        "may read it."
     )

@@ -6,7 +6,7 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -23,6 +23,8 @@ from forebay.storage.clouds.hub import Hub
 from forebay.storage.clouds.s3 import S3
 from forebay.storage.clouds.share import Share
 from forebay.storage.faults import PATIENCE, REFUSALS, Fault, Kind, diagnose
+from forebay.storage.files import Place
+from forebay.storage.redaction import redact, redact_message, secrets_in
 from forebay.storage.walk import Walk
 
 __all__ = ["Entry", "Remote"]
@@ -48,27 +50,32 @@ class Remote:
     obstore does not survive a fork, so use it from one process, on one event loop.
     """
 
-    def __init__(self, root: str, cloud: Cloud) -> None:
-        self._root, self._cloud = root, cloud
+    def __init__(self, place: Place, cloud: Cloud, secrets: Collection[str]) -> None:
+        self._place = place
+        self._cloud = cloud
+        self._secrets = secrets
         self._login = 0  # Which of `cloud.logins` is in use.
         self._has_answered = self._has_read = False
 
     @classmethod
     async def open(cls, scheme: str, bucket: str, options: Mapping[str, Any]) -> Remote:
         """Find the endpoint and the credentials, from `options` and the environment as it is."""
+        place = Place(scheme, bucket)
+        root = redact(f"{scheme}://{bucket}")
+        secrets = secrets_in(bucket, options)
         host = scheme.startswith(("http", "forebay")) or scheme not in CLOUDS  # Maybe with a login.
-        root = f"{scheme}://{bucket.rpartition('@')[2] if host else bucket}"
         if not host and not re.fullmatch(r"[\w$][\w.@:-]*", bucket, re.ASCII):
             raise SourceError(f"cannot open {root}: that is no bucket's name. Check the URL.")
         try:
             cloud = CLOUDS.get(scheme, partial(FileSystem, scheme))
-            return cls(root, await asyncio.to_thread(cloud, bucket, options))
+            return cls(place, await asyncio.to_thread(cloud, bucket, options), secrets)
         except Fault as fault:
-            problem = f"{fault.cause}. {fault.fix}"
+            problem = f"{redact_message(fault.cause, secrets)}. {fault.fix}"
         except ForebayError as error:
             problem = str(error)
         except Exception as error:
-            problem = f"{summary(error)}. Check storage_options and the cloud's own settings."
+            cause = redact_message(summary(error), secrets)
+            problem = f"{cause}. Check storage_options and the cloud's own settings."
         raise SourceError(f"cannot open {root}: {problem}")
 
     def identity(self, key: str) -> str:
@@ -104,7 +111,7 @@ class Remote:
         if isinstance(self._cloud, Web):
             raise SourceError(
                 f"cannot list {self._url(prefix)}: a web server has no listing. Give a list of "
-                f"URLs, or a brace pattern such as {self._root}/data/{{000..099}}.jpg."
+                "URLs, or a brace pattern such as https://host/data/{000..099}.jpg."
             )
         if isinstance(cloud := self._cloud, FileSystem | Share):
             return on_page(await self._call("list", prefix, lambda _: cloud.find(prefix)))
@@ -190,6 +197,7 @@ class Remote:
             now = time.monotonic()
             waited = now - since.setdefault(fault.kind, now)
             if waited >= self._patience(fault.kind, verb):
+                fault = Fault(fault.kind, redact_message(fault.cause, self._secrets), fault.fix)
                 raise self._explain(verb, key, fault, waited) from fault
             if on_retry:
                 on_retry()
@@ -215,6 +223,12 @@ class Remote:
             cause, fix = f"{cause}, using {who}" if who else cause, cloud.how_to_sign_in
         elif fault.kind is Kind.NETWORK and isinstance(cloud, Share):
             fix = cloud.how_to_connect
+        elif (
+            fault.kind is Kind.NETWORK
+            and isinstance(cloud, Web | FileSystem)
+            and not isinstance(cloud, Hub)
+        ):
+            fix = "Check the network, and the host in the URL."
         elif fault.kind is Kind.NETWORK:
             fix = f"Check the network, and that {cloud.endpoint} is the right endpoint."
         if waited > 5:
@@ -222,7 +236,7 @@ class Remote:
         return SourceError(f"cannot {verb} {self._url(key)}: {cause}. {fix}")
 
     def _url(self, key: str) -> str:
-        return f"{self._root}/{key.partition('?')[0] if isinstance(self._cloud, Web) else key}"
+        return self._place.url(key)
 
 
 def _kind(error: SourceError) -> Kind | None:

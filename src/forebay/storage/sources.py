@@ -28,8 +28,9 @@ from forebay.storage.listing import Listing, Strings
 from forebay.storage.local import find_local
 from forebay.storage.origins import Origin, as_listing
 from forebay.storage.patterns import GLOB, Filter, expand_braces
-from forebay.storage.places import URL, Places, missing, split
+from forebay.storage.places import Places, missing, split
 from forebay.storage.shares import is_listed, resolve_within, warn_of_links
+from forebay.storage.spelling import respell
 
 SourceLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 # Given keys, yields (the key's number, whether it names a file, some of the files found).
@@ -63,9 +64,9 @@ def absolute(source: SourceLike) -> tuple[str, ...]:
     parts = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not parts or not all(isinstance(part, str | os.PathLike) and part for part in parts):
         odd = next((p for p in parts if not (isinstance(p, str | os.PathLike) and p)), parts)
-        raise SourceError(f"a source is a path, a URL or a list of them, not {odd!r}.")
-    texts = [os.fspath(part).removeprefix("file://") for part in parts]
-    return tuple(t if URL.match(t) else os.path.abspath(os.path.expanduser(t)) for t in texts)
+        shown = repr(odd) if not odd or isinstance(odd, int) else f"a {type(odd).__name__} object"
+        raise SourceError(f"a source is a path, a URL or a list of them, not {shown}.")
+    return tuple(respell(os.fspath(part)) for part in parts)
 
 
 def describe(sources: Sequence[str]) -> str:

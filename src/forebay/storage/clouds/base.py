@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import obstore
 
 from forebay.storage.faults import Fault, Kind, changed
+from forebay.storage.redaction import redact_message
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
@@ -91,7 +92,7 @@ class Renewing:
 
 def summary(error: Exception) -> str:
     """A library's message, cut to one line and rid of anything that could be a token."""
-    line = str(error).strip().partition("\n")[0]
+    line = redact_message(str(error).strip().partition("\n")[0])
     line = re.sub(r"\?\S+|[\w+=%-]{32,}|(?<![\w/.])[\w+][\w+/=]{39,}", "...", line)
     return line[:200].rstrip(". ") or type(error).__name__
 
