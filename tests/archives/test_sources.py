@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import shutil
+import stat
 import struct
 import subprocess
 import tarfile
@@ -191,18 +192,57 @@ def test_an_archive_that_changes_under_a_dataset_is_an_error(where, kind):
         dataset[1]
 
 
-def test_links_in_a_tar_are_followed_but_never_out_of_it(tmp_path, caplog):
-    (tmp_path / "private").write_text("not in the tar")
-    members = [
-        ("d/a", "data"),
-        link("hard", "d/a"),
-        link("d/soft", "a", tarfile.SYMTYPE),
-        link("out", str(tmp_path / "private"), tarfile.SYMTYPE),
-    ]
-    assert contents(pack(tmp_path / "a.tar", members)) == dict.fromkeys(
-        ["d/a", "d/soft", "hard"], b"data"
-    )
-    assert "a.tar/out" in caplog.text
+def test_a_hard_link_in_a_tar_has_the_bytes_of_its_file(tmp_path):
+    archive = pack(tmp_path / "a.tar", [("d/a", "data"), link("hard", "d/a")])
+    assert contents(archive) == {"d/a": b"data", "hard": b"data"}
+
+
+def with_links(path, files, links):
+    if path.suffix != ".zip":
+        soft = [link(name, target, tarfile.SYMTYPE) for name, target in links.items()]
+        return pack(path, [*files.items(), *soft])
+    with zipfile.ZipFile(pack(path, files), "a") as archive:
+        for name, target in links.items():
+            info = zipfile.ZipInfo(name)
+            info.external_attr = (stat.S_IFLNK | 0o777) << 16
+            archive.writestr(info, target, zipfile.ZIP_DEFLATED if len(name) % 2 else 0)
+    return path
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_links_in_an_archive_read_as_they_do_on_a_disk(tmp_path, kind):
+    files = {"all/cat/1": "one", "all/cat/2": "two", "all/dog/3": "three"}
+    links = {"all/dog/4": "3", "train/cat": "../all/cat", "train/dog/5": "../../all/dog/4"}
+    links |= {"train/dog/6": "../cat/2", "test": "train", "all/cat/loop": ".."}
+    write(tmp_path / "disk", files)
+    for name, target in links.items():
+        (tmp_path / "disk" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "disk" / name).symlink_to(target)
+    archive = with_links(tmp_path / kind, files, links)
+    for _ in range(2):
+        assert contents(archive) == contents(tmp_path / "disk")
+    assert fb.open(f"{archive}/test/dog/6").read() == b"two"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_link_out_of_an_archive_is_an_error_for_a_source_that_takes_it(tmp_path, kind):
+    write(tmp_path, {"private.txt": "not in the archive"})
+    files = {"a/1.csv": "x\n1\n", "b/1.csv": "x\n2\n"}
+    links = {"a/out.txt": str(tmp_path / "private.txt"), "a/LICENSE": "/gone", "b/more": "../../c"}
+    archive = with_links(tmp_path / kind, files, links)
+    assert [row["x"] for row in fb.read_csv(f"{archive}/a")] == [1]
+    assert fb.open(f"{archive}/a/1.csv").read() == b"x\n1\n"
+    with pytest.raises(fb.FormatError, match=r"a/out\.txt is a link"):
+        contents(f"{archive}/a/*.txt")
+    with pytest.raises(fb.FormatError, match="b/more is a link"):
+        list(fb.read_csv(f"{archive}/b"))
+
+
+def test_links_that_multiply_without_bound_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("forebay.storage.links.MOST_ADDED", 1000)
+    links = {f"{level}/{side}": f"../{level + 1}" for level in range(30) for side in "ab"}
+    with pytest.raises(fb.FormatError, match="links to folders"):
+        contents(with_links(tmp_path / "a.tar", {"30/x": "x"}, links))
 
 
 def test_joined_tars_are_read_through_and_the_last_of_one_name_counts(tmp_path):

@@ -97,11 +97,19 @@ def test_a_file_that_changed_is_an_error_that_the_mount_explains(store, tmp_path
 
 
 @needs_fuse
+def test_no_file_is_left_out_of_a_mount(tmp_path):
+    with mounted(write_zip(tmp_path / "x.zip", {"a//b": b"b"}), tmp_path / "x"):
+        assert tree(tmp_path / "x") == {"a/b": b"b"}
+    clash = write_zip(tmp_path / "y.zip", {"a": b"file", "a/b": b"under a file"})
+    assert "y.zip/a/b: no folder can hold" in refusal("mount", clash, tmp_path / "y")
+
+
+@needs_fuse
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_however_it_ends_the_folder_can_be_mounted_again(tmp_path, how):
-    archive = write_zip(tmp_path / "x.zip", {"a": b"file", "a/b": b"under a file", "c": b"c"})
+    archive = write_zip(tmp_path / "x.zip", {"a": b"file", "c": b"c"})
     with mounted(archive, folder := tmp_path / "x") as process:
-        assert tree(folder) == {"a": b"file", "c": b"c"} and "'a/b'" in process.said
+        assert tree(folder) == {"a": b"file", "c": b"c"}
         process.send_signal(how)
         assert process.wait() == (0 if how == signal.SIGINT else -how)
     with mounted(archive, folder):

@@ -101,11 +101,38 @@ def test_a_served_archive_is_all_that_is_served_of_its_folder(tmp_path):
 
 def test_only_links_that_stay_inside_are_followed(share):
     inside = {"own.txt": b"own", "inside.txt": b"first", "sub/b.bin": FILES["sub/b.bin"]}
-    assert read(f"{share.url}/linked") == inside
+    found = {name: fb.open(f"{share.url}/linked/{name}").read() for name in inside}
+    assert found == inside
+    assert "is a link to a folder outside the share" in failure(f"{share.url}/linked")
     pages = map(json.loads, share.ask("/v1/list/data/linked")[1].splitlines())
     left_out = {link.rpartition("/")[2] for page in pages for link in page["links"]}
     assert left_out == {"out.txt", "up", "twin", "broken"}
     assert "loop: Too many levels" in failure(share.url)
+
+
+def test_a_link_out_of_the_share_is_an_error_for_a_reader_that_takes_it(tmp_path):
+    write(tmp_path, {"data/a.csv": "x\n1\n", "notes.txt": OUTSIDE})
+    (tmp_path / "data/notes.txt").symlink_to("../notes.txt")
+    with serving(tmp_path / "data") as share:
+        assert [row["x"] for row in fb.read_csv(share.url)] == [1]
+        assert "data/notes.txt is a link" in failure(share.url)
+
+
+def test_a_served_file_is_told_from_one_of_the_same_size_and_time(tmp_path):
+    def put(data):
+        write(tmp_path, {"new": data})
+        os.utime(tmp_path / "new", (1, 1))
+        (tmp_path / "new").rename(tmp_path / "data/a")
+
+    (tmp_path / "data").mkdir()
+    put(b"old")
+    with serving(tmp_path / "data") as share:
+        dataset = fb.read_files(share.url)
+        assert len(dataset) == 1
+        (tmp_path / "data/a").chmod(0o400)
+        assert load(dataset) == {"a": b"old"}
+        put(b"new")
+        assert read(share.url) == {"a": b"new"}
 
 
 def test_no_path_leaves_the_root(root, share):

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import forebay as fb
+from tests.data import entries
 from tests.servers import FILES, ODD_FILES, failure, load, read, write
 
 pytest.importorskip("fsspec")
@@ -61,7 +62,7 @@ def test_storage_options_reach_the_file_system_and_keep_its_files_apart(tmp_path
         assert found == ODD_FILES | {"name": name.encode()}
 
 
-def test_an_unchanged_file_comes_from_the_cache_and_a_changed_one_never_does(tmp_path):
+def test_an_unchanged_file_comes_from_the_cache_and_a_changed_one_never_does(tmp_path, cache_dir):
     def save(data, time):
         (tmp_path / "a").write_bytes(data)
         os.utime(tmp_path / "a", (time, time))
@@ -69,8 +70,11 @@ def test_an_unchanged_file_comes_from_the_cache_and_a_changed_one_never_does(tmp
     url = f"local://{tmp_path}"
     save(b"old", 1)
     assert read(url) == {"a": b"old"}
-    save(b"xxx", 1)  # To the file system it is the same version.
+    cached = entries(cache_dir)
     assert read(url) == {"a": b"old"}
+    assert len(entries(cache_dir)) == len(cached)
+    save(b"xxx", 1)
+    assert read(url) == {"a": b"xxx"}
     save(b"new", 2)
     assert read(url) == {"a": b"new"}
     save(b"3rd", 3)

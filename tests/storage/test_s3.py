@@ -216,10 +216,6 @@ def test_odd_keys_are_read(request, server):
     assert read(f"s3://{bucket}/a%20b", **server.options) == {"a%20b": b"a%20b"}
 
 
-def test_a_key_that_cannot_be_read_is_named(moto):
-    assert "a//b" in failure(f"s3://{moto.bucket({'a//b': b'x'})}", **moto.options)
-
-
 @pytest.mark.parametrize("server", ["minio", "moto"])
 @pytest.mark.parametrize("empty_files", [1, 20])
 def test_folder_markers_are_dropped_and_empty_files_kept(request, server, empty_files):

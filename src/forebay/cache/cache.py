@@ -159,9 +159,11 @@ class Cache:
         """Store an entry if there is room. A cache that fails is no reason to stop training."""
         stored = False
         try:
+            if self._claims is None:
+                self._prepare()
             try:
                 stored = self._write(name, parts)
-            except FileNotFoundError:  # First use, or somebody deleted the folders.
+            except FileNotFoundError:  # Somebody deleted the folders.
                 self._prepare()
                 stored = self._write(name, parts)
         except FileNotFoundError:
@@ -212,7 +214,7 @@ class Cache:
             return False
         temporary = f"{self.root}/tmp/{self._writer}-{next(self._serial)}"
         try:
-            with open(temporary, "xb") as stream:
+            with open(temporary, "xb", opener=_open_private) as stream:
                 try_lock(stream.fileno(), fcntl.LOCK_EX)  # Tells a sweep that we are alive.
                 stream.writelines([*parts, _trailer(name, parts)])
                 stream.flush()
@@ -233,8 +235,12 @@ class Cache:
         """Make the folders, clear away what killed writers left, and return the claims file."""
         with self._setup:
             os.makedirs(self._owned, 0o700, exist_ok=True)
-            if os.stat(self._owned).st_uid != os.getuid():
+            status = os.stat(self._owned)
+            if status.st_uid != os.getuid():
                 raise PermissionError(errno.EACCES, "it belongs to another user")
+            if status.st_mode & 0o077:
+                with suppress(OSError):  # Some file systems have no modes.
+                    os.chmod(self._owned, status.st_mode & 0o700)
             for folder in ("entries", "datasets", "tmp"):
                 os.makedirs(f"{self.root}/{folder}", exist_ok=True)
             self._space.sweep()
@@ -268,6 +274,11 @@ def open_cache(settings: Settings) -> Cache:
 
 
 os.register_at_fork(after_in_child=open_cache.cache_clear)
+
+
+def _open_private(path: str, flags: int) -> int:
+    """The folder may be given to another user while a job runs."""
+    return os.open(path, flags, 0o600)
 
 
 def _trailer(name: str, parts: Sequence[bytes | memoryview]) -> bytes:

@@ -15,6 +15,7 @@ from forebay._settings import Settings
 from forebay.cache.cache import Cache
 from forebay.cache.space import try_lock
 from forebay.storage.files import ID_BYTES
+from forebay.storage.redaction import redact
 
 _ID = re.compile(rf"[0-9a-f]{{{2 * ID_BYTES}}}")
 _ENTRY = re.compile(rf"({_ID.pattern})-")
@@ -57,7 +58,7 @@ class Contents:
             if not _ID.fullmatch(record.name):
                 continue
             with suppress(OSError, ValueError, KeyError, TypeError), open(record, "rb") as stream:
-                source = str(json.loads(stream.readline())["source"])
+                source = redact(str(json.loads(stream.readline())["source"]))
                 ids, when = _split(stream.read()), record.stat().st_mtime
                 idle = try_lock(stream.fileno(), fcntl.LOCK_EX)
                 old = found.get(source, Held(set(), 0.0, False, []))

@@ -1,11 +1,13 @@
 """Whole files with no trailer, for code that needs a path. Their checksums are entries."""
 
+import errno
 import fcntl
 import os
+import shutil
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from typing import IO
 
@@ -45,33 +47,32 @@ def copy_of(
         if _is_sound(path, cache.read(entry)):
             return path
         try:
-            written = _write(cache, entry, name, file.size, pieces())
+            written = _write(cache, entry, name, file.size, pieces)
         except OSError as error:
             raise SourceError(
                 f"cannot make a local copy of {file.url}: {error.strerror}. Point "
-                "FOREBAY_CACHE_DIR at a folder with room."
+                "FOREBAY_CACHE_DIR or TMPDIR at a folder with room."
             ) from None
     if written == path:
         on_store()
     return written
 
 
-def _write(cache: Cache, entry: str, name: str, size: int, pieces: Iterable[bytes]) -> str:
-    path, usable = cache.path(f"{entry}-{name}"), False
-    with suppress(OSError):
+def _write(
+    cache: Cache, entry: str, name: str, size: int, pieces: Callable[[], Iterable[bytes]]
+) -> str:
+    path = cache.path(f"{entry}-{name}")
+    try:
         cache._prepare()
-        usable = True
-    folder = f"{cache.root}/tmp" if usable else None
-    stream = tempfile.NamedTemporaryFile(dir=folder, suffix=f"-{name}")  # noqa: SIM115
-    try_lock(stream.fileno(), fcntl.LOCK_EX)  # Tells a sweep that we are alive.
-    checksum = xxhash.xxh3_64()
-    for piece in pieces:
-        stream.write(piece)
-        checksum.update(piece)
-    stream.flush()
-    os.fchmod(stream.fileno(), 0o400)
-    cache.discard(entry)
-    has_room = usable and cache.write(entry, [checksum.digest()])
+        if shutil.disk_usage(cache.root).free < size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        stream, checksum = _write_temporary(f"{cache.root}/tmp", name, pieces())
+    except OSError:  # The cache's disk is full or closed to us.
+        stream, _ = _write_temporary(None, name, pieces())
+        has_room = False
+    else:
+        cache.discard(entry)
+        has_room = cache.write(entry, [checksum])
     if has_room and (os.path.exists(path) or cache._space.reserve(size)):
         os.rename(stream.name, path)
         with suppress(FileNotFoundError):  # Closing it deletes the old name.
@@ -85,6 +86,25 @@ def _write(cache: Cache, entry: str, name: str, size: int, pieces: Iterable[byte
         )
     _spare.append((path, stream))
     return stream.name
+
+
+def _write_temporary(
+    folder: str | None, name: str, pieces: Iterable[bytes]
+) -> tuple[IO[bytes], bytes]:
+    """A read-only file that is deleted when it is closed, and its checksum."""
+    with ExitStack() as on_failure:
+        stream = on_failure.enter_context(
+            tempfile.NamedTemporaryFile(dir=folder, suffix=f"-{name}")
+        )
+        try_lock(stream.fileno(), fcntl.LOCK_EX)  # Tells a sweep that we are alive.
+        checksum = xxhash.xxh3_64()
+        for piece in pieces:
+            stream.write(piece)
+            checksum.update(piece)
+        stream.flush()
+        os.fchmod(stream.fileno(), 0o400)
+        on_failure.pop_all()
+    return stream, checksum.digest()
 
 
 def _is_sound(path: str, checksum: bytes | None) -> bool:

@@ -26,6 +26,13 @@ from forebay._settings import Settings, current_settings
 from forebay.cache.cache import Cache, open_cache
 from forebay.cache.space import Lease
 from forebay.fetch import members
+from forebay.storage.compression import (
+    ENCODED_STARTS,
+    ENCODINGS,
+    Codec,
+    inflate,
+    is_named_as_packed,
+)
 from forebay.storage.files import File, Page, Place, Span
 from forebay.storage.listing import Listing
 from forebay.storage.local import check_unchanged, map_local, read_local
@@ -122,10 +129,11 @@ def use_fetcher(door: int) -> None:
 
 def find_remote(place: Place, keys: Sequence[str]) -> Iterator[tuple[int, bool, Page]]:
     """Yield (the key's number, whether it names a file, page), with empty pages while waiting."""
+    asked = time.time()
     _fetcher.call("ping")  # Replaces a fetcher that has died.
     try:
         with _fetcher.borrow() as channel:
-            channel.send(("find", current_settings(), place, list(keys)))
+            channel.send(("find", current_settings(), place, list(keys), asked))
             while (reply := channel.receive()[0]) is not None:
                 if isinstance(reply, Exception):
                     raise reply
@@ -169,6 +177,28 @@ class Session:
             bytes(members.assemble(self, span, [found.pop() for _ in some]))
             for span, some in zip(spans, needs, strict=True)
         ]
+
+    def read_samples(self, spans: Sequence[Span]) -> list[bytes]:
+        """Like `read`, but an object in a bucket comes without its Content-Encoding.
+
+        A folder's listing does not tell encodings, so such a sample outgrows its span.
+        """
+        found = self.read(spans)
+        for at, data in enumerate(found):
+            if data.startswith(ENCODED_STARTS) and (codec := self._encoding(spans[at])):
+                found[at] = inflate(data, codec, spans[at].file.url)
+        return found
+
+    def _encoding(self, span: Span) -> Codec | None:
+        """The store is asked once a machine, and only about a whole file that looks compressed."""
+        file = span.file
+        if file.place.local or file.member or span.size < file.size or is_named_as_packed(file.key):
+            return None
+        entry = f"{file.id}-encoding1"
+        if (stored := self.cache.read(entry)) is None:
+            stored = (_fetcher.call("encoding", file) or "").encode()
+            self.cache.write(entry, [stored])
+        return ENCODINGS.get(stored.decode())
 
     def view(self, span: Span, sparse: bool = False) -> Buffer:
         """Read-only, and mapped where it can be."""

@@ -21,13 +21,18 @@ LONGEST_WAIT_S = 60.0  # For another job's listing: that job may be suspended.
 Send = Callable[[tuple[int, bool, Page]], None]
 
 
-async def find(remote: Remote, place: Place, keys: list[str], cache: Cache, send: Send) -> None:
-    """Send each key's files: the one that it names, or those in the folder that it names."""
+async def find(
+    remote: Remote, place: Place, keys: list[str], asked: float, cache: Cache, send: Send
+) -> None:
+    """Send each key's files: the one that it names, or those in the folder that it names.
+
+    They are as the store had them at some time after `asked`.
+    """
     numbers = iter(range(len(keys)))
 
     async def work() -> None:
         for number in numbers:
-            await _find_one(remote, place, keys[number], number, cache, send)
+            await _find_one(remote, place, keys[number], number, asked, cache, send)
 
     running = {asyncio.create_task(work()) for _ in range(min(len(keys), KEYS_AT_ONCE))}
     try:
@@ -45,13 +50,13 @@ async def find(remote: Remote, place: Place, keys: list[str], cache: Cache, send
 
 
 async def _find_one(
-    remote: Remote, place: Place, key: str, number: int, cache: Cache, send: Send
+    remote: Remote, place: Place, key: str, number: int, asked: float, cache: Cache, send: Send
 ) -> None:
     async def file() -> Entry | None:
         return await remote.stat(key) if key else None
 
     async def folder() -> bool:
-        return await _list(remote, key, cache, lambda page: send((number, False, page)))
+        return await _list(remote, key, asked, cache, lambda page: send((number, False, page)))
 
     listed: bool | BaseException = False
     entry: Entry | BaseException | None
@@ -79,18 +84,21 @@ async def _or_none(remote: Remote, key: str) -> Entry | None:
         return None
 
 
-async def _list(remote: Remote, key: str, cache: Cache, send: Callable[[Page], None]) -> bool:
+async def _list(
+    remote: Remote, key: str, asked: float, cache: Cache, send: Callable[[Page], None]
+) -> bool:
     """Send the folder's files, and tell whether it has any."""
-    name = f"{xxhash.xxh3_128_hexdigest(encode(remote.identity(key + '/')))}-listing2"
-    asked, pages = time.time(), []
+    name = f"{xxhash.xxh3_128_hexdigest(encode(remote.identity(key + '/')))}-listing3"
+    pages: list[bytes] = []
+    deadline = time.monotonic() + LONGEST_WAIT_S
     waited = False
-    while not cache.claim(name) and time.time() - asked < LONGEST_WAIT_S:
+    while not cache.claim(name) and time.monotonic() < deadline:
         waited = True
         await asyncio.sleep(POLL_S)
     try:
         if waited and (stored := cache.read(name)) is not None:
-            finished, packed = marshal.loads(stored)
-            if finished >= asked:
+            begun, packed = marshal.loads(stored)
+            if asked <= begun <= time.time():  # One that began earlier may lack a new upload.
                 for each in packed:
                     entries = marshal.loads(zlib_ng.decompress(each))
                     send(pack(entries, remote.identity))
@@ -101,10 +109,11 @@ async def _list(remote: Remote, key: str, cache: Cache, send: Callable[[Page], N
                 pages.append(zlib_ng.compress(marshal.dumps(list(map(tuple, entries))), 1))
                 send(pack(entries, remote.identity))
 
+        begun = time.time()
         await remote.list(key, add)
         if pages:
             cache.discard(name)
-            cache.write(name, [marshal.dumps((time.time(), pages))], warn=False)
+            cache.write(name, [marshal.dumps((begun, pages))], warn=False)
         return bool(pages)
     finally:
         cache.unclaim(name)

@@ -1,22 +1,28 @@
 """List a source: its files, and the members of the archives that it names."""
 
 import marshal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from forebay._progress import Progress
+from forebay.cache.cache import Cache
 from forebay.fetch.client import Session, find_remote
 from forebay.fetch.tape import Tape
 from forebay.storage import tars, zips
-from forebay.storage.archives import LINK, Contents, suffix, tabulate, tar_codec
-from forebay.storage.files import COMPRESSED_TAR, MEMBER_NUMBERS, TAR, File, Span
+from forebay.storage.archives import LINK, Contents, suffix, tabulate, tar_codec, without_links
+from forebay.storage.files import COMPRESSED_TAR, MEMBER_NUMBERS, TAR, File, Span, encode
+from forebay.storage.links import follow_links
 from forebay.storage.listing import Listing
+from forebay.storage.shares import LINK_VERSION, link_error
 from forebay.storage.sources import describe, list_sources
 
-FORMAT = 1
+# The kinds of entry that hold an archive's members. The second is for an archive with links that
+# lead nowhere. In the first, a link may be one that was never followed.
+PLAIN = "members1"
+WITH_LINKS = "members2"
 ARCHIVES_AT_ONCE = 8
 
 
@@ -25,10 +31,13 @@ def list_files(
     extensions: tuple[str, ...] | None,
     storage_options: Mapping[str, Any] | None,
     session: Session,
+    refuse_links: bool = True,
 ) -> Listing:
     """List afresh. `sources` is the result of `storage.sources.absolute`.
 
     An archive that a source names gives its members, unless its ending is one of `extensions`.
+    A link among the files that leads out of its archive or share is an error. Without
+    `refuse_links`, one in an archive is left out.
     """
 
     def read_archives(archives: Sequence[File]) -> list[Contents]:
@@ -47,25 +56,50 @@ def list_files(
             if lease is not None:
                 lease.close()
 
-    return list_sources(sources, extensions, storage_options or {}, find_remote, read_archives)
+    def members(archives: Sequence[File]) -> Iterable[Contents]:
+        found = read_archives(archives)
+        return found if refuse_links else map(without_links, found)
+
+    listing = list_sources(sources, extensions, storage_options or {}, find_remote, members)
+    if encode(LINK_VERSION) in listing.versions.buffer:
+        for number, version in enumerate(listing.versions):
+            if version == LINK_VERSION:
+                raise link_error(listing.file(number).url)
+    return listing
 
 
 def _contents(session: Session, archive: File, progress: Progress) -> Contents:
     """Found once a machine for each version of an archive."""
-    cache, entry = session.cache, f"{archive.id}-members{FORMAT}"
-    if (known := cache.read(entry)) is None:
-        with cache.filling(entry, archive.size):
-            if (known := cache.read(entry)) is None:
-                found = _read_contents(session, archive, progress)
-                cache.write(entry, [marshal.dumps((found.names, found.table.tobytes()))])
-                return found
-    names, table = marshal.loads(known)
-    return Contents(names, np.frombuffer(table, np.int64).reshape(-1, 1 + MEMBER_NUMBERS))
+    cache = session.cache
+    if (contents := _recall(cache, archive)) is None:
+        with cache.filling(f"{archive.id}-members", archive.size):
+            if (contents := _recall(cache, archive)) is None:
+                contents = _read_contents(session, archive, progress)
+                kind = WITH_LINKS if _has_links(contents) else PLAIN
+                cache.discard(f"{archive.id}-{PLAIN}")
+                packed = marshal.dumps((contents.names, contents.table.tobytes()))
+                cache.write(f"{archive.id}-{kind}", [packed])
+    return contents
+
+
+def _recall(cache: Cache, archive: File) -> Contents | None:
+    for kind in (PLAIN, WITH_LINKS):
+        if (stored := cache.read(f"{archive.id}-{kind}")) is not None:
+            names, table = marshal.loads(stored)
+            numbers = np.frombuffer(table, np.int64).reshape(-1, 1 + MEMBER_NUMBERS)
+            contents = Contents(names, numbers)
+            if kind == WITH_LINKS or not _has_links(contents):
+                return contents
+    return None
+
+
+def _has_links(contents: Contents) -> bool:
+    return bool((contents.table[:, 1] == LINK).any())
 
 
 def _read_contents(session: Session, archive: File, progress: Progress) -> Contents:
-    def read(start: int, stop: int) -> bytes:
-        return session.read([Span(archive, start, stop)], keep=False)[0]
+    def read(ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        return session.read([Span(archive, start, stop) for start, stop in ranges], keep=False)
 
     def entries(tape: Tape) -> Iterator[tars.Entry]:
         for entry in tars.walk(tape.read, archive.url):
@@ -78,7 +112,10 @@ def _read_contents(session: Session, archive: File, progress: Progress) -> Conte
     with Tape(session, archive) as tape:
         found = tars.follow_links(entries(tape))
     session.check(archive)
-    return tabulate(
+    contents = tabulate(
         (each.name, (each.size, kind if each.link is None else LINK, each.start, 0, 0, 0))
         for each in found
     )
+    last = {each.name: each.link for each in found}
+    targets = {name: link for name, link in last.items() if link is not None}
+    return follow_links(archive.url, contents, targets) if targets else contents

@@ -17,8 +17,9 @@ from forebay.cache.cache import open_cache
 from forebay.fetch.downloads import Download, Downloads
 from forebay.fetch.finding import find
 from forebay.fetch.remotes import Remotes
-from forebay.storage.files import Place, Span
+from forebay.storage.files import File, Place, Span
 from forebay.storage.redaction import redact_message
+from forebay.storage.remote import Entry
 
 MOST_DESCRIPTORS = 8192
 
@@ -38,9 +39,9 @@ class Connection:
         open_cache(settings).silence()
         self._send(None)
 
-    async def find(self, settings: Settings, place: Place, keys: list[str]) -> None:
+    async def find(self, settings: Settings, place: Place, keys: list[str], asked: float) -> None:
         remote = await self._server.remotes.get(place)
-        await find(remote, place, keys, open_cache(settings), self._send)
+        await find(remote, place, keys, asked, open_cache(settings), self._send)
         self._send(None)
 
     async def want(self, settings: Settings, name: bytes, ticket: int, spans: list[Span]) -> None:
@@ -48,6 +49,7 @@ class Connection:
         if self._session is None:
             self._session = name
             cache.look_for_room()
+        self._server.remotes.use(name, spans)
         missing = [span for span in spans if not cache.has(span.entry)]
         counters["cache_hits"] += len(spans) - len(missing)
         self._tickets[ticket] = self._server.downloads.hold(missing, cache, counters)
@@ -58,12 +60,17 @@ class Connection:
 
     async def read(self, settings: Settings, name: bytes, spans: list[Span], delivery: str) -> None:
         cache, counters = open_cache(settings), self._server.counters.setdefault(name, Counter())
+        self._server.remotes.use(name, spans)
         found = await self._server.downloads.read(spans, cache, counters, delivery)
         self._send([None if parts is None else sum(map(len, parts)) for parts in found])
         for parts in found:
             for part in parts or ():
                 self._writer.write(part)
                 await self._writer.drain()
+
+    async def encoding(self, file: File) -> None:
+        remote = await self._server.remotes.get(file.place)
+        self._send(await remote.encoding(Entry(file.key, file.size, file.version)))
 
     async def counters(self, name: bytes) -> None:
         self._send(dict(self._server.counters.get(name, {})))
@@ -84,6 +91,7 @@ class Connection:
         except (asyncio.IncompleteReadError, ConnectionError):
             await self.release(list(self._tickets))
             self._server.counters.pop(self._session or b"", None)
+            self._server.remotes.leave(self._session or b"")
             self._writer.close()
 
     def _send(self, message: Any) -> None:

@@ -46,11 +46,11 @@ def mount(
     with closing(Session()) as session:
         listing = list_files(sources, None, options, session)
         session.use(listing, describe(sources))
+        tree = Tree(listing, session, on_ready)
         _prepare(folder)
         settings = dict.fromkeys(("foreground", "ro", "kernel_cache"), True)
         settings |= {"auto_unmount": True} if sys.platform == "linux" else {}  # After a kill too.
         timeouts = dict.fromkeys(("entry_timeout", "attr_timeout"), FOR_EVER)
-        tree = Tree(listing, session, on_ready)
         with suppress(RuntimeError):  # It also stands for an end by a signal.
             fuse.FUSE(tree, folder, fsname="forebay", **settings, **timeouts)
     if not tree.was_mounted:
@@ -89,9 +89,12 @@ class Tree:
         self._handles = itertools.count(1)
         self._status = dict.fromkeys(("st_atime", "st_mtime", "st_ctime"), time.time_ns())
         self._status |= {"st_uid": os.getuid(), "st_gid": os.getgid(), "st_nlink": 1}
-        odd = [name for number, name in enumerate(listing.names) if not self._add(name, number)]
-        if odd:
-            log.warning("Leaving out %d files that no folder can hold: %r...", len(odd), odd[0])
+        for number, name in enumerate(listing.names):
+            if not self._add(name, number):
+                raise ForebayError(
+                    f"cannot mount {listing.file(number).url}: no folder can hold that name beside "
+                    f"the others. Mount a folder or pattern without it. {INSTEAD}"
+                )
 
     def init(self, path: str) -> None:
         self.was_mounted = True
@@ -135,9 +138,10 @@ class Tree:
 
     def _add(self, name: str, number: int) -> bool:
         """False for what a bucket or archive allows and a disk does not, as `a` beside `a/b`."""
-        *above, last = parts = name.split("/")
-        if {"", ".", ".."} & set(parts):
+        parts = [part for part in name.split("/") if part not in ("", ".")]  # As a disk reads it.
+        if not parts or ".." in parts:
             return False
+        *above, last = parts
         folder = ""
         for part in above:
             if self._folders[folder].setdefault(part, None) is not None:

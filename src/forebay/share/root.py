@@ -11,8 +11,8 @@ from typing import Any
 import xxhash
 
 from forebay._errors import SourceError
-from forebay.storage.files import decode, encode
-from forebay.storage.local import find_local
+from forebay.storage.files import DETAIL, decode, encode
+from forebay.storage.local import find_local, has_version, local_version
 from forebay.storage.redaction import redact_path
 from forebay.storage.shares import is_listed, resolve_within
 
@@ -35,7 +35,15 @@ class Root:
         self._mark = xxhash.xxh3_64_hexdigest(encode(self.real))
 
     def version(self, status: os.stat_result) -> str:
-        return f"{status.st_mtime_ns:x}-{self._mark}"
+        return self._tag(local_version(status))
+
+    def has_version(self, status: os.stat_result, tag: str) -> bool:
+        mark, _, version = tag.partition("-")
+        return mark == self._mark and has_version(status, version.replace("~", DETAIL))
+
+    def _tag(self, version: str) -> str:
+        """A local file's version, as an ETag can spell it."""
+        return f"{self._mark}-{version.replace(DETAIL, '~')}"
 
     def open(self, key: str) -> int:
         """A descriptor of a regular file inside the root."""
@@ -63,10 +71,16 @@ class Root:
         links: list[str] = []
         for _, page in find_local(folder, partial(is_listed, self.real, folder, links)):
             keys = [key + path[len(folder) :] for path in decode(page.keys).split("\0")]
-            versions = [f"{each}-{self._mark}" for each in decode(page.versions).split("\0")]
+            versions = map(self._tag, decode(page.versions).split("\0"))
             files = list(zip(keys, array("q", page.sizes), versions, strict=True))
             yield {"files": files, "links": []}
-        yield {"files": [], "links": [f"{key}/{link}" for link in links]}
+        yield {
+            "files": [],
+            "links": [f"{key}/{link}" for link in links],
+            "folder_links": [
+                f"{key}/{link}" for link in links if os.path.isdir(f"{folder}/{link}")
+            ],
+        }
 
     def _parts(self, key: str) -> list[str]:
         name, *parts = key.split("/")

@@ -104,10 +104,13 @@ class Server:
 
     async def _send(self, request: web.BaseRequest, descriptor: int) -> web.StreamResponse:
         status = os.fstat(descriptor)
-        size, tag = status.st_size, f'"{self._root.version(status)}"'
-        if request.headers.get("If-Match", "*") not in (tag, "*"):
+        size = status.st_size
+        tag = request.headers.get("If-Match", "*").strip('"')
+        if tag == "*":
+            tag = self._root.version(status)
+        elif not self._root.has_version(status, tag):
             return web.Response(status=412)
-        headers, start, stop = {"ETag": tag, "Accept-Ranges": "bytes"}, 0, size
+        headers, start, stop = {"ETag": f'"{tag}"', "Accept-Ranges": "bytes"}, 0, size
         if ranged := "Range" in request.headers:
             try:
                 start, stop, _ = request.http_range.indices(size)

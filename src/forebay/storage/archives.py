@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError, SourceError
-from forebay._progress import log
 from forebay.storage.compression import MAX_EXPANSION, SUFFIXES, Codec, with_compressed
 from forebay.storage.files import DEFLATED, MEMBER_NUMBERS, WEB, File, Place, decode
 from forebay.storage.patterns import GLOB, Filter, expand_braces
@@ -22,6 +21,8 @@ ARCHIVES = (".zip", *TARS)
 # Kinds of member that cannot be read. They matter only to a source that takes them.
 LINK, ENCRYPTED, OTHER_METHOD, TOO_DENSE = range(DEFLATED + 1, DEFLATED + 5)
 _REFUSALS = {
+    LINK: "is a link to nothing in the archive. Make the archive again with the files that its "
+    "links point to (`tar -h`, or `zip` without `-y`), or name a folder or pattern without it.",
     ENCRYPTED: "is encrypted. Make the archive again without a password.",
     OTHER_METHOD: "is neither stored nor deflated. Make the archive again with `zip -r`.",
     TOO_DENSE: f"expands to more than {MAX_EXPANSION} times its size, which is the limit for "
@@ -45,6 +46,12 @@ def tabulate(members: Iterable[tuple[bytes, tuple[int, ...]]]) -> Contents:
         numbers.extend(row)
     table = np.frombuffer(numbers, np.int64).reshape(-1, 1 + MEMBER_NUMBERS)
     return Contents(list(rows), table[list(rows.values())])
+
+
+def without_links(contents: Contents) -> Contents:
+    """Without the links that lead to nothing in the archive."""
+    rows = np.flatnonzero(contents.table[:, 1] != LINK)
+    return Contents([contents.names[at] for at in rows.tolist()], contents.table[rows])
 
 
 def tidy(name: bytes) -> bytes:
@@ -78,6 +85,11 @@ def select(url: str, contents: Contents, inner: str, wanted: tuple[str, ...] | N
     """The members that `inner` stands for: a file, a folder or a pattern, as outside an archive."""
     names = list(map(decode, contents.names))
     parts = inner.split("/") if inner else []
+
+    def under(folder: str, takes: Filter) -> list[int]:
+        _check_folder_links(url, contents, folder, takes)
+        return _under(names, folder, takes)
+
     fixed = len(parts)
     while fixed and _is_pattern(parts[:fixed], names):
         fixed -= 1
@@ -85,15 +97,15 @@ def select(url: str, contents: Contents, inner: str, wanted: tuple[str, ...] | N
     if inner and inner in names:
         rows, base = [names.index(inner)], inner[: inner.rfind("/") + 1]
     elif fixed == len(parts):
-        rows = _under(names, base, Filter(wanted))
+        rows = under(base, Filter(wanted))
     else:
         rows, numbers = [], {name: at for at, name in enumerate(names)}
         for rest in expand_braces("/".join(parts[fixed:])):
             if base + rest in numbers:
                 rows.append(numbers[base + rest])
             elif GLOB.search(rest):
-                rows += _under(names, base, Filter(wanted, tuple(rest.split("/"))))
-            elif found := _under(names, f"{base}{rest}/", Filter(wanted)):
+                rows += under(base, Filter(wanted, tuple(rest.split("/"))))
+            elif found := under(f"{base}{rest}/", Filter(wanted)):
                 rows += found
             else:
                 raise SourceError(f"found no file at {url}/{base}{rest}. Check its spelling.")
@@ -124,18 +136,22 @@ def _under(names: list[str], folder: str, wanted: Filter) -> list[int]:
 
 
 def _readable(url: str, contents: Contents, rows: list[int]) -> list[int]:
-    links = []
     for at in np.array(rows, np.int64)[contents.table[rows, 1] > DEFLATED].tolist():
-        name, kind = f"{url}/{decode(contents.names[at])}", int(contents.table[at, 1])
-        if kind != LINK:
-            raise FormatError(f"{name} {_REFUSALS[kind]}")
-        links.append(name)
-    if links:
-        log.warning(
-            "Leaving out %d links, such as %s. Make the archive again with the files that they "
-            "point to (`tar -h`, or `zip` without `-y`).",
-            len(links),
-            links[0],
-        )
-        return [at for at in rows if contents.table[at, 1] != LINK]
+        raise _refusal(url, contents, at)
     return rows
+
+
+def _check_folder_links(url: str, contents: Contents, folder: str, wanted: Filter) -> None:
+    """A link out of the archive whose name has no ending may stand for a folder of samples."""
+    for at in np.flatnonzero(contents.table[:, 1] == LINK).tolist():
+        name = decode(contents.names[at])
+        last = name.rpartition("/")[2]
+        may_be_folder = "." not in last and not last.isupper()  # LICENSE is no folder.
+        if may_be_folder and name.startswith(folder) and wanted(name[len(folder) :], True):
+            raise _refusal(url, contents, at)
+
+
+def _refusal(url: str, contents: Contents, at: int) -> FormatError:
+    return FormatError(
+        f"{url}/{decode(contents.names[at])} {_REFUSALS[int(contents.table[at, 1])]}"
+    )

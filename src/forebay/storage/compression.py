@@ -1,14 +1,18 @@
 """Undo gzip, bz2, xz and zstd a piece at a time, with a bound on how far data may expand."""
 
+from __future__ import annotations
+
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from zlib_ng import zlib_ng as zlib
 
 from forebay._errors import FormatError
-from forebay._mapping import Buffer
+
+if TYPE_CHECKING:  # The fetcher starts sooner without NumPy.
+    from forebay._mapping import Buffer
 
 Codec: TypeAlias = Literal["gzip", "bz2", "xz", "zstd"]
 
@@ -20,6 +24,8 @@ SUFFIXES: dict[str, Codec] = {
     ".zst": "zstd",
     ".zstd": "zstd",
 }
+ENCODINGS: dict[str, Codec] = {"gzip": "gzip", "x-gzip": "gzip", "zstd": "zstd"}
+ENCODED_STARTS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd")  # Of data in those encodings.
 MAGIC_BYTES = 10  # How much of a file's start `codec_of_magic` needs.
 _MAGIC: dict[Codec, bytes] = {
     "gzip": rb"\x1f\x8b\x08",
@@ -45,6 +51,18 @@ def codec_of_magic(head: bytes | Buffer) -> Codec | None:
     """The codec whose signature a file starts with."""
     start = bytes(head[:MAGIC_BYTES])
     return next((codec for codec, magic in _MAGIC.items() if re.match(magic, start)), None)
+
+
+def is_named_as_packed(key: str) -> bool:
+    """Whether a file's name says that it is compressed, so that it is expected as it is stored."""
+    return key.partition("?")[0].lower().endswith((*SUFFIXES, ".tgz", ".tzst"))
+
+
+def codec_of_encoding(key: str, content_encoding: str | None) -> Codec | None:
+    """The codec that a Content-Encoding asks to undo. Some stores give every .gz file one."""
+    names = [name.strip() for name in (content_encoding or "").lower().split(",")]
+    codecs = [ENCODINGS[name] for name in names if name in ENCODINGS]  # S3 may add aws-chunked.
+    return codecs[0] if len(codecs) == 1 and not is_named_as_packed(key) else None
 
 
 def with_compressed(extensions: Iterable[str]) -> tuple[str, ...]:

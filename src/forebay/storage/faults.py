@@ -20,6 +20,7 @@ class Kind(Enum):
     REGION = auto()
     BUSY = auto()
     NETWORK = auto()
+    ODD_KEY = auto()  # obstore refuses a name that the store allows.
     OTHER = auto()
 
 
@@ -128,12 +129,8 @@ def diagnose(error: Exception) -> Fault:
         return from_reply(301)
     if re.search("[-:] HTTP error", text):
         return from_connection(re.sub(r"https?://\S+", "", debug))
-    if found := re.search(r'(?s)(?:Path|parsing Path) (".*?")(?: contained|:)', text):
-        return Fault(
-            Kind.OTHER,
-            f"the name {found[1]} has an empty part, a . or .. part, or a control character",
-            "Rename that file, or read a folder that does not hold it.",
-        )
+    if re.search(r'(?s)Path ".*?"( contained|:)|invalid list response', text):
+        return Fault(Kind.ODD_KEY, "a name in the reply cannot be read", "Check the endpoint.")
     if re.search("Requested .* got |Wanted range", text):
         return changed()
     return Fault(

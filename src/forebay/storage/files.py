@@ -10,6 +10,9 @@ from forebay.storage.redaction import redact, redact_path
 
 ID_BYTES = 16
 WEB = ("http", "https")
+# A version is what the store states, then maybe this mark and a detail that tells more versions
+# apart, such as a local file's inode. The detail names cache entries, and is never sent to a store.
+DETAIL = " ~"
 _INFLATED = "inflated"  # For a member of an archive that, like a remote file, cannot be mapped.
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 # How the names of the variables begin that decide which endpoint is reached, and as whom.
@@ -131,6 +134,11 @@ def pack(entries: Iterable[tuple[str, int, str]], identity: Callable[[str], str]
     return Page(
         encode("\0".join(keys)), encode("\0".join(versions)), sizes.tobytes(), b"".join(ids)
     )
+
+
+def stated_version(version: str) -> str:
+    """A version without its detail. For a local file it is the time, which a copy may keep."""
+    return version.partition(DETAIL)[0]
 
 
 def encode(name: str) -> bytes:

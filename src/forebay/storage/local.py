@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from forebay._errors import SourceError
 from forebay._mapping import Buffer, map_file
-from forebay.storage.files import File, Page, Span, pack
+from forebay.storage.files import DETAIL, File, Page, Span, pack
 from forebay.storage.redaction import redact_path
 
 PAGE_FILES = 5000
@@ -29,7 +29,7 @@ def find_local(path: str, wanted: Callable[[str, bool], bool]) -> Iterator[tuple
         while page := pack(islice(entries, PAGE_FILES), str):
             yield False, page
     elif stat.S_ISREG(status.st_mode):
-        yield True, pack([(path, status.st_size, _version(status))], str)
+        yield True, pack([(path, status.st_size, local_version(status))], str)
     else:
         raise SourceError(f"{path} is a pipe or a device. Save its contents to a file first.")
 
@@ -64,14 +64,28 @@ def check_unchanged(file: File, status: os.stat_result | None = None) -> None:
         status = status or os.stat(file.key)
     except OSError as error:
         raise _unreadable(file.key, error) from None
-    if (status.st_size, _version(status)) != (file.size, file.version):
+    if status.st_size != file.size or not has_version(status, file.version):
         raise SourceError(
             f"{file.url} has changed since it was listed. Make the dataset again to read it."
         )
 
 
-def _version(status: os.stat_result) -> str:
-    return f"{status.st_mtime_ns:x}"
+def local_version(status: os.stat_result) -> str:
+    """Tools can set the modification time, but a new or rewritten file gets a new change time."""
+    return f"{status.st_mtime_ns:x}{DETAIL}{status.st_ino:x}-{status.st_ctime_ns:x}"
+
+
+def has_version(status: os.stat_result, version: str) -> bool:
+    """Whether a file is still the one that was listed.
+
+    chmod and a new hard link move its change time, and some mounts renumber their inodes. Only
+    the two together show that another file has taken its place.
+    """
+    modified, _, detail = version.partition(DETAIL)
+    inode, _, changed = detail.partition("-")
+    if modified != f"{status.st_mtime_ns:x}":
+        return False
+    return inode == f"{status.st_ino:x}" or changed == f"{status.st_ctime_ns:x}"
 
 
 def _walk(
@@ -86,7 +100,7 @@ def _walk(
             path = f"{root}/{folder}{name}"
             status = os.stat(path)
             if stat.S_ISREG(status.st_mode):
-                yield path, status.st_size, _version(status)
+                yield path, status.st_size, local_version(status)
             elif is_folder and (inode := (status.st_dev, status.st_ino)) not in above:  # No loop.
                 yield from _walk(root, f"{folder}{name}/", wanted, (*above, inode))
     except OSError as error:

@@ -6,7 +6,8 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from array import array
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -16,16 +17,18 @@ import obstore
 from forebay._errors import ForebayError, SourceError
 from forebay.storage.clouds.azure import Azure
 from forebay.storage.clouds.base import ANONYMOUS, Cloud, Entry, Fixed, Renewing, summary
+from forebay.storage.clouds.bucket import Bucket, is_odd
 from forebay.storage.clouds.filesystems import FileSystem
 from forebay.storage.clouds.gcs import GCS
 from forebay.storage.clouds.http import Web
 from forebay.storage.clouds.hub import Hub
 from forebay.storage.clouds.s3 import S3
 from forebay.storage.clouds.share import Share
+from forebay.storage.compression import Codec
 from forebay.storage.faults import PATIENCE, REFUSALS, Fault, Kind, diagnose
 from forebay.storage.files import Place
 from forebay.storage.redaction import redact, redact_message, secrets_in
-from forebay.storage.walk import Walk
+from forebay.storage.walk import Walk, walk_directly
 
 __all__ = ["Entry", "Remote"]
 
@@ -56,6 +59,8 @@ class Remote:
         self._secrets = secrets
         self._login = 0  # Which of `cloud.logins` is in use.
         self._has_answered = self._has_read = False
+        self._requests = 0  # Under way.
+        self.connections = 0  # The most requests at once so far: each may have left one open.
 
     @classmethod
     async def open(cls, scheme: str, bucket: str, options: Mapping[str, Any]) -> Remote:
@@ -119,8 +124,21 @@ class Remote:
         async def exists(key: str) -> bool:
             return await self._head(key) is not None
 
+        passed = array("q")  # The keys' hashes, which take less room.
+
+        def pass_on(entries: Sequence[Entry]) -> None:
+            passed.extend(hash(entry.key) for entry in entries)
+            on_page([*entries])
+
         call = partial(self._call, "list", prefix)
-        await Walk(call, exists, on_page, self._cloud.seeks).run(prefix)
+        try:
+            if not is_odd(prefix):
+                return await Walk(call, exists, pass_on, cloud.seeks).run(prefix)
+        except SourceError as error:
+            if _kind(error) is not Kind.ODD_KEY:
+                raise
+        assert isinstance(cloud, Bucket)
+        await walk_directly(call, cloud, prefix, set(passed), on_page)
 
     async def get(
         self, entry: Entry, start: int, stop: int, on_retry: Callable[[], None]
@@ -135,6 +153,12 @@ class Remote:
         self._has_read = True
         return data
 
+    async def encoding(self, entry: Entry) -> Codec | None:
+        """The Content-Encoding that `get` leaves in this file's bytes, if any."""
+        if not isinstance(cloud := self._cloud, Bucket):
+            return None
+        return await self._call("read", entry.key, lambda store: cloud.encoding(store, entry))
+
     async def _head(self, key: str) -> Entry | None:
         try:
             return await self._call("open", key, lambda store: self._cloud.head(store, key))
@@ -145,7 +169,14 @@ class Remote:
 
     async def _is_folder(self, key: str) -> bool:
         async def peek(store: Any) -> bool:
-            return bool(await anext(obstore.list(store, key, chunk_size=1), None))
+            try:
+                if not is_odd(key):
+                    return bool(await anext(obstore.list(store, key, chunk_size=1), None))
+            except Exception as error:
+                if diagnose(error).kind is not Kind.ODD_KEY:
+                    raise
+            assert isinstance(self._cloud, Bucket)
+            return bool((await self._cloud.list_directly(store, f"{key}/", ""))[0])
 
         return await self._call("list", key, peek)
 
@@ -165,12 +196,16 @@ class Remote:
         since: dict[Kind, float] = {}
         while True:
             logins, tried = cloud.logins, self._login
+            self._requests += 1
+            self.connections = max(self.connections, self._requests)
             try:
                 result = await request(logins[tried].store)
                 self._has_answered = True
                 return result
             except Exception as error:
                 fault = diagnose(error)
+            finally:
+                self._requests -= 1
             if fault.kind is Kind.MISSING and verb != "open" and self._may_be_hidden():
                 fault = Fault(Kind.DENIED, "it is private or does not exist")
             # A HEAD in the wrong region gets a bare 400.

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from forebay._errors import SourceError
 from forebay._process import ray_node
 from forebay._progress import log
 from forebay.storage.files import decode, encode
@@ -22,6 +23,9 @@ from forebay.storage.patterns import is_junk
 SCHEME = "forebay"
 PROTOCOL = "v1"  # Begins the path of every request.
 SEAL_DIGITS = 16
+# A link that the server will not follow is listed with this version, so that it is an error only
+# for a reader that takes a file of its name.
+LINK_VERSION = "link out of the share"
 TOKEN = re.compile(r"[\w.~-]+", re.ASCII)
 
 
@@ -76,6 +80,13 @@ def is_listed(root: str, folder: str, links: list[str], path: str, is_folder: bo
         links += [] if is_junk(path) else [path]
         return False
     return not (is_folder and is_junk(path))
+
+
+def link_error(url: str) -> SourceError:
+    return SourceError(
+        f"{url} is a link that leads nowhere or out of the share. Share a folder that also holds "
+        "what it points to, or name a folder or pattern without it."
+    )
 
 
 def warn_of_links(links: list[str]) -> None:

@@ -1,6 +1,5 @@
 """Walk a tar's headers. `tarfile` takes ten times as long, and cannot start in the middle."""
 
-import posixpath
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
@@ -8,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from forebay._errors import FormatError
 from forebay.storage.archives import tidy
 from forebay.storage.compression import codec_of_magic
+from forebay.storage.links import link_target
 
 RECORD = 512
 LONGEST_NOTE = 16 << 20  # A long name, or the extended header of one member.
@@ -60,7 +60,7 @@ def walk(read: Read, url: str, at: int = 0) -> Iterator[Entry]:
         elif kind in (_HARD_LINK, _SOFT_LINK):
             target = notes.get(b"linkpath") or header[157:257].partition(b"\0")[0]
             if kind == _SOFT_LINK:
-                target = posixpath.normpath(posixpath.join(posixpath.dirname(tidy(name)), target))
+                target = link_target(tidy(name), target)
             yield Entry(tidy(name), first, start, 0, tidy(target) if kind == _HARD_LINK else target)
         at = first = start if kind in _WITHOUT_DATA else start + size + -size % RECORD
         if notes:

@@ -10,13 +10,15 @@ from __future__ import annotations
 import asyncio
 import string
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Container, Coroutine
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import obstore
 
 from forebay.storage.clouds.base import Entry, entry_of
+from forebay.storage.clouds.bucket import Bucket
 
 PAGE = 1000
 AT_ONCE = 32  # Parsing this many pages keeps a core busy for longer than a round trip takes.
@@ -54,7 +56,8 @@ class Walk:
                     unsure = [entry for key, entry in entries.items() if key not in self._folders]
                     self._start(self._sift, folder, unsure)
         except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            first = errors.exceptions[0]
+            raise first from first.__cause__  # The cause tells the kind of fault.
 
     def _start(self, job: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
         async def run() -> None:
@@ -152,6 +155,35 @@ class Walk:
             files = [entry for entry in unsure if await self._exists(entry.key)]
         if files:
             self._on_page(files)
+
+
+async def walk_directly(
+    call: Callable[[Request], Awaitable[Any]],
+    bucket: Bucket,
+    folder: str,
+    passed: Container[int],
+    on_page: Callable[[list[Entry]], None],
+) -> None:
+    """List page by page a folder with a key that obstore refuses.
+
+    `passed` has the hashes of the keys that a `Walk` gave before it met that key.
+    """
+    prefix = f"{folder}/" if folder else ""
+    marker = ""
+    empty: list[Entry] = []
+    folders: set[str] = set()
+    while True:
+        entries, marker = await call(partial(bucket.list_directly, prefix=prefix, marker=marker))
+        for entry in entries:
+            parent = entry.key
+            while (parent := parent.rpartition("/")[0]) and parent not in folders:
+                folders.add(parent)
+        new = [entry for entry in entries if hash(entry.key) not in passed]
+        empty += [entry for entry in new if not entry.size and not entry.key.endswith("/")]
+        on_page([entry for entry in new if entry.size])
+        if not marker:
+            break
+    on_page([entry for entry in empty if entry.key not in folders])  # The others mark folders.
 
 
 class _Pages:

@@ -3,36 +3,64 @@
 import io
 import stat
 import struct
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
+import numpy as np
 from zlib_ng import zlib_ng as zlib  # Inflates twice as fast as zlib, and sums ten times.
 
 from forebay._errors import FormatError, SampleError
 from forebay.storage import archives
 from forebay.storage.compression import FREE_EXPANSION, MAX_EXPANSION
 from forebay.storage.files import DEFLATED, STORED, File, Member, encode
+from forebay.storage.links import follow_links, link_target
 
 HEADER = struct.Struct("<4s22xHH")  # A member's own: a mark, and the lengths of what follows it.
 LONGEST_HEADER = HEADER.size + 2 * 0xFFFF
 TAIL_BYTES = 1 << 17  # Holds the end records whatever the comment, and a small directory too.
+LONGEST_PATH = 4096
 _ENCRYPTED_FLAG, _UTF8_FLAG = 1, 1 << 11
+
+ReadRanges: TypeAlias = Callable[[Sequence[tuple[int, int]]], list[bytes]]
 
 
 class DamagedMember(FormatError, SampleError):
     """The other members may be sound, so one that is a whole sample can be skipped."""
 
 
-def read_directory(file: File, read: Callable[[int, int], bytes]) -> archives.Contents:
+def read_directory(file: File, read: ReadRanges) -> archives.Contents:
     import zipfile
 
     try:
-        with zipfile.ZipFile(_Ranges(file.size, read)) as archive:
-            return archives.tabulate(_members(file, archive.infolist(), archive.start_dir))
+        ranges = _Ranges(file.size, lambda start, stop: read([(start, stop)])[0])
+        with zipfile.ZipFile(ranges) as archive:
+            infos = archive.infolist()
+            contents = archives.tabulate(_members(file, infos, archive.start_dir))
     except (zipfile.BadZipFile, NotImplementedError, OverflowError, ValueError) as error:
         raise FormatError(
             f"{file.url} is cut short, damaged or not a zip archive ({error}). Replace the file."
         ) from None
+    links = {info.header_offset for info in infos if stat.S_ISLNK(info.external_attr >> 16)}
+    return _with_links_followed(file, contents, links, read) if links else contents
+
+
+def _with_links_followed(
+    file: File, contents: archives.Contents, starts: set[int], read: ReadRanges
+) -> archives.Contents:
+    """In a zip, a link is a member whose data is the path that it points to."""
+    links = {}
+    for at in np.flatnonzero(np.isin(contents.table[:, 2], list(starts))).tolist():
+        size, *numbers = contents.table[at].tolist()
+        member = Member(file, *numbers)
+        contents.table[at, 1] = archives.LINK
+        if member.kind in (STORED, DEFLATED) and max(size, member.packed) <= LONGEST_PATH:
+            links[contents.names[at]] = file._replace(size=size), member
+    records = read([(member.start, member.stop) for _, member in links.values()])
+    targets = {
+        name: link_target(name, bytes(unpack(*link, record)))
+        for (name, link), record in zip(links.items(), records, strict=True)
+    }
+    return follow_links(file.url, contents, targets)
 
 
 def header_size(file: File, member: Member, record: bytes | memoryview) -> int:
@@ -88,8 +116,6 @@ def _members(file: File, infos: list[Any], end: int) -> Iterator[tuple[bytes, tu
 
 
 def _kind(file: File, info: Any) -> int:
-    if stat.S_ISLNK(info.external_attr >> 16):
-        return archives.LINK
     if info.flag_bits & _ENCRYPTED_FLAG:
         return archives.ENCRYPTED
     if info.compress_type == 0:

@@ -8,12 +8,15 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from obstore.store import AzureStore
 
 from forebay._extras import require
-from forebay.storage.clouds.base import ANONYMOUS, GIVEN, NO_RETRIES, Cloud, Fixed, Login, Renewing
+from forebay.storage.clouds.base import ANONYMOUS, GIVEN, NO_RETRIES, Entry, Fixed, Login, Renewing
+from forebay.storage.clouds.bucket import Bucket, parse_listing
 from forebay.storage.clouds.options import checked_endpoint, is_true, normalize, take_client_options
+from forebay.storage.clouds.signing import Request, sign_for_azure
 from forebay.storage.faults import Fault, Kind
 
 SECRETS = ("account_key", "sas_key", "token")
@@ -45,7 +48,7 @@ EMULATOR_KEY = (  # Published by Microsoft, and the same in every Azurite.
 )
 
 
-class Azure(Cloud):
+class Azure(Bucket):
     how_to_sign_in = (
         "Sign in (`az login`) with the Storage Blob Data Reader role, set AZURE_STORAGE_KEY, "
         'or pass storage_options={"anon": True} for a public container.'
@@ -90,10 +93,33 @@ class Azure(Cloud):
         settings |= {"account_name": account, "endpoint": self.endpoint, "use_emulator": False}
         settings |= {"client_options": take_client_options(options), "retry_config": NO_RETRIES}
         settings["skip_signature"] = False
+        super().__init__(settings["client_options"])
+        self._account = account
         ways = _named(options, GIVEN) or _named(ambient, "the AZURE_STORAGE_ variables") or _found()
         self.logins = [
             Login.of(who, AzureStore, self.bucket, settings | way) for who, way in ways.items()
         ]
+
+    def sign(self, request: Request, credentials: Mapping[str, Any] | None) -> Request:
+        return sign_for_azure(request, credentials or {}, self._account)
+
+    def machine_provider(self) -> Renewing:
+        identity = require("azure.identity", "azure", "Reading this name from Azure")
+        return _renewing(identity.DefaultAzureCredential())
+
+    async def list_directly(self, store: Any, prefix: str, marker: str) -> tuple[list[Entry], str]:
+        query = {"restype": "container", "comp": "list", "prefix": prefix}
+        query |= {"marker": marker} if marker else {}
+        _, body = await self.request(store, "GET", "", query)
+        page = parse_listing(body)
+        entries = []
+        for blob in page.iterfind("Blobs/Blob"):
+            name = blob.findtext("Name", "")
+            name = name if blob.find("Name[@Encoded='true']") is None else unquote(name)
+            size = int(blob.findtext("Properties/Content-Length", "0"))
+            if blob.findtext("Properties/ResourceType") != "directory":
+                entries.append(Entry(name, size, blob.findtext("Properties/Etag", "").strip('"')))
+        return entries, page.findtext("NextMarker", "")
 
 
 def _unpack(options: dict[str, Any]) -> dict[str, Any]:

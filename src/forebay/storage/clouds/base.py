@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import obstore
 
 from forebay.storage.faults import Fault, Kind, changed
+from forebay.storage.files import DETAIL, stated_version
 from forebay.storage.redaction import redact_message
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # `Remote` repeats requests itself, so that it can count them and tell a typo from an outage.
 NO_RETRIES: RetryConfig = {"max_retries": 0}
+SETTLED_SECONDS = 2  # FAT keeps times to two seconds, and most servers to one.
 
 
 class Entry(NamedTuple):
@@ -37,7 +39,21 @@ def version_of(etag: str | None, modified: datetime | None) -> str:
     if etag:
         return etag.strip('"')  # Azure quotes it in a reply's head, but not in a listing.
     seconds = int(modified.timestamp()) if modified else 0
-    return f"@{seconds}" if seconds else f"?{uuid.uuid4().hex}"
+    return timed_version(f"@{seconds}", seconds, time.time()) if seconds else unknown_version()
+
+
+def unknown_version() -> str:
+    return f"?{DETAIL}{uuid.uuid4().hex}"
+
+
+def timed_version(stated: str, modified: float, now: float) -> str:
+    """A version that rests on a time in whole seconds.
+
+    A file may be written again within its second, so what is fetched that soon gets a name that
+    no later dataset uses.
+    """
+    settled = now - modified >= SETTLED_SECONDS
+    return f"{stated}{DETAIL}{'settled' if settled else uuid.uuid4().hex}"
 
 
 def entry_of(meta: ObjectMeta) -> Entry:
@@ -48,7 +64,7 @@ def check_version(entry: Entry, size: int, version: str) -> None:
     """Raise unless a reply is of the listed version. Not every server honours If-Match."""
     if size != entry.size:
         raise changed()
-    if version != entry.version:
+    if stated_version(version) != stated_version(entry.version):
         marks = {version[:1], entry.version[:1]}
         if marks == {"@"} or not marks & {"@", "?"}:  # Two times, or two ETags.
             raise changed()
@@ -146,7 +162,7 @@ class Cloud:
     async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
         options: GetOptions = {}
         if not entry.version.startswith(("@", "?", "W/")):
-            options["if_match"] = f'"{entry.version}"'
+            options["if_match"] = f'"{stated_version(entry.version)}"'
         if stop - start != entry.size:
             options["range"] = (start, stop)
         reply = await obstore.get_async(store, entry.key, options=options)

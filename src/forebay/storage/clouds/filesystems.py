@@ -4,25 +4,38 @@ from __future__ import annotations
 
 import asyncio
 import threading
-import uuid
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import xxhash
 
 from forebay._extras import require
-from forebay.storage.clouds.base import Cloud, Entry, Fixed, Login, check_version, summary
+from forebay.storage.clouds.base import (
+    Cloud,
+    Entry,
+    Fixed,
+    Login,
+    check_version,
+    summary,
+    timed_version,
+    unknown_version,
+)
 from forebay.storage.faults import Fault, Kind, from_connection, from_reply
+from forebay.storage.files import DETAIL
 
 T = TypeVar("T")
 
 # What file systems call the things that change with a file's contents. The first found is used.
-VERSIONS = (
-    *("etag", "blob_id", "xet_hash", "content_hash", "sha", "md5", "md5checksum", "crc"),
+HASHES = ("etag", "blob_id", "xet_hash", "content_hash", "sha", "md5", "md5checksum", "crc")
+TIMES = (
     *("mtime", "modify", "modified", "lastmodified", "last_modified", "modificationtime"),
     *("updated", "created"),
 )
+MILLISECONDS_FROM = 10**11  # A larger time is in milliseconds, as HDFS gives it.
 # By name, since they belong to whichever HTTP library the file system uses.
 _NETWORK = {"ConnectionError", "TimeoutError", "EOFError", "gaierror", "Timeout", "TransportError"}
 _NETWORK |= {"ClientConnectionError", "ClientPayloadError", "NoValidConnectionsError"}
@@ -123,8 +136,33 @@ def _entry(key: str, info: Mapping[str, Any]) -> Entry:
     if info.get("size") is None:
         raise Fault(Kind.OTHER, "its file system does not tell sizes", "Copy the files elsewhere.")
     known = {name.lower(): value for name, value in info.items() if value is not None}
-    version = next((str(known[name]).strip('"') for name in VERSIONS if name in known), None)
-    return Entry(key, int(info["size"]), version or f"?{uuid.uuid4().hex}")
+    return Entry(key, int(info["size"]), _version(known))
+
+
+def _version(known: Mapping[str, Any]) -> str:
+    name = next((name for name in (*HASHES, *TIMES) if name in known), None)
+    if name is None:
+        return unknown_version()
+    stated = str(known[name]).strip('"')
+    if name in HASHES:
+        return stated
+    if "ino" in known:  # On a disk, where `created` is the change time.
+        return f"{stated}{DETAIL}{known['ino']}-{known.get('created')}"
+    return timed_version(stated, _seconds(known[name]), time.time())
+
+
+def _seconds(moment: object) -> float:
+    """A time as a file system gives it, in seconds since 1970. 0 if it is finer than a second."""
+    with suppress(ValueError):
+        if isinstance(moment, str) and moment.isdigit():  # FTP's form.
+            moment = datetime.strptime(moment, "%Y%m%d%H%M%S")
+        elif isinstance(moment, str):
+            moment = datetime.fromisoformat(moment)
+    if isinstance(moment, datetime):
+        moment = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if isinstance(moment, int | float) and moment % 1 == 0 and moment < MILLISECONDS_FROM:
+        return moment
+    return 0
 
 
 def _fault(error: Exception) -> Fault:

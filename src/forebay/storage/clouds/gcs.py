@@ -19,13 +19,13 @@ from forebay.storage.clouds.base import (
     ANONYMOUS,
     GIVEN,
     NO_RETRIES,
-    Cloud,
-    Entry,
     Fixed,
     Login,
     Renewing,
 )
+from forebay.storage.clouds.bucket import Bucket
 from forebay.storage.clouds.options import checked_endpoint, is_true, normalize, take_client_options
+from forebay.storage.clouds.signing import Request
 
 NAMES = (
     "token",
@@ -52,7 +52,7 @@ GCLOUD_SECONDS = 240  # The tool hands out a cached token only while it has long
 UNSIGNED = {ANONYMOUS: {"skip_signature": True, "credential_provider": Fixed(token="none")}}
 
 
-class GCS(Cloud):
+class GCS(Bucket):
     how_to_sign_in = (
         "Sign in (`gcloud auth application-default login`) as someone who may read it, "
         'or pass storage_options={"anon": True} for a public bucket.'
@@ -74,6 +74,7 @@ class GCS(Cloud):
         if payer := options.get("requester_pays"):
             project = options.get("project") or env("GOOGLE_CLOUD_PROJECT", "")
             headers["x-goog-user-project"] = project if payer is True else payer
+        super().__init__({**client, "default_headers": headers})
 
         def login(who: str, way: dict[str, Any], headers: dict[str, str]) -> Login:
             settings = {"base_url": self.endpoint, "skip_signature": False, **way}
@@ -88,11 +89,20 @@ class GCS(Cloud):
             reader = login(who, way, {**headers, "Accept-Encoding": "gzip"})
             self._readers[id(self.logins[-1].store)] = reader.store
 
-    async def head(self, store: Any, key: str) -> Entry:
-        return await super().head(self._readers[id(store)], key)
+    def reader(self, store: Any) -> Any:
+        return self._readers[id(store)]
 
-    async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
-        return await super().read(self._readers[id(store)], entry, start, stop)
+    def sign(self, request: Request, credentials: Mapping[str, Any] | None) -> Request:
+        headers = dict(request.headers)
+        if request.key:
+            headers["Accept-Encoding"] = "gzip"
+        if credentials is not None:
+            headers["Authorization"] = f"Bearer {credentials['token']}"
+        return request._replace(headers=headers)
+
+    def machine_provider(self) -> Any:
+        auth = require("google.auth.compute_engine", "gcs", "Reading this name from Google")
+        return _with_key(auth.Credentials())["credential_provider"]
 
 
 def _ways_in(options: dict[str, Any], emulated: bool) -> dict[str, dict[str, Any]]:

@@ -10,15 +10,12 @@ import asyncio
 import base64
 import os
 import re
-import tempfile
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
-from functools import cached_property
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import obstore
@@ -27,15 +24,27 @@ from obstore.store import HTTPStore
 
 from forebay.storage.clouds.base import (
     NO_RETRIES,
+    SETTLED_SECONDS,
     Cloud,
     Entry,
     Fixed,
     Login,
     check_version,
+    timed_version,
     version_of,
 )
+from forebay.storage.clouds.copies import Copies, Copy, unpacked
 from forebay.storage.clouds.options import checked_endpoint, is_true, normalize, take_client_options
+from forebay.storage.compression import (
+    ENCODINGS,
+    FREE_EXPANSION,
+    MAX_EXPANSION,
+    PIECE,
+    codec_of_encoding,
+    is_named_as_packed,
+)
 from forebay.storage.faults import Fault, Kind, changed, diagnose, from_connection, from_reply
+from forebay.storage.files import stated_version
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse
@@ -43,7 +52,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 THREADS = 64
-KEPT_COPIES = 32  # Each holds a descriptor.
+MOST_CLOCK_ERROR = timedelta(days=1)
 SIMPLE = re.compile(r"[\w~-][\w.~-]*(/[\w~-][\w.~-]*)*", re.ASCII)  # obstore respells all others.
 SIGNATURE = re.compile(  # The query fields of S3, CloudFront, GCS and Azure signatures.
     r"(?i)x-(amz|goog)-.*|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id|policy"
@@ -123,9 +132,8 @@ class Web(Cloud):
         self.logins = [Login("", store, Fixed())]
         self._client = Client(self.endpoint, options)
         self._threads = ThreadPoolExecutor(THREADS, "forebay-http")
+        self.copies = Copies()
         self._awkward = False  # Set once this server has done something that obstore cannot take.
-        self._copies: dict[str, _Copy] = {}
-        self._lock = threading.Lock()
 
     def identity(self, key: str) -> str:
         path, _, query = key.partition("#")[0].partition("?")
@@ -141,10 +149,11 @@ class Web(Cloud):
             with self._noticing_quirks():
                 reply = await obstore.get_async(store, key, options={"head": True})
                 meta = reply.meta
-                if meta["size"] and "Content-Encoding" not in reply.attributes:
+                if "Content-Encoding" in reply.attributes:
+                    self._awkward = bool(meta["size"])
+                elif meta["size"] and not _may_be_unsettled(meta["e_tag"], meta["last_modified"]):
                     version = version_of(meta["e_tag"], meta["last_modified"])
                     return Entry(key, meta["size"], version)
-                self._awkward = bool(meta["size"])
         return await self._in_thread(self._probe, key)
 
     async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
@@ -184,14 +193,14 @@ class Web(Cloud):
                 if reply.status == 206:
                     reply.drain_conn()
                 return Entry(key, size, _version(reply))
-            copy = self._copy_of(key)
+            copy = self.copies.of(key)
             with copy.lock:
                 self._fill(copy, key, reply)
                 return Entry(key, copy.size, copy.version)
 
     def _read(self, entry: Entry, start: int, stop: int) -> bytes:
         key, whole = entry.key, stop - start == entry.size
-        copy = self._copies.get(key)
+        copy = self.copies.find(key)
         if copy is None or not copy.holds(entry):
             with self._get(key, start, None if whole else stop) as reply:
                 if reply.status == 416:
@@ -206,67 +215,47 @@ class Web(Cloud):
                     if len(data) != stop - start:
                         raise Fault(Kind.NETWORK, "the reply was cut short")
                     return data
-                copy = self._copy_of(key)
+                copy = self.copies.of(key)
                 with copy.lock:  # The other ranges of this file wait here for the one download.
                     if not copy.holds(entry):
                         self._fill(copy, key, reply)
+                        check_version(entry, copy.size, copy.version)
+                        copy.version = entry.version  # With its detail, which `holds` compares.
         with copy.lock:
             check_version(entry, copy.size, copy.version)
-            copy.file.seek(start)
-            return copy.file.read(stop - start)
+            return copy.read(start, stop)
 
-    def _copy_of(self, key: str) -> _Copy:
-        with self._lock:
-            copy = self._copies.pop(key) if key in self._copies else _Copy()
-            self._copies[key] = copy
-            if len(self._copies) > KEPT_COPIES:
-                del self._copies[next(iter(self._copies))]
-            return copy
-
-    def _fill(self, copy: _Copy, key: str, reply: BaseHTTPResponse) -> None:
+    def _fill(self, copy: Copy, key: str, reply: BaseHTTPResponse) -> None:
         if reply.status == 200:
-            return copy.fill(reply, _encoded(key, reply))
+            return copy.fill(_body(key, reply), _version(reply))
         with self._get(key, 0, None) as whole:
             if whole.status != 200:
                 raise from_reply(whole.status)
-            copy.fill(whole, _encoded(key, whole))
+            copy.fill(_body(key, whole), _version(whole))
 
 
-class _Copy:
-    """A whole file in an unnamed temporary file, for a server that cannot give a part or a size."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.size, self.version = -1, ""
-
-    @cached_property
-    def file(self) -> IO[bytes]:
-        return tempfile.TemporaryFile()
-
-    def holds(self, entry: Entry) -> bool:
-        return self.size == entry.size and self.version == entry.version
-
-    def fill(self, reply: BaseHTTPResponse, decode: bool) -> None:
-        self.size = -1
-        try:
-            self.file.seek(0)
-            self.file.writelines(reply.stream(1 << 20, decode_content=decode))
-            self.file.flush()
-        except OSError as error:
-            raise Fault(
-                Kind.OTHER,
-                f"the server only sends it whole, and saving it failed ({error.strerror})",
-                "Point TMPDIR at a disk with room.",
-            ) from None
-        self.size, self.version = self.file.tell(), _version(reply)
+def _body(key: str, reply: BaseHTTPResponse) -> Iterator[bytes]:
+    """A reply's bytes without their Content-Encoding, within the limit on expansion."""
+    encoded = _encoded(key, reply)
+    codec = codec_of_encoding(key, reply.headers.get("Content-Encoding"))
+    if codec is not None:
+        yield from unpacked(iter(lambda: reply.read(PIECE, decode_content=False), b""), codec)
+        return
+    size = 0
+    while piece := reply.read(PIECE, decode_content=encoded):
+        size += len(piece)
+        if size > FREE_EXPANSION + MAX_EXPANSION * reply.tell():
+            cause = f"its Content-Encoding expands to more than {MAX_EXPANSION} times its size"
+            raise Fault(Kind.OTHER, cause, "If you trust it, download it first.")
+        yield piece
 
 
 def _encoded(key: str, reply: BaseHTTPResponse) -> bool:
     """Whether the body must be unpacked. Some servers call every .gz file gzip-encoded."""
     encoding = reply.headers.get("Content-Encoding", "identity").lower()
-    if encoding == "identity" or key.partition("?")[0].endswith((".gz", ".tgz")):
+    if encoding == "identity" or is_named_as_packed(key):
         return False
-    if encoding not in reply.CONTENT_DECODERS:
+    if encoding not in (*reply.CONTENT_DECODERS, *ENCODINGS):
         fix = "Store the file without it."
         raise Fault(Kind.OTHER, f"its Content-Encoding, {encoding!r}, cannot be unpacked", fix)
     return True
@@ -280,7 +269,31 @@ def _size(key: str, reply: BaseHTTPResponse) -> int | None:
 
 
 def _version(reply: BaseHTTPResponse) -> str:
-    modified = None
-    with suppress(ValueError):
-        modified = parsedate_to_datetime(reply.headers.get("Last-Modified", ""))
-    return version_of(reply.headers.get("ETag"), modified)
+    etag = reply.headers.get("ETag")
+    modified = _time(reply, "Last-Modified")
+    version = version_of(etag, modified)
+    if modified is None or not _rests_on_time(etag, modified):
+        return version
+    now = _time(reply, "Date") or datetime.now(UTC)  # The server's clock may differ from ours.
+    if etag and (now - modified).total_seconds() >= SETTLED_SECONDS:
+        return version
+    return timed_version(stated_version(version), modified.timestamp(), now.timestamp())
+
+
+def _time(reply: BaseHTTPResponse, header: str) -> datetime | None:
+    try:
+        moment = parsedate_to_datetime(reply.headers.get(header, ""))
+    except ValueError:
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC) if moment.year > 1970 else None
+
+
+def _rests_on_time(etag: str | None, modified: datetime) -> bool:
+    """Whether a reply tells versions apart only by the second. nginx puts that in its ETag."""
+    seconds = int(modified.timestamp())
+    return not etag or etag.startswith("W/") or f"{seconds:x}" in etag or str(seconds) in etag
+
+
+def _may_be_unsettled(etag: str | None, modified: datetime) -> bool:
+    """Whether the server's own clock is needed, which obstore does not pass on."""
+    return datetime.now(UTC) - modified < MOST_CLOCK_ERROR and _rests_on_time(etag, modified)

@@ -17,12 +17,13 @@ from forebay.storage.clouds.base import (
     ANONYMOUS,
     GIVEN,
     NO_RETRIES,
-    Cloud,
     Fixed,
     Login,
     Renewing,
     summary,
 )
+from forebay.storage.clouds.bucket import Bucket
+from forebay.storage.clouds.http import Client
 from forebay.storage.clouds.options import (
     CONNECT_SECONDS,
     checked_endpoint,
@@ -30,6 +31,7 @@ from forebay.storage.clouds.options import (
     normalize,
     take_client_options,
 )
+from forebay.storage.clouds.signing import Request, sign_for_s3
 from forebay.storage.faults import Fault, Kind
 
 KEYS = ("access_key_id", "secret_access_key", "session_token")
@@ -125,7 +127,7 @@ def _load_profile(options: dict[str, Any]) -> Profile | None:
         return None
 
 
-class S3(Cloud):
+class S3(Bucket):
     how_to_sign_in = (
         "Sign in (`aws sso login`, `aws configure`) as someone who may read it, "
         'or pass storage_options={"anon": True} for a public bucket.'
@@ -158,6 +160,7 @@ class S3(Cloud):
 
         self.bucket, self.seeks = bucket, not is_true(options.get("s3_express"))
         self._client = take_client_options(options)
+        super().__init__(self._client)
         self._ways = self._ways_in(options, profile)
         self._options = options
         self.endpoint = self._custom or self._aws(None)
@@ -221,6 +224,26 @@ class S3(Cloud):
             Login.of(who, S3Store, self.bucket, settings | way) for who, way in self._ways.items()
         ]
 
+    def address(self) -> str:
+        return self._address() if self._virtual else f"{self._address()}/{self.bucket}"
+
+    def sign(self, request: Request, credentials: Mapping[str, Any] | None) -> Request:
+        headers = dict(request.headers)
+        if is_true(self._options.get("request_payer")):
+            headers["x-amz-request-payer"] = "requester"
+        request = request._replace(headers=headers)
+        return request if credentials is None else sign_for_s3(request, credentials, self._region)
+
+    def machine_provider(self) -> Renewing:
+        botocore = require("botocore.session", "s3", "Reading this name with a machine's role")
+        session = botocore.Session()
+
+        def fetch(rejected: bool) -> dict[str, Any]:
+            key, secret, token = session.get_credentials().get_frozen_credentials()[:3]
+            return {"access_key_id": key, "secret_access_key": secret, "token": token}
+
+        return Renewing(fetch)
+
     async def relocate(self) -> bool:
         async with self._moving:
             if self._moved is None:
@@ -229,9 +252,7 @@ class S3(Cloud):
 
     def _move(self) -> bool:
         """obstore drops the header that names the region, so ask once more without it."""
-        from forebay.storage.clouds.http import Client
-
-        url = self._address() if self._virtual else f"{self._address()}/{self.bucket}"
+        url = self.address()
         with Client(url, self._client).open("HEAD", url, {}, redirect=False) as reply:
             region = reply.headers.get("x-amz-bucket-region", "")
         if region == self._region or not re.fullmatch(r"[\w-]+", region):

@@ -19,7 +19,7 @@ from forebay.storage.clouds.options import (
 )
 from forebay.storage.faults import Fault, Kind, from_connection, from_reply
 from forebay.storage.files import encode
-from forebay.storage.shares import PROTOCOL, SCHEME, TOKEN, warn_of_links
+from forebay.storage.shares import LINK_VERSION, PROTOCOL, SCHEME, TOKEN
 
 PAGE_SECONDS = 120  # For the server to find 5,000 files on a slow disk.
 
@@ -64,7 +64,6 @@ class Share(Cloud):
         import urllib3
 
         entries: list[Entry] = []
-        links: list[str] = []
         timeout = urllib3.Timeout(CONNECT_SECONDS, PAGE_SECONDS)
         try:
             with urllib3.connection_from_url(self.endpoint, timeout=timeout, retries=False) as pool:
@@ -76,10 +75,12 @@ class Share(Cloud):
                     if "error" in page:
                         raise Fault(Kind.OTHER, "its server failed", f"It {page['error']}")
                     entries += map(Entry._make, page["files"])
-                    links += page["links"]
+                    entries += [Entry(link, 0, LINK_VERSION) for link in page["links"]]
+                    for link in page.get("folder_links", ()):
+                        cause = f"{link} is a link to a folder outside the share"
+                        raise Fault(Kind.OTHER, cause, "Share a folder that holds both.")
         except urllib3.exceptions.HTTPError as error:
             raise from_connection(repr(error)) from None
-        warn_of_links([f"{self._name}/{link}" for link in links])
         return entries
 
 

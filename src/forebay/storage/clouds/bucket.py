@@ -1,0 +1,234 @@
+"""What S3, Google Cloud Storage and Azure share: any key can be listed and read.
+
+obstore makes nearly every request. It refuses a key with an empty part, a `.` or `..` part or a
+control character, and any listing that holds one. Those requests are made directly, with urllib3.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, TypeVar
+from urllib.parse import unquote_plus
+from xml.etree import ElementTree
+
+import obstore
+
+from forebay._errors import ForebayError
+from forebay.storage.clouds.base import ANONYMOUS, Cloud, Entry, check_version, entry_of, version_of
+from forebay.storage.clouds.copies import Copies, Copy, unpacked
+from forebay.storage.clouds.http import THREADS, Client
+from forebay.storage.clouds.signing import Request
+from forebay.storage.compression import Codec, codec_of_encoding
+from forebay.storage.faults import Fault, Kind, changed, diagnose, from_reply
+from forebay.storage.files import DETAIL
+
+T = TypeVar("T")
+
+UNPACKED = f"{DETAIL}unpacked"  # Ends the version of a file that is read without its encoding.
+PACKED_PIECE = 8 << 20
+_ODD = re.compile(r"[\x00-\x1f\x7f]|(?:^|/)\.{0,2}(?:/|\Z)")
+
+
+def is_odd(key: str) -> bool:
+    """Whether obstore refuses this key, or would read another in its place."""
+    return bool(key and _ODD.search(key))
+
+
+class Bucket(Cloud):
+    """A file that is looked up by name is read without its Content-Encoding, from a copy."""
+
+    def __init__(self, client_options: Mapping[str, Any]) -> None:
+        self._client_options = client_options
+        self._copies = Copies()
+        # Two pools, since a thread that unpacks waits for requests that may need a thread.
+        self._senders = ThreadPoolExecutor(THREADS, "forebay-request")
+        self._unpackers = ThreadPoolExecutor(THREADS, "forebay-unpack")
+
+    def address(self) -> str:
+        return f"{self.endpoint}/{self.bucket}"
+
+    def reader(self, store: Any) -> Any:
+        """The obstore store through which this login reads files."""
+        return store
+
+    def sign(self, request: Request, credentials: Mapping[str, Any] | None) -> Request:
+        """`credentials` are as an obstore provider gives them, or None for a stranger."""
+        raise NotImplementedError
+
+    def machine_provider(self) -> Any:
+        """A provider of the credentials that obstore finds by itself, and does not hand out."""
+        raise NotImplementedError
+
+    async def head(self, store: Any, key: str) -> Entry:
+        stored, codec = await self._stat(store, key)
+        if codec is None or not stored.size:
+            return stored
+        copy = self._copies.of(key)
+        loop = asyncio.get_running_loop()
+        return await self._with_copy(self._unpack, store, stored, codec, copy, loop)
+
+    async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+        if not entry.version.endswith(UNPACKED):
+            return await self._read_stored(store, entry, start, stop)
+        copy = self._copies.of(entry.key)
+
+        def from_copy() -> bytes | None:
+            with copy.lock:
+                return copy.read(start, stop) if copy.holds(entry) else None
+
+        if (data := await self._with_copy(from_copy)) is None:
+            stored, codec = await self._stat(store, entry.key)
+            if codec is not None:
+                loop = asyncio.get_running_loop()
+                await self._with_copy(self._unpack, store, stored, codec, copy, loop)
+            data = await self._with_copy(from_copy)
+        if data is None:
+            raise changed()
+        return memoryview(data)
+
+    async def encoding(self, store: Any, entry: Entry) -> Codec | None:
+        if entry.version.endswith(UNPACKED):
+            return None
+        stored, codec = await self._stat(store, entry.key)
+        check_version(entry, stored.size, stored.version)
+        return codec
+
+    async def list_directly(self, store: Any, prefix: str, marker: str) -> tuple[list[Entry], str]:
+        """One page of the keys that begin with `prefix`, and the marker of the next, if any."""
+        query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
+        query |= {"continuation-token": marker} if marker else {}
+        _, body = await self.request(store, "GET", "", query)
+        page = parse_listing(body)
+        spell = unquote_plus if page.findtext("{*}EncodingType") == "url" else str
+        entries = [
+            Entry(
+                spell(each.findtext("{*}Key", "")),
+                int(each.findtext("{*}Size", "0")),
+                version_of(each.findtext("{*}ETag"), None),
+            )
+            for each in page.iterfind("{*}Contents")
+        ]
+        return entries, page.findtext("{*}NextContinuationToken", "")
+
+    async def request(
+        self,
+        store: Any,
+        method: str,
+        key: str,
+        query: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> tuple[Mapping[str, str], bytes]:
+        """A direct request as the login that owns `store`: the reply's headers and its body."""
+        plain = Request(method, self.address(), key, query or {}, headers or {})
+        signed = self.sign(plain, await self._credentials(store))
+
+        def send() -> tuple[Mapping[str, str], bytes]:
+            with self._http.open(method, signed.url, dict(signed.headers), redirect=False) as reply:
+                body = reply.read(decode_content=False)
+                if reply.status not in (200, 206):
+                    raise from_reply(reply.status, body.decode(errors="replace"))
+                return reply.headers, body
+
+        return await asyncio.get_running_loop().run_in_executor(self._senders, send)
+
+    async def _with_copy(self, function: Callable[..., T], *arguments: Any) -> T:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._unpackers, function, *arguments)
+
+    @cached_property
+    def _http(self) -> Client:
+        return Client(self.endpoint, self._client_options)
+
+    @cached_property
+    def _machine(self) -> Any:
+        try:
+            return self.machine_provider()
+        except ForebayError as error:
+            cause = "a name has an empty part, a . or .. part, or a control character"
+            raise Fault(Kind.OTHER, cause, str(error)) from None
+
+    async def _credentials(self, store: Any) -> Mapping[str, Any] | None:
+        login = next((each for each in self.logins if each.store is store), self.logins[0])
+        if login.who == ANONYMOUS:
+            return None
+        provider: Any = login.provider or self._machine
+        found = provider()
+        return dict(await found if inspect.isawaitable(found) else found)
+
+    async def _stat(self, store: Any, key: str) -> tuple[Entry, Codec | None]:
+        """The file as it is stored, and its Content-Encoding."""
+        if is_odd(key):
+            try:
+                headers, _ = await self.request(store, "HEAD", key)
+            except Fault:
+                if key.startswith("/") and key[1:]:  # The URL may only have a slash too many.
+                    stored, codec = await self._stat(store, key[1:])
+                    return stored._replace(key=key), codec
+                raise
+            entry = Entry(
+                key, int(headers["Content-Length"]), version_of(headers.get("ETag"), None)
+            )
+            return entry, codec_of_encoding(key, headers.get("Content-Encoding"))
+        reply = await obstore.get_async(self.reader(store), key, options={"head": True})
+        entry = entry_of(reply.meta)._replace(key=key)
+        return entry, codec_of_encoding(key, reply.attributes.get("Content-Encoding"))
+
+    async def _read_stored(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+        """obstore lists `/a` as `a`, and a URL may spell `a` as `/a`, so both are tried."""
+        try:
+            return await self._read_key(store, entry, start, stop)
+        except Exception as error:
+            if diagnose(error).kind is Kind.MISSING or entry.key.startswith("/"):
+                other = entry.key[1:] if entry.key.startswith("/") else f"/{entry.key}"
+                with suppress(Exception):
+                    return await self._read_key(store, entry._replace(key=other), start, stop)
+            raise
+
+    async def _read_key(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+        if not is_odd(entry.key):
+            return await super().read(self.reader(store), entry, start, stop)
+        wanted = {"Range": f"bytes={start}-{stop - 1}"}
+        headers, body = await self.request(store, "GET", entry.key, headers=wanted)
+        size = headers.get("Content-Range", f"/{len(body)}").rpartition("/")[2]
+        check_version(entry, int(size), version_of(headers.get("ETag"), None))
+        data = memoryview(body) if "Content-Range" in headers else memoryview(body)[start:stop]
+        if len(data) != stop - start:
+            raise Fault(Kind.NETWORK, "the reply was cut short")
+        return data
+
+    def _unpack(
+        self, store: Any, stored: Entry, codec: Codec, copy: Copy, loop: asyncio.AbstractEventLoop
+    ) -> Entry:
+        """In a thread: make the copy hold this version, and describe it."""
+
+        def pieces() -> Iterator[bytes]:
+            for start in range(0, stored.size, PACKED_PIECE):
+                read = self._read_stored(
+                    store, stored, start, min(start + PACKED_PIECE, stored.size)
+                )
+                try:
+                    yield bytes(asyncio.run_coroutine_threadsafe(read, loop).result())
+                except Exception as error:  # obstore raises OSErrors, which are not the disk's.
+                    raise diagnose(error) from None
+
+        version = stored.version + UNPACKED
+        with copy.lock:
+            if copy.size < 0 or copy.version != version:
+                copy.fill(unpacked(pieces(), codec), version)
+            return Entry(stored.key, copy.size, version)
+
+
+def parse_listing(body: bytes) -> ElementTree.Element:
+    # XML parsers turn a bare carriage return into a line feed.
+    body = re.sub(rb"<(Key|Name)>[^<]*", lambda name: name[0].replace(b"\r", b"&#13;"), body)
+    try:
+        return ElementTree.fromstring(body)
+    except ElementTree.ParseError:
+        cause = "the reply was not a listing"
+        raise Fault(Kind.OTHER, cause, "Check the endpoint and storage_options.") from None

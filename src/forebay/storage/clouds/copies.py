@@ -1,0 +1,84 @@
+"""Whole files in unnamed temporary files, for those that a store cannot give a part of."""
+
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import IO
+
+from forebay._errors import FormatError
+from forebay.storage.clouds.base import Entry
+from forebay.storage.compression import Codec, Inflater
+from forebay.storage.faults import Fault, Kind
+
+KEPT_COPIES = 32  # Each holds a descriptor.
+
+
+class Copy:
+    """One version of one file. Hold `lock` to fill or read it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.size = -1
+        self.version = ""
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile()
+
+    def holds(self, entry: Entry) -> bool:
+        return self.size == entry.size and self.version == entry.version
+
+    def fill(self, pieces: Iterable[bytes], version: str) -> None:
+        self.size = -1
+        try:
+            self._file.seek(0)
+            self._file.writelines(pieces)
+            self._file.flush()
+        except OSError as error:
+            raise Fault(
+                Kind.OTHER,
+                f"the server only sends it whole, and saving it failed ({error.strerror})",
+                "Point TMPDIR at a disk with room.",
+            ) from None
+        except Fault:
+            self._file.truncate(0)
+            raise
+        self.size = self._file.tell()
+        self.version = version
+
+    def read(self, start: int, stop: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(stop - start)
+
+
+class Copies:
+    """The copies of the files that were used last."""
+
+    def __init__(self) -> None:
+        self._copies: dict[str, Copy] = {}
+        self._lock = threading.Lock()
+
+    def find(self, key: str) -> Copy | None:
+        return self._copies.get(key)
+
+    def of(self, key: str) -> Copy:
+        """The file's copy, which may be empty or of another version."""
+        with self._lock:
+            copy = self._copies.pop(key, None) or Copy()
+            self._copies[key] = copy
+            if len(self._copies) > KEPT_COPIES:
+                del self._copies[next(iter(self._copies))]
+            return copy
+
+
+def unpacked(pieces: Iterable[bytes], codec: Codec) -> Iterator[bytes]:
+    """Undo a Content-Encoding, within the limit on expansion."""
+    inflater = Inflater(codec, "its Content-Encoding")
+    try:
+        for piece in pieces:
+            yield from inflater.feed(piece)
+        inflater.finish()
+    except FormatError as error:
+        cause, _, fix = str(error).rpartition(". ")
+        raise Fault(Kind.OTHER, cause, fix) from None
