@@ -41,7 +41,7 @@ def redact(source: str) -> str:
 
 def redact_path(path: str) -> str:
     """A local path. The part of it that does not exist may be a URL that was taken for a path."""
-    if "@" not in path and "=" not in path and "%" not in path and ":" not in path:
+    if "@" not in path and ":" not in path and _without_query("", path) == path:
         return path
     existing = path
     while existing and not os.path.lexists(existing):
@@ -84,6 +84,8 @@ def _secret_values(options: Mapping[str, object], all_secret: bool = False) -> I
 
 
 def _without_query(scheme: str, rest: str) -> str:
+    if "=" not in rest and "%" not in rest:  # Quick, since every sample's URL comes here.
+        return rest
     field = _SECRET_FIELD.search(rest)
     if field is None and scheme not in _KEYED_SCHEMES:
         field = _ANY_FIELD.search(rest)
