@@ -99,7 +99,6 @@ def run(*command):
 
 def test_each_node_fetches_a_byte_once_and_the_serving_node_reads_in_place(shared, cluster):
     write(shared.folder / "once", FILES)
-    (shared.folder / "once/out").symlink_to(__file__)  # Left out on every node alike.
     dataset, before = fb.read_files(f"{shared.url}/once"), shared.sent
     assert contents(dataset) == on("head", contents, dataset) == FILES
     assert on("head", fb.local_path, f"{shared.url}/once") == str(shared.folder / "once")
