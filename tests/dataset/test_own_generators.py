@@ -139,3 +139,10 @@ def test_holding_a_global_generator_changes_none_of_its_draws():
     numbers = fb.from_sequence(range(8))
     direct = epochs(numbers.map(lambda _: random.random() + np.random.rand()))
     assert np.array_equal(epochs(numbers.map(lambda _: held[0]() + held[1]())), direct)
+
+
+def test_a_method_of_a_global_generator_draws_alike_on_workers():
+    uniform = random.uniform
+    rand = np.random.rand
+    dataset = fb.from_sequence(range(8)).map(lambda _: uniform(0, 1) + rand())
+    assert np.array_equal(epochs(dataset, workers=1), epochs(dataset))

@@ -114,3 +114,33 @@ def test_a_sampler_that_cannot_draw_its_epoch_again_is_refused_until_the_next_ep
         epoch(resumed)
     resumed.set_epoch(2)
     assert sorted(flat(epoch(resumed))) == list(DATA)
+
+
+@pytest.mark.parametrize("steps", [4, 6])
+def test_a_sampler_in_an_endless_stream_resumes_where_it_was(steps):
+    def new_loader():
+        return loader(DATA, 2, sampler=list(DATA)[::-1], batches_per_epoch=3)
+
+    first = new_loader()
+    taken = [(batch.tolist(), first.state_dict()) for _ in range(3) for batch in first]
+    resumed = new_loader()
+    resumed.load_state_dict(json.loads(json.dumps(taken[steps - 1][1])))
+    assert resumed.state_dict() == taken[steps - 1][1]
+    rest = epoch(resumed) + epoch(resumed)
+    assert rest[: 9 - steps] == [batch for batch, _ in taken[steps:]]
+
+
+def test_on_several_ranks_only_a_sampler_that_shuffles_by_the_epoch_resumes(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+
+    def rest(sampler):
+        first = loader(DATA, 2, sampler=sampler)
+        taken = next(iter(first)).tolist()
+        resumed = loader(DATA, 2, sampler=sampler)
+        resumed.load_state_dict(first.state_dict())
+        return taken + flat(epoch(resumed))
+
+    assert rest(DistributedSampler(DATA, 2, 0)) == list(DistributedSampler(DATA, 2, 0))
+    with pytest.raises(fb.StateError, match="shuffles anew"):
+        rest(SubsetRandomSampler(DATA[::2], torch.Generator().manual_seed(0)))

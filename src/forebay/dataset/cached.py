@@ -23,6 +23,9 @@ from forebay.storage.files import ID_BYTES, Span
 
 FORMAT = 1  # Raise it when entries change, or when a built-in step gives other values.
 CLAIMED_AT_ONCE = 8  # Few, so that jobs that want the same batch share its work.
+# Entries of other files have a mark in their names. Those without it may hold a deep image that was
+# scaled by its own values.
+_EIGHT_BITS = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
 _ALIGNMENT = 16
 _COUNT = struct.Struct("<Q")
 
@@ -121,6 +124,8 @@ class Cached(Step):
             digest.dump((row, values))
             keys.append(digest.hash.intdigest() >> 64)
             digest.dump((signature, entry := origins.all[which].entry, spans))
+            if not origins.all[which].text.lower().endswith(_EIGHT_BITS):
+                digest.dump("one scale")
             names.append(f"{entry[: 2 * ID_BYTES] or signature}-{digest.hash.hexdigest()}")
         return names, keys
 

@@ -190,7 +190,8 @@ class Dataset:
     def cache(self, name: str | None = None) -> "Dataset":
         """Keep the result of the steps so far in the machine's cache, for all jobs and epochs.
 
-        After a user's function it needs a `name`, to be changed whenever the function is.
+        After a user's function it needs a `name`. Changes to the function and to the values that it
+        reads are seen. Change the name when files or services that it reads change.
 
             ds.decode(image=fb.Resize(256)).cache().decode(image=fb.RandomResizedCrop(224))
         """

@@ -250,7 +250,7 @@ class Loader:
         torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, path)
         """
         saved = state.save(self._marked(), self._dataset, self._options)
-        return saved if self._position.finished else saved | self._users_sampler.state()
+        return saved | self._users_sampler.state(self._position.finished)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved position, on any number of ranks."""

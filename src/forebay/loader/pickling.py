@@ -15,6 +15,8 @@ from typing import Any, TypeAlias
 import cloudpickle
 import numpy as np
 
+from forebay.dataset.generators import global_generators, is_generator
+
 Extents: TypeAlias = list[tuple[int, int]]
 
 LEAST_APART = 1 << 16  # A smaller array is copied, so keeping labels never pins a batch's images.
@@ -41,6 +43,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
             return _reduce_array(value)
+        if is_generator(value) and value in (shared := global_generators()):
+            return _global_generator, (shared.index(value),)  # A copy would never be seeded.
         if type(value) is CodeType:  # cloudpickle would drop its file's name from tracebacks.
             return marshal.loads, (marshal.dumps(value),)
         if self._class_numbers and isinstance(value, type) and value in self._class_numbers:
@@ -64,6 +68,12 @@ def number_classes(classes: Iterable[type]) -> dict[type, int]:
     numbers = {each: id(each) for each in classes}
     _numbered_classes.update({number: each for each, number in numbers.items()})
     return numbers
+
+
+def _global_generator(number: int) -> Any:
+    if number >= len(global_generators()):
+        importlib.import_module("torch")
+    return global_generators()[number]
 
 
 def _numbered_class(number: int) -> type:

@@ -13,6 +13,7 @@ import xxhash
 
 from forebay._errors import StateError, UsageError
 from forebay.dataset.board import Board, find_board, process_group
+from forebay.dataset.samplers import whole_number
 from forebay.loader.agreement import GRACE_S
 from forebay.loader.options import Options
 from forebay.loader.ranks import Ranks, job_ranks
@@ -37,15 +38,20 @@ class UsersSampler:
         self._count = 0
         self._record: dict[str, Any] | None = None  # How to make the latest draw again.
         self._resuming = False  # Whether the next draw must be the one in `_record`.
+        self._in_mid_epoch = False  # Whether a state has put the next loop there.
+        self._streamed = 0  # With `batches_per_epoch`, the indices that have been drawn.
         self._posted: dict[str, Any] | None = None
         self._unheard: set[int] = set()  # The neighbours that are yet to be compared with.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UsersSampler, (self._options, self._loader_name)
 
-    def state(self) -> dict[str, Any]:
-        """What a state that is saved within an epoch needs, besides the position."""
-        return {} if self._record is None else {"draw": self._record}
+    def state(self, finished: bool) -> dict[str, Any]:
+        """What a state needs besides the position. `finished` tells whether the epoch has ended."""
+        if self._streamed:
+            current = 0 if finished or self._endless is None else len(self._indices)
+            return {"streamed": self._streamed - current}
+        return {} if finished or self._record is None else {"draw": self._record}
 
     def resume(self, state: Mapping[str, Any]) -> None:
         """Make the next draw the one that this state was saved in. With {}, make it a new one."""
@@ -56,10 +62,16 @@ class UsersSampler:
             raise StateError(f"this state is damaged: its 'draw' is {record!r:.60}.")
         self._record = record
         self._resuming = record is not None
+        self._in_mid_epoch = bool(state.get("step")) and not state.get("finished")
+        if "streamed" in state:
+            self._streamed = whole_number(state["streamed"], "the state's 'streamed'", 0)
+            self._endless = None
 
     def draw(self, count: int) -> Indices:
         """The next epoch's indices into `count` samples."""
         if self._options.batches_per_epoch is not None or not self._is_alone():
+            if self._in_mid_epoch:
+                self._check_repeatable()
             self.resume({})  # One state serves all ranks, so it cannot hold each one's draw.
             return self._draw(count)
         saved = self._record if self._resuming else None
@@ -76,6 +88,19 @@ class UsersSampler:
         self._resuming = False
         return indices
 
+    def _check_repeatable(self) -> None:
+        """The rest of an epoch cannot be found again if the sampler shuffles anew at each pass."""
+        if not isinstance(self._sampler, Sized):
+            return
+        first = list(self._sampler)
+        if first != list(self._sampler) and len(set(first)) == len(first):
+            raise StateError(
+                f"the sampler, a {type(self._sampler).__name__}, shuffles anew each time it is "
+                "read, so the rest of the saved epoch would repeat samples. Have it shuffle by "
+                "set_epoch, as DistributedSampler does, or go on from the next epoch with "
+                "set_epoch."
+            )
+
     def _is_alone(self) -> bool:
         sizes = [self._options.world_size, os.environ.get("WORLD_SIZE")]
         sizes.append(_declared_replicas(self._sampler))
@@ -87,8 +112,10 @@ class UsersSampler:
         steps = self._options.batches_per_epoch
         if steps is not None:
             if self._endless is None or count != self._count:
-                self._endless = _again_and_again(self._sampler)
+                skipped = self._streamed if self._endless is None else 0
+                self._endless = itertools.islice(_again_and_again(self._sampler), skipped, None)
             drawn = list(itertools.islice(self._endless, steps * self._options.batch_size))
+            self._streamed += len(drawn)
         else:
             most = None if isinstance(self._sampler, Sized) else max(ENDLESS_AFTER, 10 * count)
             drawn = list(itertools.islice(self._sampler, most))
