@@ -1,6 +1,7 @@
 """A new dataset sees a changed file, however little its size and time give away."""
 
 import os
+import pickle
 import threading
 from email.utils import formatdate
 
@@ -39,10 +40,11 @@ def test_a_running_job_outlasts_chmod_and_a_hard_link_but_not_a_replacement(tmp_
     assert len(dataset) == 1
     path.chmod(0o400)
     os.link(path, tmp_path / "backup")
-    assert load(dataset) == {"a": b"old"}
+    assert load(dataset) == load(pickle.loads(pickle.dumps(dataset))) == {"a": b"old"}
     put(path, "new")
-    with pytest.raises(fb.SourceError, match="has changed"):
-        load(dataset)
+    for each in (dataset, pickle.loads(pickle.dumps(dataset))):
+        with pytest.raises(fb.SourceError, match="has changed"):
+            load(each)
 
 
 @pytest.mark.parametrize("etag", [None, '"3b9aca00-3"'], ids=["no ETag", "nginx"])

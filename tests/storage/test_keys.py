@@ -7,6 +7,7 @@ import zlib
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import forebay as fb
 from forebay.storage.clouds.signing import Request, sign_for_s3
@@ -102,6 +103,24 @@ def test_encoded_text_in_a_folder_is_unpacked(minio):
     put_encoded(minio, bucket, {"a.csv": b"x\n1\n2\n"})
     rows = fb.read_csv(f"s3://{bucket}", storage_options=minio.options)
     assert [row["x"] for row in rows] == [1, 2, 3]
+
+
+def test_encoded_samples_in_a_folder_are_unpacked_and_no_others(minio):
+    Image.new("RGB", (8, 8), (7, 7, 7)).save(png := io.BytesIO(), "PNG")
+    packed = gzip.compress(b"stored packed")
+    bucket = minio.bucket({"plain": b"plain", "packed": packed})
+    put_encoded(minio, bucket, {"a.png": png.getvalue()})
+    for _ in range(2):
+        found = read(f"s3://{bucket}", **minio.options)
+        assert found == {"plain": b"plain", "packed": packed, "a.png": png.getvalue()}
+    (sample,) = fb.read_images(f"s3://{bucket}", storage_options=minio.options)
+    assert sample["image"].max() == 7
+
+
+def test_odd_parts_of_a_key_hide_no_sample_and_are_no_class(moto):
+    bucket = moto.bucket({"d/./cat/1": b"1", "d//dog/2": b"2", "d/dog//3": b"3"})
+    dataset = fb.read_files(f"s3://{bucket}/d", labels="folder", storage_options=moto.options)
+    assert {each["bytes"]: each["label"] for each in dataset} == {b"1": 0, b"2": 1, b"3": 1}
 
 
 @pytest.mark.parametrize("encoding", ["gzip", "deflate"])

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from forebay.dataset.index import row_options
-from forebay.dataset.listed import versions_digest
+from forebay.dataset.listed import versions_digests
 from forebay.dataset.tables import TableSource
 from forebay.storage.files import File, Span
 
@@ -34,8 +34,8 @@ def sampled_bytes(tables: Sequence[TableSource]) -> str:
 
 def listed_versions(tables: Sequence[TableSource]) -> str:
     """A digest that needs no reading, and holds only for these very files."""
-    digests = "".join(versions_digest(table.files.listing) for table in tables)
-    return xxhash.xxh3_64_hexdigest(digests.encode())
+    digests = [sorted(versions_digests(table.files.listing)) for table in tables]
+    return xxhash.xxh3_64_hexdigest(repr(digests).encode())
 
 
 def row_rules(tables: Sequence[TableSource]) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from forebay.dataset.blocks import Block, Blocks
 from forebay.dataset.board import Board, find_board
 from forebay.order.dealing import Lane
 from forebay.order.hashing import Indices
+from forebay.storage.files import encode, stated_version
 
 # `len` reads no more than this: progress bars call it unasked.
 QUICK_BYTES = 256 * 10**6
@@ -125,7 +126,12 @@ class Counter:
 
     def _topic(self) -> str:
         """The same on ranks that read the same versions of the same files in the same way."""
-        digest = xxhash.xxh3_128(self._format.listing.ids.tobytes())
+        listing = self._format.listing
+        digest = xxhash.xxh3_128(listing.digest.encode())
+        for file in listing.files(np.arange(len(listing))):
+            # A local file's id holds its inode, which its copy on another machine does not share.
+            on_disk = file.place.local
+            digest.update(encode(file.key + stated_version(file.version) if on_disk else file.id))
         digest.update(self._name(0).encode())
         for lane in self.lanes:
             digest.update(lane.pieces.blocks.tobytes() + b"|")

@@ -145,7 +145,7 @@ class Decode(Step):
         def is_random(name: str) -> bool:
             return self._is_random(name, values[name][0], samples.origins.name(0), context)
 
-        self._views.check(values, context.session.read, is_random)
+        self._views.check(values, context.session.read_samples, is_random)
 
         def work(at: int) -> tuple[int, dict[str, Any]]:
             where = samples.origins.name(at)
@@ -192,7 +192,7 @@ class Decode(Step):
     def _open(self, name: str, value: Any, sample: str, context: Context) -> Picture:
         options = self.options(name)
         if isinstance(value, Span):
-            return open_stored(value, context.session.read, options, sample)
+            return open_stored(value, context.session.read_samples, options, sample)
         try:
             return open_picture(value, options, sample)
         except TypeError as error:  # The pipeline is wrong, not the sample, so it is never skipped.

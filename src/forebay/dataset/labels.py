@@ -73,6 +73,8 @@ def _class_folders(listing: Listing, classes: Sequence[str] | None = None) -> li
     known: dict[str, str] = {}  # One string for each folder, not for each file.
 
     def top(name: str) -> str:
+        while name.startswith(("/", "./")):  # A bucket's key may have such parts.
+            name = name.partition("/")[2]
         folder = name[: max(0, name.find("/"))]
         return known.setdefault(folder, folder)
 

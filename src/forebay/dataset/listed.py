@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import xxhash
@@ -13,6 +14,7 @@ from forebay.dataset.source import Memo
 from forebay.fetch.client import Session
 from forebay.fetch.listings import list_files
 from forebay.storage.listing import Listing
+from forebay.storage.local import lasting_versions
 from forebay.storage.sources import SourceLike, absolute, describe
 
 
@@ -28,7 +30,7 @@ class Files:
         self.options = dict(storage_options or {})
         self.index = None if index is None else absolute(index)[0]
         self._seen: str | None = None  # What the first listing had, in whichever process.
-        self._seen_versions: dict[str, str] = {}  # By the machine that saw them, if that matters.
+        self._seen_versions: dict[str, set[str]] = {}  # By the machine that saw them.
         self._memo = Memo()
 
     def __str__(self) -> str:
@@ -71,8 +73,8 @@ class Files:
                 "Make the dataset again, or give every machine the same files."
             )
         machine = socket.gethostname() if any(place.local for place in listing.places) else ""
-        versions = versions_digest(listing)
-        if self._seen_versions.setdefault(machine, versions) != versions:
+        digests = versions_digests(listing)
+        if self._seen_versions.setdefault(machine, digests).isdisjoint(digests):
             raise SourceError(
                 f"a file of {self} has changed since this dataset was made. Make the dataset again."
             )
@@ -84,11 +86,13 @@ def fingerprint(listing: Listing) -> str:
     return f"{len(listing):,} files of {int(listing.sizes.sum()):,} bytes ({listing.digest[:16]})"
 
 
-def versions_digest(listing: Listing) -> str:
-    """Changes with any file's version. A copy of local files elsewhere has another one."""
-    versions = bytes(listing.versions.buffer)
-    if b"?" in versions:  # A store that tells no version gets a random one, which begins so.
-        versions = b"".join(v for v in listing.versions.encoded() if not v.startswith(b"?"))
+def versions_digests(listing: Listing) -> set[str]:
+    """Two listings share one if no file has changed. Local copies elsewhere share none."""
     archives = [archive.version for archive in listing.archives if archive is not None]
-    known = "".join(version for version in archives if not version.startswith("?"))
-    return xxhash.xxh3_64_hexdigest(versions + known.encode())
+    by_inode = xxhash.xxh3_64()
+    by_change = xxhash.xxh3_64()
+    for version in chain(listing.versions, archives):
+        first, second = lasting_versions(version)
+        by_inode.update(first.encode())
+        by_change.update(second.encode())
+    return {by_inode.hexdigest(), by_change.hexdigest()}

@@ -144,7 +144,9 @@ def _sample(samples: Samples, steps: tuple[Step, ...], context: Context) -> Any:
         assert isinstance(steps[0], Decode)
         options = replace(steps[0].options("image"), resizes=True)
         with suppress(ValueError):  # The step will say what is wrong.
-            picture = open_stored(spans[0], context.session.read, options, spans[0].file.url)
+            picture = open_stored(
+                spans[0], context.session.read_samples, options, spans[0].file.url
+            )
             values = samples.columns("a preview") | {"image": [picture]}
             samples, steps = replace(samples, values=values), ()
     return next(iter(run_steps(steps, samples, context).loaded(context)))

@@ -121,7 +121,9 @@ class Samples:
         values = dict(self.values)
         for name, column in values.items():
             if isinstance(column, Stored):
-                found = iter(context.session.read([v for v in column if isinstance(v, Span)]))
+                found = iter(
+                    context.session.read_samples([v for v in column if isinstance(v, Span)])
+                )
                 values[name] = [
                     _noted(v, next(found)) if isinstance(v, Span) else v for v in column
                 ]

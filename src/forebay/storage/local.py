@@ -88,6 +88,16 @@ def has_version(status: os.stat_result, version: str) -> bool:
     return inode == f"{status.st_ino:x}" or changed == f"{status.st_ctime_ns:x}"
 
 
+def lasting_versions(version: str) -> tuple[str, str]:
+    """Two texts, of which one stays the same in every listing of an unchanged file.
+
+    For a file on a disk, here or in a share, they are the two halves of `has_version`'s rule.
+    """
+    stated, _, detail = version.partition("~")
+    inode, dash, changed = detail.partition("-")
+    return (stated + inode, stated + changed) if dash else (stated, stated)
+
+
 def _walk(
     root: str, folder: str, wanted: Callable[[str, bool], bool], above: tuple[tuple[int, int], ...]
 ) -> Iterator[tuple[str, int, str]]:

@@ -14,7 +14,7 @@ GLOB = re.compile(r"[*?]|\[.+\]")
 MOST_EXPANSIONS = 1_000_000
 CACHE_FOLDER = "forebay-cache-"
 _JUNK = re.compile(
-    rf"(^|/)(\.|{CACHE_FOLDER}|(__MACOSX|Thumbs\.db|desktop\.ini)(/|$))|_\$folder\$$"
+    rf"(^|/)(\.(?!\.?(/|$))|{CACHE_FOLDER}|(__MACOSX|Thumbs\.db|desktop\.ini)(/|$))|_\$folder\$$"
 )
 _BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.(-?\d+))?\}")

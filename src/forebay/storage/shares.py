@@ -16,7 +16,6 @@ import xxhash
 
 from forebay._errors import SourceError
 from forebay._process import ray_node
-from forebay._progress import log
 from forebay.storage.files import decode, encode
 from forebay.storage.patterns import is_junk
 
@@ -87,13 +86,3 @@ def link_error(url: str) -> SourceError:
         f"{url} is a link that leads nowhere or out of the share. Share a folder that also holds "
         "what it points to, or name a folder or pattern without it."
     )
-
-
-def warn_of_links(links: list[str]) -> None:
-    if links:
-        log.warning(
-            "Leaving out %d links that lead nowhere or out of the share, such as %s. Share a "
-            "folder that also holds what they point to.",
-            len(links),
-            links[0],
-        )

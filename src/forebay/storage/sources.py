@@ -29,7 +29,7 @@ from forebay.storage.local import find_local
 from forebay.storage.origins import Origin, as_listing
 from forebay.storage.patterns import GLOB, Filter, expand_braces
 from forebay.storage.places import Places, missing, split
-from forebay.storage.shares import is_listed, resolve_within, warn_of_links
+from forebay.storage.shares import is_listed, link_error, resolve_within
 from forebay.storage.spelling import respell
 
 SourceLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -258,7 +258,9 @@ def _find_here(origin: Origin, key: str, wanted: Filter) -> Iterator[tuple[bool,
 
     if not root or resolve_within(root, key):
         yield from find_local(key, keep)
-        warn_of_links([f"{key}/{link}" for link in links])
+        for link in links:
+            if wanted(link, os.path.isdir(f"{key}/{link}")):
+                raise link_error(f"{key}/{link}")
 
 
 def _is_glob(place: Place, part: str) -> bool:
