@@ -3,8 +3,10 @@
 import json
 import pickle
 import shutil
+import stat
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -245,3 +247,19 @@ def test_resuming_late_with_a_cold_cache_fetches_little(tmp_path, monkeypatch, s
     assert found[0] in ids(next(batches))
     size = sum(file.stat().st_size for file in store.root.rglob("*.*"))
     assert 0 < fetched < 0.5 * size
+
+
+def test_a_state_of_format_1_finishes_its_epoch_without_a_zips_links(tmp_path):
+    link = zipfile.ZipInfo("0-link.txt")
+    link.external_attr = (stat.S_IFLNK | 0o777) << 16
+    for name in ("plain", "linked"):
+        with zipfile.ZipFile(tmp_path / f"{name}.zip", "w") as archive:
+            for number in range(4):
+                archive.writestr(f"{number}.txt", str(number))
+            if name == "linked":
+                archive.writestr(link, "3.txt")
+    next(iter(each := loader(fb.read_files(tmp_path / "plain.zip"), 1)))
+    state = each.state_dict() | {"format": 1}
+    resumed = restored(fb.read_files(tmp_path / "linked.zip"), state, 1, shuffle=False)
+    epochs = [b"".join(batch["bytes"][0] for batch in resumed) for _ in range(2)]
+    assert epochs == [b"123", b"30123"]

@@ -3,6 +3,7 @@
 Such a state is a position in an order with other rules than today's:
 
 - files go by name and come once, however they were listed;
+- links in zips, and links to folders in tars, are left out;
 - `split` knows a file by its name under the folder that all sources have in common;
 - selections and samplers see stored columns only;
 - weights count only for a mix that is the whole dataset;
@@ -25,6 +26,7 @@ from forebay.dataset.step import Step
 from forebay.dataset.tables import TableSource
 from forebay.dataset.values import Values
 from forebay.fetch.client import Session
+from forebay.fetch.listings import list_files
 from forebay.storage.listing import Listing
 
 
@@ -49,7 +51,10 @@ class _FilesByName(Files):
         self._files = files
 
     def _list(self) -> Listing:
-        listing = self._files.listing.in_name_order()
+        listing = self._files.listing
+        if listing.archives:
+            listing = list_files(self.sources, self.extensions, self.options, self.session, "skip")
+        listing = listing.in_name_order()
         return replace(listing, bases=("",) * len(listing.bases))
 
 

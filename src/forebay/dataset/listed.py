@@ -33,6 +33,13 @@ class Files:
         self._seen_versions: dict[str, set[str]] = {}  # By the machine that saw them.
         self._memo = Memo()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the files' versions, so that its copy can refuse changed ones."""
+        listing = self._memo.values.get("listing")
+        if listing is not None and _machine(listing) not in self._seen_versions:
+            self._seen_versions[_machine(listing)] = versions_digests(listing)
+        return vars(self)
+
     def __str__(self) -> str:
         return describe(self.sources)
 
@@ -72,14 +79,17 @@ class Files:
                 f"{self} had {self._seen} when this dataset was made, and here it has {found}. "
                 "Make the dataset again, or give every machine the same files."
             )
-        machine = socket.gethostname() if any(place.local for place in listing.places) else ""
-        digests = versions_digests(listing)
-        if self._seen_versions.setdefault(machine, digests).isdisjoint(digests):
+        versions = self._seen_versions.get(_machine(listing))
+        if versions is not None and versions.isdisjoint(versions_digests(listing)):
             raise SourceError(
                 f"a file of {self} has changed since this dataset was made. Make the dataset again."
             )
         self._seen = found
         return listing
+
+
+def _machine(listing: Listing) -> str:
+    return socket.gethostname() if any(place.local for place in listing.places) else ""
 
 
 def fingerprint(listing: Listing) -> str:

@@ -1,7 +1,6 @@
 """Seed every generator that a user's function can draw from, for each call of it."""
 
 import importlib.abc
-import importlib.util
 import os
 import random
 import sys
@@ -161,8 +160,9 @@ class _SeedOnImport(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name != "torch":
             return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
+        # It stays among the finders: whoever asks may only want to know that torch is there.
+        others = (each for each in sys.meta_path if not isinstance(each, _SeedOnImport))
+        spec: Any = next(filter(None, (each.find_spec(name, path) for each in others)), None)
         if spec is not None:
             run = spec.loader.exec_module
 

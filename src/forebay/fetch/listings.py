@@ -3,7 +3,7 @@
 import marshal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,8 +19,8 @@ from forebay.storage.listing import Listing
 from forebay.storage.shares import LINK_VERSION, link_error
 from forebay.storage.sources import describe, list_sources
 
-# The kinds of entry that hold an archive's members. The second is for an archive with links that
-# lead nowhere. In the first, a link may be one that was never followed.
+# The kinds of entry that hold an archive's members. The second is for an archive with links.
+# In the first, a link may be one that was never followed.
 PLAIN = "members1"
 WITH_LINKS = "members2"
 ARCHIVES_AT_ONCE = 8
@@ -31,13 +31,14 @@ def list_files(
     extensions: tuple[str, ...] | None,
     storage_options: Mapping[str, Any] | None,
     session: Session,
-    refuse_links: bool = True,
+    links: Literal["follow", "follow or skip", "skip"] = "follow",
 ) -> Listing:
     """List afresh. `sources` is the result of `storage.sources.absolute`.
 
     An archive that a source names gives its members, unless its ending is one of `extensions`.
-    A link among the files that leads out of its archive or share is an error. Without
-    `refuse_links`, one in an archive is left out.
+    A link among the files that leads out of its archive or share is an error. With
+    `links="follow or skip"`, one in an archive is left out. "skip" also leaves out those of a zip
+    and those to folders, as the listings in states of format 1 do.
     """
 
     def read_archives(archives: Sequence[File]) -> list[Contents]:
@@ -58,7 +59,9 @@ def list_files(
 
     def members(archives: Sequence[File]) -> Iterable[Contents]:
         found = read_archives(archives)
-        return found if refuse_links else map(without_links, found)
+        if links == "follow":
+            return found
+        return [without_links(contents, followed=links == "skip") for contents in found]
 
     listing = list_sources(sources, extensions, storage_options or {}, find_remote, members)
     if encode(LINK_VERSION) in listing.versions.buffer:
@@ -75,9 +78,9 @@ def _contents(session: Session, archive: File, progress: Progress) -> Contents:
         with cache.filling(f"{archive.id}-members", archive.size):
             if (contents := _recall(cache, archive)) is None:
                 contents = _read_contents(session, archive, progress)
-                kind = WITH_LINKS if _has_links(contents) else PLAIN
+                kind = WITH_LINKS if _has_links(contents) or contents.linked else PLAIN
                 cache.discard(f"{archive.id}-{PLAIN}")
-                packed = marshal.dumps((contents.names, contents.table.tobytes()))
+                packed = marshal.dumps((contents.names, contents.table.tobytes(), *contents.linked))
                 cache.write(f"{archive.id}-{kind}", [packed])
     return contents
 
@@ -85,9 +88,9 @@ def _contents(session: Session, archive: File, progress: Progress) -> Contents:
 def _recall(cache: Cache, archive: File) -> Contents | None:
     for kind in (PLAIN, WITH_LINKS):
         if (stored := cache.read(f"{archive.id}-{kind}")) is not None:
-            names, table = marshal.loads(stored)
+            names, table, *linked = marshal.loads(stored)
             numbers = np.frombuffer(table, np.int64).reshape(-1, 1 + MEMBER_NUMBERS)
-            contents = Contents(names, numbers)
+            contents = Contents(names, numbers, frozenset(linked))
             if kind == WITH_LINKS or not _has_links(contents):
                 return contents
     return None

@@ -75,7 +75,7 @@ class Finder:
         self, archive: File, url: str, name: str, options: Mapping[str, Any]
     ) -> File | None:
         if (known := self._archives.get(archive.id)) is None:
-            listing = list_files([url], None, options, self.session, refuse_links=False)
+            listing = list_files([url], None, options, self.session, links="follow or skip")
             archive = listing.archives[0] or archive  # It may have been replaced just now.
             lease = self.session.cache.lease(archive.url, listing.cache_ids)
             known = listing, {each: at for at, each in enumerate(listing.names)}, lease

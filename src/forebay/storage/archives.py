@@ -36,6 +36,8 @@ class Contents(NamedTuple):
 
     names: list[bytes]
     table: NDArray[np.int64]  # For each, its size and then the numbers of its `Member`.
+    # The names that stand for a link in a zip, or for a file in a folder that a link leads to.
+    linked: frozenset[bytes] = frozenset()
 
 
 def tabulate(members: Iterable[tuple[bytes, tuple[int, ...]]]) -> Contents:
@@ -48,9 +50,12 @@ def tabulate(members: Iterable[tuple[bytes, tuple[int, ...]]]) -> Contents:
     return Contents(list(rows), table[list(rows.values())])
 
 
-def without_links(contents: Contents) -> Contents:
-    """Without the links that lead to nothing in the archive."""
-    rows = np.flatnonzero(contents.table[:, 1] != LINK)
+def without_links(contents: Contents, followed: bool) -> Contents:
+    """Without the links that lead to nothing in the archive, and if asked the `followed` ones."""
+    kept = contents.table[:, 1] != LINK
+    if followed and contents.linked:
+        kept &= [name not in contents.linked for name in contents.names]
+    rows = np.flatnonzero(kept)
     return Contents([contents.names[at] for at in rows.tolist()], contents.table[rows])
 
 

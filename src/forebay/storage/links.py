@@ -63,4 +63,5 @@ def follow_links(url: str, contents: Contents, targets: Mapping[bytes, bytes]) -
         above = frozenset(b"/".join(parts[:depth]) for depth in range(len(parts)))
         for reached, row in files(name, name, above):
             found.setdefault(reached, row)
-    return Contents(list(found), contents.table[list(found.values())])
+    linked = frozenset(name for name in found if name in targets or name not in rows)
+    return Contents(list(found), contents.table[list(found.values())], linked)

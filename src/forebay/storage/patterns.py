@@ -9,6 +9,7 @@ from itertools import islice
 from braceexpand import braceexpand
 
 from forebay._errors import SourceError
+from forebay.storage.redaction import redact
 
 GLOB = re.compile(r"[*?]|\[.+\]")
 MOST_EXPANSIONS = 1_000_000
@@ -68,8 +69,7 @@ def expand_braces(pattern: str) -> list[str]:
 
 def _too_many(pattern: str) -> SourceError:
     return SourceError(
-        f"{pattern.partition('?')[0]} stands for over {MOST_EXPANSIONS:,} names. "
-        "Name the folder instead."
+        f"{redact(pattern)} stands for over {MOST_EXPANSIONS:,} names. Name the folder instead."
     )
 
 
