@@ -86,6 +86,10 @@ class Format:
         """
         raise NotImplementedError
 
+    def revision(self, file: File, block: int) -> str:
+        """Ends a block's name in the cache, where only some blocks have to be made again."""
+        return ""
+
     def count(self, file: int, access: Access) -> Sequence[int] | None:
         """The rows of each block, if there is a quicker way than opening them."""
         return None

@@ -201,25 +201,20 @@ def test_a_broken_file_is_refused_by_name(write, content, message):
         list(fb.read_csv(write(content)))
 
 
-@pytest.mark.parametrize("odd", ["#DIV/0!", "$5", "(7.25)", "12 kg", "7.25-"])
-def test_a_column_that_is_nearly_numbers_stays_text_with_a_warning(write, odd):
+@pytest.mark.parametrize("odd", ["l.5", "$5", "(7.25)", "12 kg", "7.25-"])
+def test_a_column_that_is_nearly_numbers_is_an_error_that_shows_the_odd_value(write, odd):
     path = write(changed("price", ["1.5", odd, "2"]))
-    with pytest.warns(UserWarning, match=f"'price'.*{re.escape(odd)}.*read as text"):
-        assert [row["price"] for row in fb.read_csv(path)] == ["1.5", odd, "2"]
+    with pytest.raises(fb.FormatError, match=f"'price'.*{re.escape(odd)}.*types="):
+        list(fb.read_csv(path))
     assert fb.read_csv(path, types={"price": str})[1]["price"] == odd
 
 
 def test_a_day_that_no_calendar_has_is_not_moved_into_the_next_month(write):
     path = write(changed("day", ["15/01/2024", "29/02/2024", "30/02/2024"]))
-    with pytest.warns(UserWarning, match="'day'.*read as text"):
-        assert fb.read_csv(path)[2]["day"] == "30/02/2024"
+    with pytest.raises(fb.FormatError, match=r"'day'.*'30/02/2024'.*types="):
+        list(fb.read_csv(path))
     with pytest.raises(fb.FormatError, match="'30/02/2024' in column 'day'"):
         list(fb.read_csv(path, types={"day": "%d/%m/%Y"}))
-
-
-def test_a_row_of_totals_is_pointed_out(write):
-    with pytest.warns(UserWarning, match="row of totals"):
-        assert len(fb.read_csv(write("shop,sold\nA,1\nB,2\nTotal,3\n"))) == 3
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,6 @@ def test_types_for_a_column_that_is_not_there_is_an_error(write):
         list(fb.read_csv(write(table("1")), types={"V": str}))
 
 
-@pytest.mark.filterwarnings("ignore:column 'v' .* is read as text")
 @pytest.mark.parametrize("step", [1, -1])
 @pytest.mark.parametrize(
     ("reader", "shards", "values"),
@@ -175,3 +174,51 @@ def test_folders_become_columns(write):
         {"year": 2024, "v": 1, "label": 0},
         {"year": 2025, "v": 2, "label": 1},
     ]
+
+
+@pytest.mark.parametrize("mark", ["?", "..", "n.a.", "#DIV/0!", "#VALUE!", "#REF!"])
+def test_a_mark_for_no_value_is_missing_among_numbers_and_text_among_text(write, mark):
+    assert column(fb.read_csv(write(table([1, mark, 3])))) == [1, None, 3]
+    assert str(column(fb.read_csv(write(table([mark, 0.5]), "floats.csv")))) == "[nan, 0.5]"
+    assert column(fb.read_csv(write(table(["a", mark]), "text.csv"))) == ["a", mark]
+
+
+def test_a_mark_for_no_value_is_missing_beyond_the_sample_too(write, large):
+    cells = ["#DIV/0!" if number == 777 else number for number in range(2000)]
+    assert column(fb.read_csv(write(table(cells)))) == [*range(777), None, *range(778, 2000)]
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "places"),
+    [
+        ("{}", "1O", [900]),
+        ("{}", "-", range(0, 1000, 5)),
+        ("{}.5", "l2.5", [3, 500]),
+        ("{}.5", "unknown", range(0, 1000, 4)),
+        ("2024-01-15", "2024-13-45", [900]),
+        ("2024-01-15", "soon", [900]),
+        ("true", "ture", [900]),
+    ],
+)
+def test_a_few_odd_values_do_not_turn_a_column_into_text(write, usual, odd, places):
+    cells = [odd if number in places else usual.format(number) for number in range(1000)]
+    path = write(table(cells))
+    with pytest.raises(fb.FormatError, match=rf"'v' of .*data\.csv has '{odd}'.*types="):
+        list(fb.read_csv(path))
+    assert column(fb.read_csv(path, types={"v": str})) == cells
+    assert len(fb.read_csv(path, columns=["n"])) == 1000
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [f"A{number}" if number % 5 == 0 else str(number) for number in range(100)],
+        ["0", "1", "2", "3+"] * 25,
+        [f"${number}" for number in range(100)],
+        ["02134", "SW1A", *map(str, range(10000, 10100))],
+        ["1", "none of these", "7"],
+    ],
+    ids=["tickets", "categories", "prices", "postcodes", "too few to tell"],
+)
+def test_a_column_of_codes_is_text_though_many_look_like_numbers(write, cells):
+    assert column(fb.read_csv(write(table(cells)))) == cells

@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from forebay._errors import UsageError
 from forebay.dataset.dataset import Dataset
@@ -21,6 +21,7 @@ def read_csv(
     header: int | Sequence[str] | None = None,
     decimal: str | None = None,
     quote: str | None = '"',
+    totals: Literal["drop", "keep"] | None = None,
     fill_null: Any = None,
     labels: Any = None,
     classes: Sequence[str] | None = None,
@@ -45,6 +46,7 @@ def read_csv(
         header: The number of lines above the header, or the columns' names if there is no header.
         decimal: The decimal mark, `"."` or `","`, where numbers such as `1,200` leave it open.
         quote: The character around fields, or None if quotes are text like any other.
+        totals: `"drop"` or `"keep"`, for files whose last row holds the sums of the others.
         fill_null: What stands for a missing value: one for all columns, or a dict of them.
         labels: `"folder"` adds a `label` from each file's top folder, numbered as in `classes`.
     """
@@ -56,6 +58,8 @@ def read_csv(
         raise UsageError(f"delimiter= and quote= must differ, but both are {quote!r}.")
     if decimal not in (None, ".", ","):
         raise UsageError(f'decimal= must be "." or ",", but is {decimal!r}.')
+    if totals not in (None, "drop", "keep"):
+        raise UsageError(f'totals= must be "drop" or "keep", but is {totals!r}.')
     opener = Csv(
         _types(types, json=False),
         _encoding(encoding),
@@ -64,6 +68,7 @@ def read_csv(
         _header(header),
         decimal,
         quote,
+        totals,
     )
     return read_table(
         source,

@@ -1,8 +1,8 @@
 """CSV and JSONL: the readers' options. pyarrow is imported only when a dataset is opened."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,8 @@ class Csv(Opener):
     header: int | tuple[str, ...] | None = None
     decimal: str | None = None
     quote: str | None = '"'
+    # Names in the cache are made from the repr, so a field there renames every parsed block.
+    totals: Literal["drop", "keep"] | None = field(default=None, repr=False)
 
     name = "read_csv"
     extensions = with_compressed((".csv", ".tsv"))

@@ -74,7 +74,8 @@ class TextFormat(Format):
 
     def only(self, columns: Sequence[str]) -> Format:
         fewer = copy.copy(self)
-        fewer.settle({n: kind for n, kind in self.kinds.items() if n in columns}, self._options)
+        wanted = set(columns)
+        fewer.settle({n: kind for n, kind in self.kinds.items() if n in wanted}, self._options)
         return fewer
 
     def layout(self, head: bytes, file: File) -> Layout:

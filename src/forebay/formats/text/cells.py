@@ -15,7 +15,14 @@ from forebay._errors import FormatError, UsageError
 from forebay.formats.text.lines import shown
 
 # Among numbers, booleans and times. In a column of text they are text.
-MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "NULL", "null", "None", "NaT", "\\N")
+MISSING = (
+    *("", "NA", "N/A", "n/a", "na", "N.A.", "n.a.", "<NA>", "NaT", "\\N"),
+    *("NULL", "null", "Null", "(null)", "None", "none", "NONE"),
+    *("?", "..", "..."),  # A lone dash is not here: in accounts it stands for zero.
+    # What a spreadsheet shows where a formula has no result.
+    *("#N/A", "#NA", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"),
+    *("#SPILL!", "#CALC!", "#ERROR!"),
+)
 EXACT_FLOAT = 2.0**53  # From here on, a float skips whole numbers.
 _GROUPING = {".": ",' \u00a0\u202f", ",": ".' \u00a0\u202f"}  # For each decimal mark.
 SPELLED = {

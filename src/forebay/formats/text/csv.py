@@ -1,9 +1,8 @@
 """CSV and TSV: one schema from a sample, and each block parsed into it."""
 
 import re
-import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from forebay._errors import FormatError
 from forebay.formats.access import Access
-from forebay.formats.text import Csv, header
+from forebay.formats.text import Csv, header, totals
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import (
     MISSING,
@@ -25,14 +24,13 @@ from forebay.formats.text.cells import (
     matches,
 )
 from forebay.formats.text.guess import guess_kinds, holds
-from forebay.formats.text.lines import BOM, Layout, Lines, RowError, after_last_break, shown
+from forebay.formats.text.lines import BOM, Layout, Lines, RowError, shown
 from forebay.formats.text.sample import Excerpt, read_sample
-from forebay.formats.text.stream import to_utf8
+from forebay.formats.text.stream import cuttable, to_utf8
 from forebay.order.hashing import Indices
 from forebay.storage.files import File
 from forebay.storage.listing import Listing
 
-_TOTAL = re.compile(r'["\s,;|]*(grand )?(totals?|sum):?["\s]*[,;|\t]', re.IGNORECASE)
 _NAMES_SHOWN = 12
 _FLOATS = {pa.float32().id, pa.float64().id}
 _PLAIN = _FLOATS | {pa.type_for_alias(f"{u}int{n}").id for u in ("", "u") for n in (8, 16, 32, 64)}
@@ -52,7 +50,9 @@ class CsvFormat(TextFormat):
         self.usual = next((layout for layout in layouts if layout.names), Layout())
         if not self.usual.names:
             raise FormatError(f"{listing.file(0).url} is empty: it has no header and no rows.")
-        pieces = self._parse_sample(sample)
+        self._sampled_whole = {excerpt.file.id for excerpt in sample if excerpt.whole}
+        self._has_totals: dict[str, bool] = {}
+        pieces = self._parse_sample(sample, access)
         self._names = self._name_columns(pieces)
         if unknown := [name for name, _ in options.types if name not in self._names]:
             raise FormatError(
@@ -60,7 +60,14 @@ class CsvFormat(TextFormat):
                 f"{_listed(self._names)}."
             )
         wanted = [name for name in columns if name in self._names] if columns is not None else None
-        self.settle(self._settle_kinds(pieces, wanted), (options, self._chosen))
+        dropping = ("without totals",) if options.totals == "drop" else ()
+        self.settle(self._settle_kinds(pieces, wanted), (options, self._chosen, *dropping))
+
+    def revision(self, file: File, block: int) -> str:
+        """A last block that was cached with no look for totals must not stand in for that look."""
+        if self._csv.totals or file.id in self._sampled_whole:
+            return ""
+        return "-checked" if block == self._steps(file.key, file.size)[1] - 1 else ""
 
     def read_layout(self, head: bytes, file: File) -> Layout:
         return header.read_layout(head, file, self._csv)
@@ -110,7 +117,33 @@ class CsvFormat(TextFormat):
         long = (digits[: len(digits) // 8 * 8].view(np.uint64) == 0x0101010101010101).any()
         return None if long and has_huge_floats(*(c.chunk(0) for c in table.columns)) else table
 
-    def _parse_sample(self, sample: Sequence[Excerpt]) -> list["_Piece"]:
+    def _texts(self, number: int, first: int, access: Access) -> Iterator[Lines]:
+        file = self.file(number)
+        last = self._steps(file.key, file.size)[1] - 1
+        for block, text in enumerate(super()._texts(number, first, access), first):
+            yield self._without_totals(text, file, access) if block == last else text
+
+    def _without_totals(self, end: Lines, file: File, access: Access) -> Lines:
+        """The text at a file's end, less a row of totals. Raises if `totals=` has not decided."""
+        encoding = self.encoding if cuttable(self.encoding) else "utf-8"
+        row = None if self._csv.totals == "keep" else totals.candidate(end, encoding)
+        # A row with no label is seldom one of totals, and not worth reading a large file again.
+        if row is None or not (row.labelled or file.id in self._sampled_whole):
+            return end
+        if file.id not in self._has_totals:
+            layout, texts = self._from_start(file, access)
+            blocks = (self._strings(Lines(text, layout), file) for text in texts)
+            self._has_totals[file.id] = totals.adds_up(blocks, row.labelled)
+        if not self._has_totals[file.id]:
+            return end
+        if self._csv.totals is None:
+            raise FormatError(
+                f"the last row of {file.url}, {shown(row.text)}, holds the totals of the rows "
+                'above it. Pass totals="drop" to leave it out, or totals="keep" if it is a sample.'
+            )
+        return Lines(end.data[: row.start], end.layout)
+
+    def _parse_sample(self, sample: Sequence[Excerpt], access: Access) -> list["_Piece"]:
         starts, others = [], []
         for excerpt in sample:
             file, layout = excerpt.file, self.layout(excerpt.head, excerpt.file)
@@ -118,14 +151,16 @@ class CsvFormat(TextFormat):
                 continue
             text = Lines(excerpt.start[len(layout.top) :], layout)
             self.multiline |= text.multiline
-            if not excerpt.whole:
+            if excerpt.whole:
+                text = self._without_totals(text, file, access)
+            else:
                 text = Lines(text.data[: text.complete], layout)
             starts.append((file, layout, self._strings(text, file)))
-            if excerpt.whole:
-                _warn_of_totals(text, file)
             for other in () if self.multiline else excerpt.others:
                 text = Lines(other, layout)
                 try:
+                    if other is excerpt.others[-1]:
+                        text = self._without_totals(text, file, access)
                     others.append((file, layout, self._strings(text, file)))
                 except RowError:  # It may start inside a quoted field. If not, its block will tell.
                     self.multiline |= bool(layout.quote and layout.quote.encode() in other)
@@ -174,10 +209,9 @@ class CsvFormat(TextFormat):
             if doubt := guesses[name].doubt:
                 files = (file for file, text in found[name] if holds(text, doubt.value))
                 url = next(files, found[name][0][0]).url
-                message = f"column {name!r} of {url} has {shown(doubt.value)}, {doubt.says}"
-                if doubt.fatal:
-                    raise FormatError(message)
-                warnings.warn(message, stacklevel=2)
+                raise FormatError(
+                    f"column {name!r} of {url} has {shown(doubt.value)}, {doubt.says}"
+                )
         return {name: guesses[name].kind for name in wanted}
 
     def _matched(self, layout: Layout) -> Sequence[str]:
@@ -279,17 +313,6 @@ def _ragged(text: Lines, file: File, error: Exception) -> FormatError:
         "header, give the number of lines above it as header=; if the delimiter is not "
         f"{text.layout.delimiter!r}, pass delimiter=."
     )
-
-
-def _warn_of_totals(text: Lines, file: File) -> None:
-    end = text.data[-4096:].rstrip(b"\r\n,; \t")
-    last = end[after_last_break(end) :].decode("latin-1")
-    if text.layout.repeat and _TOTAL.match(last):
-        warnings.warn(
-            f"the last row of {file.url}, {shown(last)}, looks like a row of totals. It is read as "
-            "a sample like the others, so remove it if it is not one.",
-            stacklevel=2,
-        )
 
 
 def _check_empty(columns: dict[int, pa.Array], layout: Layout, file: File) -> None:

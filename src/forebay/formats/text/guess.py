@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from forebay.formats.categories import as_indices
 from forebay.formats.text.cells import (
     SPELLED,
     Kind,
@@ -18,6 +20,9 @@ from forebay.formats.text.cells import (
 )
 
 PROBE = 16  # Values that are tried first, since a cast that fails is slow.
+FEW = 0.05  # Up to this share of odd values are likely mistakes. With more, the column is text.
+LEAST_VALUES = 10  # Among fewer, a word with no digit in it is no sign of a mistake.
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _NUMBERS = (pa.int64(), pa.uint64(), pa.float64())
 _OTHERS = (
     pa.bool_(),
@@ -33,20 +38,16 @@ _DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
     r"|\d\d?[- ]\pL{3,9}[- ]\d\d(\d\d)?|\pL{3,9} \d\d?,? \d{4})([ T]\d\d?:\d\d.{0,16})?$"
 )
-# What a person would call a number, though it has brackets, a currency, a unit or other digits.
-_NUMERIC = (
-    r"^[-+(]?\p{Sc}?-?(\p{Nd}+([,.' \x{a0}\x{202f}]\d{3})*([.,\x{ff0e}]\p{Nd}*)?|\.\d+)"
-    r"([eE][-+]?\d+)?([-)%]|[ \x{a0}]?\p{Sc}|[ \x{a0}][\pL%°/]{1,4})?$"
-)
+_DASH = r"^(\p{Pd}+|\.)$"  # It may stand for no value, or for zero.
+_BOOLEAN = r"^(?i:true|false)$"
 _CODE = r"^[-+]?0[0-9xX][0-9a-fA-F.]*$|^[-+]?\d{16,}$|^\+\d{7,}$"
 
 
 class Doubt(NamedTuple):
-    """Something to tell the user about a value of a column, and what they can do."""
+    """A value that lets its column be read in two ways, and what the user can do."""
 
     value: str
     says: str
-    fatal: bool = False
 
 
 class Guess(NamedTuple):
@@ -114,7 +115,7 @@ def _cast(text: pa.Array, kind: Kind) -> bool:
 
 def _mark_doubt(name: str, value: str, what: str) -> Doubt:
     fix = f'Pass decimal="," or decimal=".", or types={{{name!r}: str}} to keep the text.'
-    return Doubt(value, f"which could be {what}. {fix}", fatal=True)
+    return Doubt(value, f"which could be {what}. {fix}")
 
 
 def _guess(name: str, text: pa.Array, mark: str | None) -> Guess:
@@ -142,28 +143,50 @@ def _guess_time(name: str, text: pa.Array) -> Guess:
     if fitting:
         options = " or ".join(f"types={{{name!r}: {kind.spelling!r}}}" for kind in fitting)
         says = f"and no date in it tells whether the day or the month comes first. Pass {options}."
-        return Guess(Kind(pa.string()), Doubt(text[0].as_py(), says, fatal=True))
-    says = (
-        "and is read as text, since no known spelling fits all its dates. Give theirs, as in "
-        f"types={{{name!r}: '%d/%m/%y'}}, or confirm with types={{{name!r}: str}}."
-    )
-    return Guess(Kind(pa.string()), Doubt(text[0].as_py(), says))
+        return Guess(Kind(pa.string()), Doubt(text[0].as_py(), says))
+    days = pc.replace_substring_regex(text, r"[ T]\d\d?:\d\d.*", "")
+    for spelling in _DAYS:
+        times = pc.strptime(days, format=spelling, unit="s", error_is_null=True)
+        odd = text.filter(times.is_null())
+        if _are_few(odd, text):
+            return Guess(Kind(pa.string()), _odd_value(name, odd, "dates"))
+    return Guess(Kind(pa.string()))
 
 
 def _text_doubt(name: str, text: pa.Array) -> Doubt | None:
-    """Text is kept as it is, so no value is wrong. But the user may be expecting numbers."""
-    spread = text[: PROBE**2]
-    for pattern, what in ((_NUMERIC, "number"), (_DATE, "date")):
-        if 2 * matches(spread, pattern) <= len(spread) or matches(text, _CODE):
+    """A few values that would turn a column of numbers, dates or booleans into text."""
+    spread = text
+    if len(text) > PROBE**2:  # At uneven steps, so that no pattern in the rows can mislead.
+        shares = np.arange(PROBE**2) * _GOLDEN_RATIO % 1
+        spread = text.take(as_indices((shares * len(text)).astype(np.int64)))
+    number = max(SPELLED.values(), key=lambda pattern: matches(spread, pattern))
+    for pattern, what in ((number, "numbers"), (_DATE, "dates"), (_BOOLEAN, "booleans")):
+        if 2 * matches(spread, pattern) <= len(spread):
             continue
-        plain = SPELLED["."] if what == "number" else r"^\d{4}-\d\d-\d\d"
-        odd = first_match(text, pattern, invert=True) or first_match(text, plain, invert=True)
-        says = (
-            f"which is not a plain {what}, so the whole column is read as text. Mend the value "
-            f"or remove its row, or confirm with types={{{name!r}: str}}."
-        )
-        return Doubt(odd or text[0].as_py(), says)
+        odd = text.filter(pc.invert(pc.match_substring_regex(text, pattern)))
+        measured = what == "numbers" and 2 * matches(text, r"\d[.,]\d") > len(text) - len(odd)
+        if not measured and matches(text, _CODE):
+            return None
+        if not measured and len(text) < LEAST_VALUES and not matches(odd, r"\d"):
+            return None
+        if len(odd) and _all(odd, _DASH):
+            return _odd_value(name, odd, what)
+        # However often it occurs, one word among measurements stands for "no value".
+        if _are_few(odd, text) or (measured and len(odd.unique()) == 1):
+            return _odd_value(name, odd, what)
     return None
+
+
+def _are_few(odd: pa.Array, text: pa.Array) -> bool:
+    return 0 < len(odd) <= max(1, FEW * len(text)) and 2 * len(odd) < len(text)
+
+
+def _odd_value(name: str, odd: pa.Array, what: str) -> Doubt:
+    says = (
+        f"where most of its other values are {what}. Mend the value or leave its cell empty, "
+        f"or pass types={{{name!r}: str}} to read the column as text."
+    )
+    return Doubt(odd[0].as_py(), says)
 
 
 def holds(text: pa.Array, value: str) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from forebay._errors import FormatError
 from forebay.formats.text import Csv
+from forebay.formats.text.cells import MISSING
 from forebay.formats.text.lines import BOM, Layout, Lines, shown
 from forebay.formats.text.stream import to_utf8
 from forebay.storage.files import File
@@ -22,6 +23,7 @@ RECORDS = 64  # That are looked at.
 WINDOW = 8  # Lines that must agree on a delimiter.
 MANY_NAMES = 100  # So many whole numbers in a row of data would not all differ.
 _NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
+_NO_VALUE = {"nan", "-", *map(str.lower, MISSING)}
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?[,;]*(\r\n|\r|\n)', re.IGNORECASE)
 
 
@@ -180,8 +182,7 @@ def _names_numbers(header: Record, rows: list[Record]) -> bool:
 
 
 def _is_word(cell: str) -> bool:
-    missing = cell.strip().lower() in ("", "na", "n/a", "nan", "null", "none", "?", "-")
-    return not missing and not _NUMBER.fullmatch(cell)
+    return cell.strip().lower() not in _NO_VALUE and not _NUMBER.fullmatch(cell)
 
 
 def _is_data(header: Record, rows: list[Record]) -> bool:

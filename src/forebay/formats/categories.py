@@ -1,0 +1,80 @@
+"""Columns of repeated text or bytes, kept as numbers into a dictionary so that they stay small."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types as kinds
+
+from forebay.order.hashing import Indices
+
+
+def is_categorical(kind: pa.DataType) -> bool:
+    if not kinds.is_dictionary(kind):
+        return False
+    return kind.value_type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def joined(chunks: Sequence[pa.Array]) -> pa.Array:
+    """One array, whose dictionary has only the values that are used."""
+    runs: list[tuple[pa.Array, list[Indices]]] = []  # Of chunks that have the same dictionary.
+    for chunk in chunks:
+        dictionary = chunk.dictionary
+        if not runs or not runs[-1][0].equals(dictionary):
+            runs.append((dictionary, []))
+        runs[-1][1].append(_numbers(chunk.indices))
+    dictionaries: list[pa.Array] = []
+    codes = []
+    count = 0
+    for dictionary, parts in runs:
+        values, places = _used(dictionary, np.concatenate(parts))
+        dictionaries.append(values)
+        codes.append(places + count)
+        count += len(values)
+    indices = as_indices(np.concatenate(codes)).cast(pa.int32())
+    return pa.DictionaryArray.from_arrays(indices, pa.concat_arrays(dictionaries), safe=False)
+
+
+def from_runs(array: pa.Array) -> pa.Array:
+    """A run-end encoded array as one with a dictionary."""
+    ends = _numbers(array.run_ends)
+    runs = np.searchsorted(ends, array.offset + np.arange(len(array)), "right")
+    return pa.DictionaryArray.from_arrays(as_indices(runs), array.values, safe=False)
+
+
+def listed(array: pa.Array) -> list[Any]:
+    """Rows with the same category share one Python object."""
+    values, places = _used(array.dictionary, _numbers(array.indices))
+    return list(map(values.to_pylist().__getitem__, places.tolist()))
+
+
+def as_indices(numbers: Indices) -> pa.Array:
+    """`pa.array` would do, but it imports pandas."""
+    buffer = pa.py_buffer(np.ascontiguousarray(numbers, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, buffer])
+
+
+def _numbers(array: pa.Array) -> Indices:
+    """An array of integers, with -1 for a null."""
+    if not len(array):
+        return np.empty(0, np.int64)
+    indices = array.cast(pa.int64())
+    if indices.null_count:
+        indices = indices.fill_null(as_indices(np.array([-1]))[0])
+    return np.frombuffer(indices.buffers()[1], np.int64, len(indices), 8 * indices.offset)
+
+
+def _used(dictionary: pa.Array, codes: Indices) -> tuple[pa.Array, Indices]:
+    """The values that these codes name, a null among them if need be, and each code's place."""
+    if len(dictionary) > len(codes):
+        used, places = np.unique(codes, return_inverse=True)
+    else:  # Quicker than sorting many codes.
+        present = np.zeros(len(dictionary) + 1, bool)
+        present[codes + 1] = True
+        used = np.flatnonzero(present) - 1
+        places = (np.cumsum(present) - 1)[codes + 1]
+    values = dictionary.take(as_indices(used[used >= 0]))
+    if len(values) < len(used):
+        values = pa.concat_arrays([pa.nulls(1, values.type), values])
+    return values, places
