@@ -29,6 +29,8 @@ class Memory:
             "typestr": "|u1",
             "version": 3,
         }
+        self.address = address
+        self.size = size
         self._owner = owner
 
 

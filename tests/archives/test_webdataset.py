@@ -178,12 +178,61 @@ def test_images_are_decoded_with_their_masks(where):
     assert last(batch["png"]).shape == (3, 8, 8, 3)
 
 
-def test_dots_in_a_name_get_a_warning_and_an_override(tmp_path, caplog):
-    archive = pack(tmp_path / "0.tar", {"Track 2.0.mp3": "sound", "Track 2.0.txt": "words"})
-    assert fb.read_webdataset(archive).columns == ["__key__", "0.mp3", "0.txt"]
-    assert 'key_dot="last"' in caplog.text
-    (sample,) = fb.read_webdataset(archive, key_dot="last")
-    assert sample == {"__key__": "Track 2.0", "mp3": b"sound", "txt": "words"}
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["Track 2.0"],
+        ["talk.part1", "talk.part2"],
+        [f"talk{n // 2}.part{n % 2}" for n in range(6)],
+        ["www.one", "www.two", "mail.three", "news.four"],
+        ["a", "b", "Dr. Who", "c"],
+    ],
+)
+@pytest.mark.parametrize("columns", [None, ["__key__", "mp3"]])
+def test_dots_that_may_be_part_of_a_key_are_an_error_until_key_dot_decides(tmp_path, keys, columns):
+    archive = pack(tmp_path / "0.tar", {f"{k}.{end}": "x" for k in keys for end in ("mp3", "txt")})
+    with pytest.raises(fb.FormatError, match=r'0\.tar holds .*key_dot="last"'):
+        list(fb.read_webdataset(archive, columns))
+    assert [
+        each["__key__"] for each in fb.read_webdataset(archive, columns, key_dot="last")
+    ] == keys
+    firsts = list(dict.fromkeys(key.partition(".")[0] for key in keys))
+    assert [each["__key__"] for each in fb.read_webdataset(archive, key_dot="first")] == firsts
+
+
+@pytest.mark.parametrize(
+    ("always", "once"),
+    [
+        (["left.png", "right.png"], []),
+        (["cam0.png", "cam1.png"], []),
+        (["png", "mask.png"], []),
+        (["0.jpg", "1.jpg", "txt"], ["2.jpg"]),
+        (["jpg", "txt"], ["seg.png"]),
+    ],
+)
+def test_fields_with_dots_need_no_option(tmp_path, always, once):
+    names = [f"{n}.{field}" for n in range(4) for field in always + once * (n == 1)]
+    dataset = fb.read_webdataset(pack(tmp_path / "0.tar", dict.fromkeys(names, "x")))
+    assert len(dataset) == 4 and dataset.columns == ["__key__", *always, *once]
+
+
+def test_a_misspelled_field_is_an_error_and_a_late_one_is_read(tmp_path):
+    pack(tmp_path / "0.tar", {"0.txt": "a"})
+    pack(tmp_path / "1.tar", {"1.txt": "b", "1.mask": "m"})
+    assert [each["mask"] for each in fb.read_webdataset(tmp_path, ["txt", "mask"])] == [None, b"m"]
+    with pytest.raises(fb.ForebayError, match="names no column: 'maks'"):
+        list(fb.read_webdataset(tmp_path, ["txt", "maks"]))
+
+
+def test_a_field_too_far_in_to_look_for_is_confirmed_by_fill_null(tmp_path, monkeypatch):
+    monkeypatch.setattr(format, "SMALL_DATASET", 0)
+    monkeypatch.setattr(format, "SEARCH_BYTES", 0)
+    pack(tmp_path / "0.tar", {"0.txt": "a"})
+    pack(tmp_path / "1.tar", {"1.txt": "b", "1.mask": "m"})
+    with pytest.raises(fb.FormatError, match=r"'mask'.*fill_null="):
+        list(fb.read_webdataset(tmp_path, ["txt", "mask"]))
+    dataset = fb.read_webdataset(tmp_path, ["txt", "mask"], fill_null={"mask": None})
+    assert [each["mask"] for each in dataset] == [None, b"m"]
 
 
 def test_junk_between_members_does_not_split_a_sample(tmp_path):

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from forebay.dataset.layout import Layout
 from forebay.formats import packed
 from forebay.formats.access import THREADS, Access
 from forebay.formats.base import Format, Rows
+from forebay.formats.kept import MOST_KEPT
 from forebay.storage.files import File
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 MOST_OPENING_BYTES = 256 << 20
 MOST_STREAMS = 128  # Sequential files that are kept where their last block ended.
-MOST_KEPT = 16384  # Each may be a memory map, of which a process can have 65,530.
 LARGE_BLOCK = 4 << 20  # After one, a thread gives its heap back, which takes a millisecond.
 IDLE_S = 2.0  # After which a thread ends.
 
@@ -36,31 +36,6 @@ class Block(Future[Rows]):
         self.number = number
         self.private = 0  # The bytes of it that are not known to be a map of a file.
         self.begun = self.failed = False
-
-
-class Kept:
-    """The objects that were used last, up to a number and a cost."""
-
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes, self._bytes = most_bytes, 0
-        self._items: OrderedDict[object, tuple[Any, int]] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: object) -> Any:
-        with self._lock:
-            if key not in self._items:
-                return None
-            self._items.move_to_end(key)
-            return self._items[key][0]
-
-    def put(self, key: object, item: object, cost: int) -> None:
-        with self._lock:
-            self._bytes += cost - self._items.pop(key, (None, 0))[1]
-            self._items[key] = item, cost
-            while len(self._items) > 1 and (
-                self._bytes > self._most_bytes or len(self._items) > MOST_KEPT
-            ):
-                self._bytes -= self._items.popitem(last=False)[1][1]
 
 
 class Blocks:
@@ -197,14 +172,17 @@ class Blocks:
 
     def _load(self, block: Block) -> Rows:
         file, at = self.layout.locate(block.number)
-        cache, entry = self.access.session.cache, f"{self.file(file)[1]}-{at}"
+        stored, prefix = self.file(file)
+        cache = self.access.session.cache
+        entry = f"{prefix}-{at}{self.format.revision(stored, at)}"
         buffer = cache.view(entry)
         if buffer is None:
             with cache.filling(entry, int(self.layout.sizes[block.number]), self.access.waiting):
                 if (buffer := cache.view(entry)) is None:
-                    found = self._decode(file, at)
+                    with self.access.unchanged(stored):
+                        found = self._decode(file, at)
                     if isinstance(found, Rows):
-                        mapped = found.mapped or self.file(file)[0].place.local
+                        mapped = found.mapped or stored.place.local
                         block.private = 0 if mapped else found.nbytes
                         return found
                     if not callable(found):
@@ -216,7 +194,10 @@ class Blocks:
         return packed.PackedRows(buffer)
 
     def _store(self, block: Block, entry: str, table: "pa.Table") -> Rows:
-        cache, parts = self.access.session.cache, packed.pack(table)
+        cache = self.access.session.cache
+        file = self.file(self.layout.locate(block.number)[0])[0]
+        with self.access.unchanged(file):
+            parts = packed.pack(table)
         if not cache.write(entry, parts) or (buffer := cache.view(entry)) is None:
             buffer = np.frombuffer(b"".join(parts), np.uint8)
             block.private = len(buffer)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from forebay._errors import FormatError
 from forebay._progress import Progress
-from forebay.dataset.blocks import Block, Blocks, Kept
+from forebay.dataset.blocks import Block, Blocks
 from forebay.dataset.counting import Counter
 from forebay.dataset.gather import fill_nulls, merge, unpacked
 from forebay.dataset.layout import Layout
@@ -20,6 +20,7 @@ from forebay.dataset.samples import Origin, Origins, Samples
 from forebay.dataset.source import Memo, Reader, by_value
 from forebay.formats.access import Access
 from forebay.formats.base import Columns, Format, Rows
+from forebay.formats.kept import Kept
 from forebay.order.hashing import Indices, Keys
 from forebay.order.lanes import ROW_BITS
 from forebay.storage.files import File
@@ -78,29 +79,24 @@ class Table:
         return bool(self.layout.sizes.sum() <= self.budget)
 
     def gather(self, parts: list[Part], which: Indices, rows: Indices) -> Columns:
-        first, check = parts[0].rows, self.access.session.check
+        first = parts[0].rows
         if first.kind is not None and all(part.rows.kind is first.kind for part in parts):
             files = {part.file.id: part.file for part in parts}.values()
-            for file in files:
-                check(file)
-            if (found := first.gather([part[:2] for part in parts], which, rows)) is not None:
-                for file in files:
-                    check(file)
+            with self.access.unchanged(*files):
+                found = first.gather([part[:2] for part in parts], which, rows)
+            if found is not None:
                 return unpacked(found)
         taken = ((at, self.take(each, file, rows[at])) for each, at, file in parts)
         return merge(taken, len(rows))
 
     def take(self, rows: Rows, file: File, picks: Indices) -> Columns:
-        # Before, as a map of a file that was cut short would crash; after, as it may have changed.
-        self.access.session.check(file)
-        try:
-            columns = rows.take(picks)
-        except FormatError as error:
-            if file.url in str(error):
-                raise
-            raise FormatError(f"cannot read {file.url}: {error}") from None
-        self.access.session.check(file)
-        return columns
+        with self.access.unchanged(file):
+            try:
+                return rows.take(picks)
+            except FormatError as error:
+                if file.url in str(error):
+                    raise
+                raise FormatError(f"cannot read {file.url}: {error}") from None
 
     def samples(
         self, found: Columns, files: Callable[[], Indices], keys: Keys, origins: Origins
@@ -207,7 +203,10 @@ class RowReader(_TableReader):
 
         def open_one(number: int) -> _Opened:
             file = table.format.file(number)
-            index = table.format.index(number, table.access) if indexed else None
+            index = None
+            if indexed:
+                with table.access.unchanged(file):
+                    index = table.format.index(number, table.access)
             if index is not None and table.has_blocks:
                 table.layout.confirm(number, len(index), table.format)
             opened = _Opened(file, Origin(file.url, f"{file.id}-rows-{self._key}"), index)

@@ -9,9 +9,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from forebay._errors import SourceError
 from forebay._mapping import Buffer
 from forebay._settings import usable_cpus
 from forebay.fetch.client import Session
+from forebay.formats import bus_errors
 from forebay.storage.files import File, Span
 
 T = TypeVar("T")
@@ -36,9 +38,43 @@ class Access:
         """Read-only and not copied: a local file in place, or the cache's copy of a remote span.
 
         With `sparse`, only the pages that are touched are read from a local disk.
+        A local file may change under its view, so use what was read only after `check`.
         """
-        with self.waiting(not span.file.place.local):
+        with self.waiting(not span.file.place.local), self.watching(span.file, sparse):
             return self.session.view(span, sparse)
+
+    @contextmanager
+    def watching(self, file: File, sparse: bool = False) -> Iterator[None]:
+        """Views of the file that are made in this block survive its being cut short."""
+        stored = _outermost(file)
+        if stored.place.local:
+            whole = self.session.view(Span(stored, 0, stored.size), sparse)  # They share this map.
+            bus_errors.watch(whole, stored.id)
+        yield
+
+    def check(self, file: File) -> None:
+        """Raise if views of this file no longer show what was listed."""
+        self.session.check(file)
+        if bus_errors.lost and _outermost(file).id in bus_errors.lost:
+            raise SourceError(
+                f"{file.url} was cut short while it was being read, or its disk failed. "
+                "Check the file, and start again."
+            )
+
+    @contextmanager
+    def unchanged(self, *files: File) -> Iterator[None]:
+        """Check the files around this block. A change is also the cause of any error in it."""
+        for file in files:
+            self.check(file)
+        bus_errors.install_handler()
+        try:
+            yield
+        except Exception:
+            for file in files:
+                self.check(file)
+            raise
+        for file in files:
+            self.check(file)
 
     def chunks(self, file: File, size: int, first: int = 0, keep: bool = True) -> Iterator[Buffer]:
         """The file in chunks of `size` from chunk `first` on, fetched ahead once two are taken."""
@@ -46,7 +82,7 @@ class Access:
         def get(start: int) -> Buffer:
             span = Span(file, start, min(start + size, file.size))
             if keep:
-                return self.session.view(span)
+                return self.view(span)
             return np.frombuffer(self.session.read([span], keep)[0], np.uint8)
 
         starts = range(first * size, file.size, size)
@@ -70,7 +106,9 @@ class Access:
         if (known := cache.read(entry)) is None:
             with cache.filling(entry, file.size, self.waiting):
                 if (known := cache.read(entry)) is None:
-                    cache.write(entry, [known := find()])
+                    with self.unchanged(file):
+                        known = find()
+                    cache.write(entry, [known])
         return known
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -119,3 +157,8 @@ class Access:
         finally:
             self._cpus.acquire()
             self._local.working = True
+
+
+def _outermost(file: File) -> File:
+    """The archive that holds this file, or else the file itself."""
+    return file if file.member is None else _outermost(file.member.archive)

@@ -33,7 +33,7 @@ from forebay.formats.shards import (
     read_offsets,
     rows_a_block,
 )
-from forebay.storage.compression import inflate
+from forebay.storage.compression import Inflater, inflate
 from forebay.storage.listing import Listing
 
 GROUP_ROWS = 256  # In an Arrow batch and, unless the index says otherwise, in a frame.
@@ -198,8 +198,11 @@ class _Chunks(Shards):
         else:
             data, offsets, _ = body = read_body(source, shard, start, stop)
             if data[:4].tobytes() == _ZSTD:  # As a field's size, these bytes would be over 4 GB.
-                url = source.file.url
-                rows = [inflate(data[a:b], "zstd", url) for a, b in pairwise(offsets.tolist())]
+                inflater = Inflater("zstd", source.file.url)  # One limit for all the rows.
+                rows = []
+                for begin, end in pairwise(offsets.tolist()):
+                    rows.append(b"".join(inflater.feed(data[begin:end])))
+                    inflater.finish()
                 data = np.frombuffer(b"".join(rows), np.uint8)
                 body = Body(data, np.cumsum([0, *map(len, rows)]))
         return Items(source, body, shard.layout, self)

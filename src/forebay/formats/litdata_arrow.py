@@ -2,14 +2,19 @@
 
 import mmap
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from forebay.formats.arrow.messages import MAGIC, Malformed, parse_footer
+from forebay._mapping import Buffer
+from forebay.formats.arrow.detach import detached
+from forebay.formats.arrow.messages import MAGIC, Malformed, compressed_sizes, parse_footer
+from forebay.formats.arrow.walk import hop
 from forebay.formats.base import Column, Columns, Rows
+from forebay.formats.categories import as_indices
+from forebay.formats.expansion import check_expansion
 from forebay.formats.shards import BLOCK_BYTES, Ranges, damaged
 from forebay.order.hashing import Indices
 
@@ -46,9 +51,7 @@ class ArrowItems(Rows):
         return self._rows
 
     def take(self, rows: Indices) -> Columns:
-        # pa.array would import pandas, which takes longer than the first batch.
-        buffer = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
-        indices = pa.Array.from_buffers(pa.int64(), len(rows), [None, buffer])
+        indices = as_indices(rows)
         return {
             name: _column(values.take(indices).to_pylist(), self._dtypes[name])
             for name, values in self._columns.items()
@@ -71,14 +74,20 @@ def _read(source: Ranges, rows: int, start: int, stop: int) -> pa.Table:
         raise ValueError("its last row does not end where the file does")
     begin = end - struct.unpack_from("<I", tail, len(tail) - 12)[0]
     if not tail[:-12].endswith(MAGIC):  # The first writers made a stream, which has no footer.
-        return pa.ipc.open_stream(pa.py_buffer(source.get(begin, end))).read_all()[start:stop]
+        data = source.get(begin, end)
+        messages = hop(lambda first, last: data[first:last].data, 0, len(data))
+        _check_expansion(source, (data[each.start : each.stop] for each in messages))
+        return _detached(pa.ipc.open_stream(pa.py_buffer(data)).read_all())[start:stop]
     length = struct.unpack_from("<I", tail, len(tail) - 22)[0] + 10
     fits = length + 12 <= len(tail)
     footer = tail[-12 - length : -12] if fits else source.get(end - length, end).tobytes()
     described, _, blocks = parse_footer(footer[:-10])
-    schema, batches = pa.ipc.read_schema(pa.py_buffer(described)), []
+    schema = pa.ipc.read_schema(pa.py_buffer(described))
+    tables = []
     if len(blocks) != -(-rows // BATCH_ROWS):
-        return pa.ipc.open_file(pa.py_buffer(source.get(begin, end))).read_all()[start:stop]
+        data = source.get(begin, end)
+        _check_expansion(source, (data[first:last] for first, _, last in blocks))
+        return _detached(pa.ipc.open_file(pa.py_buffer(data)).read_all())[start:stop]
     for first in range(start - start % BATCH_ROWS, stop, BATCH_ROWS):
         at, body, after = (begin + place for place in blocks[first // BATCH_ROWS])
         wanted = slice(max(0, start - first), stop - first)
@@ -88,12 +97,23 @@ def _read(source: Ranges, rows: int, start: int, stop: int) -> pa.Table:
         if part and not source.file.place.local:
             batch = _part_of_batch(source, schema, at, body - at, after - body, wanted)
         if batch is None:
-            message = pa.py_buffer(source.get(at, after))
-            batch = pa.ipc.read_record_batch(message, schema)
+            message = source.get(at, after)
+            _check_expansion(source, [message])
+            batch = pa.ipc.read_record_batch(pa.py_buffer(message), schema)
         if len(batch) != held:
             raise ValueError(f"a batch has {len(batch)} rows instead of {held}")
-        batches.append(batch[wanted])
-    return pa.Table.from_batches(batches, schema)
+        table = pa.Table.from_batches([batch])
+        tables.append((_detached(table) if source.file.place.local else table)[wanted])
+    return pa.concat_tables(tables or [pa.Table.from_batches([], schema)])
+
+
+def _detached(table: pa.Table) -> pa.Table:
+    return pa.Table.from_arrays(list(map(detached, table.columns)), schema=table.schema)
+
+
+def _check_expansion(source: Ranges, messages: Iterable[Buffer]) -> None:
+    expanded = sum(sum(compressed_sizes(message.data)) for message in messages)
+    check_expansion(source.file.url, source.size, expanded)
 
 
 def _part_of_batch(

@@ -12,8 +12,12 @@ import pyarrow.parquet as pq
 from forebay._errors import FormatError
 from forebay.formats.access import Access
 from forebay.formats.base import Cut, Format
+from forebay.formats.categories import is_categorical
+from forebay.formats.expansion import check_expansion
+from forebay.formats.kept import Kept
 from forebay.formats.ranged import RangedFile, merged
 from forebay.formats.schema import Schema, damaged, reading, settle
+from forebay.storage.compression import FREE_EXPANSION
 from forebay.storage.files import File, Span
 from forebay.storage.listing import Listing
 
@@ -23,7 +27,12 @@ GAP_BYTES = 16 << 10  # Fetching this much in vain costs less than another reque
 READ_BYTES = 1 << 20  # Pages are read this much at a time, instead of a whole column at once.
 DECODE_BYTES = 2 << 20  # And decoded so, since a list's levels take as much room as its values.
 UNKNOWN_WIDTH = 8  # The least bytes that a text or a list takes once open.
+FOOTER_GROWTH = 10  # About how much larger a footer is once it is parsed.
+FOOTER_SHARE = 16  # Parsed footers may take one part in so many of the memory limit.
+REPEATS = 8  # Text that is this much larger spelled out than stored keeps its dictionary.
+LONG_VALUE = 4 << 10  # Writers give no statistics for a column with longer values.
 VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
+_BLOBS = {pa.string(), pa.large_string(), pa.binary(), pa.large_binary()}
 
 
 @dataclass(eq=False)
@@ -31,6 +40,7 @@ class Parquet(Format):
     listing: Listing
     schema: Schema
     cuts: list[Cut]
+    footers: Kept  # Parsed, by file. Parsing one takes time for each of the file's row groups.
 
     def __post_init__(self) -> None:
         self.columns = list(self.schema.types)
@@ -53,28 +63,57 @@ class Parquet(Format):
         for number, size in enumerate(self.cuts[file].sizes[first:], first):
             stream = RangedFile(stored, access)
             with reading(stored, "Parquet"):
-                parquet = _open(stored, stream, access)
-                metadata = parquet.metadata
+                metadata = self._metadata(stored, access)
                 if number >= metadata.num_row_groups or not metadata.row_group(number).num_rows:
                     yield self.schema.conform(stored, pa.table({}))
                     continue
-                leaves = _leaves(parquet, self.columns)
+                leaves = _leaves(_open(stream, metadata), self.columns)
                 if not stored.place.local:
                     stream.hold(_chunks(stored, metadata.row_group(number), leaves))
-            yield partial(self._decode, stored, parquet, number, leaves, size)
+            yield partial(self._decode, stored, stream, metadata, number, leaves, size)
+
+    def _metadata(self, file: File, access: Access) -> pq.FileMetaData:
+        metadata = self.footers.get(file.id)
+        if metadata is None:
+            metadata = _read_metadata(file, access)
+            if metadata.num_row_groups > 1:
+                self.footers.put(file.id, metadata, FOOTER_GROWTH * metadata.serialized_size)
+        return metadata
 
     def _decode(
-        self, file: File, parquet: pq.ParquetFile, number: int, leaves: list[int], size: int
+        self,
+        file: File,
+        stream: RangedFile,
+        metadata: pq.FileMetaData,
+        number: int,
+        leaves: list[int],
+        size: int,
     ) -> pa.Table:
-        rows = parquet.metadata.row_group(number).num_rows
-        step = max(1, rows * DECODE_BYTES // max(size, DECODE_BYTES))
+        group = metadata.row_group(number)
+        rows = group.num_rows
+        tables = []
         with reading(file, "Parquet"):
-            batches = parquet.reader.iter_batches(step, [number], leaves, use_threads=False)
-            table = pa.Table.from_batches(list(batches) or [pa.record_batch({})])
-        if len(table) != rows:
-            raise damaged(
-                file, "Parquet", f"row group {number} has {len(table)} of its {rows} rows"
-            )
+            parquet = _open(stream, metadata)
+            repeated = _repeated(parquet, group, leaves)
+            others = sorted(set(leaves).difference(repeated))
+            if size > FREE_EXPANSION or group.total_byte_size > FREE_EXPANSION:
+                check_expansion(file.url, file.size, _expanded(group, others, repeated))
+            if repeated:  # In one piece, since each piece would get a copy of the dictionary.
+                reader = _open(stream, metadata, repeated).reader
+                tables.append(reader.read_row_group(number, repeated, use_threads=False))
+                size -= sum(_decoded(group.column(leaf)) for leaf in repeated)
+            if others or not repeated:
+                step = max(1, rows * DECODE_BYTES // max(size, DECODE_BYTES))
+                batches = parquet.reader.iter_batches(step, [number], others, use_threads=False)
+                tables.append(pa.Table.from_batches(list(batches) or [pa.record_batch({})]))
+        for table in tables:
+            if len(table) != rows:
+                problem = f"row group {number} has {len(table)} of its {rows} rows"
+                raise damaged(file, "Parquet", problem)
+        if len(tables) > 1:
+            columns = [column for each in tables for column in each.columns]
+            names = [name for each in tables for name in each.column_names]
+            table = pa.Table.from_arrays(columns, names)
         return self.schema.conform(file, table)
 
 
@@ -87,7 +126,7 @@ def open_parquet(
     def describe(number: int) -> tuple[File, pa.Schema, Cut]:
         file = listing.file(number)
         with reading(file, "Parquet"):
-            parquet = _open(file, RangedFile(file, access), access)
+            parquet = _open(RangedFile(file, access), _read_metadata(file, access))
             return file, parquet.schema_arrow, _cut(parquet, columns)
 
     cuts, schemas = [], dict[bool, dict[bytes, tuple[File, pa.Schema]]]()
@@ -96,7 +135,9 @@ def open_parquet(
         # A file with no rows has no say: its writer had no values to take the types from.
         alike = schemas.setdefault(any(cut.rows or ()), {})
         alike.setdefault(stored.serialize().to_pybytes(), (file, stored))
-    return Parquet(listing, settle(list(schemas[max(schemas)].values()), columns, types), cuts)
+    schema = settle(list(schemas[max(schemas)].values()), columns, types)
+    footers = Kept(access.session.settings.memory_limit // FOOTER_SHARE)
+    return Parquet(listing, schema, cuts, footers)
 
 
 def _committed(listing: Listing) -> Listing:
@@ -117,14 +158,21 @@ def _committed(listing: Listing) -> Listing:
     return listing.subset(np.array(kept))
 
 
-def _open(file: File, stream: RangedFile, access: Access) -> pq.ParquetFile:
+def _read_metadata(file: File, access: Access) -> pq.FileMetaData:
     if file.place.local:
         footer = _footer(file, access)
     else:
         footer = access.remember(file, "parquet-footer-1", lambda: _footer(file, access))
+    return pq.read_metadata(pa.BufferReader(MAGIC + footer))
+
+
+def _open(
+    stream: RangedFile, metadata: pq.FileMetaData, dictionaries: list[int] | None = None
+) -> pq.ParquetFile:
     return pq.ParquetFile(
         stream,
-        metadata=pq.read_metadata(pa.BufferReader(MAGIC + footer)),
+        metadata=metadata,
+        read_dictionary=dictionaries,
         buffer_size=READ_BYTES,
         pre_buffer=False,
         coerce_int96_timestamp_unit="us",  # In nanoseconds, a year past 2262 wraps round silently.
@@ -152,7 +200,8 @@ def _leaves(parquet: pq.ParquetFile, columns: Sequence[str]) -> list[int]:
 
 
 def _cut(parquet: pq.ParquetFile, columns: Sequence[str] | None) -> Cut:
-    fields = [field for field in parquet.schema_arrow if columns is None or field.name in columns]
+    wanted = None if columns is None else set(columns)
+    fields = [field for field in parquet.schema_arrow if wanted is None or field.name in wanted]
     widths = {field.name: _width(field.type) for field in fields}
     # Asking a footer about each of a thousand plain columns would be slow.
     loose = _leaves(parquet, [name for name, width in widths.items() if width is None])
@@ -178,6 +227,31 @@ def _decoded(chunk: pq.ColumnChunkMetaData) -> int:
         width = (len(known.min_raw) + len(known.max_raw)) // 2 if known.has_min_max else 0
         return int(max(chunk.total_uncompressed_size, known.num_values * width))
     return int(max(chunk.total_uncompressed_size, chunk.num_values * width))
+
+
+def _repeated(
+    parquet: pq.ParquetFile, group: pq.RowGroupMetaData, leaves: Sequence[int]
+) -> list[int]:
+    """The columns of text or bytes that may be far larger spelled out than as they are stored."""
+    paths = parquet.reader.column_paths
+    fields = {field.name: field.type for field in parquet.schema_arrow}
+    found = []
+    for leaf in leaves:
+        kind = fields[paths[leaf][0]]
+        if is_categorical(kind):
+            found.append(leaf)
+        elif kind in _BLOBS and (chunk := group.column(leaf)).has_dictionary_page:
+            measured = chunk.statistics is not None and chunk.statistics.has_min_max
+            spelled = _decoded(chunk) if measured else chunk.num_values * LONG_VALUE
+            if spelled > max(DECODE_BYTES, REPEATS * chunk.total_uncompressed_size):
+                found.append(leaf)
+    return found
+
+
+def _expanded(group: pq.RowGroupMetaData, plain: list[int], repeated: list[int]) -> int:
+    """About the bytes that decoding these columns takes."""
+    stored = sum(group.column(leaf).total_uncompressed_size for leaf in repeated)
+    return int(stored + sum(_decoded(group.column(leaf)) for leaf in plain))
 
 
 def _chunks(file: File, group: pq.RowGroupMetaData, leaves: Sequence[int]) -> list[Span]:

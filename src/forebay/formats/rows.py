@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError
+from forebay.formats import categories
 from forebay.formats.base import NULLS, Columns
 from forebay.formats.pages import DenseRows
 from forebay.order.hashing import Indices
@@ -34,6 +35,10 @@ def split_table(table: pa.Table) -> tuple[dict[str, NDArray[Any]], dict[str, pa.
     """The columns that batches hold as arrays, with their masks, and those that they list."""
     arrays, others = {}, {}
     for name, chunks in zip(table.column_names, table.columns, strict=True):
+        if categories.is_categorical(chunks.type) and chunks.num_chunks:
+            single = chunks.num_chunks == 1
+            others[name] = chunks.chunk(0) if single else categories.joined(chunks.chunks)
+            continue
         array = _plain(chunks.chunk(0) if chunks.num_chunks == 1 else _joined(chunks))
         if is_dense(array.type):
             arrays[name], nulls = _dense(array)
@@ -60,8 +65,7 @@ def take_rows(
 ) -> Columns:
     columns: Columns = {name: array.take(rows, 0) for name, array in arrays.items()}
     if others:
-        buffer = pa.py_buffer(np.ascontiguousarray(rows))  # pa.array would import pandas.
-        indices = pa.Array.from_buffers(pa.int64(), len(rows), [None, buffer])
+        indices = categories.as_indices(rows)
         for name, array in others.items():
             try:
                 columns[name] = _listed(array.take(indices))
@@ -110,8 +114,7 @@ def _plain(array: pa.Array) -> pa.Array:
     if pa.types.is_run_end_encoded(kind):
         ends = _dense(array.run_ends)[0]
         runs = np.searchsorted(ends, array.offset + np.arange(len(array)), "right")
-        indices = pa.Array.from_buffers(pa.int64(), len(runs), [None, pa.py_buffer(runs)])
-        return _plain(array.values).take(indices)
+        return _plain(array.values).take(categories.as_indices(runs))
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         return array.cast(pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary())
     return array
@@ -162,6 +165,8 @@ def _bits(array: pa.Array, buffer: int) -> NDArray[np.bool_]:
 
 def _listed(array: pa.Array) -> list[Any]:
     kind, types = array.type, pa.types
+    if categories.is_categorical(kind):
+        return categories.listed(array)
     if (types.is_list(kind) or types.is_large_list(kind)) and is_dense(kind.value_type):
         values, nulls = _dense(array.values)
         values = values.copy() if nulls is None else np.ma.MaskedArray(values, nulls, copy=True)

@@ -13,6 +13,7 @@ import xxhash
 from pyarrow import types as kinds
 
 from forebay._errors import ForebayError, FormatError
+from forebay.formats import categories
 from forebay.storage.files import File
 
 VERSION = 1  # Of what `conform` makes of a table, which the cache keeps.
@@ -42,7 +43,8 @@ class Schema:
         return self.classes.get("label")
 
     def only(self, columns: Sequence[str]) -> "Schema":
-        types = {name: kind for name, kind in self.types.items() if name in columns}
+        wanted = set(columns)
+        types = {name: kind for name, kind in self.types.items() if name in wanted}
         return self if len(types) == len(self.types) else replace(self, types=types, complete=False)
 
     def check(self, file: File, stored: pa.Schema) -> None:
@@ -70,22 +72,24 @@ class Schema:
 
     def conform(self, file: File, table: pa.Table) -> pa.Table:
         """The table with this schema's columns. Those that need no cast are not copied."""
-        result = table.select([])  # Keeps the number of rows.
+        if not self.types:
+            return table.select([])  # Keeps the number of rows.
+        stored = table.schema
+        columns = []
         for name, kind in self.types.items():
-            if (at := table.schema.get_field_index(name)) < 0:
-                result = result.append_column(name, pa.nulls(len(table), kind))
+            if (at := stored.get_field_index(name)) < 0:
+                columns.append(pa.nulls(len(table), kind))
                 continue
             try:
-                chunks = [_convert(chunk, kind) for chunk in table.column(at).chunks]
+                chunks = _convert_chunks(table.column(at), kind)
             except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
                 raise FormatError(
                     f"column {name!r} of {file.url} cannot be read as {spell(kind)}: {error}. "
                     f'Give it another type, as in types={{"{name}": "string"}}, or leave it out '
                     "with columns=."
                 ) from None
-            column = pa.chunked_array(chunks, chunks[0].type if chunks else kind)
-            result = result.append_column(name, column)
-        return result
+            columns.append(pa.chunked_array(chunks, chunks[0].type if chunks else kind))
+        return pa.Table.from_arrays(columns, list(self.types))
 
 
 def settle(
@@ -306,6 +310,25 @@ def _uneven(problem: str, name: str, kind: pa.DataType) -> FormatError:
         f'{problem}. Leave it out with columns=, or pass types={{"{name}": {mend}}} to read '
         "nulls where it is missing."
     )
+
+
+def _convert_chunks(column: pa.ChunkedArray, kind: pa.DataType) -> list[pa.Array]:
+    """Repeated text and bytes stay encoded, since spelling them out has no bound."""
+    chunks = column.chunks
+    if kind not in (TEXT, BYTES) or not chunks:
+        return [_convert(chunk, kind) for chunk in chunks]
+    if kinds.is_run_end_encoded(column.type):
+        chunks = list(map(categories.from_runs, chunks))
+    if not kinds.is_dictionary(chunks[0].type):
+        return [_convert(chunk, kind) for chunk in chunks]
+    if not categories.is_categorical(chunks[0].type):
+        chunks = [_convert_dictionary(chunk, kind) for chunk in chunks]
+    return [_convert_dictionary(categories.joined(chunks), kind)]
+
+
+def _convert_dictionary(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    values = _convert(array.dictionary, kind).cast(kind)
+    return pa.DictionaryArray.from_arrays(array.indices, values, safe=False)
 
 
 def _convert(array: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -15,9 +15,10 @@ from forebay._errors import FormatError
 from forebay._mapping import Buffer
 from forebay.formats.access import Access
 from forebay.formats.base import Column, Columns, Cut, Format, Rows, Stored
+from forebay.formats.expansion import check_expansion
 from forebay.formats.shard_values import DAMAGE, Encoding, gather
 from forebay.order.hashing import Indices
-from forebay.storage.compression import FREE_EXPANSION, MAX_EXPANSION, Codec, Inflater
+from forebay.storage.compression import Codec, Inflater
 from forebay.storage.files import File, Span
 from forebay.storage.listing import Listing
 
@@ -105,11 +106,7 @@ class Inflated:
 
     def __init__(self, file: File, access: Access, shard: Shard) -> None:
         self.file, self.size, self._access = file, shard.size + shard.table, access
-        if self.size > FREE_EXPANSION + MAX_EXPANSION * file.size:
-            raise FormatError(
-                f"{file.url} is said to expand to more than {MAX_EXPANSION} times its size, which "
-                "is the limit for compressed files. If you trust it, decompress it first."
-            )
+        check_expansion(file.url, file.size, self.size)
         self._pieces = self._inflate(shard.codec or "", shard.size)
         self._piece, self._position = memoryview(b""), 0
         self._head = self._kept(0, shard.table)

@@ -27,8 +27,9 @@ def read_webdataset(
 
     A sample also has `__key__`. Text, integers, JSON, npy and npz are decoded. Media stays bytes,
     for `decode`, and so do pickles unless `allow_pickle` is true. With `columns`, other members
-    are passed over. A key ends at the first dot of a member's name, or with `key_dot="last"` at
-    the last. A field that a sample lacks is None, or what `fill_null` gives for it.
+    are passed over. A key ends at the first dot of a member's name. Where it could as well end at
+    the last, as in `talk.part1.wav`, `key_dot` has to say which. A field that a sample lacks is
+    None, or what `fill_null` gives for it.
 
         ds = fb.read_webdataset("s3://pets/train-{000..127}.tar")
         ds = ds.decode(jpg=fb.RandomResizedCrop(224, flip=True))
@@ -37,9 +38,10 @@ def read_webdataset(
         raise UsageError(f'key_dot is {key_dot!r}. Give "first" or "last".')
     columns = [columns] if isinstance(columns, str) else columns
     fields = tuple(name for name in columns or () if name != KEY)
+    optional = frozenset(fill_null if isinstance(fill_null, Mapping) else ())
     return read_table(
         source,
-        WebDatasets(fields or None, key_dot, allow_pickle),
+        WebDatasets(fields or None, key_dot, allow_pickle, optional),
         columns=columns,
         fill_null=fill_null,
         labels=labels,

@@ -9,8 +9,17 @@ import pyarrow as pa
 from pyarrow import types as kinds
 
 from forebay.formats.access import Access
-from forebay.formats.arrow.messages import Bytes, Malformed, decode, is_native
+from forebay.formats.arrow.detach import detached
+from forebay.formats.arrow.messages import (
+    Bytes,
+    Malformed,
+    compressed_sizes,
+    decode,
+    header_size,
+    is_native,
+)
 from forebay.formats.arrow.walk import Layout, needed
+from forebay.formats.expansion import check_expansion
 from forebay.formats.ranged import merged
 from forebay.formats.schema import Schema
 from forebay.storage.files import File, Span
@@ -60,11 +69,39 @@ def checked_fields(file: File, message: bytes, schema: Schema) -> list[int]:
 def to_table(
     file: File, messages: Sequence[Bytes], fields: Sequence[int], schema: Schema
 ) -> pa.Table:
-    table = decode(messages, fields or [0])
-    for column in table.columns if fields else ():
-        # Offsets that point outside a buffer would crash. Odd dates and decimals do no harm.
-        column.validate(full=not (kinds.is_primitive(column.type) or kinds.is_decimal(column.type)))
+    """The first message is the file's schema."""
+    check_expansion(file.url, file.size, _expanded(messages, fields or [0]))
+    mapped = file.place.local
+    table = decode(_headers_copied(messages) if mapped else messages, fields or [0])
+    if fields:
+        columns = list(map(detached, table.columns)) if mapped else table.columns
+        for column in columns:
+            # Offsets that point outside a buffer would crash. Odd dates and decimals do no harm.
+            harmless = kinds.is_primitive(column.type) or kinds.is_decimal(column.type)
+            column.validate(full=not harmless)
+        table = pa.Table.from_arrays(columns, schema=table.schema)
     return schema.conform(file, table)
+
+
+def _expanded(messages: Sequence[Bytes], fields: Sequence[int]) -> int:
+    """The bytes that decompressing these fields would take."""
+    found = stored_schema(bytes(messages[0]))[1]
+    total = 0
+    for sizes in filter(None, map(compressed_sizes, messages[1:])):
+        if found and len(sizes) == found[-1].buffers.stop:
+            total += sum(sizes[at] for field in fields for at in found[field].buffers)
+        else:  # A dictionary, or a batch whose columns cannot be told apart.
+            total += sum(sizes)
+    return total
+
+
+def _headers_copied(messages: Sequence[Bytes]) -> Iterator[Bytes]:
+    """Each header and each body. pyarrow would crash if a header changed after its check."""
+    for message in messages:
+        size = header_size(message)
+        yield bytes(message[:size])
+        if size < len(message):
+            yield message[size:]
 
 
 class Batches:

@@ -87,13 +87,13 @@ class Arrow(Format):
             batches = self._batches(file, access)
             edges = self._edges(batches).tolist()
             for start, stop in zip(edges[first:], edges[first + 1 :], strict=False):
-                access.session.check(stored)
+                access.check(stored)
                 table = batches.read(range(start, stop), self.schema, keep=False)
-                access.session.check(stored)
                 yield TableRows(table) if batches.raw and stored.place.local else table
 
     def _open(self, number: int, access: Access) -> Batches:
-        with arrow_errors(file := self.file(number)):
+        file = self.file(number)
+        with access.unchanged(file), arrow_errors(file):
             return Batches(file, ArrowFile(file, access).layout(), self.schema, access)
 
     def _edges(self, batches: Batches) -> Indices:
@@ -157,7 +157,7 @@ def _footer_edges(starts: Indices) -> Indices:
 
 def _summary(file: File, access: Access) -> Summary:
     def find() -> bytes:
-        with arrow_errors(file):
+        with access.unchanged(file), arrow_errors(file):
             head = (opened := ArrowFile(file, access)).head()
             first = opened.first_rows(head)
         listed = np.array(head.batches or [], np.int64).reshape(-1, 3)

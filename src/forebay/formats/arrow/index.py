@@ -50,12 +50,13 @@ class ArrowIndex(Rows):
         self._counts = batches.layout.batches[:, 3]
         self._ends = np.cumsum(self._counts)
         self._firsts = self._ends - self._counts
+        fields = set(batches.fields)
         found = [
             self._locate(
                 name := batches.stored.field(field).name, place, batches.schema.types[name]
             )
             for field, place in enumerate(batches.places or ())
-            if field in batches.fields
+            if field in fields
         ]
         self._direct = shared(tuple(each[0] for each in found if each))
         # By batch and column: where the file's row 0 would be if the buffer went so far and, for

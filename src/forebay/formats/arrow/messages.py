@@ -62,12 +62,38 @@ def parse(header: Bytes, start: int) -> Message:
         rows_at, nodes_at, buffers_at, codec_at = _fields(header, content, 4)
         if (rows := rows_at and _long(header, rows_at)[0]) < 0:
             raise IndexError
-        # Arrow 0.17 named its codec among the custom metadata.
-        packed = bool(codec_at) or b"ARROW:experimental_compression" in bytes(header)
+        packed = _is_compressed(header, codec_at)
         nodes, buffers = _vector(header, nodes_at, 16), _vector(header, buffers_at, 16)
         return Message(kind, start, body, body + size, rows, packed, 0, False, nodes, buffers)
     except (struct.error, IndexError):
         raise Malformed(f"there is no message at byte {start:,}") from None
+
+
+def compressed_sizes(message: Bytes) -> list[int]:
+    """What each buffer of a batch or a dictionary says that it expands to, if it is compressed."""
+    header = message[: header_size(message)]
+    try:
+        root = _follow(header, 8 if header[:4] == MARKER else 4)
+        _, kind_at, content_at = _fields(header, root, 3)
+        if header[kind_at] not in (BATCH, DICTIONARY):
+            return []
+        content = _follow(header, content_at)
+        if header[kind_at] == DICTIONARY:
+            content = _follow(header, _fields(header, content, 2)[1])
+        _, _, buffers_at, codec_at = _fields(header, content, 4)
+        if not _is_compressed(header, codec_at):
+            return []
+        return [
+            max(0, _long(message, len(header) + offset)[0]) if size >= 8 else 0
+            for offset, size in struct.iter_unpack("<2q", _vector(header, buffers_at, 16))
+        ]
+    except (struct.error, IndexError, OverflowError):
+        raise Malformed("a message is damaged") from None
+
+
+def _is_compressed(header: Bytes, codec_at: int) -> bool:
+    # Arrow 0.17 named its codec among the custom metadata.
+    return bool(codec_at) or b"ARROW:experimental_compression" in bytes(header)
 
 
 def parse_footer(

@@ -185,7 +185,7 @@ class ArrowFile:
             messages = list(hop(self.read, len(head.schema), self.file.size))
         else:
             messages = self._scout(len(head.schema))
-        self.access.session.check(self.file)
+        self.access.check(self.file)
         return Layout.of(head, messages)
 
     def _headers(self, places: list[tuple[int, int, int]]) -> list[Message]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from forebay._errors import ForebayError, FormatError
 from forebay.formats.access import Access
 from forebay.formats.base import Cut, Format, Rows
+from forebay.formats.expansion import check_expansion
 from forebay.formats.numpy.headers import Array, arrays, numpy_errors, open_array
 from forebay.formats.numpy.rows import ArrayRows, RemoteRows, as_table
 from forebay.storage.files import File, Span
@@ -142,6 +143,7 @@ def _contents(file: File, chosen: dict[str, Array], allow_pickle: bool) -> Conte
                 f"array {name!r} of {file.url} holds pickled objects, which can run any code when "
                 "read. If you trust the file, pass allow_pickle=True."
             )
+    check_expansion(file.url, file.size, sum(array.size for array in chosen.values()))
     rows, *others = {array.shape[0] for array in chosen.values()}
     if others:
         lengths = ", ".join(f"{name!r} has {array.shape[0]}" for name, array in chosen.items())

@@ -17,6 +17,7 @@ from numpy.lib import format as npy
 
 from forebay._errors import FormatError
 from forebay.formats.access import Access
+from forebay.formats.expansion import check_expansion
 from forebay.formats.ranged import RangedFile
 from forebay.storage.files import File
 
@@ -35,6 +36,7 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     fortran: bool
     dtype: np.dtype[Any]
+    size: int  # With its header, once it is decompressed.
 
     @property
     def row_bytes(self) -> int:
@@ -66,7 +68,7 @@ def arrays(file: File, access: Access) -> dict[str, Array]:
         known = find() if file.place.local else access.remember(file, "numpy-headers-1", find)
         for member, start, size, text in json.loads(known):
             header = bytes.fromhex(text)
-            array = Array(member, start and start + len(header), len(header), *_parse(header))
+            array = Array(member, start and start + len(header), len(header), *_parse(header), size)
             array = array if member else array._replace(start=len(header))
             values = math.prod(array.shape) * array.dtype.itemsize
             if min(array.shape, default=0) < 0:
@@ -102,6 +104,8 @@ def _find(file: File, access: Access) -> Iterator[tuple[str | None, int | None, 
             start = member.header_offset + 30 + sum(struct.unpack("<26x2H", stream.read(30)))
             if start + member.file_size > file.size:
                 raise EOFError
+        elif member.compress_type != zipfile.ZIP_DEFLATED:  # Reading its header expands all of it.
+            check_expansion(file.url, file.size, member.file_size)
         yield member.filename, start, member.file_size, _header(archive.open(member)).hex()
 
 

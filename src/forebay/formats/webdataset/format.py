@@ -1,22 +1,22 @@
 """The fields of a set of tars, and their samples as rows."""
 
 import copy
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from forebay._errors import FormatError
-from forebay._progress import log
+from forebay._progress import Progress
 from forebay.fetch.inflated import CHUNK
 from forebay.fetch.members import chunk, in_chunks
 from forebay.fetch.tape import contents_file
 from forebay.formats.access import Access
 from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
-from forebay.formats.webdataset import values
+from forebay.formats.webdataset import dots, values
 from forebay.formats.webdataset.samples import Rule, Sample
 from forebay.formats.webdataset.shard import Shard, count_blocks
 from forebay.order.hashing import Indices
@@ -30,7 +30,7 @@ SMALL_DATASET = 8 << 20  # Every sample of it has a say in the fields.
 MOST_FIELDS = 256
 LEAST_LEFT = 16 << 10  # A smaller member is copied in less time than a file takes to open.
 EXPANSION = 2  # A guess for compressed tars: media hardly shrinks, and text much more.
-_PART_OF_A_NAME = re.compile(r"(\d+|[^.]* [^.]*)\.")
+SEARCH_BYTES = 1 << 30  # Of shards, in which a field that the first samples lack is looked for.
 _DOT_ADVICE = 'If the dots are part of the names, pass key_dot="last"'
 
 
@@ -39,6 +39,7 @@ class WebDatasets(Opener):
     fields: tuple[str, ...] | None = None  # The only members that count.
     key_dot: Literal["first", "last"] | None = None
     allow_pickle: bool = False
+    optional: frozenset[str] = field(default=frozenset(), repr=False)  # Named by `fill_null`.
 
     name = "read_webdataset"
     extensions = TARS
@@ -58,7 +59,14 @@ class WebDatasets(Opener):
             if file.size % RECORD and not tar_codec(file):
                 Shard(file, rule, access).examples()  # It may not be a plain tar at all.
                 raise cut_short(file.url)
-        fields = self._fields(files[0].url, examples, small)
+        if self.key_dot is None:
+            self._check_dots(files, examples, small, access)
+        fields = self._fields(files[0].url, examples)
+        if self.fields is not None:
+            absent = {name for name in self.fields if name not in fields}
+            if not small:
+                absent = _never_found(absent - self.optional, files, rule, access)
+            fields = [name for name in self.fields if name not in absent]
         integers = [
             name
             for name in filter(values.is_integer, fields)
@@ -68,7 +76,27 @@ class WebDatasets(Opener):
         shards.skims = all(file.place.local and not tar_codec(file) for file in files)
         return shards if columns is None else shards.only(columns)
 
-    def _fields(self, url: str, examples: list[Sample], everything: bool) -> list[str]:
+    def _check_dots(
+        self, files: Sequence[File], examples: list[Sample], small: bool, access: Access
+    ) -> None:
+        if self.fields is None:
+            found = dots.doubtful(examples)
+        else:
+            # A member whose name has more dots would be passed over, as if it were another field.
+            found = None
+            with suppress(FormatError):  # What is wrong with other members does not matter.
+                shards = [Shard(file, Rule(), access) for file in (files if small else files[:1])]
+                heads = access.each(Shard.samples if small else Shard.head, shards)
+                found = dots.doubtful([sample for head in heads for sample in head], self.fields)
+        if found is not None:
+            key, name = found
+            raise FormatError(
+                f"{files[0].url}{' or a shard after it' * (len(files) > 1)} holds {key}.{name}, "
+                f"which could be the field {name!r} of the sample {key!r}, or belong to a sample "
+                f'with dots in its name. {_DOT_ADVICE}; if not, pass key_dot="first".'
+            )
+
+    def _fields(self, url: str, examples: list[Sample]) -> list[str]:
         counts = Counter(name for sample in examples for name in sample.fields)
         if not counts:
             named = f" with any of the fields {list(self.fields)}" if self.fields else ""
@@ -81,20 +109,27 @@ class WebDatasets(Opener):
                 f"{url} has over {MOST_FIELDS} different fields, such as {list(counts)[-1]!r}. "
                 f"{_DOT_ADVICE}; otherwise name those that you need with columns=."
             )
-        if self.fields is not None:
-            if not everything and (unseen := [name for name in self.fields if name not in counts]):
-                log.warning("The first samples of %s have no field %r.", url, unseen[0])
-            return [name for name in self.fields if name in counts or not everything]
-        for name, count in counts.items() if self.key_dot is None else ():
-            if _PART_OF_A_NAME.match(name) or ("." in name and 2 * count <= len(examples)):
-                key = decode(next(each.key for each in examples if name in each.fields))
-                log.warning(
-                    "A key ends at the first dot, so %s in %s is the field %r of the sample %r. "
-                    '%s; if not, key_dot="first" silences this.',
-                    *(f"{key}.{name}", url, name, key, _DOT_ADVICE),
-                )
-                break
         return list(counts)
+
+
+def _never_found(names: set[str], files: Sequence[File], rule: Rule, access: Access) -> set[str]:
+    """Those of these fields that no sample has. A misspelled one would be None in every sample."""
+    searched = 0
+    with Progress(f"Looking for the fields {sorted(names)}", "shards", len(files)) as progress:
+        for file in files:
+            if not names:
+                break
+            searched += file.size
+            if searched > SEARCH_BYTES:
+                name = min(names)
+                raise FormatError(
+                    f"columns= names {name!r}, but the first samples of {files[0].url} have no "
+                    f"such field. Check its spelling. If only later samples have it, pass "
+                    f"fill_null={{{name!r}: None}}, or another value for those that lack it."
+                )
+            names = names.difference(*(each.fields for each in Shard(file, rule, access).samples()))
+            progress.add(1)
+    return names
 
 
 class Shards(Format):
@@ -210,5 +245,6 @@ def _new_field(tar: File, sample: Sample, fields: set[str]) -> FormatError:
     advice = f" {_DOT_ADVICE}." if "." in name else ""
     return FormatError(
         f"{tar.url} holds {decode(sample.key)}.{name}, but the first samples have no field "
-        f"{name!r}. Name the fields to read, as in columns={[*sorted(fields), name]}.{advice}"
+        f"{name!r}. Name the fields to read, as in columns={[*sorted(fields), name]}, with "
+        f"fill_null={{{name!r}: None}} for the samples that lack it.{advice}"
     )

@@ -2,7 +2,7 @@
 
 import marshal
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import groupby, takewhile
 
 import xxhash
@@ -10,7 +10,7 @@ import xxhash
 from forebay._errors import FormatError
 from forebay._progress import Progress
 from forebay.fetch.inflated import CHUNK
-from forebay.fetch.tape import Tape, contents_file
+from forebay.fetch.tape import WALK_AHEAD, Tape, contents_file
 from forebay.formats.access import Access
 from forebay.formats.webdataset.samples import UNRESOLVED, Rule, Sample, runs, whole_samples
 from forebay.storage.archives import tar_codec
@@ -45,11 +45,11 @@ class Shard:
         """All of them, from a walk through the headers that is made once a machine."""
 
         def find() -> bytes:
-            with Tape(self._access.session, self._file, waiting=self._access.waiting) as tape:
+            with self._tape(WALK_AHEAD) as tape:
                 found = whole_samples(tape, self._file.url, self._rule, passed)
             return marshal.dumps(list(map(tuple, found)))
 
-        self._access.session.check(self._file)
+        self._access.check(self._file)
         known = self._access.remember(self._file, self._name("samples"), find)
         return [Sample(*each) for each in marshal.loads(known)]
 
@@ -64,18 +64,22 @@ class Shard:
 
         return list(marshal.loads(self._access.remember(self._file, self._name("rows"), find)))
 
+    def head(self, blocks: int = 1) -> list[Sample]:
+        """The runs of neighbours in the first blocks that have any."""
+        with self._access.unchanged(self._file), self._tape() as tape:
+            found = runs(tape, self._file.url, self._rule)
+            if (first := next(found, None)) is None:
+                return []
+            return [first, *takewhile(lambda run: run.block < first.block + blocks, found)]
+
     def examples(self) -> list[Sample]:
         """Whole samples that show the fields: the first few, if the tar's two ends agree."""
         file, compressed = self._file, tar_codec(self._file) is not None
         if compressed and file.size <= COMPRESSED_WALK:
             return self.samples()
-        blocks = COMPRESSED_HEAD if compressed else 1
-        with self._tape() as tape:
-            found = runs(tape, file.url, self._rule)
-            if (first := next(found, None)) is None:
-                return []
-            head = [first, *takewhile(lambda run: run.block < first.block + blocks, found)]
-        fields = first.fields.keys()
+        if not (head := self.head(COMPRESSED_HEAD if compressed else 1)):
+            return []
+        fields = head[0].fields.keys()
         # A tar that is sorted by ending begins with one field.
         if all(_is_whole(run, fields) for run in head) and (
             len(fields) > 1 if compressed else self._ends_with(fields)
@@ -103,16 +107,16 @@ class Shard:
         with self._tape() as tape:
             block, at = self._enter(tape, first) if known is None else (first, int(known))
             found = iter(()) if at == _END else runs(tape, file.url, self._rule, at, wanted, data)
-            self._access.session.check(file)
+            self._access.check(file)
             run = next(found, None)
             for number in range(block, count_blocks(file.size)):
-                self._access.session.check(file)
                 samples = []
                 while run is not None and run.block <= number:
                     if not _is_whole(run, fields):
                         return
                     samples.append(run)
                     run = next(found, None)
+                self._access.check(file)
                 kept = [sample.fields[name][0] for sample in samples for name in wanted]
                 own = {start: data.pop(start) for start in kept}
                 if noted and not self._cache.has(entry := f"{starts}-{number + 1}"):
@@ -127,7 +131,7 @@ class Shard:
         contents = contents_file(self._file)
         with self._tape() as tape:
             for block in range(first, count_blocks(self._file.size)):
-                self._access.session.check(self._file)
+                self._access.check(self._file)
                 samples, data, far = groups.pop(block, []), {}, []
                 extents = [
                     s.fields[name][:2] for s in samples for name in wanted if name in s.fields
@@ -163,8 +167,14 @@ class Shard:
             back *= 2
         return 0, 0
 
-    def _tape(self) -> Tape:
-        return Tape(self._access.session, self._file, BLOCKS_AHEAD, self._access.waiting)
+    @contextmanager
+    def _tape(self, ahead: int = BLOCKS_AHEAD) -> Iterator[Tape]:
+        access = self._access
+        with (
+            access.watching(self._file),
+            Tape(access.session, self._file, ahead, access.waiting) as tape,
+        ):
+            yield tape
 
     def _name(self, what: str, *options: object) -> str:
         digest = xxhash.xxh3_64_hexdigest(encode(repr((self._rule, options))))

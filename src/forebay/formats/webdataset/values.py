@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from forebay._errors import FormatError
+from forebay.formats.expansion import check_expansion
 from forebay.storage.compression import inflate
 
 INTEGERS = ("cls", "cls2", "index", "inx", "id")
@@ -45,12 +46,11 @@ def parser(field: str, allow_pickle: bool) -> Callable[[bytes | None], Any] | No
 def _parse(decode: Callable[[bytes], Any] | None, zipped: bool, data: object) -> Any:
     if not isinstance(data, bytes):  # The sample lacks the field.
         return data
-    if zipped:
-        try:
-            data = inflate(data, "gzip", "the member")
-        except FormatError as error:  # It is one bad sample, not a bad file.
-            raise ValueError(str(error).partition(". ")[0]) from None
-    return data if decode is None else decode(data)
+    try:
+        data = inflate(data, "gzip", "the member") if zipped else data
+        return data if decode is None else decode(data)
+    except FormatError as error:  # It is one bad sample, not a bad file.
+        raise ValueError(str(error).partition(". ")[0]) from None
 
 
 def _text(data: bytes) -> str:
@@ -59,7 +59,11 @@ def _text(data: bytes) -> str:
 
 def _arrays(allow_pickle: bool, data: bytes) -> Any:
     found = np.load(io.BytesIO(data), allow_pickle=allow_pickle)
-    return dict(found) if isinstance(found, np.lib.npyio.NpzFile) else found
+    if not isinstance(found, np.lib.npyio.NpzFile):
+        return found
+    members = found.zip.infolist() if found.zip else []
+    check_expansion("the member", len(data), sum(member.file_size for member in members))
+    return dict(found)
 
 
 def _torch(data: bytes) -> Any:
