@@ -67,10 +67,11 @@ def checked_fields(file: File, message: bytes, schema: Schema) -> list[int]:
 
 
 def to_table(
-    file: File, messages: Sequence[Bytes], fields: Sequence[int], schema: Schema
+    file: File, messages: Sequence[Bytes], fields: Sequence[int], schema: Schema, raw: bool = False
 ) -> pa.Table:
-    """The first message is the file's schema."""
-    check_expansion(file.url, file.size, _expanded(messages, fields or [0]))
+    """The first message is the file's schema. `raw` says that none is compressed."""
+    if not raw:
+        check_expansion(file.url, file.size, _expanded(messages, fields or [0]))
     mapped = file.place.local
     table = decode(_headers_copied(messages) if mapped else messages, fields or [0])
     if fields:
@@ -135,7 +136,7 @@ class Batches:
         else:
             found = iter(self.access.read([span for _, parts in spans for span in parts], keep))
             messages = [_assemble(whole, parts, found) for whole, parts in spans]
-        return to_table(self.file, [self.layout.schema, *messages], fields, schema)
+        return to_table(self.file, [self.layout.schema, *messages], fields, schema, self.raw)
 
     def _spans(
         self, numbers: Sequence[int], fields: list[int]

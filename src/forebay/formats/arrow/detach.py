@@ -8,6 +8,7 @@ import pyarrow as pa
 from pyarrow import types as kinds
 
 _Copies = dict[tuple[int, int], pa.Buffer]  # By address and size, since batches share dictionaries.
+_BLOBS = {each.id for each in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())}
 
 
 def detached(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -21,6 +22,10 @@ def detached(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _detached(array: pa.Array, copies: _Copies) -> pa.Array:
     kind = array.type
+    if kind.id in _BLOBS:  # The usual case, so it is settled first.
+        nulls, offsets, values = array.buffers()
+        own = [_copy(nulls, copies), _copy(offsets, copies), values]
+        return pa.Array.from_buffers(kind, len(array), own, array.null_count, array.offset)
     if array.offset or not len(array) or kinds.is_primitive(kind) or kinds.is_null(kind):
         return array  # Arrays that come straight from a file have no offset.
     if isinstance(kind, pa.BaseExtensionType):
@@ -41,7 +46,7 @@ def _detached(array: pa.Array, copies: _Copies) -> pa.Array:
         children = [_detached(array.values, copies)]
     if children is not None:  # All its own buffers only say where its children's values are.
         own = [_copy(buffer, copies) for buffer in buffers[: kind.num_buffers]]
-    elif len(buffers) > 2:  # Text or bytes: the nulls, the offsets, and then the values.
+    elif len(buffers) > 2:  # Views of text or bytes: the nulls, the views, and then the values.
         own = [_copy(buffers[0], copies), _copy(buffers[1], copies), *buffers[2:]]
     else:
         return array
