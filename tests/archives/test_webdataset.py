@@ -84,7 +84,7 @@ def test_a_missing_shard_of_a_brace_pattern_is_an_error(where):
 
 def resumed(source, monkeypatch, cache, before=lambda: None, share=0.9):
     """The batches after a late state: of the same loader, and of one with an empty cache."""
-    options = {"output": "numpy", "num_workers": 0, "shuffle": True, "shuffle_bytes": "1MB"}
+    options = {"output": "numpy", "num_workers": 0, "shuffle": "lanes", "shuffle_bytes": "1MB"}
     with fb.Loader(fb.read_webdataset(source), 2, **options) as loader:
         found = [(batch, loader.state_dict()) for batch in loader]
     monkeypatch.setenv("FOREBAY_CACHE_DIR", str(cache))
@@ -94,7 +94,6 @@ def resumed(source, monkeypatch, cache, before=lambda: None, share=0.9):
         return [batch for batch, _ in found[at + 1 :]], list(iter(loader))
 
 
-@pytest.mark.filterwarnings("ignore:The shuffle draws on few places")
 def test_resuming_late_in_a_remote_shard_does_not_fetch_its_middle(
     bucket, store, monkeypatch, tmp_path
 ):
@@ -105,7 +104,6 @@ def test_resuming_late_in_a_remote_shard_does_not_fetch_its_middle(
     assert store.count("bytes") < size / 2
 
 
-@pytest.mark.filterwarnings("ignore:The shuffle draws on few places")
 @pytest.mark.parametrize("seed", range(4))
 def test_resuming_is_exact_whatever_the_members_hold_and_wherever_they_lie(
     monkeypatch, tmp_path, seed

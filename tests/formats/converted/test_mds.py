@@ -168,10 +168,10 @@ def test_large_values_come_whatever_becomes_of_the_cache(store, cache_dir, monke
     assert sorted(seen) == sorted([*range(120)] * 2)
 
 
-def test_cached_random_steps_are_alike_from_every_copy_of_the_shards(store):
+def test_random_steps_after_a_cache_are_alike_from_every_copy_of_the_shards(store):
     def noise(source):
-        dataset = fb.read_mds(source).map(lambda _: {"x": random.random()}).cache("noise")
-        return batches(dataset, 8)[0]["x"].tolist()
+        cached = fb.read_mds(source).map(lambda row: {"id": row["id"]}).cache("ids")
+        return batches(cached.map(lambda _: {"x": random.random()}), 8)[0]["x"].tolist()
 
     plain, zipped = (
         write(store.root / name, 1, 8, 40_000, name == "gz") for name in ("data", "gz")
