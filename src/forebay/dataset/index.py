@@ -27,7 +27,16 @@ MAGIC = b'{"forebay_index": '
 SPOT_CHECKS = 32  # Files of a snapshot that are looked up, to see that it is of this source.
 MOST_BYTES = 8 << 30  # Unpacked. Room for tens of millions of files.
 # The options of readers that decide where rows begin and end.
-ROW_OPTIONS = ("encoding", "delimiter", "multiline", "header", "quote", "key_dot", "block_size")
+ROW_OPTIONS = (
+    "encoding",
+    "delimiter",
+    "multiline",
+    "header",
+    "quote",
+    "totals",
+    "key_dot",
+    "block_size",
+)
 _AGAIN = "Write it again with `forebay index`"
 
 
@@ -128,6 +137,8 @@ def row_options(opener: Opener) -> dict[str, Any]:
     options = {name: getattr(opener, name) for name in ROW_OPTIONS if hasattr(opener, name)}
     if options.get("key_dot") == "first":  # It gives the same rows as the default.
         options["key_dot"] = None
+    if options.get("totals") == "keep":
+        options["totals"] = None
     return dict(json.loads(json.dumps(options)))
 
 

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from forebay import _bus_errors
 from forebay._errors import SourceError
 from forebay._mapping import Buffer
 from forebay._settings import usable_cpus
 from forebay.fetch.client import Session
-from forebay.formats import bus_errors
 from forebay.storage.files import File, Span
 
 T = TypeVar("T")
@@ -49,13 +49,13 @@ class Access:
         stored = _outermost(file)
         if stored.place.local:
             whole = self.session.view(Span(stored, 0, stored.size), sparse)  # They share this map.
-            bus_errors.watch(whole, stored.id)
+            _bus_errors.watch(whole, stored.id)
         yield
 
     def check(self, file: File) -> None:
         """Raise if views of this file no longer show what was listed."""
         self.session.check(file)
-        if bus_errors.lost and _outermost(file).id in bus_errors.lost:
+        if _bus_errors.lost and _outermost(file).id in _bus_errors.lost:
             raise SourceError(
                 f"{file.url} was cut short while it was being read, or its disk failed. "
                 "Check the file, and start again."
@@ -66,7 +66,7 @@ class Access:
         """Check the files around this block. A change is also the cause of any error in it."""
         for file in files:
             self.check(file)
-        bus_errors.install_handler()
+        _bus_errors.install_handler()
         try:
             yield
         except Exception:

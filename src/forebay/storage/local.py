@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from weakref import WeakValueDictionary
 
+from forebay import _bus_errors
 from forebay._errors import SourceError
 from forebay._mapping import Buffer, map_file
 from forebay.storage.files import DETAIL, File, Page, Span, pack
@@ -56,6 +57,7 @@ def map_local(file: File, sparse: bool) -> Buffer:
         except OSError as error:
             raise _unreadable(file.key, error) from None
         _maps[file.id, sparse] = mapped
+        _bus_errors.watch(mapped, file.id)
     return mapped
 
 
@@ -64,7 +66,8 @@ def check_unchanged(file: File, status: os.stat_result | None = None) -> None:
         status = status or os.stat(file.key)
     except OSError as error:
         raise _unreadable(file.key, error) from None
-    if status.st_size != file.size or not has_version(status, file.version):
+    same = status.st_size == file.size and has_version(status, file.version)
+    if not same or file.id in _bus_errors.lost:
         raise SourceError(
             f"{file.url} has changed since it was listed. Make the dataset again to read it."
         )
