@@ -15,11 +15,13 @@ from forebay.dataset.listed import Files
 from forebay.dataset.readers import columnar, images
 from forebay.dataset.readers.converted import converted_reader, read_beton, read_litdata, read_mds
 from forebay.dataset.readers.files import read_files
-from forebay.dataset.readers.text import read_csv, read_jsonl
+from forebay.dataset.readers.json import read_jsonl
+from forebay.dataset.readers.text import read_csv
 from forebay.dataset.readers.webdataset import read_webdataset
 from forebay.fetch.tape import Tape
 from forebay.formats.access import Access
-from forebay.formats.text import Csv, Jsonl
+from forebay.formats.text import Csv
+from forebay.formats.text.json_openers import Jsonl
 from forebay.storage import tars
 from forebay.storage.archives import TARS
 from forebay.storage.compression import with_compressed

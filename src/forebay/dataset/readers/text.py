@@ -1,13 +1,13 @@
-"""The readers of CSV and JSON Lines."""
+"""The reader of CSV."""
 
-import codecs
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from forebay._errors import UsageError
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.tables import read_table
-from forebay.formats.text import Csv, Jsonl, Types
+from forebay.dataset.readers.text_options import declared_types, text_encoding
+from forebay.formats.text import Csv
 
 
 def read_csv(
@@ -61,8 +61,8 @@ def read_csv(
     if totals not in (None, "drop", "keep"):
         raise UsageError(f'totals= must be "drop" or "keep", but is {totals!r}.')
     opener = Csv(
-        _types(types, json=False),
-        _encoding(encoding),
+        declared_types(types, json=False),
+        text_encoding(encoding),
         delimiter,
         bool(multiline),
         _header(header),
@@ -80,53 +80,6 @@ def read_csv(
         storage_options=storage_options,
         index=index,
     )
-
-
-def read_jsonl(
-    source: Any,
-    columns: Sequence[str] | None = None,
-    *,
-    types: Mapping[str, Any] | None = None,
-    encoding: str = "utf-8",
-    fill_null: Any = None,
-    labels: Any = None,
-    classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    index: Any = None,
-) -> Dataset:
-    """Read files of one JSON object a line, plain or compressed. A sample is such an object.
-
-        ds = fb.read_jsonl("s3://corpus/chats", columns=["messages"], types={"messages": object})
-
-    The options are those of `read_csv`. In `types`, `object` keeps whatever JSON value each row
-    has, and Arrow's lists and structs are allowed. A key that a row lacks is a missing value.
-    """
-    return read_table(
-        source,
-        Jsonl(_types(types, json=True), _encoding(encoding)),
-        columns=columns,
-        fill_null=fill_null,
-        labels=labels,
-        classes=classes,
-        storage_options=storage_options,
-        index=index,
-    )
-
-
-def _types(types: Mapping[str, Any] | None, json: bool) -> Types:
-    if types is None:
-        return ()
-    from forebay.formats.text.cells import declare
-
-    return declare(types, json)
-
-
-def _encoding(encoding: str) -> str:
-    try:
-        "".encode(encoding)
-    except LookupError:
-        raise UsageError(f'encoding={encoding!r} is not a text encoding, as "cp1252" is.') from None
-    return codecs.lookup(encoding).name.removesuffix("-sig")  # A byte-order mark is always dropped.
 
 
 def _header(header: int | Sequence[str] | None) -> int | tuple[str, ...] | None:

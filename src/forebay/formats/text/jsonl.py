@@ -13,9 +13,9 @@ import pyarrow.json as arrow_json
 
 from forebay._errors import FormatError
 from forebay.formats.access import Access
-from forebay.formats.text import Jsonl
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import Kind, Misfit, convert, has_huge_floats
+from forebay.formats.text.json_openers import Jsonl
 from forebay.formats.text.json_values import MAX_DEPTH, build, common_type, too_deep
 from forebay.formats.text.lines import BOM, Layout, Lines, shown
 from forebay.formats.text.sample import read_sample

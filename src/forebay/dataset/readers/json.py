@@ -1,0 +1,40 @@
+"""The readers of JSON."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.readers.tables import read_table
+from forebay.dataset.readers.text_options import declared_types, text_encoding
+from forebay.formats.text.json_openers import Jsonl
+
+
+def read_jsonl(
+    source: Any,
+    columns: Sequence[str] | None = None,
+    *,
+    types: Mapping[str, Any] | None = None,
+    encoding: str = "utf-8",
+    fill_null: Any = None,
+    labels: Any = None,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index: Any = None,
+) -> Dataset:
+    """Read files of one JSON object a line, plain or compressed. A sample is such an object.
+
+        ds = fb.read_jsonl("s3://corpus/chats", columns=["messages"], types={"messages": object})
+
+    The options are those of `read_csv`. In `types`, `object` keeps whatever JSON value each row
+    has, and Arrow's lists and structs are allowed. A key that a row lacks is a missing value.
+    """
+    return read_table(
+        source,
+        Jsonl(declared_types(types, json=True), text_encoding(encoding)),
+        columns=columns,
+        fill_null=fill_null,
+        labels=labels,
+        classes=classes,
+        storage_options=storage_options,
+        index=index,
+    )

@@ -1,0 +1,24 @@
+"""Checks of the options that the readers of CSV and JSON share."""
+
+import codecs
+from collections.abc import Mapping
+from typing import Any
+
+from forebay._errors import UsageError
+from forebay.formats.text import Types
+
+
+def declared_types(types: Mapping[str, Any] | None, json: bool) -> Types:
+    if types is None:
+        return ()
+    from forebay.formats.text.cells import declare
+
+    return declare(types, json)
+
+
+def text_encoding(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise UsageError(f'encoding={encoding!r} is not a text encoding, as "cp1252" is.') from None
+    return codecs.lookup(encoding).name.removesuffix("-sig")  # A byte-order mark is always dropped.
