@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint chaos benchmark
+.PHONY: install demo test test-lowest lint chaos benchmark
 
 install: .venv/.dev
 
@@ -22,6 +22,26 @@ demo: .venv/.demo
 
 test: install
 	$(BIN)/python -m pytest
+
+# The core tests, on the lowest version of each library that pyproject.toml allows.
+LOWEST := .venv-lowest
+LOWEST_EXTRAS := $(addprefix --extra ,torch s3 gcs azure codecs hf fsspec)
+LOWEST_TOOLS := azure-storage-blob flask flask-cors hypothesis "moto[s3]" pandas psutil pyftpdlib \
+	pytest pytest-timeout torchvision
+LOWEST_TESTS := tests/release tests/order tests/formats tests/images tests/archives tests/storage \
+	--ignore tests/formats/columnar/test_huggingface.py --ignore tests/formats/columnar/test_labels.py
+
+$(LOWEST)/.done: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST)/bin/python --resolution lowest-direct \
+		--no-deps $(LOWEST_EXTRAS) pyproject.toml --output-file $(LOWEST)/versions.txt
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python \
+		--requirement $(LOWEST)/versions.txt --editable . $(LOWEST_TOOLS)
+	touch $@
+
+test-lowest: $(LOWEST)/.done
+	$(LOWEST)/bin/python -m pytest $(LOWEST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .

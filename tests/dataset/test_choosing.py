@@ -146,3 +146,15 @@ def test_a_choice_that_cannot_work_says_why(tmp_path, choose, message):
     blobs(tmp_path, 4)
     with pytest.raises(fb.ForebayError, match=message):
         list(loader(choose(fb.read_files(tmp_path))))
+
+
+@pytest.mark.parametrize("by", [None, "id"])
+@pytest.mark.parametrize("between", [lambda ds: ds, lambda ds: fb.concat([ds.take(10**6)])])
+def test_each_part_of_a_split_can_be_split_again(tmp_path, by, between):
+    write(tmp_path, {"a.csv": "id\n" + "".join(f"{n}\n" for n in range(4000))})
+    for part in fb.read_csv(tmp_path).split(0.7, 0.3, by=by):
+        for _ in range(2):
+            kept, held = between(part).split(0.75, 0.25, by=by)
+            assert len(held) / len(part) == pytest.approx(0.25, abs=0.05)
+            assert sorted(ids(kept) + ids(held)) == ids(part)
+            part = kept

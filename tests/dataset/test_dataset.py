@@ -125,4 +125,4 @@ def test_importing_forebay_imports_neither_torch_nor_ray_and_a_missing_torch_is_
             print(error)
     """
     first, second = finish(start(code))[0].splitlines()
-    assert first == "set()" and "pip install 'forebay[torch]'" in second
+    assert first == "set()" and "pip install torch" in second

@@ -115,3 +115,13 @@ def test_accelerate_without_the_adapter_does_not_shard_again(huggingface):
 def test_adapt_names_what_it_takes():
     with pytest.raises(fb.ForebayError, match="Accelerator"):
         fb.adapt(object())
+
+
+def test_a_trainer_that_could_not_resume_is_refused_at_once(monkeypatch):
+    from transformers import Trainer
+
+    import forebay as fb
+
+    monkeypatch.delattr(Trainer, "get_resumed_dataloader")
+    with pytest.raises(fb.ForebayError, match="upgrade transformers"):
+        fb.adapt(Trainer.__new__(Trainer))

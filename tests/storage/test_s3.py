@@ -173,7 +173,7 @@ def test_plain_keys_need_no_boto_and_a_profile_names_the_extra(
     monkeypatch.setenv("AWS_ENDPOINT_URL", minio.url)
     script = "import forebay as fb; print(len(fb.read_files({!r}, storage_options={!r})))"
     assert run_script(script.format(url, {"key": KEY, "secret": SECRET})) == "3"
-    assert "pip install 'forebay[s3]'" in run_script(script.format(url, {"profile": "lab"}))
+    assert "pip install boto3" in run_script(script.format(url, {"profile": "lab"}))
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,9 @@ class Dataset:
         if len(fractions) < 2 or min(fractions) <= 0 or not math.isclose(sum(fractions), 1):
             raise UsageError(f"split needs fractions that add up to 1, not {fractions}.")
         edges = [0.0, *accumulate(fractions[:-1]), 1.0]
-        shares = [Share(*ends, operator.index(seed), by, self._steps) for ends in pairwise(edges)]
+        seed = operator.index(seed)
+        earlier = 0 if by is None else self._source.splits_by(by, seed)
+        shares = [Share(*ends, seed, by, self._steps, earlier) for ends in pairwise(edges)]
         if by is None or not steps_behind(self._steps, [by]):
             return tuple(map(self._keeping, shares))
         return tuple(self._keeping(share)._then(LeakCheck(share)) for share in shares)

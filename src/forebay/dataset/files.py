@@ -43,7 +43,7 @@ class FileSource(Source):
     def count(self, quick: bool = False) -> int:
         return len(self.files.listing)
 
-    def identities(self, indices: Indices) -> Keys:
+    def identities(self, indices: Indices, seed: int) -> Keys:
         listing = self.files.listing
         ones = np.ones(len(listing), np.int64)
         return self.memo.get("identities", lambda: file_identities(listing, ones))[indices]

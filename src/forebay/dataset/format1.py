@@ -5,6 +5,7 @@ Such a state is a position in an order with other rules than today's:
 - files go by name and come once, however they were listed;
 - links in zips, and links to folders in tars, are left out;
 - `split` knows a file by its name under the folder that all sources have in common;
+- a split of a split draws the same numbers again;
 - selections and samplers see stored columns only;
 - weights count only for a mix that is the whole dataset;
 - `shuffle=True` uses lanes however few they are.
@@ -67,11 +68,19 @@ class _AlwaysInLanes(TableSource):
         return self.lane_route(session, seed, shuffle_bytes)
 
 
+class _SameDraws(Subset):
+    """A selection that a later split does not take account of."""
+
+    def _went_by(self, column: str | None, seed: int) -> bool:
+        return False
+
+
 def _source(source: Source, mixes: bool = False) -> Source:
     if isinstance(source, Subset):
         rule = source._rule
         stored = replace(rule, steps=()) if isinstance(rule, Share | Passing) else rule
-        return Subset(_source(source._whole), stored)
+        stored = replace(stored, earlier=0) if isinstance(stored, Share) else stored
+        return _SameDraws(_source(source._whole), stored)
     if isinstance(source, Joined):
         parts = [Part(_source(each), _steps(steps)) for each, steps in source._parts]
         return _Format1Joined(parts, source._weights, mixes)

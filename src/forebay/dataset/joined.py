@@ -68,11 +68,14 @@ class Joined(Source):
     def count(self, quick: bool = False) -> int:
         return sum(source.count(quick) for source, _ in self._parts)
 
-    def identities(self, indices: Indices) -> Keys:
+    def identities(self, indices: Indices, seed: int) -> Keys:
         found = np.empty(len(indices), np.uint64)
         for part, places, own in _split(self._starts(), indices):
-            found[places] = self._parts[part].source.identities(own)
+            found[places] = self._parts[part].source.identities(own, seed)
         return found
+
+    def splits_by(self, column: str, seed: int) -> int:
+        return max(source.splits_by(column, seed) for source, _ in self._parts)
 
     def fingerprint(self) -> str:
         parts = " and ".join(source.fingerprint() for source, _ in self._parts)

@@ -56,8 +56,19 @@ class Subset(Source):
             self._whole.count(quick)
         return len(self.indices)
 
-    def identities(self, indices: Indices) -> Keys:
-        return self._whole.identities(self.indices[indices])
+    def identities(self, indices: Indices, seed: int) -> Keys:
+        found = self._whole.identities(self.indices[indices], seed)
+        return hash_each(found, derive("again")) if self._went_by(None, seed) else found
+
+    def splits_by(self, column: str, seed: int) -> int:
+        return self._whole.splits_by(column, seed) + self._went_by(column, seed)
+
+    def _went_by(self, column: str | None, seed: int) -> bool:
+        """Whether this is a part of such a split. A loose file's identity is its path."""
+        rule = self._rule
+        if not isinstance(rule, Share) or rule.seed != seed:
+            return False
+        return rule.by == column or {rule.by, column} == {None, "path"}
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_64_hexdigest(self.indices.astype("<i8").data)
@@ -126,6 +137,7 @@ class Share:
     seed: int
     by: str | None
     steps: tuple[Step, ...]  # Those before it, which may make the column `by`.
+    earlier: int  # Splits by the same column and seed, whose draws this one must not repeat.
 
     def __repr__(self) -> str:
         by = "" if self.by is None else f", by={self.by!r}"
@@ -139,13 +151,16 @@ class Share:
         count, kept = source.count(), [np.empty(0, np.int64)]
         for start in range(0, count, CHUNK):
             indices = np.arange(start, min(start + CHUNK, count))
-            kept.append(indices[self._inside(source.identities(indices))])
+            kept.append(indices[self._inside(source.identities(indices, self.seed))])
         return np.concatenate(kept)
 
     def holds(self, values: Sequence[str]) -> Any:
         """Whether each of these values of `by` is in this part."""
         hashes = [xxhash.xxh3_64_intdigest(encode(value)) for value in values]
-        return self._inside(np.array(hashes, np.uint64))
+        identities = np.array(hashes, np.uint64)
+        for _ in range(self.earlier):
+            identities = hash_each(identities, derive("again"))
+        return self._inside(identities)
 
     def _inside(self, identities: Keys) -> Any:
         draws = (hash_each(identities, derive("split", self.seed)) >> np.uint64(11)) / (1 << 53)

@@ -55,7 +55,7 @@ class SequenceSource(Source):
     def count(self, quick: bool = False) -> int:
         return len(self.sequence)
 
-    def identities(self, indices: Indices) -> Keys:
+    def identities(self, indices: Indices, seed: int) -> Keys:
         return hash_each(indices, derive("sequence"))
 
     def fingerprint(self) -> str:

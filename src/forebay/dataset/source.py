@@ -67,9 +67,16 @@ class Source:
     def count_up_to(self, most: int) -> int:
         return min(most, self.count())
 
-    def identities(self, indices: Indices) -> Keys:
-        """A hash for each of these samples, which stays the same as files are added."""
+    def identities(self, indices: Indices, seed: int) -> Keys:
+        """A hash for each of these samples, which stays the same as files are added.
+
+        Each earlier split with this `seed` changes it, so that the next one draws afresh.
+        """
         raise NotImplementedError
+
+    def splits_by(self, column: str, seed: int) -> int:
+        """How many earlier splits have gone by this column with this seed."""
+        return 0
 
     def fingerprint(self) -> str:
         """Tells a saved state whether these are the same samples. It is shown where it differs."""

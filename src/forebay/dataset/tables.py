@@ -74,7 +74,7 @@ class TableSource(Source):
     def count_up_to(self, most: int) -> int:
         return min(most, int(self.counter.ends(most).max(initial=0)))
 
-    def identities(self, indices: Indices) -> Keys:
+    def identities(self, indices: Indices, seed: int) -> Keys:
         files, rows = self._index_reader.locate(indices)
         return hash_each(rows, self.memo.get("identities", self._file_identities)[files])
 

@@ -25,6 +25,11 @@ def adapt(host: T) -> T:
         _mix(host, AcceleratorMixin)
         allow_uneven_gathers()
     elif _is(host, "transformers.trainer", "Trainer"):
+        if not hasattr(host, "get_resumed_dataloader"):
+            raise UsageError(
+                "this release of transformers cannot resume a loader within an epoch: its Trainer "
+                "has no get_resumed_dataloader. Run: pip install --upgrade transformers"
+            )
         from forebay.integrations.hf_trainer import TrainerMixin
 
         adapt(host.accelerator)  # type: ignore[attr-defined]
