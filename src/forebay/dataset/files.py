@@ -8,6 +8,7 @@ import numpy as np
 
 from forebay.dataset.identities import file_identities
 from forebay.dataset.labels import Labelling, Labels
+from forebay.dataset.left_out import checked_labels
 from forebay.dataset.listed import Files, fingerprint
 from forebay.dataset.samples import Origin, Origins, Samples
 from forebay.dataset.source import Memo, Reader, Source
@@ -30,8 +31,7 @@ class FileSource(Source):
 
     @property
     def labels(self) -> Labels | None:
-        files = self.files
-        return self.memo.get("labels", lambda: self.labelling.find(files.listing, files))
+        return self.memo.get("labels", lambda: checked_labels(self.labelling, self.files))
 
     def columns(self) -> list[str]:
         stored = ["path", "bytes"] if self.column == "bytes" else [self.column, "path"]

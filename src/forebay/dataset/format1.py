@@ -4,6 +4,7 @@ Such a state is a position in an order with other rules than today's:
 
 - files go by name and come once, however they were listed;
 - links in zips, and links to folders in tars, are left out;
+- a folder gives every file with one of the endings of that time, leftovers and copies too;
 - `split` knows a file by its name under the folder that all sources have in common;
 - a split of a split draws the same numbers again;
 - selections and samplers see stored columns only;
@@ -21,6 +22,7 @@ from forebay.dataset.files import FileSource
 from forebay.dataset.filtering import Passing
 from forebay.dataset.joined import Joined, Part
 from forebay.dataset.listed import Files
+from forebay.dataset.readers.columnar import PARQUET_WITH_CODEC
 from forebay.dataset.selections import LeakCheck, Share, Subset
 from forebay.dataset.source import Memo, Route, Source
 from forebay.dataset.step import Step
@@ -29,6 +31,7 @@ from forebay.dataset.values import Values
 from forebay.fetch.client import Session
 from forebay.fetch.listings import list_files
 from forebay.storage.listing import Listing
+from forebay.storage.patterns import PART_FILES
 
 
 class Format1Dataset(Dataset):
@@ -53,10 +56,13 @@ class _FilesByName(Files):
 
     def _list(self) -> Listing:
         listing = self._files.listing
-        if listing.archives:
-            listing = list_files(self.sources, self.extensions, self.options, self.session, "skip")
+        later = (PART_FILES, *PARQUET_WITH_CODEC)
+        endings = self.extensions and tuple(each for each in self.extensions if each not in later)
+        has_others = endings and not all(name.lower().endswith(endings) for name in listing.names)
+        if listing.archives or has_others:
+            listing = list_files(self.sources, endings, self.options, self.session, "skip")
         listing = listing.in_name_order()
-        return replace(listing, bases=("",) * len(listing.bases))
+        return replace(listing, bases=("",) * len(listing.bases), searches=())
 
 
 class _AlwaysInLanes(TableSource):

@@ -20,6 +20,7 @@ from forebay.order.hashing import Indices
 from forebay.order.orders import ranges
 from forebay.storage.files import ID_BYTES, WEB, Span, encode
 from forebay.storage.listing import Listing, Strings
+from forebay.storage.searches import Search
 from forebay.storage.sources import describe, list_sources
 
 FORMAT = 1
@@ -55,7 +56,9 @@ class Index:
         self, sources: Sequence[str], extensions: Sequence[str] | None, options: Mapping[str, Any]
     ) -> Listing | None:
         """The listing, if this is a snapshot of this very source, and some files bear it out."""
-        if not self.head.get("snapshot") or self.head["source"] != _digest(sources, extensions):
+        if not self.head.get("snapshot") or not self._has_reader_of(extensions):
+            return None
+        if self.head["source"] != _digest(sources, self.head["extensions"]):
             return None
         sizes, keys = self._numbers("sizes"), self._strings("keys")
         ids = np.frombuffer(self.arrays["ids"], np.uint8).reshape(-1, ID_BYTES)
@@ -72,7 +75,11 @@ class Index:
         places = found.places[:1] * len(folders)
         bases = tuple(self.head["bases"])
         by_name = self.head["by_name"]
-        return Listing(names, keys, versions, sizes, ids, origins, places, folders, bases, by_name)
+        searches = tuple(map(Search, self.head.get("kinds", ())))
+        return Listing(
+            names, keys, versions, sizes, ids, origins, places, folders, bases, by_name,
+            searches=searches,
+        )  # fmt: skip
 
     def checked(self, listing: Listing, source: str, extensions: Sequence[str] | None) -> Listing:
         """Only names and sizes must agree, so an index also serves a copy of the files."""
@@ -93,7 +100,7 @@ class Index:
             ),
         ] or ["the files' names repeat differently"]
         more = f" (one of {len(changes):,} differences)" if len(changes) > 1 else ""
-        same = self.head["extensions"] == (extensions and list(extensions))
+        same = self._has_reader_of(extensions)
         reader = "" if same else f" and this reader as --format: it was written for {self.reader}"
         raise SourceError(
             f"the index {self.url} does not describe {source}: {changes[0]}{more}. "
@@ -125,6 +132,10 @@ class Index:
         stored = np.array([numbers[id] for id in ids], np.int64)
         starts = np.cumsum(counts) - counts
         layout.rows[:] = self._numbers("rows")[ranges(starts[stored], counts[stored])]
+
+    def _has_reader_of(self, extensions: Sequence[str] | None) -> bool:
+        """A reader is known by its first ending, since it may have gained others."""
+        return list(self.head["extensions"] or ())[:1] == list(extensions or ())[:1]
 
     def _numbers(self, name: str) -> Indices:
         return np.frombuffer(self.arrays[name], "<i8")
@@ -180,6 +191,7 @@ def pack_index(
             )
         head |= {"snapshot": True, "place": "" if place.local else place.url("")}
         head |= {"folders": listing.folders, "bases": listing.bases, "by_name": listing.by_name}
+        head["kinds"] = [search.kind for search in listing.searches]
         numbers["origins"] = listing.origins.astype(np.int64)
         strings |= {"keys": listing.keys, "versions": listing.versions}
         ids = listing.ids.tobytes()

@@ -17,11 +17,13 @@ from forebay.dataset.gather import check_fill
 from forebay.dataset.identities import file_identities
 from forebay.dataset.labels import Labelling
 from forebay.dataset.layout import Layout
+from forebay.dataset.left_out import check_class_folders
 from forebay.dataset.listed import Files, fingerprint
 from forebay.dataset.rows import IndexReader, LaneReader, RowReader, Table
 from forebay.dataset.samples import Context, Loose, Samples, check_columns, items
 from forebay.dataset.source import Memo, Reader, Route, Source
 from forebay.dataset.step import Step
+from forebay.dataset.table_files import table_files
 from forebay.fetch.client import Session
 from forebay.formats.access import Access
 from forebay.formats.base import Format, Opener
@@ -190,7 +192,8 @@ class TableSource(Source):
 
     def _open(self) -> _Opened:
         self.files.use(self.files.session)
-        access, listing = Access(self.files.session), self.files.listing
+        access = Access(self.files.session)
+        listing = table_files(self.files, self.opener.name, access)
         format = self.opener.open(listing, self.wanted, access)
         if self.wanted and not format.columns:  # Its rows have to be counted all the same.
             format = self.opener.open(listing, None, access)
@@ -204,6 +207,8 @@ class TableSource(Source):
                     "that column out with columns=."
                 )
             constants["label"], classes = labels
+            if self.labelling.classes is None:
+                check_class_folders(format.listing, *labels)
         if self.wanted is not None:
             if missing := [name for name in self.wanted if name not in [*columns, *constants]]:
                 whole = self.opener.open(listing, None, access).columns

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from forebay._errors import FormatError
 from forebay.formats.access import Access
 from forebay.formats.base import Cut, Format
 from forebay.formats.categories import is_categorical
@@ -121,7 +120,6 @@ def open_parquet(
     listing: Listing, columns: Sequence[str] | None, types: Mapping[str, Any], access: Access
 ) -> Parquet:
     """Read every footer, so that a file that does not fit is reported before training starts."""
-    listing = _committed(listing)
 
     def describe(number: int) -> tuple[File, pa.Schema, Cut]:
         file = listing.file(number)
@@ -138,24 +136,6 @@ def open_parquet(
     schema = settle(list(schemas[max(schemas)].values()), columns, types)
     footers = Kept(access.session.settings.memory_limit // FOOTER_SHARE)
     return Parquet(listing, schema, cuts, footers)
-
-
-def _committed(listing: Listing) -> Listing:
-    """Spark leaves failed attempts beside a table, and Delta Lake the rows that were deleted."""
-    if not any(folder in listing.names.buffer for folder in (b"_delta_log/", b"_temporary/")):
-        return listing
-    kept = []
-    for number, name in enumerate(listing.names):
-        if "_delta_log" in (folders := name.split("/")[:-1]):
-            table = listing.file(number).url.rpartition("_delta_log/")[0]
-            raise FormatError(
-                f"{table} is a Delta table, whose folder also holds deleted and replaced rows. "
-                "Give the list from the deltalake package's DeltaTable(...).file_uris() instead."
-            )
-        kept += [] if "_temporary" in folders else [number]
-    if not kept:
-        raise FormatError(f"{listing.file(0).url} is from a write that did not finish.")
-    return listing.subset(np.array(kept))
 
 
 def _read_metadata(file: File, access: Access) -> pq.FileMetaData:

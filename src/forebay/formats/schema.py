@@ -1,6 +1,7 @@
 """One schema for all the files of a dataset: columns matched by name, and types widened."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ from forebay.storage.files import File
 VERSION = 1  # Of what `conform` makes of a table, which the cache keeps.
 TEXT, BYTES = pa.large_string(), pa.large_binary()
 _PYTHON = {"int": pa.int64(), "float": pa.float64(), "str": TEXT, "bytes": BYTES}
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # Stored only if it is no plain range.
 _NO_PYTHON_VALUE = ("month_interval", "day_time_interval")
 
 
@@ -51,7 +53,7 @@ class Schema:
         """Raise unless every value that this file can hold fits."""
         found = _types(file, stored, None if self.complete else list(self.types), self.forced)
         for name in found:
-            if name not in self.types:
+            if name not in self.types and not _PANDAS_INDEX.fullmatch(name):
                 raise _uneven(
                     f"{file.url} has a column {name!r} that others lack", name, found[name]
                 )
@@ -110,6 +112,9 @@ def settle(
             f"{', '.join(map(repr, known))}. If only other files have it, name it in columns= too."
         )
     names = list(seen) if columns is None else [n for n in columns if n in seen or n in forced]
+    if columns is None:
+        shared = set(forced) | set.intersection(*(set(stored.names) for _, stored in files))
+        names = [name for name in names if name in shared or not _PANDAS_INDEX.fullmatch(name)]
     settled = {name: forced.get(name) or _agree(name, seen[name]) for name in names}
     classes = {name: classes[name] for name in names if name in classes and name not in forced}
     schema = Schema(settled, frozenset(forced), columns is None, classes)

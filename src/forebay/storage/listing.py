@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from forebay.order.hashing import Indices
 from forebay.storage.files import ID_BYTES, MEMBER_NUMBERS, File, Member, Place, decode, encode
+from forebay.storage.searches import Search
 
 
 class Strings:
@@ -81,6 +82,7 @@ class Listing:
     by_name: bool
     archives: tuple[File | None, ...] = ()  # If any source is an archive: one for each source,
     members: NDArray[np.int64] | None = None  # and for each file a row of `Member`'s numbers.
+    searches: tuple[Search, ...] = ()  # One for each source, or none if that is not known.
 
     def __len__(self) -> int:
         return len(self.sizes)

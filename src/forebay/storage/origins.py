@@ -19,6 +19,7 @@ from forebay.storage.archives import bare
 from forebay.storage.files import ID_BYTES, MEMBER_NUMBERS, WEB, File, Page, Place, decode, encode
 from forebay.storage.listing import Listing, Strings, sort_key
 from forebay.storage.patterns import Filter
+from forebay.storage.searches import Search
 
 _ID = np.dtype(f"V{ID_BYTES}")
 
@@ -32,6 +33,7 @@ class Origin:
     number: int  # Its place in the user's list.
     base: str = ""  # The folder that its names are relative to.
     passed_over: str = ""  # One file that was left out, for the error message.
+    search: Search = field(default_factory=Search)
     keys: Strings = field(default_factory=Strings)
     versions: Strings = field(default_factory=Strings)
     sizes: bytearray = field(default_factory=bytearray)
@@ -80,6 +82,7 @@ class Origin:
                 self.ids += page.ids[ID_BYTES * at : ID_BYTES * (at + 1)]
             else:
                 self.passed_over = decode(key)[skip:]
+                self.search.note_file(decode(key)[:skip], self.passed_over, wanted)
 
 
 def as_listing(origins: list[Origin]) -> Listing:
@@ -115,6 +118,7 @@ def as_listing(origins: list[Origin]) -> Listing:
         by_name=by_name,
         archives=() if members is None else tuple(origin.archive for origin in origins),
         members=members,
+        searches=tuple(origin.search for origin in origins),
     )
 
 

@@ -19,6 +19,13 @@ _JUNK = re.compile(
 )
 _BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.(-?\d+))?\}")
+# Among a reader's endings, this stands for the shards that Spark, Hadoop, Hive, Trino, Redshift and
+# BigQuery write with no ending, such as `part-00000` and `000000_0.gz`.
+PART_FILES = "/part files"
+_PART_FILE = re.compile(
+    r"(^|/)((\d+_)?part[-_]([mr]-)?\d|\d{6}_\d|\d{8}_\d{6}_|0{6}|[a-z][\w-]*-\d{5}-of-\d)[\w-]*"
+    r"(\.(gz|bz2|xz|zst))?$"
+)
 _PLAIN_EXTENSION = re.compile(r"\.\w+$")
 
 
@@ -37,7 +44,9 @@ class Filter:
                 return True
         elif _JUNK.search(path):
             return False
-        return is_folder or self.extensions is None or path.lower().endswith(self.extensions)
+        if is_folder or self.extensions is None or path.lower().endswith(self.extensions):
+            return True
+        return PART_FILES in self.extensions and bool(_PART_FILE.search(path))
 
     def asks_for(self, path: str) -> bool:
         """`*.dat` asks for those files, whatever the reader expects."""

@@ -1,6 +1,7 @@
 """Turn what the user calls a source (paths, URLs, globs, braces) into a listing."""
 
 import os
+import posixpath
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -27,8 +28,9 @@ from forebay.storage.files import (
 from forebay.storage.listing import Listing, Strings
 from forebay.storage.local import find_local
 from forebay.storage.origins import Origin, as_listing
-from forebay.storage.patterns import GLOB, Filter, expand_braces
+from forebay.storage.patterns import GLOB, PART_FILES, Filter, expand_braces
 from forebay.storage.places import Places, missing, split
+from forebay.storage.searches import Search
 from forebay.storage.shares import is_listed, link_error, resolve_within
 from forebay.storage.spelling import respell
 
@@ -155,7 +157,10 @@ class _Search:
         origin.requests[request] = outer.requests[request] + inner
         origin.asked_by = array("i", [request]) * len(names)
         origin.folder = f"{path}/{top}"[:-1]
+        origin.search = self._search_of_members(f"{path}/", contents, rows, base, inner)
         if archive.key != outer.key:  # One match of a pattern. With no folders in it, it is one.
+            if origin.search.kind == "folder":
+                origin.search.kind = "pattern"
             origin.base = outer.base
             if not any(b"/" in name[len(encode(top)) :] for name in names):
                 origin.folder = outer.base
@@ -167,14 +172,34 @@ class _Search:
         origin.archive, origin.members = archive, table[:, 1:].tobytes()
         return origin
 
+    def _search_of_members(
+        self, archive: str, contents: Contents, rows: list[int], base: str, inner: str
+    ) -> Search:
+        """What an archive holds besides `rows`, the members that `inner` stands for."""
+        rest = inner[len(base) :]
+        search = Search("pattern" if rest else "folder")
+        if len(rows) == 1 and decode(contents.names[rows[0]]) == inner:
+            return Search("file")
+        globs = [tuple(each.split("/")) for each in expand_braces(rest)] if rest else [()]
+        wanted = Filter(self.extensions, globs[0])
+        for at in np.delete(np.arange(len(contents.names)), rows).tolist():
+            name = decode(contents.names[at])
+            if name.startswith(base):
+                search.note_file(archive + base, name[len(base) :], wanted)
+            else:
+                search.note_table(archive + name)
+        return search
+
     def _search(self, origins: list[Origin]) -> None:
         """A literal path wins over a pattern."""
         kinds = self._collect([(origin, origin.key, Filter(self.extensions)) for origin in origins])
         for number, origin in enumerate(origins):
             if number in kinds:
                 origin.base = _parent(origin.place, origin.key) if kinds[number] else origin.key
+                origin.search.kind = "file" if kinds[number] else "folder"
             else:
                 self._expand(origin)
+                origin.search.kind = "pattern" if any(origin.requests.values()) else "file"
 
     def _expand(self, origin: Origin) -> None:
         parts = origin.key.split("/")
@@ -237,7 +262,8 @@ class _Search:
             )
         if key != origin.key or not origin.passed_over:
             return SourceError(missing(origin.place, key))
-        kinds = f"files that end in {', '.join(self.extensions)}" if self.extensions else "files"
+        endings = [ending for ending in self.extensions or () if ending != PART_FILES]
+        kinds = f"files that end in {', '.join(endings)}" if endings else "files"
         return SourceError(
             f"found no matching file at {url}, only others such as {origin.passed_over}. In a "
             f"folder this reader takes {kinds}, unless hidden. Name others with a pattern such "
@@ -252,8 +278,14 @@ def _find_here(origin: Origin, key: str, wanted: Filter) -> Iterator[tuple[bool,
     def keep(path: str, is_folder: bool) -> bool:
         if root and not is_listed(root, key, links, path, is_folder):
             return False
-        if not (kept := wanted(path, is_folder)) and not is_folder:
+        kept = wanted(path, is_folder)
+        if is_folder:
+            origin.search.note_folder(f"{key}/", path)
+            # An Iceberg table is known only by the files in this folder.
+            return kept or posixpath.basename(path) == "metadata"
+        if not kept:
             origin.passed_over = path
+            origin.search.note_file(f"{key}/", path, wanted)
         return kept
 
     if not root or resolve_within(root, key):

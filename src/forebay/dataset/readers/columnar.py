@@ -13,8 +13,11 @@ from forebay.storage.sources import SourceLike
 if TYPE_CHECKING:
     from forebay.dataset.dataset import Dataset
 
-PARQUET = (".parquet", ".parq", ".pq")
-DELTA_LOG = f"_delta_log/{0:020d}.json"  # Listed so that it can be refused.
+# Such an ending, as pandas' manual has it, names the codec of the pages inside the file.
+PARQUET_WITH_CODEC = tuple(
+    f".parquet.{codec}" for codec in ("gzip", "gz", "snappy", "zstd", "zst", "lz4", "brotli", "br")
+)
+PARQUET = (".parquet", ".parq", ".pq", *PARQUET_WITH_CODEC)
 ARROW = (".arrow", ".arrows", ".feather", ".ipc")
 NUMPY = (".npy", ".npz")
 
@@ -23,7 +26,7 @@ NUMPY = (".npy", ".npz")
 class ParquetOpener(Opener):
     types: Mapping[str, Any]
     name: str = field(default="read_parquet", repr=False)
-    extensions: tuple[str, ...] = field(default=(*PARQUET, DELTA_LOG), repr=False)
+    extensions: tuple[str, ...] = field(default=PARQUET, repr=False)
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
         from forebay.formats.parquet import open_parquet

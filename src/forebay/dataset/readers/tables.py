@@ -10,6 +10,7 @@ from forebay.dataset.labels import Labelling
 from forebay.dataset.listed import Files
 from forebay.dataset.tables import TableSource
 from forebay.formats.base import Opener
+from forebay.storage.patterns import PART_FILES
 from forebay.storage.sources import SourceLike
 
 
@@ -27,6 +28,7 @@ def read_table(
     if columns is not None and not len(columns):
         raise UsageError("columns is empty. Name some, or leave it out to read all.")
     wanted = [columns] if isinstance(columns, str) else columns
-    files = Files(source, opener.extensions, storage_options, index)
+    extensions = opener.extensions and (*opener.extensions, PART_FILES)
+    files = Files(source, extensions, storage_options, index)
     names = None if wanted is None else tuple(dict.fromkeys(wanted))
     return Dataset(TableSource(files, opener, names, Labelling(labels, classes), fill_null))
