@@ -2,16 +2,9 @@
 
 import base64
 import gzip
-import ipaddress
 import random
-import ssl
-from datetime import datetime
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 import forebay as fb
 from tests.servers import ODD_FILES, failure, load, read, write
@@ -170,21 +163,11 @@ def test_a_glob_is_refused_with_advice(store):
 
 
 @pytest.mark.parametrize("query", ["", "?v"])
-def test_a_private_certificate_is_refused_until_it_is_trusted(serve, tmp_path, query):
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=test")
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    years = datetime(2000, 1, 1), datetime(2200, 1, 1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *years)
-    certificate = builder.add_extension(address, False).sign(key, hashes.SHA256())
-    secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    write(tmp_path, {"cert": certificate.public_bytes(Encoding.PEM), "key": secret})
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
-
-    url = serve(lambda request: request.reply("a"), tls) + f"/a{query}"
+def test_a_private_certificate_is_refused_until_it_is_trusted(serve, tls, query):
+    context, authority = tls
+    url = serve(lambda request: request.reply("a"), context) + f"/a{query}"
     assert "certificate is not trusted" in failure(url)
-    assert only(url, verify=str(tmp_path / "cert")) == b"a"
+    assert only(url, verify=authority) == b"a"
     assert only(url, verify=False) == b"a"
 
 
@@ -192,3 +175,17 @@ def test_a_private_certificate_is_refused_until_it_is_trusted(serve, tmp_path, q
 def test_a_proxy_is_used(serve, query):
     url = f"http://127.0.0.1:9/a{query}"
     assert only(url, proxy_url=serve(lambda request: request.reply(request.path))) == url.encode()
+
+
+@pytest.mark.parametrize("query", ["", "?v"])
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_all_proxy_holds_for_plain_and_signed_urls(serve, monkeypatch, query, scheme):
+    for name in ("http_proxy", "no_proxy", "all_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+    proxy = serve(lambda request: request.reply("by proxy"))
+    monkeypatch.setenv("ALL_PROXY", proxy.replace("http://", scheme))
+    url = serve(lambda request: request.reply("direct")) + f"/a{query}"
+    assert only(url) == b"by proxy"
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    assert only(url) == b"direct"

@@ -15,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
+from functools import cached_property
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -47,7 +49,7 @@ from forebay.storage.faults import Fault, Kind, changed, diagnose, from_connecti
 from forebay.storage.files import stated_version
 
 if TYPE_CHECKING:
-    from urllib3 import BaseHTTPResponse
+    from urllib3 import BaseHTTPResponse, PoolManager
 
 T = TypeVar("T")
 
@@ -75,17 +77,36 @@ class Client:
             settings["cert_reqs"] = "CERT_NONE"
         elif pem := options.get("root_certificate"):
             settings["ca_cert_data"] = os.fsdecode(pem)
-        self._pool = urllib3.PoolManager(**settings)
-        if proxy := options.get("proxy_url") or _proxy_for(url):
-            login = urllib3.util.parse_url(proxy).auth
-            headers = urllib3.make_headers(proxy_basic_auth=login and unquote(login))
-            self._pool = urllib3.ProxyManager(proxy, proxy_headers=headers, **settings)
+        self._settings = settings
+        self._proxy = options.get("proxy_url") or _proxy_for(url)
         self._headers = options.get("default_headers", {})
         self._redirects = urllib3.Retry(None, connect=0, read=0, other=0, redirect=10, status=0)
 
+    @cached_property
+    def _pool(self) -> PoolManager:
+        import urllib3
+
+        if not self._proxy:
+            return urllib3.PoolManager(**self._settings)
+        proxy = self._proxy if "://" in self._proxy else f"http://{self._proxy}"
+        if proxy.startswith("socks"):
+            if find_spec("socks") is None:
+                raise Fault(Kind.OTHER, "the proxy speaks SOCKS", "Run `pip install PySocks`.")
+            from urllib3.contrib.socks import SOCKSProxyManager
+
+            return SOCKSProxyManager(proxy, **self._settings)
+        login = urllib3.util.parse_url(proxy).auth
+        headers = urllib3.make_headers(proxy_basic_auth=login and unquote(login))
+        return urllib3.ProxyManager(proxy, proxy_headers=headers, **self._settings)
+
     @contextmanager
     def open(
-        self, method: str, url: str, headers: dict[str, str], redirect: bool = True
+        self,
+        method: str,
+        url: str,
+        headers: dict[str, str],
+        redirect: bool = True,
+        body: str | None = None,
     ) -> Iterator[BaseHTTPResponse]:
         from urllib3.exceptions import DecodeError, HTTPError
 
@@ -93,6 +114,7 @@ class Client:
             reply = self._pool.request(
                 method,
                 url,
+                body=body,
                 headers={**self._headers, **headers},
                 retries=self._redirects.new(respect_retry_after_header=False),
                 redirect=redirect,
@@ -113,7 +135,8 @@ def _proxy_for(url: str) -> str | None:
     from urllib.request import getproxies, proxy_bypass
 
     parts = urlsplit(url)
-    return None if proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
+    proxies = getproxies()
+    return None if proxy_bypass(parts.netloc) else proxies.get(parts.scheme, proxies.get("all"))
 
 
 class Web(Cloud):
