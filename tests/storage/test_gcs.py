@@ -1,5 +1,6 @@
 """The GCS client against MinIO, which speaks the same XML API, and sign-in against mocks."""
 
+import gzip
 import json
 import os
 from urllib.parse import parse_qs
@@ -125,3 +126,41 @@ def test_files_are_asked_for_as_stored_so_that_sizes_and_ranges_hold(store, serv
         request.reply(b"unpacked on the fly", headers={"Content-Length": None})
 
     assert read("gs://bucket", endpoint_url=serve(google)) == FILES
+
+
+def grant_token(request):
+    """As Google does, pack the reply for a client that accepts that."""
+    body = json.dumps({"access_token": "good", "expires_in": 3600}).encode()
+    if "gzip" in request.headers.get("Accept-Encoding", ""):
+        return request.reply(gzip.compress(body), headers={"Content-Encoding": "gzip"})
+    request.reply(body)
+
+
+def test_a_metadata_service_that_packs_its_replies_signs_in(private, serve, monkeypatch):
+    def metadata(request):
+        if request.headers["Metadata-Flavor"] == "Google":
+            return grant_token(request)
+        request.reply(b"", 403)
+
+    monkeypatch.setenv("GCE_METADATA_HOST", serve(metadata).removeprefix("http://"))
+    monkeypatch.setenv("NO_GCE_CHECK", "false")
+    assert read("gs://bucket") == FILES
+    assert read("gs://bucket/a.txt") == {"a.txt": b"first"}
+
+
+def test_a_users_login_signs_in(private, serve, home):
+    forms = []
+
+    def login_server(request):
+        forms.append(parse_qs(request.body.decode()))
+        if forms[-1]["refresh_token"] == ["valid"]:
+            return grant_token(request)
+        request.reply({"error": "invalid_grant"}, 400)
+
+    login = {"type": "authorized_user", "client_id": "id", "client_secret": "secret"}
+    login |= {"refresh_token": "valid", "token_uri": serve(login_server)}
+    write(home, {".config/gcloud/application_default_credentials.json": json.dumps(login)})
+    assert read("gs://bucket") == FILES
+    assert forms[0]["grant_type"] == ["refresh_token"]
+    message = failure("gs://bucket", token=login | {"refresh_token": "hunter2"})
+    assert "signing in failed" in message and "hunter2" not in message

@@ -21,6 +21,7 @@ class Kind(Enum):
     BUSY = auto()
     NETWORK = auto()
     ODD_KEY = auto()  # obstore refuses a name that the store allows.
+    UNSIZED = auto()  # obstore refuses a reply that has no length, or is not the range asked for.
     OTHER = auto()
 
 
@@ -133,8 +134,9 @@ def diagnose(error: Exception) -> Fault:
         return Fault(Kind.ODD_KEY, "a name in the reply cannot be read", "Check the endpoint.")
     if re.search("Requested .* got |Wanted range", text):
         return changed()
+    unsized = re.search("(?i)Content-Length header missing|non-partial response", text)
     return Fault(
-        Kind.OTHER,
+        Kind.UNSIZED if unsized else Kind.OTHER,
         f"the reply was not that of an object store ({type(error).__name__})",
         "Check the endpoint and storage_options.",
     )

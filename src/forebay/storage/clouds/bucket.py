@@ -1,7 +1,8 @@
 """What S3, Google Cloud Storage and Azure share: any key can be listed and read.
 
 obstore makes nearly every request. It refuses a key with an empty part, a `.` or `..` part or a
-control character, and any listing that holds one. Those requests are made directly, with urllib3.
+control character, and any listing that holds one. It also refuses a reply with no length, which is
+how some stores send an encoded object. Those requests are made directly, with urllib3.
 """
 
 from __future__ import annotations
@@ -9,10 +10,10 @@ from __future__ import annotations
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
@@ -33,6 +34,7 @@ T = TypeVar("T")
 UNPACKED = f"{DETAIL}unpacked"  # Ends the version of a file that is read without its encoding.
 PACKED_PIECE = 8 << 20
 _ODD = re.compile(r"[\x00-\x1f\x7f]|(?:^|/)\.{0,2}(?:/|\Z)")
+_CACHED = re.compile(r"(?!.*(private|no-cache|no-store)).*(public|max-?age=[1-9])", re.IGNORECASE)
 
 
 def is_odd(key: str) -> bool:
@@ -42,6 +44,8 @@ def is_odd(key: str) -> bool:
 
 class Bucket(Cloud):
     """A file that is looked up by name is read without its Content-Encoding, from a copy."""
+
+    caches = False  # Whether a public file may come from a cache for as long as its max-age.
 
     def __init__(self, client_options: Mapping[str, Any]) -> None:
         self._client_options = client_options
@@ -64,6 +68,10 @@ class Bucket(Cloud):
     def machine_provider(self) -> Any:
         """A provider of the credentials that obstore finds by itself, and does not hand out."""
         raise NotImplementedError
+
+    async def past_caches(self, store: Any, key: str) -> dict[str, str]:
+        """A query that gets the current version from a store that may answer from a cache."""
+        return {}
 
     async def head(self, store: Any, key: str) -> Entry:
         stored, codec = await self._stat(store, key)
@@ -127,9 +135,12 @@ class Bucket(Cloud):
         """A direct request as the login that owns `store`: the reply's headers and its body."""
         plain = Request(method, self.address(), key, query or {}, headers or {})
         signed = self.sign(plain, await self._credentials(store))
+        # Some stores unpack an encoded object unless gzip is accepted. Google rewrites this header
+        # before it checks a signature, so it is not signed.
+        sent = {**signed.headers, "Accept-Encoding": "gzip" if key else "identity"}
 
         def send() -> tuple[Mapping[str, str], bytes]:
-            with self._http.open(method, signed.url, dict(signed.headers), redirect=False) as reply:
+            with self._http.open(method, signed.url, sent, redirect=False) as reply:
                 body = reply.read(decode_content=False)
                 if reply.status not in (200, 206):
                     raise from_reply(reply.status, body.decode(errors="replace"))
@@ -150,7 +161,10 @@ class Bucket(Cloud):
         try:
             return self.machine_provider()
         except ForebayError as error:
-            cause = "a name has an empty part, a . or .. part, or a control character"
+            cause = (
+                "the store encodes it, or its name has an empty part, a . or .. part, "
+                "or a control character"
+            )
             raise Fault(Kind.OTHER, cause, str(error)) from None
 
     async def _credentials(self, store: Any) -> Mapping[str, Any] | None:
@@ -163,21 +177,40 @@ class Bucket(Cloud):
 
     async def _stat(self, store: Any, key: str) -> tuple[Entry, Codec | None]:
         """The file as it is stored, and its Content-Encoding."""
-        if is_odd(key):
-            try:
-                headers, _ = await self.request(store, "HEAD", key)
-            except Fault:
-                if key.startswith("/") and key[1:]:  # The URL may only have a slash too many.
-                    stored, codec = await self._stat(store, key[1:])
-                    return stored._replace(key=key), codec
-                raise
-            entry = Entry(
-                key, int(headers["Content-Length"]), version_of(headers.get("ETag"), None)
-            )
-            return entry, codec_of_encoding(key, headers.get("Content-Encoding"))
+        directly = partial(self._stat_directly, store, key)
+        if not is_odd(key):
+            return await _or_directly(self._stat_with_obstore(store, key), directly)
+        try:
+            return await directly()
+        except Fault:
+            if key.startswith("/") and key[1:]:  # The URL may only have a slash too many.
+                stored, codec = await self._stat(store, key[1:])
+                return stored._replace(key=key), codec
+            raise
+
+    async def _stat_with_obstore(self, store: Any, key: str) -> tuple[Entry, Codec | None]:
         reply = await obstore.get_async(self.reader(store), key, options={"head": True})
         entry = entry_of(reply.meta)._replace(key=key)
+        unpacked_by_store = entry.version.startswith("W/")
+        cached = self.caches and _CACHED.match(reply.attributes.get("Cache-Control", ""))
+        if unpacked_by_store or cached:
+            try:
+                return await self._stat_directly(store, key)
+            except Fault as fault:
+                if fault.kind is not Kind.OTHER:  # Such as a login that only obstore can use.
+                    raise
         return entry, codec_of_encoding(key, reply.attributes.get("Content-Encoding"))
+
+    async def _stat_directly(self, store: Any, key: str) -> tuple[Entry, Codec | None]:
+        query = await self.past_caches(store, key)
+        headers, _ = await self.request(store, "HEAD", key, query)
+        if "Content-Length" in headers:
+            size = int(headers["Content-Length"])
+        else:
+            headers, body = await self.request(store, "GET", key, query, {"Range": "bytes=0-0"})
+            size = _whole_size(headers, body)
+        entry = Entry(key, size, version_of(headers.get("ETag"), None))
+        return entry, codec_of_encoding(key, headers.get("Content-Encoding"))
 
     async def _read_stored(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
         """obstore lists `/a` as `a`, and a URL may spell `a` as `/a`, so both are tried."""
@@ -191,12 +224,25 @@ class Bucket(Cloud):
             raise
 
     async def _read_key(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
-        if not is_odd(entry.key):
-            return await super().read(self.reader(store), entry, start, stop)
+        async def directly() -> memoryview:
+            try:
+                return await self._read_directly(store, entry, start, stop, {})
+            except Fault as fault:
+                if fault.kind is not Kind.CHANGED or not self.caches:
+                    raise
+            query = await self.past_caches(store, entry.key)
+            return await self._read_directly(store, entry, start, stop, query)
+
+        if is_odd(entry.key):
+            return await directly()
+        return await _or_directly(super().read(self.reader(store), entry, start, stop), directly)
+
+    async def _read_directly(
+        self, store: Any, entry: Entry, start: int, stop: int, query: Mapping[str, str]
+    ) -> memoryview:
         wanted = {"Range": f"bytes={start}-{stop - 1}"}
-        headers, body = await self.request(store, "GET", entry.key, headers=wanted)
-        size = headers.get("Content-Range", f"/{len(body)}").rpartition("/")[2]
-        check_version(entry, int(size), version_of(headers.get("ETag"), None))
+        headers, body = await self.request(store, "GET", entry.key, query, wanted)
+        check_version(entry, _whole_size(headers, body), version_of(headers.get("ETag"), None))
         data = memoryview(body) if "Content-Range" in headers else memoryview(body)[start:stop]
         if len(data) != stop - start:
             raise Fault(Kind.NETWORK, "the reply was cut short")
@@ -222,6 +268,27 @@ class Bucket(Cloud):
             if copy.size < 0 or copy.version != version:
                 copy.fill(unpacked(pieces(), codec), version)
             return Entry(stored.key, copy.size, version)
+
+
+async def _or_directly(with_obstore: Awaitable[T], directly: Callable[[], Awaitable[T]]) -> T:
+    """A reply that the store has unpacked, or taken from its cache, looks like another version."""
+    try:
+        return await with_obstore
+    except Exception as error:
+        first = diagnose(error)
+        if first.kind not in (Kind.UNSIZED, Kind.CHANGED):
+            raise
+    try:
+        return await directly()
+    except Fault as fault:
+        if first.kind is Kind.CHANGED and fault.kind not in (Kind.BUSY, Kind.NETWORK):
+            raise first from None
+        raise
+
+
+def _whole_size(headers: Mapping[str, str], body: bytes) -> int:
+    """The file's size, from the reply to a request for a range, which the store may ignore."""
+    return int(headers.get("Content-Range", f"/{len(body)}").rpartition("/")[2])
 
 
 def parse_listing(body: bytes) -> ElementTree.Element:

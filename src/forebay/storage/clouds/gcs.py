@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import time
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,11 @@ from forebay.storage.clouds.base import (
     Login,
     Renewing,
 )
-from forebay.storage.clouds.bucket import Bucket
+from forebay.storage.clouds.bucket import Bucket, parse_listing
+from forebay.storage.clouds.google_tokens import machine_tokens, user_tokens
 from forebay.storage.clouds.options import checked_endpoint, is_true, normalize, take_client_options
 from forebay.storage.clouds.signing import Request
+from forebay.storage.faults import REFUSALS, Fault
 
 NAMES = (
     "token",
@@ -57,6 +60,7 @@ class GCS(Bucket):
         "Sign in (`gcloud auth application-default login`) as someone who may read it, "
         'or pass storage_options={"anon": True} for a public bucket.'
     )
+    caches = True
 
     def __init__(self, bucket: str, given: Mapping[str, Any]) -> None:
         env = os.environ.get
@@ -83,8 +87,9 @@ class GCS(Bucket):
 
         # Unless we accept gzip, GCS unpacks gzip-encoded files on the fly and ignores ranges. But
         # obstore cannot parse a packed listing, so files are read through stores of their own.
+        # Nor can it parse a packed token, so no login leaves a token request to obstore.
         self.logins, self._readers = [], {}
-        for who, way in _ways_in(options, bool(emulator)).items():
+        for who, way in _ways_in(options, client, bool(emulator)).items():
             self.logins.append(login(who, way, headers))
             reader = login(who, way, {**headers, "Accept-Encoding": "gzip"})
             self._readers[id(self.logins[-1].store)] = reader.store
@@ -94,18 +99,32 @@ class GCS(Bucket):
 
     def sign(self, request: Request, credentials: Mapping[str, Any] | None) -> Request:
         headers = dict(request.headers)
-        if request.key:
-            headers["Accept-Encoding"] = "gzip"
         if credentials is not None:
             headers["Authorization"] = f"Bearer {credentials['token']}"
         return request._replace(headers=headers)
 
     def machine_provider(self) -> Any:
-        auth = require("google.auth.compute_engine", "gcs", "Reading this name from Google")
-        return _with_key(auth.Credentials())["credential_provider"]
+        """Only a service account's key is left to obstore, and only without google-auth."""
+        raise ForebayError("With a service account's key, that needs `pip install google-auth`.")
+
+    async def past_caches(self, store: Any, key: str) -> dict[str, str]:
+        """Listings are never cached. One who may not list asks for a URL that no cache has seen."""
+        query = {"list-type": "2", "prefix": key, "max-keys": "1", "encoding-type": "url"}
+        try:
+            _, body = await self.request(store, "GET", "", query)
+        except Fault as fault:
+            if fault.kind not in REFUSALS:
+                raise
+        else:
+            # If the first key is only a longer one, the file is gone, and has no such generation.
+            if generation := parse_listing(body).findtext("{*}Contents/{*}Generation"):
+                return {"generation": generation}
+        return {"fresh": uuid.uuid4().hex}
 
 
-def _ways_in(options: dict[str, Any], emulated: bool) -> dict[str, dict[str, Any]]:
+def _ways_in(
+    options: dict[str, Any], client: Mapping[str, Any], emulated: bool
+) -> dict[str, dict[str, Any]]:
     """The settings of each login to try, by name."""
     env = os.environ.get
     token = options.get("token")
@@ -116,41 +135,39 @@ def _ways_in(options: dict[str, Any], emulated: bool) -> dict[str, dict[str, Any
     if "bearer_token" in options:
         return {GIVEN: {"credential_provider": Fixed(token=options["bearer_token"])}}
     if token not in (None, "google_default", "cloud"):
-        return {GIVEN: _with_key(token)}
+        return {GIVEN: _with_key(token, client)}
     if emulated or is_true(env("GOOGLE_SKIP_SIGNATURE")):
         return UNSIGNED
     for name in VARIABLES:
         if key := env(name):
-            return {name: _with_key(key)}
+            return {name: _with_key(key, client)}
     gcloud = Path(env("CLOUDSDK_CONFIG", "~/.config/gcloud")).expanduser()
     if (default := gcloud / "application_default_credentials.json").exists():
-        return {"gcloud's application-default credentials": _with_key(default)}
+        return {"gcloud's application-default credentials": _with_key(default, client)}
     ways = dict(UNSIGNED)
     if (gcloud / "credentials.db").exists() and (tool := shutil.which("gcloud")):
         ways["gcloud's account"] = {"credential_provider": _gcloud(tool)}
     if not is_true(env("NO_GCE_CHECK")):
-        ways["this machine's service account"] = {}
+        ways["this machine's service account"] = {"credential_provider": machine_tokens()}
     return ways
 
 
-def _with_key(key: Any) -> dict[str, Any]:
+def _with_key(key: Any, client: Mapping[str, Any]) -> dict[str, Any]:
     """Settings for a key file, its contents, an access token or google-auth credentials."""
     if isinstance(key, str) and key.startswith("ya29."):
         return {"credential_provider": Fixed(token=key)}
-    file = None
     if isinstance(key, str) and key.lstrip().startswith("{"):
         key = json.loads(key)
     elif isinstance(key, str | os.PathLike):
-        file = Path(key).expanduser()
-        key = json.loads(file.read_text())
+        key = json.loads(Path(key).expanduser().read_text())
     if isinstance(key, Mapping):
+        if key.get("type") == "authorized_user":
+            return {"credential_provider": user_tokens(key, client)}
         try:
             auth = require("google.auth", "gcs", f"Signing in to Google as {key.get('type')}")
-        except ForebayError:  # obstore knows the two common kinds by itself.
+        except ForebayError:  # obstore signs with such a key by itself, with no request.
             if key.get("type") == "service_account":
                 return {"service_account_key": json.dumps(key)}
-            if key.get("type") == "authorized_user" and file:
-                return {"application_credentials": str(file)}
             raise
         key = auth.load_credentials_from_dict(dict(key), scopes=SCOPES)[0]
     request = require("google.auth.transport.requests", "gcs", "Signing in to Google").Request()

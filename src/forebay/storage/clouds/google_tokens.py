@@ -1,0 +1,80 @@
+"""Google's access tokens for a user's login and for a machine, with no library of Google's."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlencode
+
+from forebay.storage.clouds.base import Renewing
+from forebay.storage.clouds.http import Client
+
+LOGIN_SERVER = "https://oauth2.googleapis.com/token"
+METADATA_PATH = "/computeMetadata/v1/instance/service-accounts/default/token"
+METADATA_CONNECT_SECONDS = 1  # The service is on the machine's own host, or nowhere.
+METADATA_READ_SECONDS = 15
+RENEW_SECONDS_EARLY = 240  # The metadata service has a new token five minutes before the expiry.
+
+
+def user_tokens(login: Mapping[str, Any], client_options: Mapping[str, Any]) -> Renewing:
+    """For the file that `gcloud auth application-default login` writes."""
+    url = login.get("token_uri", LOGIN_SERVER)
+    client = Client(url, client_options)
+    fields = {name: login[name] for name in ("client_id", "client_secret", "refresh_token")}
+    form = urlencode({"grant_type": "refresh_token", **fields})
+    headers = {"Content-Type": "application/x-www-form-urlencoded"}
+
+    def ask() -> tuple[int, bytes]:
+        with client.open("POST", url, headers, body=form) as reply:
+            return reply.status, reply.read()
+
+    return _renewing(ask)
+
+
+def machine_tokens() -> Renewing:
+    """From the metadata service, which is never behind a proxy: by its name, or its address."""
+    env = os.environ.get
+    name = env("GCE_METADATA_HOST") or env("GCE_METADATA_ROOT") or "metadata.google.internal"
+    address = env("GCE_METADATA_IP") or "169.254.169.254"
+
+    def ask_at(host: str) -> tuple[int, bytes]:
+        import urllib3
+
+        reply = urllib3.request(
+            "GET",
+            f"http://{host}{METADATA_PATH}",
+            headers={"Metadata-Flavor": "Google"},
+            timeout=urllib3.Timeout(METADATA_CONNECT_SECONDS, METADATA_READ_SECONDS),
+            retries=False,
+        )
+        return reply.status, reply.data
+
+    def ask() -> tuple[int, bytes]:
+        from urllib3.exceptions import HTTPError
+
+        with suppress(HTTPError):
+            return ask_at(name)
+        return ask_at(address)
+
+    return _renewing(ask)
+
+
+def _renewing(ask: Callable[[], tuple[int, bytes]]) -> Renewing:
+    """`ask` gives the status and the body of a reply that grants a token."""
+    token = ""
+    renew_at = 0.0
+
+    def fetch(rejected: bool) -> dict[str, Any]:
+        nonlocal token, renew_at
+        if rejected or time.time() >= renew_at:
+            status, body = ask()
+            if status != 200:
+                raise RuntimeError(f"HTTP {status}")
+            granted = json.loads(body)
+            token = granted["access_token"]
+            renew_at = time.time() + granted.get("expires_in", 0) - RENEW_SECONDS_EARLY
+        return {"token": token}
+
+    return Renewing(fetch)
