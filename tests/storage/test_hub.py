@@ -1,9 +1,15 @@
-"""`hf://` through the real huggingface_hub, against a mock of the Hub."""
+"""`hf://` against a mock of the Hub."""
 
 import hashlib
 import io
 import json
+import math
+import pickle
 import re
+import subprocess
+import sys
+import threading
+import time
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import numpy as np
@@ -24,6 +30,13 @@ class Hub:
         self.private = self.gated = False
         self.failures, self.signature = 0, 0
         self.resolved, self.downloads = [], []
+        self.api_calls = []
+        self.page = 1000
+        self.quotas = {}  # For "api" or "resolvers": the requests allowed in each window.
+        self.window = 2
+        self.refused = 0
+        self._windows = {}
+        self._lock = threading.Lock()
         self.url, self._store = serve(self._answer), serve(self._download)
 
     def commit(self, files, branch="main"):
@@ -31,7 +44,25 @@ class Hub:
         self.commits[name], self.branches[branch] = files, name
         return name
 
+    def _wait_for(self, kind):
+        """Count a request, and give the seconds left in the window if it is one too many."""
+        with self._lock:
+            end, used = self._windows.get(kind, (0, 0))
+            if time.monotonic() >= end:
+                end = time.monotonic() + self.window
+                used = 0
+            self._windows[kind] = (end, used + 1)
+            if used < self.quotas.get(kind, math.inf):
+                return None
+            self.refused += 1
+            return math.ceil(end - time.monotonic())
+
     def _answer(self, request):
+        kind = "api" if "/api/" in request.path else "resolvers"
+        if (seconds := self._wait_for(kind)) is not None:
+            return request.reply({}, 429, {"RateLimit": f'"{kind}";r=0;t={seconds}'})
+        if kind == "api":
+            self.api_calls.append(request.path)
         signed = request.headers.get("Authorization") == f"Bearer {TOKEN}"
         pattern = r"(?:/api)?/datasets/ada/pets(?:/([\w-]+)/([^/]+)/?(.*))?"
         match = re.fullmatch(pattern, urlsplit(request.path).path)
@@ -51,7 +82,11 @@ class Hub:
                 return request.reply({}, 404, {"X-Error-Code": "EntryNotFound"})
             deep = "recursive=true" in request.path.lower()
             inside = rf"{re.escape(path)}{'/' * bool(path)}{'.*' if deep else '[^/]*'}"
-            request.reply(json.dumps([v for k, v in described.items() if re.fullmatch(inside, k)]))
+            items = [v for k, v in sorted(described.items()) if re.fullmatch(inside, k)]
+            address, _, cursor = request.path.partition("&cursor=")
+            stop = int(cursor or 0) + self.page
+            link = f'<{self.url}{address}&cursor={stop}>; rel="next"' if items[stop:] else None
+            request.reply(json.dumps(items[stop - self.page : stop]), headers={"Link": link})
         elif action == "paths-info":
             names = parse_qs(request.body.decode())["paths"]
             request.reply(json.dumps([described[name] for name in names if name in described]))
@@ -59,6 +94,8 @@ class Hub:
             request.reply({"id": "ada/pets", "sha": commit})
         elif self.gated and not signed:
             request.reply({}, 403, {"X-Error-Code": "GatedRepo"})
+        elif request.command == "HEAD":
+            request.reply(b"", 200 if path in files else 404, {"X-Repo-Commit": commit})
         else:
             self.resolved.append(path)
             if len(files[path]) <= LARGE:
@@ -154,3 +191,131 @@ def test_mistakes_name_the_url_and_the_fix(hub):
     assert "Did you mean 'token'?" in failure(REPO, tokens=TOKEN)
     hub.gated = True
     assert "accept its terms" in failure(f"{REPO}/a.txt")
+
+
+def numbered(count, folders=1):
+    return {f"d/{at % folders}/{at:03}": str(at).encode() for at in range(count)}
+
+
+def test_a_listing_of_many_pages_is_whole(hub):
+    hub.commit(numbered(50, folders=3) | {"d2/other": b""})
+    hub.page = 7
+    assert read(f"{REPO}/d") == {name[2:]: data for name, data in numbered(50, 3).items()}
+
+
+def test_a_spent_quota_is_waited_for_without_more_requests_and_the_wait_is_announced(hub):
+    hub.commit(numbered(300))
+    hub.quotas = {"resolvers": 150}
+    hub.window = 4
+    program = f"from tests.servers import read; print(len(read({REPO!r})))"
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert run.stdout.split() == ["300"], run.stderr
+    assert hub.refused <= 2 * 64  # Those in flight when each window's quota ran out.
+    assert bool(hub.refused) == ("rate limit on downloads" in run.stderr)
+
+
+def test_a_listing_goes_on_where_the_limit_on_api_calls_stopped_it(hub):
+    hub.commit(numbered(40))
+    hub.page = 10
+    hub.quotas = {"api": 4}
+    assert read(REPO) == numbered(40)
+    assert len(hub.api_calls) == len(set(hub.api_calls))
+
+
+def test_a_limit_that_does_not_lift_is_an_error(hub):
+    hub.commit(FILES)
+    hub.quotas = {"resolvers": 0}
+    hub.window = 86400
+    assert "rate limit does not lift" in failure(REPO)
+
+
+@pytest.mark.parametrize("ending", ["", ".txt"])
+def test_a_brace_pattern_costs_a_few_api_calls(hub, ending):
+    hub.commit({f"d/{at:03}{ending}": b"x" for at in range(100)})
+    assert len(read(f"{REPO}/d/{{000..099}}{ending}")) == 100
+    assert len(hub.api_calls) <= 5
+    assert "d/100" in failure(f"{REPO}/d/{{000..100}}{ending}")
+
+
+def test_files_that_another_process_listed_cost_a_few_api_calls(hub):
+    hub.commit(numbered(100, folders=50))
+    dataset = fb.read_files(REPO)
+    assert len(dataset) == 100
+    hub.api_calls.clear()
+    program = (
+        "import pickle, sys; from tests.servers import load\n"
+        "print(len(load(pickle.load(sys.stdin.buffer))))"
+    )
+    run = subprocess.run(
+        [sys.executable, "-c", program], input=pickle.dumps(dataset), capture_output=True
+    )
+    assert run.stdout.split() == [b"100"], run.stderr
+    assert len(hub.api_calls) <= 6
+
+
+def test_open_sees_each_new_commit_and_an_open_file_keeps_its_own(hub):
+    hub.commit({"a.txt": b"old", "b.txt": b"old b"})
+    assert fb.open(f"{REPO}/a.txt").read() == b"old"
+    held = fb.open(f"{REPO}/b.txt")
+    hub.commit({"a.txt": b"new", "b.txt": b"new b", "c.txt": b"added"})
+    assert fb.open(f"{REPO}/a.txt").read() == b"new"
+    assert fb.open(f"{REPO}/c.txt").read() == b"added"
+    assert held.read() == b"old b"
+    hub.commit({"c.txt": b"added"})
+    with pytest.raises(FileNotFoundError):
+        fb.open(f"{REPO}/a.txt")
+
+
+def test_opening_many_files_costs_a_few_api_calls(hub):
+    hub.commit(files := numbered(30))
+    assert {name: fb.open(f"{REPO}/{name}").read() for name in files} == files
+    assert len(hub.api_calls) <= 5
+
+
+def test_every_request_goes_through_the_proxy(hub, serve):
+    hub.commit(FILES)
+
+    def proxy(request):
+        request.path = request.path.removeprefix("http://127.0.0.1:9")
+        (hub._download if re.search(r"\?\d+$", request.path) else hub._answer)(request)
+
+    hub._store = "http://127.0.0.1:9"
+    options = {"endpoint": "http://127.0.0.1:9", "proxy_url": serve(proxy)}
+    assert read(REPO, **options) == FILES
+    assert read(f"{REPO}/a.txt", **options) == {"a.txt": b"first"}
+
+
+def test_verify_decides_which_mirror_is_trusted(hub, serve, tls):
+    hub.commit({"a.txt": b"first"})
+    context, authority = tls
+    mirror = serve(hub._answer, context)
+    assert "certificate is not trusted" in failure(REPO, endpoint=mirror)
+    assert read(REPO, endpoint=mirror, verify=authority) == {"a.txt": b"first"}
+
+
+def test_a_bucket_on_the_hub_is_read_at_the_listed_versions(serve):
+    files = {"d/a": b"1", "d/b": b"2", "d2/c": b"3"}
+
+    def answer(request):
+        action, _, path = urlsplit(request.path).path.partition("ada/pets")[2][1:].partition("/")
+        path = unquote(path)
+        described = {
+            name: {"type": "file", "path": name, "size": len(data), "xetHash": data.hex()}
+            for name, data in files.items()
+        }
+        if action == "resolve":
+            return request.reply(files[path], headers={"X-Xet-Hash": files[path].hex()})
+        if action == "paths-info":
+            names = set(json.loads(request.body)["paths"]) & set(files)
+        else:
+            names = [name for name in files if name.startswith(path)]
+        request.reply(json.dumps([described[name] for name in names]))
+
+    url = "hf://buckets/ada/pets/d"
+    options = {"endpoint": serve(answer)}
+    dataset = fb.read_files(url, storage_options=options)
+    assert len(dataset) == 2
+    files["d/a"] = b"4"
+    with pytest.raises(fb.SourceError, match="has changed"):
+        load(dataset)
+    assert read(url, **options) == {"a": b"4", "b": b"2"}

@@ -33,7 +33,9 @@ class Remotes:
             return remote
         async with self._opening:  # One at a time, since each brings its own environment.
             if place not in self._open:
-                options, variables, _ = pickle.loads(place.access)
+                options, variables, nonce = pickle.loads(place.access)
+                if place.scheme == "hf" and not nonce:  # It serves every `open`, not one listing.
+                    options["follow_commits"] = True
                 for name in [name for name in os.environ if name.startswith(CLOUD_VARIABLES)]:
                     if name not in variables:
                         del os.environ[name]

@@ -1,28 +1,56 @@
 """The Hugging Face Hub. A repository is read at the commit that was current when it was listed.
 
-A file's version is its hash, so a new commit costs only the files that it changed.
+A file's version is its hash, so a new commit costs only the files that it changed. Requests do not
+go through huggingface_hub, whose one HTTP client for the process cannot take a dataset's options.
 """
 
 from __future__ import annotations
 
+import asyncio
 import os
+import re
 import threading
-from collections.abc import Mapping
-from typing import Any
-from urllib.parse import urljoin
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, unquote
 
 from forebay._extras import require
 from forebay.storage.clouds.base import Entry, Fixed, Login, check_version
 from forebay.storage.clouds.filesystems import FileSystem
-from forebay.storage.clouds.http import THREADS, Client
+from forebay.storage.clouds.http import THREADS
+from forebay.storage.clouds.hub_client import HubClient, Throttled
+from forebay.storage.clouds.hub_tree import Tree
 from forebay.storage.clouds.options import checked_endpoint, normalize, take_client_options
-from forebay.storage.faults import Fault, Kind, from_reply
+from forebay.storage.faults import Fault, Kind
 
-MOST_REDIRECTS = 5
+T = TypeVar("T")
+
 KEPT_LINKS = 4096
+LONGEST_WAIT_SECONDS = 1800  # For a rate limit: six of the Hub's windows.
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_ADDRESS = re.compile(
+    r"(?:(models|datasets|spaces|kernels|buckets)/)?+([\w.-]+/[\w.-]+)"
+    r"(?:@(refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(.*))?",
+    re.DOTALL,
+)
+
+
+class Address(NamedTuple):
+    """The parts of an `hf://` URL. `repository` is like "datasets/OWNER/NAME"."""
+
+    repository: str
+    revision: str
+    path: str
+
+    @property
+    def in_bucket(self) -> bool:
+        return self.repository.startswith("buckets/")
 
 
 class Hub(FileSystem):
+    """With the option `follow_commits`, each look-up is at the commit that is current then."""
+
     how_to_sign_in = (
         'Run `hf auth login`, set HF_TOKEN, or pass storage_options={"token": ...}. '
         "If the repository is gated, accept its terms on the Hub."
@@ -30,111 +58,131 @@ class Hub(FileSystem):
     threads = THREADS
 
     def __init__(self, bucket: str, given: Mapping[str, Any]) -> None:
-        self._hub = require("huggingface_hub", "hf", "hf://")
-        options = normalize(given, ("endpoint", "token"), {})
+        library = require("huggingface_hub", "hf", "hf://")
+        options = normalize(given, ("endpoint", "token", "follow_commits"), {})
         endpoint = options.get("endpoint") or os.environ.get("HF_ENDPOINT") or "huggingface.co"
         token = options.get("token", True)
-        token = (self._hub.get_token() if token is True else token) or False
-        settings: dict[str, Any] = {"endpoint": checked_endpoint(endpoint), "token": token}
-        super().__init__("hf", bucket, settings)
-        self.endpoint, self.bucket = settings["endpoint"], bucket
+        token = (library.get_token() if token is True else token) or ""
+        super().__init__("hf", bucket, {})
+        self.endpoint = checked_endpoint(endpoint)
+        self.bucket = bucket
         self.logins = [Login("your token" if token else "no token", None, Fixed())]
-        self._api = self._hub.HfApi(**settings)
-        self._system = self._hub.HfFileSystem(**settings, skip_instance_cache=True)
-        self._client = Client(self.endpoint, take_client_options(options))
-        self._signed = {"Authorization": f"Bearer {token}"} if token else {}
+        self._client = HubClient(self.endpoint, token, take_client_options(options))
+        self._follows = options.get("follow_commits", False)
         self._lock = threading.Lock()
-        self._commits: dict[tuple[str, str, str], str] = {}
-        self._seen: dict[str, Entry] = {}  # At those commits.
-        self._links: dict[str, str] = {}
+        self._trees: dict[tuple[str, str], Tree] = {}  # By repository and revision.
+        self._commits: dict[Entry, str | None] = {}  # Of looked-up files, which may still be open.
+        self._links: dict[Entry, str] = {}  # Kept, since a request to one counts towards no limit.
 
     def identity(self, key: str) -> str:
         return f"{self.endpoint}/{self.bucket}/{key}"
 
-    def _resolve(self, key: str) -> tuple[Any, str | None]:
-        """The key's parts, and its repository's commit. The Hub's buckets have none."""
-        with self._lock:
+    async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Wait for rate limits here, where the wait holds no thread and can be cancelled."""
+        deadline = time.monotonic() + LONGEST_WAIT_SECONDS
+        while True:
             try:
-                where = self._system.resolve_path(f"{self.bucket}/{key}".rstrip("/"))
-            except FileNotFoundError:
-                raise Fault(
-                    Kind.NO_BUCKET,
-                    "the repository or its revision does not exist, or is private",
-                    f"Write a dataset's URL as hf://datasets/OWNER/NAME. {self.how_to_sign_in}",
-                ) from None
-            if not hasattr(where, "repo_id"):
-                return where, None
-            if (name := (where.repo_type, where.repo_id, where.revision)) not in self._commits:
-                self._commits[name] = self._api.repo_info(
-                    where.repo_id,
-                    revision=where.revision,
-                    repo_type=where.repo_type,
-                    expand=["sha"],
-                ).sha
-            return where, self._commits[name]
-
-    def _locate(self, key: str) -> tuple[Any, str]:
-        where, commit = self._resolve(key)
-        if commit is None:
-            return super()._locate(key)
-        kind = "" if where.repo_type == "model" else f"{where.repo_type}s/"
-        return self._system, f"{kind}{where.repo_id}@{commit}/{where.path_in_repo}".rstrip("/")
+                return await super()._run(function, *arguments)
+            except Throttled as limit:
+                if limit.until > deadline:
+                    raise
+                await asyncio.sleep(limit.until - time.monotonic())
 
     def _head(self, key: str) -> Entry:
-        where, commit = self._resolve(key)
-        if commit is None:
-            return super()._head(key)
-        if key not in self._seen:
-            paths = [where.path_in_repo] if where.path_in_repo else []
-            found = paths and self._api.get_paths_info(
-                where.repo_id, paths, revision=commit, repo_type=where.repo_type
-            )
-            if not found or not hasattr(found[0], "blob_id"):  # A folder has none.
-                raise FileNotFoundError
-            self._seen[key] = Entry(key, found[0].size, found[0].blob_id)
-        return self._seen[key]
+        address = self._address(key)
+        tree = self._tree(address, renew=self._follows)
+        entry = Entry(key, *tree.existing(address.path))
+        self._commits[entry] = tree.commit
+        return entry
 
     def _find(self, prefix: str) -> list[Entry]:
-        entries = super()._find(prefix)
-        self._seen.update((entry.key, entry) for entry in entries)
-        return entries
+        address = self._address(prefix)
+        files = self._tree(address).files_in(address.path)
+        return [
+            Entry(f"{prefix}/{path.removeprefix(address.path).lstrip('/')}".lstrip("/"), *blob)
+            for path, blob in files.items()
+        ]
 
     def _read(self, entry: Entry, start: int, stop: int) -> bytes:
-        where, commit = self._resolve(entry.key)
-        if commit is None:
-            return super()._read(entry, start, stop)
-        # After a restart of the fetcher the commit may be a later one.
-        check_version(entry, *self._head(entry.key)[1:])
-        if link := self._links.get(entry.key):
-            try:
-                return self._get(link, entry, start, stop)
-            except Fault:  # It expires.
-                self._links.pop(entry.key, None)
-        url = self._hub.hf_hub_url(
-            where.repo_id,
-            where.path_in_repo,
-            repo_type=where.repo_type,
-            revision=commit,
-            endpoint=self.endpoint,
-        )
-        return self._get(url, entry, start, stop)
-
-    def _get(self, url: str, entry: Entry, start: int, stop: int) -> bytes:
-        """Follow the Hub to its store. The link is kept, since the Hub limits its requests."""
-        whole = stop - start == entry.size
         headers = {"Accept-Encoding": "identity", "Range": f"bytes={start}-{stop - 1}"}
-        for _ in range(MOST_REDIRECTS):
-            signed = self._signed if url.startswith(f"{self.endpoint}/") else {}
-            with self._client.open("GET", url, headers | signed, redirect=False) as reply:
-                if location := reply.get_redirect_location():
-                    reply.drain_conn()
-                    url = urljoin(url, location)
-                    continue
-                if reply.status not in (200, 206):
-                    raise from_reply(reply.status)
+        reply = None
+        if link := self._links.get(entry):
+            try:
+                _, reply, _ = self._client.follow(link, headers)
+            except Fault:  # It expires.
+                self._links.pop(entry, None)
+        if reply is None:
+            address = self._address(entry.key)
+            url = self._download_url(address, self._commit_with(address, entry))
+            link, reply, seen = self._client.follow(url, headers)
+            if address.in_bucket and seen.get("x-xet-hash") != entry.version:
+                bucket_now = Tree(self._client, address.repository, None)
+                check_version(entry, *bucket_now.existing(address.path))
+            elif stop - start < entry.size:
                 if len(self._links) >= KEPT_LINKS:
                     self._links.clear()
-                if not whole:
-                    self._links[entry.key] = url
-                return reply.read() if reply.status == 206 else reply.read()[start:stop]
-        raise Fault(Kind.OTHER, "the Hub redirects without end", "Check the endpoint.")
+                self._links[entry] = link
+        return reply.data if reply.status == 206 else reply.data[start:stop]
+
+    def _commit_with(self, address: Address, entry: Entry) -> str | None:
+        """A commit that holds this version. Another process may have listed an earlier one."""
+        if address.in_bucket:
+            return None
+        if commit := self._commits.get(entry):
+            return commit
+        tree = self._tree(address)
+        check_version(entry, *tree.existing(address.path))
+        return tree.commit
+
+    def _address(self, key: str) -> Address:
+        match = _ADDRESS.fullmatch(f"{self.bucket}/{key}".rstrip("/"))
+        if match is None:
+            raise self._no_repository()
+        kind, name, revision, path = match.groups()
+        return Address(f"{kind or 'models'}/{name}", unquote(revision or "main"), path or "")
+
+    def _download_url(self, address: Address, revision: str | None) -> str:
+        root = f"{self.endpoint}/{address.repository.removeprefix('models/')}/resolve"
+        if revision is None:
+            return f"{root}/{quote(address.path, safe='')}"
+        return f"{root}/{quote(revision, safe='')}/{quote(address.path)}"
+
+    def _tree(self, address: Address, renew: bool = False) -> Tree:
+        name = (address.repository, address.revision)
+        with self._lock:
+            if name not in self._trees:
+                self._trees[name] = Tree(self._client, address.repository, self._commit(address))
+                return self._trees[name]
+            tree = self._trees[name]
+        if renew and not _COMMIT.fullmatch(address.revision):
+            commit = None if address.in_bucket else self._commit_cheaply(address)
+            if commit is None or commit != tree.commit:
+                tree = Tree(self._client, address.repository, commit)
+                self._trees[name] = tree
+        return tree
+
+    def _commit(self, address: Address) -> str | None:
+        """The revision's commit now. A bucket has none, and is only checked to be there."""
+        url = f"{self.endpoint}/api/{address.repository}"
+        if not address.in_bucket:
+            url += f"/revision/{quote(address.revision, safe='')}?expand=sha"
+        try:
+            found, _ = self._client.ask(url)
+        except Fault as fault:
+            if fault.kind is Kind.MISSING or "HTTP 401" in fault.cause:  # As it tells a stranger.
+                raise self._no_repository() from None
+            raise
+        return None if address.in_bucket else str(found["sha"])
+
+    def _commit_cheaply(self, address: Address) -> str | None:
+        """The head of a download names the commit, and downloads have the larger quota."""
+        with self._client.open("HEAD", self._download_url(address, address.revision), {}) as reply:
+            reply.drain_conn()
+        return reply.headers.get("X-Repo-Commit") or self._commit(address)
+
+    def _no_repository(self) -> Fault:
+        return Fault(
+            Kind.NO_BUCKET,
+            "the repository or its revision does not exist, or is private",
+            f"Write a dataset's URL as hf://datasets/OWNER/NAME. {self.how_to_sign_in}",
+        )
