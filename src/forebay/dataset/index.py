@@ -35,6 +35,8 @@ ROW_OPTIONS = (
     "header",
     "quote",
     "totals",
+    "units",
+    "escape",
     "key_dot",
     "block_size",
 )
@@ -148,8 +150,9 @@ def row_options(opener: Opener) -> dict[str, Any]:
     options = {name: getattr(opener, name) for name in ROW_OPTIONS if hasattr(opener, name)}
     if options.get("key_dot") == "first":  # It gives the same rows as the default.
         options["key_dot"] = None
-    if options.get("totals") == "keep":
-        options["totals"] = None
+    for name in ("totals", "units"):
+        if options.get(name) == "keep":
+            options[name] = None
     return dict(json.loads(json.dumps(options)))
 
 

@@ -241,7 +241,9 @@ def test_an_odd_but_sound_file_is_taken_as_it_is(write, text, first):
 @pytest.mark.parametrize(
     "options",
     [
-        {"delimiter": "::"},
+        {"delimiter": ""},
+        {"escape": "ab"},
+        {"units": True},
         {"quote": ",", "delimiter": ","},
         {"decimal": ";"},
         {"encoding": "base64"},

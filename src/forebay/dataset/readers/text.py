@@ -21,6 +21,8 @@ def read_csv(
     header: int | Sequence[str] | None = None,
     decimal: str | None = None,
     quote: str | None = '"',
+    escape: str | None = None,
+    units: Literal["drop", "keep"] | None = None,
     totals: Literal["drop", "keep"] | None = None,
     fill_null: Any = None,
     labels: Any = None,
@@ -28,7 +30,7 @@ def read_csv(
     storage_options: Mapping[str, Any] | None = None,
     index: Any = None,
 ) -> Dataset:
-    """Read CSV or TSV files, plain or compressed. A sample is a row, as a dict of its columns.
+    r"""Read CSV or TSV files, plain or compressed. A sample is a row, as a dict of its columns.
 
         ds = fb.read_csv("gs://logs/clicks", types={"user": str, "day": "%d/%m/%Y"})
         loader = fb.Loader(ds.stack(x=["age", "price"]), batch_size=1024, shuffle=True)
@@ -41,25 +43,33 @@ def read_csv(
         types: For some columns, `str`, `int`, `float`, `bool`, a NumPy or Arrow type, or the
             spelling of their dates.
         encoding: The files' text encoding.
-        delimiter: The character between fields, if it is not a comma, semicolon, tab or bar.
+        delimiter: The text between fields, if it is not a comma, semicolon, tab or bar.
+            `r"\s+"` stands for any run of spaces and tabs.
         multiline: Say that quoted fields hold line breaks, where the sample shows none.
         header: The number of lines above the header, or the columns' names if there is no header.
         decimal: The decimal mark, `"."` or `","`, where numbers such as `1,200` leave it open.
         quote: The character around fields, or None if quotes are text like any other.
+        escape: The character before a quote inside a quoted field, where the sample shows none.
+        units: `"drop"` or `"keep"`, for files with a row of units under the header.
         totals: `"drop"` or `"keep"`, for files whose last row holds the sums of the others.
         fill_null: What stands for a missing value: one for all columns, or a dict of them.
         labels: `"folder"` adds a `label` from each file's top folder, numbered as in `classes`.
     """
     delimiter = "\t" if delimiter == "\\t" else delimiter
-    for option, value in (("delimiter", delimiter), ("quote", quote)):
+    for option, value in (("quote", quote), ("escape", escape)):
         if value is not None and not _is_character(value):
             raise UsageError(f"{option}= must be one ASCII character, but is {value!r}.")
+    if delimiter is not None and not (
+        isinstance(delimiter, str) and delimiter and all(map(_is_character, delimiter))
+    ):
+        raise UsageError(f"delimiter= must be ASCII text on one line, but is {delimiter!r}.")
     if delimiter is not None and delimiter == quote:
         raise UsageError(f"delimiter= and quote= must differ, but both are {quote!r}.")
     if decimal not in (None, ".", ","):
         raise UsageError(f'decimal= must be "." or ",", but is {decimal!r}.')
-    if totals not in (None, "drop", "keep"):
-        raise UsageError(f'totals= must be "drop" or "keep", but is {totals!r}.')
+    for option, value in (("units", units), ("totals", totals)):
+        if value not in (None, "drop", "keep"):
+            raise UsageError(f'{option}= must be "drop" or "keep", but is {value!r}.')
     opener = Csv(
         declared_types(types, json=False),
         text_encoding(encoding),
@@ -69,6 +79,8 @@ def read_csv(
         decimal,
         quote,
         totals,
+        units,
+        escape,
     )
     return read_table(
         source,

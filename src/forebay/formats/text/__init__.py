@@ -26,11 +26,13 @@ class Csv(Opener):
     quote: str | None = '"'
     # Names in the cache are made from the repr, so a field there renames every parsed block.
     totals: Literal["drop", "keep"] | None = field(default=None, repr=False)
+    units: Literal["drop", "keep"] | None = field(default=None, repr=False)
+    escape: str | None = field(default=None, repr=False)
 
     name = "read_csv"
     extensions = with_compressed((".csv", ".tsv"))
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
-        from forebay.formats.text.csv import CsvFormat
+        from forebay.formats.text.csv import open_csv
 
-        return CsvFormat(self, listing, columns, access)
+        return open_csv(self, listing, columns, access)

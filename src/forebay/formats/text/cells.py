@@ -24,12 +24,17 @@ MISSING = (
     *("#SPILL!", "#CALC!", "#ERROR!"),
 )
 EXACT_FLOAT = 2.0**53  # From here on, a float skips whole numbers.
+# The minus sign, and the full-width digits and signs of East Asian keyboards.
+_LOOKALIKES = {"\N{MINUS SIGN}": "-"} | {chr(ord(c) + 0xFEE0): c for c in "0123456789+-.,/:"}
+_LOOKALIKE = "[\N{MINUS SIGN}\uff0d\uff0e\uff10-\uff19]"
 _GROUPING = {".": ",' \u00a0\u202f", ",": ".' \u00a0\u202f"}  # For each decimal mark.
 SPELLED = {
     mark: rf"^[-+]?((\d+|[1-9]\d?\d?([{marks}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
     r"|^[-+]?(?i:nan|inf|infinity)$"
     for mark, marks in _GROUPING.items()
 }
+_NUMBER = re.compile("|".join(SPELLED.values()))
+_PLAIN_SIGNS = str.maketrans(_LOOKALIKES)
 
 
 class Kind(NamedTuple):
@@ -123,6 +128,11 @@ def is_number(type: pa.DataType) -> bool:
     )
 
 
+def spells_number(cell: str) -> bool:
+    """Whether one cell is a number, with either decimal mark."""
+    return bool(_NUMBER.match(cell.translate(_PLAIN_SIGNS)))
+
+
 def matches(text: pa.Array, pattern: str) -> int:
     return int(pc.match_substring_regex(text, pattern).true_count)
 
@@ -137,7 +147,8 @@ def tidy(text: pa.Array) -> pa.Array:
     """Without spaces around values, and with nulls for the ways of writing "no value"."""
     text = pc.utf8_trim_whitespace(text)
     if not pc.all(pc.string_is_ascii(text)).as_py():
-        text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+        for typed, plain in _LOOKALIKES.items() if matches(text, _LOOKALIKE) else ():
+            text = pc.replace_substring(text, typed, plain)
     missing = pc.is_in(text, _MISSING)
     return pc.if_else(missing, pa.nulls(len(text), text.type), text) if missing.true_count else text
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,14 +18,18 @@ from forebay.formats.text import Csv, header, totals
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import (
     MISSING,
+    SPELLED,
     Kind,
     Misfit,
     convert,
+    first_match,
     has_huge_floats,
+    is_number,
     matches,
+    tidy,
 )
 from forebay.formats.text.guess import guess_kinds, holds
-from forebay.formats.text.lines import BOM, Layout, Lines, RowError, shown
+from forebay.formats.text.lines import BOM, UNIT, Layout, Lines, RowError, shown
 from forebay.formats.text.sample import Excerpt, read_sample
 from forebay.formats.text.stream import cuttable, to_utf8
 from forebay.order.hashing import Indices
@@ -34,6 +39,20 @@ from forebay.storage.listing import Listing
 _NAMES_SHOWN = 12
 _FLOATS = {pa.float32().id, pa.float64().id}
 _PLAIN = _FLOATS | {pa.type_for_alias(f"{u}int{n}").id for u in ("", "u") for n in (8, 16, 32, 64)}
+
+
+def open_csv(
+    options: Csv, listing: Listing, columns: Sequence[str] | None, access: Access
+) -> "CsvFormat":
+    """Backslashes escape quotes only if the sample cannot be parsed in the standard way."""
+    try:
+        return CsvFormat(options, listing, columns, access)
+    except RowError:
+        with suppress(RowError):
+            return CsvFormat(
+                replace(options, escape=options.escape or "\\"), listing, columns, access
+            )
+        raise
 
 
 class CsvFormat(TextFormat):
@@ -60,8 +79,28 @@ class CsvFormat(TextFormat):
                 f"{_listed(self._names)}."
             )
         wanted = [name for name in columns if name in self._names] if columns is not None else None
-        dropping = ("without totals",) if options.totals == "drop" else ()
-        self.settle(self._settle_kinds(pieces, wanted), (options, self._chosen, *dropping))
+        kinds = self._settle_kinds(pieces, wanted)
+        # A mark that was guessed from some files must be borne out by each of the others.
+        self._shared_mark = (
+            len(listing) > 1 and not options.decimal and any(k.decimal for k in kinds.values())
+        )
+        self._proven: set[str] = set()
+        if self._shared_mark:
+            self._proven = {
+                file.id for file, layout, arrays in pieces if self._proves(kinds, layout, arrays)
+            }
+        # These end the names of blocks in the cache. Earlier rules may have misread such files.
+        titled = any(
+            layout != self.usual and len(layout.top.splitlines()) > 1 for _, layout, _ in pieces
+        )
+        unseen_tabs = self.usual.delimiter == "\t" and len(self._sampled_whole) < len(listing)
+        notes = {
+            "without totals": options.totals == "drop",
+            "without units": options.units == "drop",
+            f"escape {options.escape}": options.escape,
+            "strict": self._shared_mark or titled or unseen_tabs,
+        }
+        self.settle(kinds, (options, self._chosen, *filter(notes.get, notes)))
 
     def revision(self, file: File, block: int) -> str:
         """A last block that was cached with no look for totals must not stand in for that look."""
@@ -71,6 +110,10 @@ class CsvFormat(TextFormat):
 
     def read_layout(self, head: bytes, file: File) -> Layout:
         return header.read_layout(head, file, self._csv)
+
+    def _is_usual(self, start: bytes) -> bool:
+        """One header may have units under it in some files and not in others."""
+        return self._csv.units != "drop" and super()._is_usual(start)
 
     def parse(self, text: Lines, file: File) -> pa.Table:
         text, rows = self._cleaned(text, file)
@@ -88,11 +131,34 @@ class CsvFormat(TextFormat):
         columns = [column.chunk(0) for column in table.columns]
         for at, (name, kind) in enumerate(self.kinds.items()):
             if columns[at].type != kind.type:
+                if kind.decimal and self._shared_mark:
+                    self._check_mark(name, columns[at], text, file)
                 try:
                     columns[at] = convert(columns[at], kind)
                 except Misfit as misfit:
                     raise misfit.error(file.url, name, kind) from None
         return self.table(columns, rows)
+
+    def _check_mark(self, name: str, cells: pa.Array, text: Lines, file: File) -> None:
+        """Raise for a `1.250` that only another file's decimal mark would make 1250."""
+        grouping = "." if self.kinds[name].decimal == "," else ","
+        if file.id in self._proven or grouping == text.layout.delimiter:
+            return
+        value = first_match(tidy(cells), rf"^[-+]?[1-9]\d?\d?[{grouping}]\d{{3}}$")
+        if value and not self._proves(self.kinds, text.layout, self._strings(text, file)):
+            raise FormatError(
+                f"column {name!r} of {file.url} has {value!r}, and only other files show the "
+                f"decimal mark. Pass decimal={self.kinds[name].decimal!r} if it is the same here. "
+                "Read files that differ in this separately."
+            )
+
+    def _proves(self, kinds: dict[str, Kind], layout: Layout, arrays: list[pa.Array]) -> bool:
+        """Whether some number can be read with only one of the decimal marks."""
+        return any(
+            len({matches(tidy(cells), pattern) for pattern in SPELLED.values()}) > 1
+            for name, cells in zip(self._matched(layout), arrays, strict=True)
+            if name in kinds and is_number(kinds[name].type)
+        )
 
     def _parse_quickly(self, text: Lines, places: list[int], rest: list[int]) -> pa.Table | None:
         """Let the parser make the numbers itself, in the columns where it cannot get any wrong."""
@@ -150,12 +216,13 @@ class CsvFormat(TextFormat):
             if not layout.names:
                 continue
             text = Lines(excerpt.start[len(layout.top) :], layout)
-            self.multiline |= text.multiline
+            multiline = text.multiline
             if excerpt.whole:
                 text = self._without_totals(text, file, access)
             else:
                 text = Lines(text.data[: text.complete], layout)
             starts.append((file, layout, self._strings(text, file)))
+            self.multiline |= multiline
             for other in () if self.multiline else excerpt.others:
                 text = Lines(other, layout)
                 try:
@@ -176,8 +243,13 @@ class CsvFormat(TextFormat):
     def _cleaned(self, text: Lines, file: File) -> tuple[Lines, int]:
         """Its rows alone, in UTF-8, and their number."""
         data, rows = text.rows(file.url)
+        if not self.multiline and text.hides_rows():
+            raise FormatError(
+                f"{file.url} has quotes around lines that could each be a row. Pass quote=None if "
+                "quotes are plain characters, or multiline=True if those lines are one field."
+            )
         if (data := to_utf8(data, self.encoding, file.url)) is not text.data:
-            text = Lines(data, replace(text.layout, padded=False))
+            text = Lines(data, replace(text.layout, padded=False, separator=None, escape=None))
         return text, rows
 
     def _name_columns(self, pieces: Sequence["_Piece"]) -> dict[str, None]:
@@ -204,7 +276,8 @@ class CsvFormat(TextFormat):
                     if name in found:
                         found[name].append((file, arrays[place]))
         texts = {name: pa.concat_arrays([text for _, text in found[name]]) for name in found}
-        guesses = guess_kinds(texts, dict(self._csv.types), self._csv.decimal, self.usual.delimiter)
+        semicolons = all(layout.delimiter == ";" for _, layout, arrays in pieces if len(arrays[0]))
+        guesses = guess_kinds(texts, dict(self._csv.types), self._csv.decimal, semicolons)
         for name in wanted:
             if doubt := guesses[name].doubt:
                 files = (file for file, text in found[name] if holds(text, doubt.value))
@@ -307,11 +380,12 @@ def _ragged(text: Lines, file: File, error: Exception) -> FormatError:
     found = re.search(r"Expected (\d+) columns, got (\d+): (.*)", str(error), re.DOTALL)
     if not found:
         return FormatError(f"cannot parse {file.url} as CSV: {error}")
+    row = shown(found[3].replace(UNIT, " "))
     return RowError(
-        f"{file.url} has ragged rows: {shown(found[3])} has {found[2]} fields, but the header, "
+        f"{file.url} has ragged rows: {row} has {found[2]} fields, but the header, "
         f"{_listed(text.layout.names)}, has {found[1]}. Mend or remove the row. If that is not the "
         "header, give the number of lines above it as header=; if the delimiter is not "
-        f"{text.layout.delimiter!r}, pass delimiter=."
+        f"{text.layout.separator or text.layout.delimiter!r}, pass delimiter=."
     )
 
 

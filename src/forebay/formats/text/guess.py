@@ -56,25 +56,22 @@ class Guess(NamedTuple):
 
 
 def guess_kinds(
-    columns: dict[str, pa.Array], declared: dict[str, Kind], decimal: str | None, delimiter: str
+    columns: dict[str, pa.Array], declared: dict[str, Kind], decimal: str | None, semicolons: bool
 ) -> dict[str, Guess]:
-    values = {name: tidy(text).drop_null() for name, text in columns.items()}
+    """`semicolons` says that they separate the fields of every file, as beside decimal commas."""
+    guesses = {name: Guess(kind) for name, kind in declared.items() if not is_number(kind.type)}
+    values = {name: tidy(text).drop_null() for name, text in columns.items() if name not in guesses}
     marks = {name: _marks(text) for name, text in values.items()}
     # A column that can be read with only one decimal mark speaks for those that allow both.
-    proven = {decimal} if decimal else {".", ","}.intersection(marks.values())
-    usual = next(iter(proven)) if len(proven) == 1 else None
-    guesses = {}
+    proven = {decimal} if decimal else set(".," if semicolons else ".") & set(marks.values())
     for name, text in values.items():
         kind = declared.get(name)
-        if kind is not None and not is_number(kind.type):
-            guesses[name] = Guess(kind)
-            continue
-        mark: str | None = "," if usual == "," and marks[name] != "." else None
+        mark: str | None = "," if proven == {","} and marks[name] != "." else None
         comma = first_match(text, ",") if marks[name] and "," in _letters(text) else None
         doubt = None
-        if marks[name] == "," and not (decimal == "," or delimiter == ";" or kind):
+        if marks[name] == "," and not ("," in proven or semicolons or kind):
             doubt = _mark_doubt(name, comma or text[0].as_py(), "a number with a decimal comma")
-        elif marks[name] == ".," and usual is None and (comma or "," in proven):
+        elif marks[name] == ".," and len(proven) != 1 and (comma or proven):
             doubt = _mark_doubt(name, comma or first_match(text, r"\.") or "", "read in two ways")
         elif marks[name] == ",":
             mark = ","
@@ -84,7 +81,19 @@ def guess_kinds(
             guesses[name] = Guess((kind or Kind(pa.string()))._replace(decimal=mark), doubt)
         else:
             guesses[name] = _guess(name, text, mark)
+        if guesses[name].kind.decimal and not (doubt or kind or decimal):
+            guesses[name] = guesses[name]._replace(doubt=_list_doubt(name, text, mark))
     return guesses
+
+
+def _list_doubt(name: str, text: pa.Array, mark: str | None) -> Doubt | None:
+    """`101,205` may be two ids, unless some value starts with a shorter group or has a fraction."""
+    ids = r"^\d{3}( \d{3})+$" if mark == "," else r"^\d{3}([, ]\d{3})+$"
+    value = first_match(text, ids)
+    if value is None or not _all(text, rf"{ids}|^\d+$"):
+        return None
+    fix = f"Pass types={{{name!r}: int}} or types={{{name!r}: str}}."
+    return Doubt(value, f"which could be one number or a list of several. {fix}")
 
 
 def _letters(text: pa.Array) -> str:
@@ -115,7 +124,7 @@ def _cast(text: pa.Array, kind: Kind) -> bool:
 
 def _mark_doubt(name: str, value: str, what: str) -> Doubt:
     fix = f'Pass decimal="," or decimal=".", or types={{{name!r}: str}} to keep the text.'
-    return Doubt(value, f"which could be {what}. {fix}")
+    return Doubt(value, f"which could be {what}. {fix} Read files that differ in this separately.")
 
 
 def _guess(name: str, text: pa.Array, mark: str | None) -> Guess:

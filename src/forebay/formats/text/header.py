@@ -1,10 +1,13 @@
-"""Read a CSV file's head: its delimiter, the lines above its header, and its columns' names."""
+"""Read a CSV file's head: its delimiter, the lines around its header, and its columns' names.
+
+A line is left out only where the file allows no other reading. Where it allows two, the error
+names the option that decides.
+"""
 
 import csv
 import re
-from collections import Counter
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from statistics import median_high
 from typing import NamedTuple
 
@@ -12,23 +15,27 @@ import numpy as np
 
 from forebay._errors import FormatError
 from forebay.formats.text import Csv
-from forebay.formats.text.cells import MISSING
-from forebay.formats.text.lines import BOM, Layout, Lines, shown
+from forebay.formats.text.cells import MISSING, is_number, spells_number
+from forebay.formats.text.lines import BOM, FILLER, SPACES, UNIT, Layout, Lines, shown
 from forebay.formats.text.stream import to_utf8
 from forebay.storage.files import File
 
 DELIMITERS = ",;\t|"
-RARE_DELIMITERS = " :^~\x01"  # Suggested, but never chosen.
+RARE_DELIMITERS = (SPACES, *":^~\x01")  # Suggested, but never chosen. So are long ones.
+_LONG_DELIMITER = re.compile(rb"[:|^~@$%*]{2,}")
 RECORDS = 64  # That are looked at.
 WINDOW = 8  # Lines that must agree on a delimiter.
 MANY_NAMES = 100  # So many whole numbers in a row of data would not all differ.
-_NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
-_NO_VALUE = {"nan", "-", *map(str.lower, MISSING)}
+_DIGITS = re.compile(r"\d+")
+_NO_VALUE = {"-", *map(str.lower, MISSING)}
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?[,;]*(\r\n|\r|\n)', re.IGNORECASE)
 
 
 class Record(NamedTuple):
+    """One row of a file's head."""
+
     text: bytes
+    line: int  # How many lines of the file are above it.
     stop: int  # Where the next one starts.
     cells: list[str]
     extent: int  # How many cells there are up to the last that is filled.
@@ -46,39 +53,86 @@ def read_layout(head: bytes, file: File, options: Csv) -> Layout:
             delimiter or (hint[1].decode() if hint[1].isascii() else None),
         )
     body = head[start:]
-    layout = Layout(head[:start], (), delimiter or _sniff(body, file, options), options.quote)
+    delimiter = delimiter or _sniff(body, file, options)
+    layout = Layout(head[:start], (), delimiter, options.quote, escape=options.escape)
+    if len(delimiter) > 1:
+        layout = replace(layout, delimiter=UNIT, separator=delimiter)
     if not (records := _records(body, replace(layout, padded=True), file, options)):
         return layout
     filled = [record for record in records if record.extent]
     if isinstance(options.header, tuple):
         return replace(layout, names=options.header, padded=_padded(filled[0], layout))
-    header = filled[0] if options.header is not None else _below_titles(records)
+    header = filled[0] if options.header is not None else _below_titles(records, file)
+    # A line that repeats one name may be a value. One that repeats several is no row.
     rows = [record for record in filled if record.stop > header.stop]
-    if options.header is None and rows and _is_data(header, rows):
+    several = header.extent > 1 and any(map(_is_word, header.cells))
+    repeats = several or _names_numbers(header, rows)
+    rows = [row for row in rows if not repeats or row.text.removeprefix(BOM) != header.text]
+    if not options.delimiter and rows and (other := _rare_delimiter(header, rows, delimiter)):
         raise FormatError(
-            f"{file.url} seems to have no header: it starts with {shown(header.text)}. Name its "
-            'columns with header=["a", "b", ...], or pass header=0 if those are their names.'
+            f"{file.url} has one column or empty ones, in rows such as {shown(rows[0].text)}. "
+            f"Pass delimiter={other!r} if that separates the fields, or else "
+            f"delimiter={delimiter!r}."
         )
-    if not delimiter and len(header.cells) == 1 and (other := _rare_delimiter(header, rows)):
+    if options.header is None and _is_data(header, rows):
         raise FormatError(
-            f"{file.url} has one column, with values such as {shown(rows[0].text)}. If those are "
-            f'several fields, pass delimiter={other!r}. If not, confirm with delimiter=",".'
+            f"{file.url} seems to have no header: it starts with {shown(header.text)}, which is "
+            'like the rows below or repeated there. Name its columns with header=["a", "b", ...], '
+            f"or pass header={header.line} if those are their names."
         )
-    names = [cell.strip() for cell in header.cells]
-    if rows and all(len(row.cells) - 1 == len(names) >= row.extent for row in rows[:-1] or rows):
-        names.append("")  # The rows end in a delimiter, and the header does not.
+    names = _names(header, rows, delimiter)
+    last = rows[0] if rows and _drops_units(names, rows, file, options) else header
     return replace(
         layout,
-        top=head[: start + header.stop],
-        names=tuple(names),
+        top=head[: start + last.stop],
+        names=names,
         padded=_padded(header, layout),
-        repeat=header.text if _names_numbers(header, rows) else b"",
+        repeat=header.text if repeats else b"",
     )
+
+
+def _names(header: Record, rows: list[Record], delimiter: str) -> tuple[str, ...]:
+    """The header's names, with an empty one where every row has a field more."""
+    names = tuple(header.cells)
+    if not rows or any(len(row.cells) != len(names) + 1 for row in rows):
+        return names
+    if all(row.extent <= len(names) for row in rows):
+        return (*names, "")  # The rows end in a delimiter.
+    # R names its rows, each differently. Among bare words, a comma too many may be in a value.
+    distinct = len({row.cells[0] for row in rows}) == len(rows)
+    bare = delimiter == "," and (len(rows) == 1 or any(row.text[:1].isalpha() for row in rows))
+    return ("", *names) if distinct and not bare else names
+
+
+def _drops_units(names: tuple[str, ...], rows: list[Record], file: File, options: Csv) -> bool:
+    """Whether the first row is left out. It may hold units if it has no number above numbers."""
+    first, *below = rows
+    places = _number_columns(below or rows)
+    cells = [cell for place, cell in enumerate(first.cells) if place in places]
+    if options.units == "keep" or any(map(spells_number, cells)):
+        return False
+    if options.units == "drop":
+        return True
+    texts = {name for name, kind in options.types if not is_number(kind.type)}
+    columns = zip(names, *(row.cells for row in rows), strict=False)
+    for name, cell, *values in columns:
+        numbers = sum(map(spells_number, values))
+        odd = cell not in MISSING and name not in texts
+        if odd and numbers > 1 and not any(map(_is_word, values)):
+            raise FormatError(
+                f"{file.url} has {shown(first.text)} under its header, and numbers in column "
+                f'{name!r} only below that. Pass units="drop" to leave that row out, '
+                f"header={first.line} if it holds the names, or types={{{name!r}: str}} or "
+                'units="keep" if it is a sample.'
+            )
+    return False
 
 
 def _sniff(body: bytes, file: File, options: Csv) -> str:
     """Ask `csv.Sniffer`, which is misled by quoted text and by titles, so it is shown neither."""
     text = body.decode("latin-1")
+    if options.escape:
+        text = re.sub(re.escape(options.escape) + ".", "x", text)
     if quote := options.quote and re.escape(options.quote):
         text = re.sub(
             f"(?<![^{DELIMITERS}\r\n ]){quote}[^{quote}]*({quote}{{2}}[^{quote}]*)*{quote}?",
@@ -99,13 +153,18 @@ def _sniff(body: bytes, file: File, options: Csv) -> str:
     return max(usual + DELIMITERS, key="".join(lines[:1]).count)
 
 
-def _rare_delimiter(header: Record, rows: list[Record]) -> str | None:
-    """One that would cut every line alike and lay bare some numbers. Text often holds these."""
-    for delimiter in RARE_DELIMITERS:
-        cut = [row.cells[0].split(delimiter.strip(" ") or None) for row in (header, *rows)]
-        if rows and len(cut[0]) > 1 and all(len(cells) == len(cut[0]) for cells in cut):
+def _rare_delimiter(header: Record, rows: list[Record], chosen: str) -> str | None:
+    """Another that would cut every line alike. Text often holds a short one, but not by numbers."""
+    for found in _LONG_DELIMITER.findall(header.text)[:1]:
+        alike = len({row.text.count(found) for row in (header, *rows)}) == 1
+        if alike and chosen.encode() not in header.text.replace(found, b""):
+            return str(found.decode())
+    for delimiter in RARE_DELIMITERS if len(header.cells) == 1 else ():
+        at = None if delimiter == SPACES else delimiter
+        cut = [row.cells[0].split(at) for row in (header, *rows)]
+        if len(cut[0]) > 1 and all(len(cells) == len(cut[0]) for cells in cut):
             columns = zip(*cut[1:], strict=True)
-            if any(all(map(_NUMBER.fullmatch, column)) for column in columns):
+            if any(all(map(spells_number, column)) for column in columns):
                 return delimiter
     return None
 
@@ -118,26 +177,27 @@ def _records(body: bytes, layout: Layout, file: File, options: Csv) -> list[Reco
     for end in lines.ends.tolist() or [len(lines.data) - 1]:
         if end >= start:
             inner = delimiters[slice(*np.searchsorted(delimiters, [start, end]))].tolist()
-            cells = [
-                _unquote(
-                    to_utf8(body[left + 1 : right], options.encoding, file.url).decode(), layout
-                )
-                for left, right in pairwise([start - 1, *inner, end])
-            ]
-            extent = max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)
+            fields = (
+                lines.data[left + 1 : right] for left, right in pairwise([start - 1, *inner, end])
+            )
+            cells = [_cell(field, layout, file, options) for field in fields]
+            extent = max((at for at, cell in enumerate(cells, 1) if cell), default=0)
             stop = end + (2 if body[end : end + 2] == b"\r\n" else 1)
             if extent or (records and records[-1].extent):
-                records.append(Record(body[start:end], stop, cells, extent))
+                line = len((layout.top.removeprefix(BOM) + body[:start]).splitlines())
+                records.append(Record(lines.data[start:end], line, stop, cells, extent))
             start = stop
         if len(records) == RECORDS:
             break
     return records
 
 
-def _unquote(cell: str, layout: Layout) -> str:
-    quote, bare = layout.quote, cell.strip(" ")
-    if quote and len(bare) > 1 and bare[0] == bare[-1] == quote:
-        return bare[1:-1].replace(2 * quote, quote)
+def _cell(field: bytes, layout: Layout, file: File, options: Csv) -> str:
+    cell = to_utf8(field.replace(FILLER, b""), options.encoding, file.url).decode()
+    cell = cell.strip()
+    quote = layout.quote
+    if quote and len(cell) > 1 and cell[0] == cell[-1] == quote:
+        return cell[1:-1].replace(2 * quote, quote).strip()
     return cell
 
 
@@ -148,31 +208,41 @@ def _padded(record: Record, layout: Layout) -> bool:
     )
 
 
-def _below_titles(records: list[Record]) -> Record:
-    """The header. Lines are passed over only where they are plainly no part of the table."""
+def _below_titles(records: list[Record], file: File) -> Record:
+    """The header: the first line as wide as the table, if those above it cannot be rows."""
     filled = [record for record in records if record.extent]
     width = median_high(record.extent for record in filled[len(filled) // 2 :])
-    for at, record in enumerate(records):
-        above, below = records[:at], [row for row in records[at + 1 :] if row.extent]
+    for at, record in enumerate(filled):
+        below = filled[at + 1 :]
         comment = record.text.startswith(b"#") and below and _names_numbers(below[0], below[1:])
-        if record.extent < width or comment:
-            continue
-        remarks = all(line.text.startswith((b"#", b"```")) or not line.extent for line in above)
-        titles = all(line.extent <= 1 or line.text.startswith(b"#") for line in above)
-        if remarks or not above[-1].extent or (titles and _names_numbers(record, below)):
-            return record
-        break
+        if record.extent >= width and not comment:
+            break
+    above = [line for line in filled[:at] if not line.text.startswith((b"#", b"```"))]
+    if not above:
+        return record
+    numbers = {place for place, cell in enumerate(record.cells) if spells_number(cell)}
+    titles = all(line.extent == 1 for line in above)
+    apart = not records[records.index(record) - 1].extent
+    if not (titles or apart) or numbers & _number_columns(above[1:]):
+        return filled[0]
+    if _names_numbers(record, below) or (apart and titles and (below or len(above) == 1)):
+        return record
+    if apart and below:
+        raise FormatError(
+            f"the header of {file.url} could be {shown(above[0].text)} or {shown(record.text)}. "
+            f"Pass header={above[0].line} or header={record.line}."
+        )
     return filled[0]
 
 
 def _number_columns(rows: list[Record]) -> set[int]:
-    """The columns whose first cells are numbers or empty, but not all empty."""
-    cells = [
-        (at, cell) for row in rows[:WINDOW] for at, cell in enumerate(row.cells) if cell.strip()
-    ]
-    numbers = Counter(at for at, cell in cells if _NUMBER.fullmatch(cell))
-    filled = Counter(at for at, _ in cells)
-    return {at for at, count in numbers.items() if 2 * count > filled[at]}
+    """The columns whose first filled cells are mostly numbers."""
+    columns = zip_longest(*(row.cells for row in rows[:WINDOW]), fillvalue="")
+    return {
+        place
+        for place, cells in enumerate(columns)
+        if 2 * sum(map(spells_number, cells)) > sum(map(bool, cells))
+    }
 
 
 def _names_numbers(header: Record, rows: list[Record]) -> bool:
@@ -182,12 +252,18 @@ def _names_numbers(header: Record, rows: list[Record]) -> bool:
 
 
 def _is_word(cell: str) -> bool:
-    return cell.strip().lower() not in _NO_VALUE and not _NUMBER.fullmatch(cell)
+    return cell.lower() not in _NO_VALUE and not spells_number(cell)
 
 
 def _is_data(header: Record, rows: list[Record]) -> bool:
-    numbers = [cell.strip() for cell in header.cells if _NUMBER.fullmatch(cell)]
-    if not numbers or _names_numbers(header, rows) or not _number_columns(rows):
+    """Whether the first line could be a row, since a cell of it is like those below."""
+    if _names_numbers(header, rows):
+        return False
+    for cell, *values in zip(*(row.cells for row in (header, *rows)), strict=False):
+        if _is_word(cell) and _DIGITS.sub("0", cell) in (_DIGITS.sub("0", v) for v in values):
+            return True
+    numbers = [cell for cell in header.cells if spells_number(cell)]
+    if not numbers or not _number_columns(rows):
         return False
     if not all(number.isdecimal() and len(number) < 20 for number in numbers):
         return True
@@ -195,5 +271,9 @@ def _is_data(header: Record, rows: list[Record]) -> bool:
     values = list(map(int, numbers))
     steps = {right - left for left, right in pairwise(values)}
     counted = steps <= {1} and values[0] == 0 and not any(map(_is_word, header.cells[1:]))
+    if len(values) < 3 and header.cells[0]:  # A row of labels may well be `0` or `0,1`.
+        counted &= not _is_word(header.cells[0]) and any(
+            "." in cell and spells_number(cell) for row in rows for cell in row.cells
+        )
     years = len(steps) == 1 and 0 not in steps and all(1800 <= value <= 2200 for value in values)
     return not (counted or years or len(set(values)) == len(values) >= MANY_NAMES)

@@ -1,6 +1,7 @@
 """Find where rows end, and which of them hold nothing, without a loop over the rows."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,10 @@ from forebay.order.hashing import Indices
 
 BOM = b"\xef\xbb\xbf"
 MAX_ROW = 64 << 20
+SPACES = r"\s+"  # The delimiter of columns that are aligned.
+# A longer delimiter becomes one UNIT byte. FILLER keeps the text's length until rows are cleaned.
+UNIT = "\x1f"
+FILLER = b"\x1e"
 _LF, _CR, _SPACE = b"\n\r "
 _SHOWN = 80  # Characters of a row or a value in a message.
 
@@ -28,6 +33,9 @@ class Layout:
     quote: str | None = None
     padded: bool = False  # Whether a space follows each delimiter.
     repeat: bytes = b""  # The header, if a copy of it further down cannot be a row.
+    # Names in the cache are made from the repr. These two reach them through the options.
+    separator: str | None = field(default=None, repr=False)  # The text that UNIT stands for.
+    escape: str | None = field(default=None, repr=False)
 
 
 class Lines:
@@ -35,6 +43,8 @@ class Lines:
 
     def __init__(self, data: bytes, layout: Layout) -> None:
         self.data = data if data.endswith((b"\n", b"\r")) else data + b"\n"
+        if layout.separator or layout.escape:
+            self.data = _standardized(self.data, layout)
         self.layout = layout
         self.codes = np.frombuffer(self.data, np.uint8)
         self.multiline = False  # Whether a quoted field holds a line break.
@@ -79,14 +89,26 @@ class Lines:
         if (ends - starts).max() > MAX_ROW:
             raise too_long(url)
         junk = self._blank(starts, ends) | self._repeats(starts, ends)
-        if not junk.any() and not self.layout.padded:
+        rewritten = self.layout.separator or self.layout.escape
+        if not (junk.any() or self.layout.padded or rewritten):
             return self.data, len(starts)
-        keep = np.ones(len(self.codes), bool)
-        keep[starts[0] :] = np.repeat(~junk, np.diff(starts, append=len(keep)))
+        keep = self.codes != ord(FILLER) if rewritten else np.ones(len(self.codes), bool)
+        keep[starts[0] :] &= np.repeat(~junk, np.diff(starts, append=len(keep)))
         if self.layout.padded:
             after = self.delimiters() + 1
             keep[after[self.codes[after] == _SPACE]] = False
         return self.codes[keep].tobytes(), int((~junk).sum())
+
+    def hides_rows(self) -> bool:
+        """Whether quotes span lines that would all be whole rows if quotes were plain text."""
+        if not self.multiline or len(self.layout.names) < 2:
+            return False
+        lines = [line for line in self.data.splitlines() if line]
+        widths = {line.count(self.layout.delimiter.encode()) + 1 for line in lines}
+        # Where every row starts with a digit, a line that does not is no row.
+        row_starts = {self.data[start : start + 1].isdigit() for start in self._filled()[0]}
+        line_starts = {line[:1].isdigit() for line in lines}
+        return widths == {len(self.layout.names)} and line_starts == row_starts
 
     def _filled(self) -> tuple[Indices, Indices]:
         """Where the rows that are not empty start and end."""
@@ -104,7 +126,7 @@ class Lines:
         quotes = np.flatnonzero(codes == quote)
         apart = np.diff(quotes) != 1
         starts, stops = quotes[np.append(True, apart)], quotes[np.append(apart, True)] + 1
-        edge = _table(bytes([delimiter, _LF, _CR]))
+        edge = _table(bytes([delimiter, _LF, _CR]) + (FILLER if self.layout.separator else b""))
         leading = edge[codes[starts - 1]]  # Position -1 holds the last line break.
         if self.layout.padded:
             leading |= (codes[starts - 1] == _SPACE) & (codes[starts - 2] == delimiter)
@@ -123,7 +145,10 @@ class Lines:
         self.multiline, self.ends = len(ends) < len(self.ends), ends
 
     def _check_quotes(self, url: str) -> None:
-        fix = "If quotes are plain characters in this file, pass quote=None."
+        fix = (
+            "If quotes are plain characters in this file, pass quote=None. If a backslash comes "
+            'before those inside a field, pass escape="\\\\".'
+        )
         if self.malformed is not None:
             near = shown(self.data[max(self.malformed - 30, 0) : self.malformed + 30])
             raise RowError(
@@ -136,7 +161,7 @@ class Lines:
 
     def _blank(self, starts: Indices, ends: Indices) -> NDArray[np.bool_]:
         """Rows of spaces and delimiters, as a spreadsheet saves the cells that were once used."""
-        filler = _table(b" \t\r\n" + self.layout.delimiter.encode())
+        filler = _table(b" \t\r\n" + FILLER + self.layout.delimiter.encode())
         blank: NDArray[np.bool_] = filler[self.codes[starts]] & filler[self.codes[ends - 1]]
         if blank.any():
             blank &= np.logical_and.reduceat(filler[self.codes], starts)
@@ -153,6 +178,35 @@ class Lines:
                 rows = np.lib.stride_tricks.sliding_window_view(self.codes, len(header))
                 repeats[alike] = (rows[starts[alike]] == np.frombuffer(header, np.uint8)).all(1)
         return repeats
+
+
+def _standardized(data: bytes, layout: Layout) -> bytes:
+    """The text with one byte between fields and doubled quotes inside them. No byte moves."""
+    separator = re.escape(layout.separator or layout.delimiter)
+    edge = "(?!)"
+    if layout.separator == SPACES:
+        separator = r"[ \t]+"
+        edge = r"(?<![^\r\n])[ \t]+|[ \t]+(?=[\r\n])"
+    quote = re.escape(layout.quote) if layout.quote else "(?!)"
+    escape = re.escape(layout.escape) if layout.escape else "(?!)"
+    before = " \t" if layout.separator == SPACES else (layout.separator or "")[-1:]
+    before += layout.delimiter + " " * layout.padded
+    starts_field = rf"(?<![^\r\n\x1e{re.escape(before)}])"
+    quoted = rf"{starts_field}{quote}(?:{escape}.|{quote}{quote}|(?!{quote}).)*+(?:{quote})?"
+    escaped = re.compile(f"{escape}(?:({quote})|({escape}))".encode())
+
+    def unescape(found: re.Match[bytes]) -> bytes:
+        return 2 * found[1] if found[1] else found[2] + FILLER
+
+    def rewrite(found: re.Match[bytes]) -> bytes:
+        if found["quoted"]:
+            return escaped.sub(unescape, found[0])
+        return (b"" if found["edge"] else layout.delimiter.encode()).ljust(len(found[0]), FILLER)
+
+    pattern = f"(?P<quoted>{quoted})|(?P<edge>{edge})"
+    if layout.separator:
+        pattern += f"|{separator}"
+    return re.sub(pattern.encode(), rewrite, data, flags=re.DOTALL)
 
 
 def after_last_break(data: bytes) -> int:

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from forebay.formats.text.cells import SPELLED, tidy, ungroup
-from forebay.formats.text.lines import Layout, Lines
+from forebay.formats.text.cells import SPELLED, spells_number, tidy, ungroup
+from forebay.formats.text.lines import FILLER, Layout, Lines
 
 ROW_BYTES = 16 << 10  # Only so much of the last row is searched for a label.
 ROUNDING = 0.01  # A sheet adds its exact values, and saves rounded ones.
@@ -23,7 +23,6 @@ _LABEL = re.compile(
     re.IGNORECASE,
 )
 _LABEL_WORDS = 4
-_NUMBER = re.compile("|".join(SPELLED.values()))
 
 
 class LastRow(NamedTuple):
@@ -36,14 +35,14 @@ class LastRow(NamedTuple):
 
 def candidate(text: Lines, encoding: str) -> LastRow | None:
     """The last row, if it has numbers, and either a label such as `Total` or no text at all."""
-    end = len(text.data.rstrip(b"\r\n \t" + text.layout.delimiter.encode()))
+    end = len(text.data.rstrip(b"\r\n \t" + FILLER + text.layout.delimiter.encode()))
     after = int(text.ends.searchsorted(end))
     if not end or after == len(text.ends):
         return None
     start = int(text.ends[after - 1]) + 1 if after else 0
     row = text.data[start : text.ends[after]]
     cells = _cells(row, text.layout, encoding)
-    words = [cell for cell in cells if cell and not _NUMBER.match(cell)]
+    words = [cell for cell in cells if cell and not spells_number(cell)]
     if len(words) == sum(map(bool, cells)):
         return None
     if words:
