@@ -2,8 +2,10 @@
 
 import gzip
 import hashlib
+import io
 import random
 import re
+import zipfile
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
@@ -132,3 +134,24 @@ def test_a_deleted_public_file_is_not_found_in_googles_cache(bucket):
     del bucket.objects["a.txt"]
     with pytest.raises(FileNotFoundError):
         fb.open("gs://bucket/a.txt")
+
+
+def save_zip(file):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("a.txt", "1")
+        archive.writestr("b.txt", "2")
+
+
+SAVED = {
+    "zip": (fb.read_files, save_zip),
+}
+
+
+@pytest.mark.parametrize("kind", SAVED)
+def test_an_encoded_table_or_archive_in_a_folder_is_an_error_that_names_the_cause(bucket, kind):
+    reader, save = SAVED[kind]
+    save(file := io.BytesIO())
+    bucket.put(f"d/a.{kind}", file.getvalue(), encoded=True)
+    assert len(list(reader(f"s3://bucket/d/a.{kind}"))) == 2
+    with pytest.raises(fb.FormatError, match=rf"d/a\.{kind} is stored with Content-Encoding: gzip"):
+        list(reader(f"s3://bucket/d/*.{kind}"))

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from forebay._clock import spent
-from forebay._errors import SourceError
+from forebay._errors import FormatError, SourceError
 from forebay._mapping import Buffer
 from forebay._process import Channel, spawn
 from forebay._settings import Settings, current_settings
@@ -43,6 +43,12 @@ T = TypeVar("T")
 _KEEPS_DYING = (
     "the process that fetches files keeps dying. Look for its message above; if there is none, "
     "the machine may be out of memory, so lower FOREBAY_MEMORY_LIMIT."
+)
+
+# Files that are read in parts, which cannot be unpacked one by one.
+_READ_IN_PARTS = (
+    *(".parquet", ".parq", ".pq", ".arrow", ".feather", ".ipc", ".npy", ".npz"),
+    *(".zip", ".beton", ".ffcv", ".mds", ".bin"),
 )
 
 _own_tickets = itertools.count(-2, -1)  # Callers number theirs from 0.
@@ -188,6 +194,17 @@ class Session:
             if data.startswith(ENCODED_STARTS) and (codec := self._encoding(spans[at])):
                 found[at] = inflate(data, codec, spans[at].file.url)
         return found
+
+    def check_encoding(self, file: File) -> None:
+        """After a table or an archive could not be read: raise if its encoding is the cause."""
+        if file.key.lower().endswith(_READ_IN_PARTS):
+            codec = self._encoding(Span(file, 0, file.size))
+            if codec is not None:
+                raise FormatError(
+                    f"{file.url} is stored with Content-Encoding: {codec}, which a folder's "
+                    "listing does not tell. Name the files in a list or with braces, or store "
+                    "them without the encoding."
+                )
 
     def _encoding(self, span: Span) -> Codec | None:
         """The store is asked once a machine, and only about a whole file that looks compressed."""

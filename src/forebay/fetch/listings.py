@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from forebay._errors import FormatError
 from forebay._progress import Progress
 from forebay.cache.cache import Cache
 from forebay.fetch.client import Session, find_remote
@@ -77,7 +78,11 @@ def _contents(session: Session, archive: File, progress: Progress) -> Contents:
     if (contents := _recall(cache, archive)) is None:
         with cache.filling(f"{archive.id}-members", archive.size):
             if (contents := _recall(cache, archive)) is None:
-                contents = _read_contents(session, archive, progress)
+                try:
+                    contents = _read_contents(session, archive, progress)
+                except FormatError:
+                    session.check_encoding(archive)
+                    raise
                 kind = WITH_LINKS if _has_links(contents) or contents.linked else PLAIN
                 cache.discard(f"{archive.id}-{PLAIN}")
                 packed = marshal.dumps((contents.names, contents.table.tobytes(), *contents.linked))
