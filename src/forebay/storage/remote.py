@@ -28,7 +28,7 @@ from forebay.storage.compression import Codec
 from forebay.storage.faults import PATIENCE, REFUSALS, Fault, Kind, diagnose
 from forebay.storage.files import Place
 from forebay.storage.redaction import redact, redact_message, secrets_in
-from forebay.storage.walk import Walk, walk_directly
+from forebay.storage.walk import CannotSeek, Walk, walk_directly
 
 __all__ = ["Entry", "Remote"]
 
@@ -133,7 +133,9 @@ class Remote:
         call = partial(self._call, "list", prefix)
         try:
             if not is_odd(prefix):
-                return await Walk(call, exists, pass_on, cloud.seeks).run(prefix)
+                with suppress(CannotSeek):
+                    return await Walk(call, exists, pass_on, cloud.seeks, set()).run(prefix)
+                return await Walk(call, exists, pass_on, False, set(passed)).run(prefix)
         except SourceError as error:
             if _kind(error) is not Kind.ODD_KEY:
                 raise

@@ -1,16 +1,22 @@
 """List a big folder with many requests at once.
 
-A store gives 1,000 keys a request, each page after the last. But a listing may start in any
-sub-folder or after any key, so the first pages are used to guess where the others start. A bad
-guess costs a request, never a key: the spans always cover the folder exactly once.
+A store gives 1,000 keys a request, each page after the last. There are two ways to go faster.
+
+Every store lists a sub-folder by itself, so sub-folders are listed side by side, in any key order.
+
+A folder of files or of small sub-folders is cut into spans, each listed from the cut at its start.
+That needs keys in byte order and S3's reading of `start-after`, which look-alikes do not all have.
+So each span reads on past its end, and must find there the name that the next span begins with.
+If it does not, or a key is out of order, the folder is to be listed again without cuts.
 """
 
 from __future__ import annotations
 
 import asyncio
 import string
+from array import array
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Container, Coroutine
+from collections.abc import Awaitable, Callable, Container, Coroutine, Iterable
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -24,12 +30,22 @@ PAGE = 1000
 AT_ONCE = 32  # Parsing this many pages keeps a core busy for longer than a round trip takes.
 GUESSES = 8  # New spans that one page may start.
 FEW = 8  # Up to this many empty files in a folder are checked one by one.
+MANY = 4 * AT_ONCE  # More sub-folders than this are worth a request each only if they are big.
+# Ends every cut, so that it is no folder's name: SeaweedFS skips a folder named by `start-after`.
+CUT_END = "0~"
 
 Request = Callable[[Any], Awaitable[Any]]
 
 
+class CannotSeek(Exception):
+    """The store's replies show that a listing cut into spans may miss keys."""
+
+
 class Walk:
-    """One listing. `call(request)` runs `request(store)` with retries."""
+    """One listing. `call(request)` runs `request(store)` with retries.
+
+    `seeks` allows cuts. `passed` has the hashes of keys that `on_page` has been given already.
+    """
 
     def __init__(
         self,
@@ -37,8 +53,11 @@ class Walk:
         exists: Callable[[str], Awaitable[bool]],
         on_page: Callable[[list[Entry]], None],
         seeks: bool,
+        passed: set[int],
     ) -> None:
         self._call, self._exists, self._on_page, self._seeks = call, exists, on_page, seeks
+        self._passed = passed
+        self._name_after: dict[str, str | None] = {}  # For each cut, the name that follows it.
         self._slots = asyncio.Semaphore(AT_ONCE)
         self._running = self._kept = self._wasted = 0
         self._folders: set[str] = set()
@@ -68,69 +87,91 @@ class Walk:
         self._running += 1
         self._tasks.create_task(run())
 
-    async def _scan(
-        self, folder: str, after: str = "", until: str | None = None, span: bool = False
-    ) -> None:
-        """List the keys in `folder` that sort after `after`, up to and including `until`.
-
-        `span` says that the folder has been split up already.
-        """
+    async def _scan(self, folder: str, after: str = "", until: str | None = None) -> None:
+        """List the keys in `folder` that lie between two cuts, by default all of them."""
         inside = f"{folder}/" if folder else ""
-        pages = _Pages(folder, after, self._seeks)
-        first, count = "", 0
-        while page := await self._call(pages.next):
-            wanted = [
-                entry
-                for entry in page
-                if entry.key > after
-                and (until is None or entry.key <= until)
-                and entry.key.startswith(inside)
-            ]
+        pages = _Pages(folder, after)
+        given = array("q")  # The hashes of this scan's keys, for when they are listed again.
+        first = ""
+        may_split = True
+        while True:
+            page = await self._call(pages.next)
+            if pages.is_new:
+                self._passed.update(given)  # There are some if a failed request made it start anew.
+                if pages.start:
+                    self._check_cut(inside, pages.start, (entry.key for entry in page))
+            if not pages.in_order and (pages.start or until):
+                raise CannotSeek
+            wanted = [entry for entry in page if _within(entry.key, inside, after, until)]
             self._emit(wanted)
             self._wasted += len(page) - len(wanted)
-            if len(page) < PAGE or (until is not None and pages.last >= until):
+            if pages.ended or (until and pages.last > until):
+                if until:
+                    self._check_cut(inside, until, (entry.key for entry in page))
                 return
-            keys = [entry.key for entry in wanted if entry.size]  # Markers arrive out of order.
-            if len(keys) < 2 or not pages.in_order:
-                continue
-            after = pages.last  # A store that ignores offsets repeats itself after a retry.
-            first, count = first or keys[0], count + len(wanted)
-            if not span and count == len(wanted):
-                if await self._split_by_folder(folder, keys, pages.last):
-                    return
-            elif self._seeks and self._wasted < self._kept / 2 + GUESSES * PAGE:
+            is_first_page = not after and not given
+            given.extend(hash(entry.key) for entry in wanted)
+            names = [_name(entry.key, inside) for entry in wanted]
+            nested = [name for name, entry in zip(names, wanted, strict=True) if name != entry.key]
+            in_a_page = len(set(nested))
+            seeks = self._seeks and pages.in_order and len(names) > 1
+            cuts: list[str] = []
+            by_folder = in_a_page <= 100 if is_first_page else in_a_page == 1
+            if may_split and by_folder and len(nested) > len(page) / 2:
+                level = await self._level(folder)
+                folders = [
+                    name
+                    for name in sorted(level["common_prefixes"])
+                    if _within(f"{name}/", inside, after, until)
+                ]
+                if seeks and in_a_page > 2:  # Small folders share requests.
+                    step = max(in_a_page - 1, len(folders) // MANY)
+                    cuts = [name for name in folders if name >= names[-1]][step::step]
+                    cuts = _unambiguous(cuts, set(folders))
+                elif "" not in folders and (is_first_page or len(folders) <= MANY):
+                    # "" is obstore's name for the folder "/", which it cannot list.
+                    self._passed.update(given)
+                    return self._split_by_folder(inside, after, until, level, folders)
+                else:
+                    may_split = False
+            elif seeks and not is_first_page and self._wasted < self._kept / 2 + GUESSES * PAGE:
                 room = min(GUESSES, AT_ONCE - self._running)
-                stride = min(8, 2 + self._kept // (16 * PAGE)) * 0.97 * PAGE / count
-                cuts = _extrapolate(first, keys, stride, room, len(inside))
-                cuts = [cut for cut in cuts if cut > pages.last and (until is None or cut < until)]
-                for start, stop in pairwise([*cuts, until]):
-                    self._start(self._scan, folder, start, stop, True)
-                until = cuts[0] if cuts else until
+                stride = min(8, 2 + self._kept // (16 * PAGE)) * 0.97 * PAGE / len(given)
+                cuts = _extrapolate(first or names[0], names, stride, room, len(inside))
+            if not seeks:
+                continue
+            first = first or names[0]
+            cuts = sorted({cut + CUT_END for cut in cuts})
+            cuts = [cut for cut in cuts if _within(cut, inside, pages.last, until) and cut != until]
+            for start, stop in pairwise([*cuts, until]):
+                self._start(self._scan, folder, start, stop)
+            until = cuts[0] if cuts else until
+            restart = names[-min(len(names), PAGE)] + CUT_END
+            if after < restart < names[-1]:
+                pages.restart_from(restart)
+                following = next(entry.key for entry in wanted if entry.key > restart)
+                self._name_after.setdefault(restart, _name(following, inside))
 
-    async def _split_by_folder(self, folder: str, keys: list[str], last: str) -> bool:
-        """Hand out what follows the first page by sub-folder, if that pays."""
-        depth = len(folder) + 1 if folder else 0
-        nested = [key[:end] for key in keys if (end := key.find("/", depth)) > 0]
-        in_a_page = len(set(nested))
-        if len(nested) < len(keys) / 2 or in_a_page > 100:
-            return False
-        level = await self._level(folder)
-        # "a/" sorts after "a.b/", though "a" sorts before "a.b".
-        rest = sorted(f"{name}/" for name in level["common_prefixes"])
-        rest = [name for name in rest if name > last or last.startswith(name)]
-        self._folders.update(level["common_prefixes"])
-        if self._seeks and in_a_page > 2 and len(rest) > 1:  # Small folders share requests.
-            step = max(in_a_page - 1, len(rest) // (4 * AT_ONCE))
-            cuts = sorted({name[:-1] for name in rest[step::step] if name[:-1] > last})
-            for start, stop in pairwise([last, *cuts, None]):
-                self._start(self._scan, folder, start, stop, True)
-            return True
-        files = map(entry_of, level["objects"])
-        self._emit([entry for entry in files if entry.key > last and len(entry.key) > depth])
-        for name in rest:
-            start = name[:-1] if self._seeks else ""
-            self._start(self._scan, name[:-1], last if last.startswith(name) else start)
-        return True
+    def _split_by_folder(
+        self, inside: str, after: str, until: str | None, level: Any, folders: list[str]
+    ) -> None:
+        """Give the files of `level` that lie between the cuts, and scan each of `folders`."""
+        files = [entry_of(meta) for meta in level["objects"]]
+        if until:
+            keys = [entry.key for entry in files] + [f"{at}/" for at in level["common_prefixes"]]
+            self._check_cut(inside, until, sorted(keys))
+        self._folders.update(folders)
+        self._emit([entry for entry in files if _within(entry.key, inside, after, until)])
+        for name in folders:
+            self._start(self._scan, name)
+
+    def _check_cut(self, inside: str, cut: str, keys: Iterable[str]) -> None:
+        """Raise unless the spans on both sides of `cut` find the same name right after it."""
+        name = next((_name(key, inside) for key in keys if key > cut), None)
+        if self._name_after.setdefault(cut, name) != name:
+            raise CannotSeek
+        if name is not None and name < cut:  # "a/" follows "a-b" only where "/" sorts as a byte.
+            raise CannotSeek
 
     async def _level(self, folder: str) -> Any:
         return await self._call(lambda store: obstore.list_with_delimiter_async(store, folder))
@@ -138,6 +179,8 @@ class Walk:
     def _emit(self, entries: list[Entry]) -> None:
         self._kept += len(entries)
         self._folders.update({entry.key.rpartition("/")[0] for entry in entries})
+        if self._passed:
+            entries = [entry for entry in entries if hash(entry.key) not in self._passed]
         files = [entry for entry in entries if entry.size]
         if len(files) < len(entries):
             for entry in entries:
@@ -187,28 +230,66 @@ async def walk_directly(
 
 
 class _Pages:
-    """The pages of one listing, which goes on from where it was after a failed request."""
+    """The pages of one listing. After a failed request it starts anew, from a recent cut.
 
-    def __init__(self, folder: str, after: str, seeks: bool) -> None:
-        self._folder, self._after, self._seeks = folder, after, seeks
+    It then reads as far as it had come before it answers, so that a page which always fails
+    outlasts the caller's patience.
+    """
+
+    def __init__(self, folder: str, start: str) -> None:
+        self._folder = folder
         self._stream: Any = None
-        self._given = 0
-        self.last, self.in_order = after, True
+        self._pages = 0  # Given from the one that holds `_restart` on.
+        self._restart = start
+        self.start = start
+        self.is_new = True  # Whether the last call began at `start`.
+        self.last = start
+        self.in_order = True
+        self.ended = False
+
+    def restart_from(self, cut: str) -> None:
+        """`cut` lies among the last `PAGE` keys that were given."""
+        self._restart = cut
+        self._pages = 1
 
     async def next(self, store: Any) -> list[Entry]:
-        stream, self._stream = self._stream, None
+        stream = self._stream
+        self._stream = None
+        self.is_new = stream is None
+        count = self._pages + 1 if self.is_new else 1
         if stream is None:
-            seeks = self._seeks and self.in_order
-            offset = self.last if seeks else ""
-            stream = obstore.list(store, self._folder, offset=offset or None, chunk_size=PAGE)
-            for _ in range(0 if seeks else self._given):
-                await anext(stream, None)
-        page = [entry_of(meta) for meta in await anext(stream, [])]
-        keys = [entry.key for entry in page if entry.size]
-        self.in_order &= keys == sorted(keys)
-        self.last = max(self.last, *(entry.key for entry in page), "")
-        self._stream, self._given = stream, self._given + 1
+            self.start = self._restart
+            self.last = self._restart
+            stream = obstore.list(store, self._folder, offset=self.start or None, chunk_size=PAGE)
+        page = [entry_of(meta) for _ in range(count) for meta in await anext(stream, [])]
+        self.ended = len(page) < count * PAGE
+        for key, size, _ in page:
+            if key > self.last:
+                self.last = key
+            elif size or f"{key}/" < self.last:  # obstore drops a folder marker's final slash.
+                self.in_order = False
+        self._stream = stream
+        self._pages += 1
         return page
+
+
+def _within(key: str, inside: str, after: str, until: str | None) -> bool:
+    return (key > after or not after) and (until is None or key <= until) and key.startswith(inside)
+
+
+def _name(key: str, inside: str) -> str:
+    """The file or the sub-folder, directly in the folder `inside`, that `key` belongs to."""
+    end = key.find("/", len(inside))
+    return key if end < 0 else key[:end]
+
+
+def _unambiguous(cuts: list[str], folders: set[str]) -> list[str]:
+    """Leave out a cut such as "a-b" beside the folder "a", which stores put on either side."""
+    return [
+        cut
+        for cut in cuts
+        if not any(char < "/" and cut[:at] in folders for at, char in enumerate(cut))
+    ]
 
 
 def _extrapolate(first: str, keys: list[str], stride: float, count: int, fixed: int) -> list[str]:
