@@ -1,16 +1,18 @@
 """S3 against MinIO, which checks signatures, and against moto, which stores any key."""
 
+import base64
 import hashlib
 import json
 import subprocess
 import sys
+import threading
 import time
 
 import boto3
 import pytest
 
 import forebay as fb
-from tests.servers import FILES, KEY, ODD_FILES, REGION, SECRET, failure, load, read, write
+from tests.servers import FILES, KEY, ODD_FILES, REGION, SECRET, Request, failure, load, read, write
 
 ROLE = "arn:aws:iam::123456789012:role/reader"
 
@@ -156,6 +158,84 @@ def test_a_machines_role_is_asked_for_only_when_the_bucket_is_private(
     assert read(f"s3://{minio.bucket(FILES, public=True)}") == FILES
     assert not asked
     assert read(url) == FILES
+
+
+@pytest.mark.parametrize("token", ["in a variable", "in a file", "none"])
+def test_a_containers_endpoint_signs_in_however_its_token_is_given(
+    minio, url, no_keys, temporary, serve, monkeypatch, tmp_path, token
+):
+    def container(request):
+        if request.headers["Authorization"] != (None if token == "none" else "let-me-in"):
+            return request.reply({}, 401)
+        request.reply({**temporary, "Token": temporary["SessionToken"]})
+
+    write(tmp_path, {"token": "let-me-in"})
+    if token == "in a variable":
+        monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN", "let-me-in")
+    if token == "in a file":
+        monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(tmp_path / "token"))
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{serve(container)}/keys")
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", serve(lambda request: request.reply(status=404)))
+    assert read(url, endpoint_url=minio.url) == FILES
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_a_machines_role_is_found_behind_a_hop_limit_unless_version_1_is_disabled(
+    minio, url, no_keys, temporary, serve, monkeypatch, allowed
+):
+    over = threading.Event()
+
+    def metadata(request):
+        if request.command == "PUT":  # The token's reply never arrives.
+            return over.wait()
+        keys = {**temporary, "Token": temporary["SessionToken"]}
+        request.reply(keys if request.path.endswith("/reader") else "reader")
+
+    monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", serve(metadata))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
+    monkeypatch.setenv("AWS_EC2_METADATA_V1_DISABLED", str(not allowed))
+    try:
+        if allowed:
+            assert read(url, endpoint_url=minio.url) == FILES
+        else:
+            assert "access was denied" in failure(f"{url}/", endpoint_url=minio.url)
+    finally:
+        over.set()
+
+
+def test_a_customer_key_is_enough_to_read_what_it_encrypts(moto, serve):
+    key = base64.b64encode(bytes(range(32))).decode()
+    digest = base64.b64encode(hashlib.md5(bytes(range(32))).digest()).decode()
+
+    def encrypted(request):
+        customer = "x-amz-server-side-encryption-customer"
+        sent = [request.headers[f"{customer}-{name}"] for name in ("algorithm", "key", "key-md5")]
+        if "list-type" not in request.path and sent != ["AES256", key, digest]:
+            return request.refuse(400, "InvalidRequest")
+        request.forward(moto.url)
+
+    files = {**FILES, "tab\tin the name": b"odd"}
+    url = f"s3://{moto.bucket(files)}"
+    options = {**moto.options, "endpoint_url": serve(encrypted), "sse_customer_key_base64": key}
+    assert read(url, **options) == files
+    assert read(f"{url}/a.txt", **options) == {"a.txt": b"first"}
+
+
+@pytest.mark.parametrize(
+    ("zone", "region"),
+    [("usw2-az1", "us-west-2"), ("apne1-az4", "ap-northeast-1"), ("euc1-az2", "eu-central-1")],
+)
+def test_a_directory_bucket_is_sought_in_the_region_of_its_zone(serve, monkeypatch, zone, region):
+    hosts = set()
+
+    def proxy(request):
+        hosts.add(request.path)
+        request.reply(status=502)
+
+    monkeypatch.setattr(Request, "do_CONNECT", Request.answer, raising=False)
+    bucket = f"data--{zone}--x-s3"
+    failure(f"s3://{bucket}/train/", proxy_url=serve(proxy))
+    assert hosts == {f"{bucket}.s3express-{zone}.{region}.amazonaws.com:443"}
 
 
 def test_anon_reads_a_public_bucket_in_spite_of_wrong_keys(minio):

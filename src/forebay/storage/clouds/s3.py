@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import base64
+import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +59,8 @@ ALIASES = {
     "profile_name": "profile",
     "requester_pays": "request_payer",
 }
+DIRECTIONS = {"n": "north", "s": "south", "e": "east", "w": "west", "c": "central"}
+METADATA_SECONDS = 1  # As the `aws` tool waits. Behind a hop limit, no token ever comes.
 
 
 class Profile:
@@ -92,14 +97,81 @@ class Profile:
             if rejected:  # This also rereads a credentials file that another tool keeps fresh.
                 chain.get_provider("assume-role")._visited_profiles = []
                 found = chain.load_credentials() or found
-            key, secret, token = found.get_frozen_credentials()[:3]
-            return {"access_key_id": key, "secret_access_key": secret, "token": token}
+            return _keys_of(found)
 
         if found is None:
             return None
         # Roles and SSO read the environment when first used, so use them now.
         found.get_frozen_credentials()
         return Renewing(fetch)
+
+
+def _keys_of(credentials: Any) -> dict[str, Any]:
+    """botocore's credentials in obstore's form."""
+    key, secret, token = credentials.get_frozen_credentials()[:3]
+    return {"access_key_id": key, "secret_access_key": secret, "token": token}
+
+
+def _role(load: Callable[[], Any]) -> dict[str, Any]:
+    """The settings of a login with the botocore credentials that `load` gives when first needed."""
+    found = None
+
+    def fetch(rejected: bool) -> dict[str, Any]:
+        nonlocal found
+        if rejected or found is None:
+            found = load()
+        if found is None:
+            raise RuntimeError("the metadata service gave no role")
+        return _keys_of(found)
+
+    return {"credential_provider": Renewing(fetch)}
+
+
+def _container_role(options: dict[str, Any]) -> dict[str, Any] | None:
+    """The login of a web identity or of a container's endpoint, if one is set."""
+    given = {f"AWS_{name.upper()}": options[name] for name in ROLE if name in options}
+    env = {name: value for name, value in (os.environ | given).items() if value}
+    if env.keys() & {"AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"}:
+        return {}
+    if "AWS_CONTAINER_CREDENTIALS_FULL_URI" not in env:
+        return None
+    if "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE" in env:
+        return {}
+    # Without a token file, obstore would pass over the endpoint and ask for the machine's role.
+    botocore = require("botocore.credentials", "s3", "Signing in with this container's role")
+    return _role(botocore.ContainerProvider(env).load)
+
+
+def _instance_role(options: dict[str, Any]) -> dict[str, Any]:
+    """The login of the machine's role. Only botocore goes on when a token request gets no reply."""
+    env = dict(os.environ)
+    endpoint = options.get("metadata_endpoint") or env.get("AWS_EC2_METADATA_SERVICE_ENDPOINT")
+    endpoint = endpoint or env.get("AWS_METADATA_ENDPOINT")
+    if not find_spec("botocore"):
+        return {"metadata_endpoint": endpoint.rstrip("/")} if endpoint else {}
+    version_1 = options.get("imdsv1_fallback", not is_true(env.get("AWS_EC2_METADATA_V1_DISABLED")))
+    config = {
+        "ec2_metadata_service_endpoint": endpoint,
+        "ec2_metadata_v1_disabled": not is_true(version_1),
+    }
+
+    def load() -> Any:
+        from botocore.credentials import InstanceMetadataProvider
+        from botocore.utils import InstanceMetadataFetcher
+
+        fetcher = InstanceMetadataFetcher(METADATA_SECONDS, num_attempts=2, env=env, config=config)
+        return InstanceMetadataProvider(fetcher).load()
+
+    return _role(load)
+
+
+def _region_of_zone(bucket: str) -> str | None:
+    """The region in a directory bucket's name: us-west-2 for `data--usw2-az1--x-s3`."""
+    zone = re.search(r"--([a-z]{2})(g?)([nsewc]{1,2})(\d+)(-[a-z0-9]+)+--x-s3$", bucket)
+    if not zone:
+        return None
+    direction = "".join(DIRECTIONS[letter] for letter in zone[3])
+    return f"{zone[1]}{'-gov' if zone[2] else ''}-{direction}-{zone[4]}"
 
 
 def _no_prompt(prompt: str) -> str:
@@ -157,6 +229,10 @@ class S3(Bucket):
         self._virtual = is_true(options.pop("virtual_hosted_style_request", style == "virtual"))
         if bucket.endswith("--x-s3") and not endpoint:
             options.setdefault("s3_express", True)
+            # The region is part of the host's name, so no store would answer to correct it.
+            self._region = _region_of_zone(bucket) or self._region
+        if "sse_customer_key_base64" in options:  # obstore ignores the key without this.
+            options.setdefault("server_side_encryption", "sse-c")
 
         self.bucket, self.seeks = bucket, not is_true(options.get("s3_express"))
         self._client = take_client_options(options)
@@ -196,13 +272,11 @@ class S3(Bucket):
                 raise Fault(Kind.SIGN_IN, cause, S3.how_to_sign_in) from None
             if provider:
                 return {who: {"credential_provider": provider}}
-        if any(name in options or env(f"AWS_{name.upper()}") for name in ROLE[:3]):
-            return {"this container's role": {}}
+        if (container := _container_role(options)) is not None:
+            return {"this container's role": container}
         if is_true(env("AWS_EC2_METADATA_DISABLED")):
             return anonymous
-        if metadata := env("AWS_EC2_METADATA_SERVICE_ENDPOINT"):
-            options.setdefault("metadata_endpoint", metadata.rstrip("/"))
-        return {**anonymous, "this machine's role": {}}
+        return {**anonymous, "this machine's role": _instance_role(options)}
 
     def _aws(self, region: str | None) -> str:
         suffix = ".cn" if self._region.startswith("cn-") else ""
@@ -231,6 +305,12 @@ class S3(Bucket):
         headers = dict(request.headers)
         if is_true(self._options.get("request_payer")):
             headers["x-amz-request-payer"] = "requester"
+        if request.key and (key := self._options.get("sse_customer_key_base64")):
+            digest = hashlib.md5(base64.b64decode(key), usedforsecurity=False).digest()
+            customer = "x-amz-server-side-encryption-customer"
+            headers[f"{customer}-algorithm"] = "AES256"
+            headers[f"{customer}-key"] = key
+            headers[f"{customer}-key-md5"] = base64.b64encode(digest).decode()
         request = request._replace(headers=headers)
         return request if credentials is None else sign_for_s3(request, credentials, self._region)
 
@@ -239,8 +319,7 @@ class S3(Bucket):
         session = botocore.Session()
 
         def fetch(rejected: bool) -> dict[str, Any]:
-            key, secret, token = session.get_credentials().get_frozen_credentials()[:3]
-            return {"access_key_id": key, "secret_access_key": secret, "token": token}
+            return _keys_of(session.get_credentials())
 
         return Renewing(fetch)
 
