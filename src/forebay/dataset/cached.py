@@ -26,6 +26,8 @@ CLAIMED_AT_ONCE = 8  # Few, so that jobs that want the same batch share its work
 # Entries of other files have a mark in their names. Those without it may hold a deep image that was
 # scaled by its own values.
 _EIGHT_BITS = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
+# What was decoded from other files has a mark too. Without it, it may be one channel of a TIFF.
+_NEVER_TIFF = (*_EIGHT_BITS, ".png")
 _ALIGNMENT = 16
 _COUNT = struct.Struct("<Q")
 
@@ -51,7 +53,10 @@ class Cached(Step):
         self._fingerprint = Fingerprint()
         self._check = RepeatCheck()
         self.stage = "function" if any(step.stage == "function" for step in steps) else "decode"
-        self.signature = xxhash.xxh3_128_hexdigest(ascii((FORMAT, name, describe(steps))).encode())
+        described = ascii((FORMAT, name, describe(steps)))
+        self.signature = xxhash.xxh3_128_hexdigest(described.encode())
+        inner = [step for step in steps if isinstance(step, Cached)]
+        self._decodes: bool = "('Decode'," in described or any(step._decodes for step in inner)
 
     def following(self, steps: Sequence[Step]) -> tuple[Step, ...]:
         self._fingerprint.look_closely()
@@ -124,8 +129,11 @@ class Cached(Step):
             digest.dump((row, values))
             keys.append(digest.hash.intdigest() >> 64)
             digest.dump((signature, entry := origins.all[which].entry, spans))
-            if not origins.all[which].text.lower().endswith(_EIGHT_BITS):
+            file = origins.all[which].text.lower()
+            if not file.endswith(_EIGHT_BITS):
                 digest.dump("one scale")
+            if self._decodes and not file.endswith(_NEVER_TIFF):
+                digest.dump("all channels")
             names.append(f"{entry[: 2 * ID_BYTES] or signature}-{digest.hash.hexdigest()}")
         return names, keys
 

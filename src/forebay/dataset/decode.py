@@ -11,7 +11,7 @@ import numpy as np
 
 from forebay._errors import ForebayError, SampleError, UsageError
 from forebay.dataset.alignment import Alignment, Misaligned
-from forebay.dataset.decode_checks import ViewCheck, check_is_image
+from forebay.dataset.decode_checks import ViewCheck, check_is_image, other_formats
 from forebay.dataset.pictures import open_stored, read_by_tiles, tile_spans
 from forebay.dataset.recipes import Recipe, Transforms
 from forebay.dataset.samples import Context, Loose, Samples, check_columns, items
@@ -34,7 +34,10 @@ _NEXT_KEYS = derive("decode")
 
 
 class Decode(Step):
-    """Decode each named column. `mode` and `exif` may be dicts, by column."""
+    """Decode each named column. `mode` and `exif` may be dicts, by column.
+
+    A name such as `jpg;png` is the column `jpg`, filled from `png` where a sample has no `jpg`.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,12 @@ class Decode(Step):
         exif: bool | Mapping[str, bool | str] = True,
         max_pixels: int = MAX_PIXELS,
     ) -> None:
-        groups = {key if isinstance(key, tuple) else (key,): one for key, one in transforms.items()}
+        groups = {}
+        self._fallbacks: dict[str, list[str]] = {}
+        for key, transform in transforms.items():
+            choices = [name.split(";") for name in (key if isinstance(key, tuple) else (key,))]
+            groups[tuple(first for first, *_ in choices)] = transform
+            self._fallbacks |= {first: others for first, *others in choices if others}
         by_column = {name: one for names, one in groups.items() for name in names}
         if not by_column:
             raise UsageError("decode needs a column, as in decode(image=fb.Resize(256)).")
@@ -85,6 +93,7 @@ class Decode(Step):
         """What decides the result, for `cache`."""
         recipes = self._recipes
         columns = repr([(name, recipe.signature) for name, recipe in recipes.items()])
+        columns += f" or {self._fallbacks}" if self._fallbacks else ""
         # Entries whose names lack the suffix were made with no regard to the other columns.
         aligns = self._alignment is not None and self._alignment.matters
         return f"{columns} aligned {self._exif}" if aligns else columns
@@ -97,8 +106,10 @@ class Decode(Step):
         return self._recipes[column].options
 
     def columns(self, before: list[str]) -> list[str]:
-        check_columns("decode", list(self._recipes), before)
-        return before
+        found = [name for name, others in self._fallbacks.items() if set(others) & set(before)]
+        after = list(dict.fromkeys([*before, *found]))
+        check_columns("decode", list(self._recipes), after)
+        return after
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
         if len(samples):
@@ -137,6 +148,7 @@ class Decode(Step):
 
     def _decode(self, samples: Samples, context: Context) -> Samples:
         recipes = self._recipes
+        samples = self._with_fallbacks(samples)
         columns = samples.columns("decode", list(recipes))
         values = {name: items(columns[name]) for name in recipes}
         keys = samples.keys.tolist()
@@ -153,6 +165,8 @@ class Decode(Step):
             results = {}
             try:
                 for name in recipes:
+                    if values[name][at] is None:
+                        self._check_other_formats(samples, name, at)
                     pictures[name] = self._open(name, values[name][at], where, context)
                 for name, recipe in recipes.items():
                     check_is_image(name, values[name][at], pictures, recipe, where)
@@ -163,7 +177,7 @@ class Decode(Step):
                     plans = recipe.plans(picture, draws, fused.get(name))
                     batch = batches.get(name)
                     crops = batch.render(at, picture, plans) if batch else render(picture, plans)
-                    results[name] = recipe.finish(crops, keys[at], draws, where)
+                    results[name] = recipe.finish(crops, picture.indexed, keys[at], draws, where)
             except ForebayError:
                 raise
             except Misaligned as error:
@@ -189,6 +203,26 @@ class Decode(Step):
             decoded[name] = Loose(each[name] for _, each in done) if stacked is None else stacked
         return kept.holding({**kept.values, **decoded})
 
+    def _with_fallbacks(self, samples: Samples) -> Samples:
+        for name, others in self._fallbacks.items():
+            columns = samples.columns("decode")
+            if choices := [items(columns[each]) for each in (name, *others) if each in columns]:
+                rows = zip(*choices, strict=True)
+                found = Loose(next((one for one in row if one is not None), None) for row in rows)
+                samples = samples.holding({**columns, name: found})
+        return samples
+
+    def _check_other_formats(self, samples: Samples, name: str, at: int) -> None:
+        """A sample with a `png` and no `jpg` may have its image in the `png`, or only its mask."""
+        columns = samples.columns("decode")
+        for other in other_formats(name, columns):
+            if other not in self._recipes and items(columns[other])[at] is not None:
+                raise _never_skipped(
+                    f"cannot decode {_name_image(samples, name, at)}: the sample has no {name!r}, "
+                    f"but it has a {other!r}. If either may be the image, write decode("
+                    f'{{"{name};{other}": ...}}). If not, leave {other!r} out with columns=.'
+                )
+
     def _open(self, name: str, value: Any, sample: str, context: Context) -> Picture:
         options = self.options(name)
         if isinstance(value, Span):
@@ -207,7 +241,8 @@ class Decode(Step):
         def result(key: int) -> Any:
             picture = self._open(name, value, sample, context)
             draws = recipe.draws(key)
-            return recipe.finish(render(picture, recipe.plans(picture, draws)), key, draws, sample)
+            crops = render(picture, recipe.plans(picture, draws))
+            return recipe.finish(crops, picture.indexed, key, draws, sample)
 
         with suppress(ValueError, SampleError):  # Decoding it in earnest will say what is wrong.
             first = result(0)

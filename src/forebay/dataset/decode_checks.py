@@ -10,7 +10,7 @@ import numpy as np
 from forebay._errors import UsageError
 from forebay.dataset.pictures import Read, read_by_tiles
 from forebay.dataset.recipes import Recipe
-from forebay.images.opening import COORDINATES_ADVICE, is_pillow
+from forebay.images.opening import COORDINATES_ADVICE, EXTENSIONS, is_pillow
 from forebay.images.picture import Picture
 from forebay.storage.files import Span
 
@@ -20,6 +20,14 @@ EQUAL_SAMPLES = 4  # Fewer may be chance, as when an anchor is drawn as its own 
 _COORDINATES_NAME = re.compile(
     r"(box(es)?|points?|kpts|landmarks?|joints|polygons?|coords|coordinates)$", re.IGNORECASE
 )
+
+
+def other_formats(name: str, columns: Collection[str]) -> list[str]:
+    """The columns that differ from this one only in their image format: `png` for `jpg`."""
+    stem = name.rpartition(".")[0]
+    alike = [each for each in columns if each.rpartition(".")[0] == stem]
+    images = [each for each in alike if f".{each}".endswith(EXTENSIONS)]
+    return [each for each in images if each != name] if name in images else []
 
 
 def check_is_image(

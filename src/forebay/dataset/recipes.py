@@ -70,7 +70,10 @@ class Recipe:
 
     @property
     def signature(self) -> str:
-        return f"[{self.options.signature}, {describe(self.transforms)!r}]"
+        # Cache entries whose names lack this mark may hold blends of a palette's indices.
+        may_blend = self.options.mode is None and (self.options.resizes or self._later)
+        mark = ", whole indices" if may_blend else ""
+        return f"[{self.options.signature}, {describe(self.transforms)!r}{mark}]"
 
     @property
     def callers(self) -> list[Caller]:
@@ -104,31 +107,41 @@ class Recipe:
         self, picture: Picture, draws: list[Draws], fused: Sequence[Transform] | None = None
     ) -> list[list[Pass]]:
         """The passes of each crop. `fused` stands in for the recipe's own fused transforms."""
-        width, height = picture.upright_size
         transforms = self.fused if fused is None else fused
-        return [plan_passes(transforms, width, height, draw) for draw in draws]
+        return [_passes(transforms, picture, draw) for draw in draws]
 
-    def finish(self, crops: Pixels, key: int, draws: list[Draws], name: str) -> Any:
-        """The sample's value, from what the fused transforms gave."""
+    def finish(self, crops: Pixels, indexed: bool, key: int, draws: list[Draws], name: str) -> Any:
+        """The sample's value, from what the fused transforms gave. `indexed` is the picture's."""
         if not self._later:
             return crops.transpose(0, 3, 1, 2) if self.crops else crops[0].transpose(2, 0, 1)
         from forebay.images.pillow import from_pillow, to_pillow
 
         results = []
         for number, (pixels, draw) in enumerate(zip(crops, draws, strict=True)):
-            value: Any = to_pillow(pixels)
+            value: Any = to_pillow(pixels, indexed)
             crop_key = derive("crop", key, number) if number else key
             for step in self._later:
                 if isinstance(step, _Call):
                     value = step.caller(value, crop_key, name) if step.is_made(crop_key) else value
                     continue
                 picture = open_picture(value, _AS_THEY_ARE, name)
-                pixels = render(picture, [plan_passes(step, *picture.upright_size, draw)])[0]
-                value = to_pillow(pixels) if is_pillow(value) else pixels.transpose(2, 0, 1)
+                pixels = render(picture, [_passes(step, picture, draw)])[0]
+                value = (
+                    to_pillow(pixels, picture.indexed)
+                    if is_pillow(value)
+                    else pixels.transpose(2, 0, 1)
+                )
             if is_pillow(value):
                 value = np.array(from_pillow(value, _AS_THEY_ARE)).transpose(2, 0, 1)
             results.append(value)
         return np.stack(results) if self.crops else results[0]
+
+
+def _passes(transforms: Sequence[Transform], picture: Picture, draw: Draws) -> list[Pass]:
+    passes = plan_passes(transforms, *picture.upright_size, draw)
+    if picture.indexed:
+        return [each._replace(interpolation="nearest") for each in passes]
+    return passes
 
 
 class _Chain:

@@ -9,6 +9,10 @@ import numpy as np
 from forebay.images import jpeg
 from forebay.images.picture import Decoded, Options, Picture
 
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".btf", ".svs", ".ppm", ".pgm", ".pbm", ".jp2", ".avif"),
+)
 TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 COORDINATES_ADVICE = (
     "decode moves only pixels: decode the image with no crop, and transform it and its "

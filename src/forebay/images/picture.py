@@ -82,6 +82,7 @@ class Picture:
     height: int
     orientation = 1
     has_exif = False  # If so, an orientation of 1 is the camera's word, not just a lack of one.
+    indexed = False  # Whether `read` gives a palette's indices, which must never be blended.
 
     @property
     def upright_size(self) -> tuple[int, int]:

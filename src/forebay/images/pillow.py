@@ -38,6 +38,8 @@ _JPEG2000_START = b"\xff\x4f\xff\x51"
 _JPEG2000_DEPTH_AT = 42  # From that start.
 _DIM_BYTE = 64  # A quarter of the range, once Pillow has rounded it to 8 bits.
 _PHOTOMETRIC_TAG = 262
+_PALETTE_MODES = ("P", "PA")
+_GREYS = bytes(shade for shade in range(256) for _ in "RGB")
 _UNDO = {6: 8, 8: 6}  # The other turns undo themselves.
 
 
@@ -47,6 +49,7 @@ class PillowImage(Decoded):
     def __init__(self, image: Image.Image, options: Options) -> None:
         with decoding():
             super().__init__(from_pillow(image, options))
+        self.indexed = options.mode is None and image.mode in _PALETTE_MODES
         self.has_exif = bool(image.info.get("exif"))
         if options.exif:
             self.orientation = exif_orientation(image.info.get("exif") or b"")
@@ -73,6 +76,7 @@ class PillowFile(Picture):
         self.width, self.height = image.size[:: -1 if self._turned > 4 else 1]
         self.has_exif = bool(image.info.get("exif"))
         self.orientation = orientation if options.exif else 1
+        self.indexed = options.mode is None and image.mode in _PALETTE_MODES
 
     def read(self, boxes: Sequence[Box], reduction: tuple[float, float]) -> list[Pixels]:
         image = self._image
@@ -157,14 +161,18 @@ def _stored_bits(image: Any, data: bytes) -> int:
     return 8
 
 
-def to_pillow(pixels: Pixels) -> Image.Image:
+def to_pillow(pixels: Pixels, indexed: bool = False) -> Image.Image:
+    """Indices get a palette of greys: Pillow then never blends them, and converting keeps them."""
     try:
-        return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+        image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
     except TypeError:
         raise UsageError(
             f"a PIL image cannot hold {pixels.shape[2]} bands of {pixels.dtype}. Decode without "
             "your function, and give the function to map(), which gets the array."
         ) from None
+    if indexed and image.mode == "L":
+        image.putpalette(_GREYS)
+    return image
 
 
 def _crop(image: Image.Image, box: Box) -> Image.Image:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -34,6 +35,8 @@ _WHITE_IS_ZERO, _PALETTE, _INKS, _YCBCR = 0, 3, 5, 6
 _RAW, _OLD_JPEG, _JPEG = 1, 6, 7
 _FAX = (2, 3, 4)
 _APERIO_JPEG_2000 = (33003, 33005)
+# How ImageJ, OME, tifffile and Akoya's scanners say in a description that pages may be channels.
+_NAMES_CHANNELS = re.compile(r'channels=|SizeC=.(?!1\D)|"axes": "\w*C|PerkinElmer-QPI')
 
 
 class Ranges(Protocol):
@@ -47,18 +50,22 @@ class Ranges(Protocol):
 class Level:
     """One resolution, as a grid of tiles in one plane or in a plane for each band."""
 
-    def __init__(self, page: Any) -> None:
+    def __init__(self, page: Any, *channels: Any) -> None:
+        """`channels` are further pages like `page`, each with one more band."""
         self.width, self.height = int(page.imagewidth), int(page.imagelength)
-        self.planes, self.bands = int(page.shaped[0]), int(page.shaped[-1])
+        self._pages = 1 + len(channels)
+        self.planes = int(page.shaped[0]) * self._pages
+        self.bands = int(page.shaped[-1])
         self.dtype = np.dtype(page.dtype)
         self.bits, self.photometric = page.bitspersample, int(page.photometric)
-        self.colormap = page.colormap if self.photometric == _PALETTE else None
+        self.colormap = page.colormap if self.photometric == _PALETTE and not channels else None
         if self.colormap is not None and np.shape(self.colormap) != (3, 1 << self.bits):
             raise ValueError("the TIFF's palette is damaged")
         self._decode, self._tables, self._header = page.decode, page.jpegtables, page.jpegheader
         self._jpeg, self._empty = page.compression == _JPEG, page.nodata
-        self._starts = np.array(page.dataoffsets, np.int64)
-        self._stops = self._starts + np.array(page.databytecounts, np.int64)
+        self._starts = np.array([each.dataoffsets for each in (page, *channels)], np.int64).ravel()
+        sizes = np.array([each.databytecounts for each in (page, *channels)], np.int64).ravel()
+        self._stops = self._starts + sizes
         self.tile = (
             (int(page.tilewidth), int(page.tilelength))
             if page.is_tiled
@@ -139,8 +146,9 @@ class Level:
             return np.frombuffer(data, self._raw, math.prod(shape)).reshape(shape)
         if self._jpeg and self._header is None and b"\xff\xd9" not in data:
             raise ValueError("a tile of the TIFF ends early")  # Its decoder would not say.
+        in_page = tile % (self.tiles // self._pages)
         with decoding():
-            decoded = self._decode(data, tile, jpegtables=self._tables, jpegheader=self._header)
+            decoded = self._decode(data, in_page, jpegtables=self._tables, jpegheader=self._header)
         return decoded[0][0]  # type: ignore[no-any-return]
 
 
@@ -148,15 +156,17 @@ class Layout:
     """What a file's tags say. It holds none of the file's pixels, so it is cheap to keep."""
 
     def __init__(self, source: Ranges, options: Options) -> None:
-        with decoding(), tifffile.TiffFile(_Header(source), **_NO_DIALECTS) as file:
+        header = _Header(source)
+        with decoding(), tifffile.TiffFile(header, **_NO_DIALECTS) as file:
             if not file.pages:
                 raise ValueError("the TIFF ends early, or holds no image")
             page = file.pages.first
             found = page.tags.valueof("Orientation")
             self.orientation = int(found) if found in TURNS else 1
-            self.levels = [Level(page)] if _readable(page) else []
-            if self.levels and page.is_tiled and options.resizes:
-                self.levels += map(Level, _reductions(file, page))
+            self.levels = _channel_levels(header, page, options)
+            if not self.levels and _readable(page):
+                smaller = _reductions(file, page) if page.is_tiled and options.resizes else ()
+                self.levels = [Level(page), *map(Level, smaller)]
         self._exotic = page.photometric > _INKS and not _gives_rgb(page)  # Such as L*a*b*.
 
     def serves(self, options: Options) -> bool:
@@ -165,12 +175,13 @@ class Layout:
 
 
 class Tiff(Picture):
-    """The first page of a file."""
+    """The first page of a file, or the pages that are the channels of its first image."""
 
     def __init__(self, source: Ranges, layout: Layout, options: Options) -> None:
         self._source, self._options, base = source, options, layout.levels[0]
         self.width, self.height = base.width, base.height
         self.orientation = layout.orientation if options.exif else 1
+        self.indexed = options.mode is None and base.colormap is not None
         self._levels = {
             (base.width / level.width, base.height / level.height): level
             for level in reversed(layout.levels)
@@ -290,6 +301,27 @@ class _Header(io.RawIOBase):
         target[: len(data)] = data
         self._at += len(data)
         return len(data)
+
+
+def _channel_levels(header: _Header, page: Any, options: Options) -> list[Level]:
+    """The levels of a file that keeps a page for each channel, at its first time and depth."""
+    if page.samplesperpixel > 1 or not _NAMES_CHANNELS.search(page.description):
+        return []
+    levels = []
+    with tifffile.TiffFile(header, offset=0, _multifile=False) as file:
+        whole = file.series[0]
+        for series in whole.levels if options.resizes else [whole]:
+            if "C" not in series.axes[:-2]:
+                break
+            axis = series.axes.index("C")
+            step = math.prod(series.shape[axis + 1 : -2])
+            pages = [series[channel * step] for channel in range(series.shape[axis])]
+            if any(each is None for each in pages):  # The other channels are files of their own.
+                break
+            if not _readable(series.keyframe):  # Pillow would give only the first channel.
+                require("imagecodecs", "codecs", "This compressed TIFF of several channels")
+            levels.append(Level(series.keyframe, *pages[1:]))
+    return levels
 
 
 def _readable(page: Any) -> bool:
