@@ -8,7 +8,9 @@ import tifffile
 from PIL import Image
 
 from forebay.cli import inspecting
+from tests.archives.packing import pack
 from tests.cli.data import COLOURS, photos, picture, shards, snapshot, tables
+from tests.images.pictures import encode, photo
 from tests.servers import write
 
 
@@ -156,3 +158,30 @@ def test_the_check_finds_a_null_that_no_batch_could_hold(forebay, tmp_path):
     pq.write_table(pa.table({"n": [1, None, 3]}), tmp_path / "b.parquet")
     assert problems(forebay("inspect", tmp_path, "--check", "--json")) == ["b.parquet"]
     assert forebay("inspect", tmp_path, "--check", "-o", "fill_null=0").status == 0
+
+
+@pytest.mark.parametrize(
+    ("folders", "samples", "classes"),
+    [
+        (["train/a", "train/b", "test/a"], 2, ["a", "b"]),
+        (["pets/train/a", "pets/train/b", "pets/val/a"], 2, ["a", "b"]),
+        (["images/train", "images/val", "masks/train"], 1, []),
+        (["pets/a", "pets/b"], 2, ["a", "b"]),
+        (["images"], 1, []),
+        (["."], 1, []),
+    ],
+)
+def test_the_python_runs_and_no_class_is_invented(forebay, tmp_path, folders, samples, classes):
+    write(tmp_path, {f"{folder}/1.png": encode(photo(8, 8)) for folder in folders})
+    report = forebay("inspect", tmp_path, "--json").report
+    assert list((report["balance"] or {}).get("counts", [])) == classes
+    assert len(first_batch(report["python"])["image"]) == report["samples"] == samples
+    assert ("This is only" in forebay("inspect", tmp_path).out) == (samples < len(folders))
+
+
+def test_the_python_reads_a_shard_of_two_image_formats(forebay, tmp_path):
+    image = encode(photo(8, 8))
+    pack(tmp_path / "0.tar", {"0.jpg": image, "0.cls": b"0", "1.png": image, "1.cls": b"1"})
+    report = forebay("inspect", tmp_path, "--check", "--json").report
+    assert first_batch(report["python"])["jpg"].shape == (2, 3, 224, 224)
+    assert not report["problems"]

@@ -110,3 +110,70 @@ def test_a_stray_image_is_named_with_both_ways_to_go_on(tmp_path):
 def test_a_flat_folder_with_one_small_folder_in_it_has_no_labels(tmp_path):
     write(tmp_path, dict.fromkeys(["1.png", "2.png", "old/3.png"], PICTURE))
     assert fb.read_images(tmp_path).columns == ["image", "path"]
+
+
+@pytest.mark.parametrize(
+    ("parts", "advised"),
+    [
+        (["train/a", "train/b", "test/a"], "train"),
+        (["Training", "Validation", "unlabelled"], "Training"),
+        (["all/seg_train/a", "all/seg_test/a", "all/seg_pred"], "all/seg_train"),
+        (["split=train/a", "split=val/a"], "split=train"),
+        (["val2017", "test2017"], "test2017"),
+        (["images", "masks"], "images"),
+    ],
+)
+def test_splits_are_no_classes_and_the_error_gives_the_call(tmp_path, parts, advised):
+    write(tmp_path, folders("", parts))
+    with pytest.raises(fb.SourceError) as raised:
+        labels(tmp_path)
+    assert f"fb.read_images('{tmp_path}/{advised}')" in str(raised.value)
+    assert len(labels(tmp_path, labels="folder")) == len(parts)
+    assert len(list(fb.read_images(tmp_path, labels=None))) == len(parts)
+
+
+def test_classes_that_sound_like_splits_are_classes(tmp_path):
+    write(tmp_path, folders("", ["bullet_train", "bus", "crash_test", "train"]))
+    assert labels(tmp_path) == [0, 1, 2, 3]
+
+
+def test_flat_splits_that_are_named_outright_have_no_labels(tmp_path):
+    write(tmp_path, folders("", ["train", "val"]))
+    assert fb.read_images([tmp_path / "train", tmp_path / "val"]).columns == ["image", "path"]
+
+
+def test_folders_around_all_the_classes_are_no_classes(tmp_path):
+    write(tmp_path, folders("train/train/pets", "abc") | folders("val/val/pets", "ac"))
+    assert labels(tmp_path / "train") == [0, 1, 2]
+    assert labels(tmp_path / "val") == [0, 2]
+    assert labels([tmp_path / "train", tmp_path / "val"]) == [0, 1, 2, 0, 2]
+    assert labels(tmp_path / "val", classes=["pets"]) == [0, 0]
+
+
+def test_an_only_class_with_folders_in_it_keeps_its_number(tmp_path):
+    write(tmp_path, folders("train", ["a/x", "b/y"]) | folders("val", ["b/v", "b/w"]))
+    assert labels(tmp_path / "val") == [1, 1]
+    assert labels([tmp_path / "train", tmp_path / "val"]) == [0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("beside", "is_class"),
+    [
+        ("labels.csv", False),
+        ("annotations/1.xml", False),
+        ("README.txt", True),
+        ("photos/1.txt", True),
+    ],
+)
+def test_an_only_folder_beside_a_list_of_labels_is_no_class(tmp_path, beside, is_class):
+    write(tmp_path, folders("", ["photos"]) | {beside: b"1.png,cat"})
+    assert ("label" in fb.read_images(tmp_path).columns) == is_class
+
+
+def test_a_class_has_one_number_however_its_accents_are_stored(tmp_path):
+    joined = "\u00e9lan"
+    apart = "e\u0301lan"
+    write(tmp_path, folders("linux", [joined, "fox"]) | folders("mac", [apart, "fox"]))
+    both = fb.read_images([tmp_path / "linux", tmp_path / "mac"])
+    assert both.classes == fb.read_images(tmp_path / "mac").classes == ["fox", joined]
+    assert labels(tmp_path / "linux", classes=[apart, "fox"]) == [1, 0]

@@ -12,8 +12,8 @@ from forebay.cli.walk import Chunk, Unreadable, source_of, walk
 from forebay.dataset.collate import collate
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.files import FileSource
-from forebay.dataset.listed import Files
 from forebay.dataset.samples import Context, Samples
+from forebay.dataset.some_files import SomeFiles
 from forebay.dataset.source import Memo
 from forebay.dataset.step import Step, run_steps
 from forebay.fetch.client import Session
@@ -32,14 +32,6 @@ class Problem(NamedTuple):
         return str(self.error).partition("\n")[0]
 
 
-class _Some(Files):
-    """Part of a listing."""
-
-    def __init__(self, files: Files, listing: Listing) -> None:
-        vars(self).update(vars(files), _memo=Memo())
-        self._memo.values["listing"] = listing
-
-
 def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     """The dataset without those files whose headers or footers keep it from opening."""
     source, problems = source_of(dataset), list[Problem]()
@@ -55,7 +47,7 @@ def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
                 raise (problems[0].error if problems else error) from None  # type: ignore[misc]
             problems.append(Problem(listing.file(at).url, error))
             rest = listing.subset(np.delete(np.arange(len(listing)), at))
-            source = replace(source, files=_Some(source.files, rest), memo=Memo())
+            source = replace(source, files=SomeFiles(source.files, rest), memo=Memo())
     return Dataset(source, dataset._steps), problems
 
 

@@ -65,7 +65,7 @@ def _measure(
     progress.add(1)
     parsing = probes.parsing(source) if isinstance(source, TableSource) else None
     count = round(parsing.rows / parsing.share) if parsing else dataset.count()
-    images = image_columns(dataset, rows(dataset, range(SAMPLES), CROP))
+    images = image_columns(dataset, list(rows(dataset, range(SAMPLES), CROP)))
     dataset = with_decoding(dataset, images, crop)
     sample_bytes = max(1, size // max(1, count))
     budget = min(

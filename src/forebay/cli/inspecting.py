@@ -2,9 +2,11 @@
 
 import json
 import keyword
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 from humanfriendly import format_size
 from PIL import Image, PngImagePlugin
 
-from forebay._errors import FormatError, UsageError
+from forebay._errors import ForebayError, FormatError, UsageError
 from forebay._progress import Progress
 from forebay.cli import checking
 from forebay.cli.options import Wanted
@@ -21,6 +23,7 @@ from forebay.cli.walk import source_of
 from forebay.dataset import grid
 from forebay.dataset.counting import QUICK_BYTES
 from forebay.dataset.dataset import Dataset
+from forebay.dataset.decode_checks import other_formats
 from forebay.dataset.files import FileSource
 from forebay.dataset.preview import Row, class_name, rows
 from forebay.dataset.samples import check_columns, items
@@ -34,12 +37,14 @@ LABELS = ("label", "cls", "class", "target", "category")
 MOST_CLASSES = 100_000
 SHOWN_COLUMNS, SHOWN_CLASSES, SAMPLE_COLUMNS, SAMPLE_CHARACTERS, BAR = 30, 12, 8, 40, 30
 SHEET_MARK = "forebay inspect"
+# How the readers' errors name the part to read of a folder of splits.
+_ADVISED = re.compile(r"Read one of them, such as (?:fb\.read_images\(.)?(.+?)(?:['\"]\))?, or ")
 
 
 def inspect(wanted: Wanted, check: bool, sheet: Path | None, label: str | None) -> Report:
     if sheet is not None:
         _check_sheet(sheet)
-    format, dataset = wanted.open()
+    wanted, format, dataset, notes = _open_one_split(wanted)
     files = source_of(dataset).files
     dataset, problems = checking.opened(dataset) if check else (dataset, [])
     size, count, shown = int(files.listing.sizes.sum()), None, list[Row]()
@@ -73,6 +78,8 @@ def inspect(wanted: Wanted, check: bool, sheet: Path | None, label: str | None) 
         ],
         "python": _python(wanted, format, images),
     }
+    if notes:
+        report["note"] = " ".join([*notes, f"This is only {files}."])
     if sheet is not None:
         with suppress(*[FormatError] * check):
             _draw(dataset, count, sheet)
@@ -82,14 +89,42 @@ def inspect(wanted: Wanted, check: bool, sheet: Path | None, label: str | None) 
     return report
 
 
-def image_columns(dataset: Dataset, shown: Iterable[Row]) -> list[str]:
+def _open_one_split(wanted: Wanted) -> tuple[Wanted, str, Dataset, list[str]]:
+    """The call, its format and dataset, and notes. Of a folder of splits it opens the main one."""
+    format, dataset = wanted.open()
+    try:
+        source_of(dataset).columns()
+    except ForebayError as error:  # Any other is raised again, or listed, where it is read.
+        if len(wanted.sources) == 1 and (advice := _ADVISED.search(str(error))):
+            whole = describe(wanted.sources).rstrip("/")
+            part = advice[1]
+            inside = wanted.typed[0].rstrip("/") + part.removeprefix(whole)
+            typed = inside if part.startswith(whole) else part
+            one = replace(wanted, typed=(typed,), sources=(part,), format=format)
+            one, format, dataset, notes = _open_one_split(one)
+            return one, format, dataset, [str(error)[: advice.start()].strip(), *notes]
+    return wanted, format, dataset, []
+
+
+def image_columns(dataset: Dataset, shown: list[Row]) -> list[str]:
     """A table's columns that need `decode`: image files, or pixels in several sizes."""
     types = defaultdict[str, set[str]](set)
     for row in [] if isinstance(source_of(dataset), FileSource) else shown:
         for name, cell in row.cells.items():
             if cell.picture and cell.type.startswith(("image file", "uint8 (3, ")):
                 types[name].add(cell.type)
-    return [name for name, seen in types.items() if "image file" in seen or len(seen) > 1]
+    names = [name for name, seen in types.items() if "image file" in seen or len(seen) > 1]
+    columns: list[str] = []
+    for name in names:  # Formats that no sample has together are one column, such as `jpg;png`.
+        having = [row.cells for row in shown if name in row.cells and row.cells[name].picture]
+        others = [
+            other
+            for other in other_formats(name, dataset.columns)
+            if all(other not in cells or cells[other].type == "null" for cells in having)
+        ]
+        if not any(name in column.split(";") for column in columns):
+            columns.append(";".join([name, *others]))
+    return columns
 
 
 def with_decoding(dataset: Dataset, images: list[str], transform: Any = None) -> Dataset:
@@ -98,6 +133,8 @@ def with_decoding(dataset: Dataset, images: list[str], transform: Any = None) ->
 
 def lines(report: Report) -> Iterator[str]:
     count, columns = report["samples"], list(report["columns"].items())
+    if "note" in report:
+        yield from (report["note"], "")
     yield from table(
         [
             ("Source", report["source"]),
@@ -129,6 +166,8 @@ def _balance(dataset: Dataset, label: str | None, may_read: bool) -> Report | No
     name = label or next((name for name in columns if name.lower() in LABELS), None)
     counts: Counter[Any] = Counter()
     if name == "label" and isinstance(source, FileSource) and source.labels is not None:
+        if len(source.labels.classes) == 1:  # An only folder divides nothing.
+            return None
         counts.update(dict(enumerate(np.bincount(source.labels.of_files).tolist())))
     elif name is not None and (may_read or label is not None):
         for stages in Values(source.only([name]), (), "--label").stages(skip=False):

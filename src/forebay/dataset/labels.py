@@ -1,6 +1,7 @@
 """Labels from the names of folders."""
 
 import posixpath
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,12 +9,22 @@ from typing import NamedTuple
 import numpy as np
 
 from forebay._errors import SourceError, UsageError
+from forebay.dataset.class_folders import composed, folder_paths, tops, unwrapped
 from forebay.dataset.listed import Files
-from forebay.dataset.split_folders import HELD_OUT, TRAINING, SplitFolder
+from forebay.dataset.some_files import is_snapshot
+from forebay.dataset.split_folders import (
+    HELD_OUT,
+    TRAINING,
+    SplitFolder,
+    splits_among,
+)
 from forebay.order.hashing import Indices
 from forebay.storage.listing import Listing
 
 MOST_SPLITS = 8  # A longer list of sources names files or classes, not split folders.
+_IMAGE_FOLDERS = ("images", "imgs", "jpegimages")  # No class has such a name.
+_LISTS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".xml", ".mat", ".xlsx")
+_NOTE = re.compile(r"read_?me|licen[cs]e|notes?\b|notice|copying|citation|credits", re.IGNORECASE)
 
 
 class Labels(NamedTuple):
@@ -31,7 +42,7 @@ class Labelling:
             raise UsageError(f'labels is {self.labels!r}. Give "folder" or None.')
         if self.classes is not None:
             names = [str(name) for name in self.classes]
-            if isinstance(self.classes, str) or len(set(names)) < len(names):
+            if isinstance(self.classes, str) or len(set(map(composed, names))) < len(names):
                 raise UsageError("classes must be a list of different folder names.")
             object.__setattr__(self, "classes", names)
             object.__setattr__(self, "labels", "folder")
@@ -40,10 +51,13 @@ class Labelling:
         """The label of each file in `listing`, which is that of `files` or a part of it."""
         if self.labels is None:
             return None
-        folders = _class_folders(listing, self.classes)
-        if "" in folders:
-            if self.labels == "auto" and _is_unlabelled(folders):
+        given = None if self.classes is None else list(map(composed, self.classes))
+        folders = _class_folders(listing, files, given)
+        if self.labels == "auto":
+            if _is_unlabelled(folders, listing, files):
                 return None
+            _check_are_classes(folders, listing, files)
+        if "" in folders:
             stray = listing.names.take(np.array([folders.index("")]))[0]
             raise SourceError(
                 f"{stray} in {files} is in no class folder. Name the files as folder/*/* to leave "
@@ -51,7 +65,7 @@ class Labelling:
             )
         present = set(folders)
         classes = _number(present, files) if self.classes is None else list(self.classes)
-        numbers = {name: number for number, name in enumerate(classes)}
+        numbers = {composed(name): number for number, name in enumerate(classes)}
         if unknown := present - numbers.keys():
             raise SourceError(
                 f"{files} has a folder {min(unknown)!r} that is not in classes=. Add it there, "
@@ -60,34 +74,56 @@ class Labelling:
         return Labels(np.fromiter(map(numbers.get, folders), np.int64, len(folders)), classes)
 
 
-def _is_unlabelled(folders: list[str]) -> bool:
-    """Whether the files lie in one flat folder, but for a few in a single folder inside it."""
-    return len(set(folders)) <= 2 and 2 * folders.count("") > len(folders)
+def _is_unlabelled(folders: list[str], listing: Listing, files: Files) -> bool:
+    present = set(folders)
+    if "" in present:  # One flat folder, but for a few files in a single folder inside it.
+        return len(present) <= 2 and 2 * folders.count("") > len(folders)
+    if len(present) == 1:  # It is a class if the training split has it among others.
+        return _has_list_of_labels(folders[0], files) and len(_number(present, files)) == 1
+    sources = {name.partition("/")[0] for name in listing.folders}
+    return present == sources == set(splits_among(present))  # Flat splits, each named outright.
 
 
-def _class_folders(listing: Listing, classes: Sequence[str] | None = None) -> list[str]:
-    """Each file's top folder, or "" if it has none.
+def _class_folders(listing: Listing, files: Files, classes: Sequence[str] | None) -> list[str]:
+    """Each file's class folder, or "" if it has none."""
+    paths = folder_paths(listing, classes)
+    folders = tops(paths)
+    inner = unwrapped(paths, listing.origins.tolist(), classes or ())
+    if inner is paths:
+        return folders
+    # A held-out split may have only one of the training split's classes, with folders in it.
+    is_class = classes is None and len(set(folders)) == 1 and len(_number({folders[0]}, files)) > 1
+    return folders if is_class else tops(inner)
 
-    That is under the file's own source, as in [train, extra], or under all, as in [cats, dogs].
-    """
-    known: dict[str, str] = {}  # One string for each folder, not for each file.
 
-    def top(name: str) -> str:
-        while name.startswith(("/", "./")):  # A bucket's key may have such parts.
-            name = name.partition("/")[2]
-        folder = name[: max(0, name.find("/"))]
-        return known.setdefault(folder, folder)
+def _check_are_classes(folders: list[str], listing: Listing, files: Files) -> None:
+    """Refuse folders that divide a dataset in another way: into splits, or images and masks."""
+    present = sorted(set(folders))
+    if not 1 < len(present) <= MOST_SPLITS:
+        return
+    parts = splits_among(present) or [name for name in present if name.lower() in _IMAGE_FOLDERS]
+    if not parts:
+        return
+    path = listing.file(folders.index(parts[0])).url.split("/")
+    depth = max(at for at, name in enumerate(path[:-1]) if composed(name) == parts[0])
+    source = "/".join(path[: depth + 1])
+    raise SourceError(
+        f"{files} has the folders {', '.join(filter(None, present))}, which are parts of a "
+        f"dataset and not its classes. Read one of them, such as fb.read_images({source!r}), or "
+        'read all with labels=None. If they are classes, pass labels="folder".'
+    )
 
-    skips = np.array(list(map(len, listing.folders)))[listing.origins].tolist()
-    own = [top(name[skip:]) for name, skip in zip(listing.names, skips, strict=True)]
-    if "" not in known or len(set(listing.folders)) == 1:
-        return own
-    outer = list(map(top, listing.names))
-    if classes is not None and set(outer) <= set(classes):
-        return outer
-    # Where every source holds mostly folders, the few files beside those are strays.
-    loose = np.bincount(listing.origins, [not folder for folder in own])
-    return outer if (2 * loose > np.bincount(listing.origins)).any() else own
+
+def _has_list_of_labels(folder: str, files: Files) -> bool:
+    """Whether a source's only folder has a table or annotations beside it."""
+    if len(files.sources) > MOST_SPLITS or is_snapshot(files):
+        return False
+    try:
+        names = Files(files.sources, _LISTS, files.options).listing.names
+    except SourceError:  # It has no such files.
+        return False
+    paths = (composed(name).split("/") for name in names if name.lower().endswith(_LISTS))
+    return any(folder not in path and not _NOTE.match(path[-1]) for path in paths)
 
 
 def _number(present: set[str], files: Files) -> list[str]:
@@ -145,4 +181,4 @@ def _sibling_classes(split: SplitFolder, present: set[str], files: Files) -> tup
 
 
 def _classes_in(listing: Listing) -> set[str]:
-    return set(_class_folders(listing)) - {""}
+    return set(tops(unwrapped(folder_paths(listing), listing.origins.tolist()))) - {""}

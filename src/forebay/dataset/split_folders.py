@@ -1,7 +1,7 @@
 """Recognise folders such as train/ and val/ by their names, and list the ones beside a source."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from forebay._errors import SourceError
@@ -14,7 +14,7 @@ HELD_OUT = ("val", "valid", "validation", "dev", "eval", "evaluation", "test", "
 
 # Such as val, Test, seg_test, val2017, test_set and val.zip.
 _NAME = re.compile(
-    rf"(?P<before>(?:.*[-_ ])?)(?P<word>{'|'.join((*TRAINING, *HELD_OUT))})"
+    rf"(?P<before>(?:.*[-_ =])?)(?P<word>{'|'.join((*TRAINING, *HELD_OUT))})"
     r"(?P<after>[-_ ]?(?:set|split|data|images|imgs|\d+)?"
     rf"(?:{'|'.join(map(re.escape, ARCHIVES))})?(?:\?.*)?)",
     re.IGNORECASE,
@@ -23,6 +23,20 @@ _INNER_FOLDERS = ("images", "imgs")  # As in val/images/cat.
 _ANY_CLASS = re.compile(r"\*+(\.[\w.]+)?")
 # A sibling that is not there, or that this user may not read and so cannot be training on.
 _OUT_OF_REACH = re.compile(r"found no |denied|HTTP 40[0134]|no listing")
+
+
+def splits_among(names: Collection[str]) -> list[str]:
+    """Those that name the splits of one dataset, training first. A lone `train` may be a class."""
+    found = [match for match in map(_NAME.fullmatch, sorted(names)) if match]
+    splits = [
+        one
+        for one in found
+        if any(
+            one["before"].lower() == other["before"].lower() and one["word"] != other["word"]
+            for other in found
+        )
+    ]
+    return [one[0] for one in sorted(splits, key=lambda one: one["word"].lower() not in TRAINING)]
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,12 @@ from forebay.dataset.decode import Decode, Mode
 from forebay.dataset.files import FileSource
 from forebay.dataset.labels import Labelling
 from forebay.dataset.listed import Files
+from forebay.dataset.readers.image_metadata import DescribedImages, ImageFiles
 from forebay.dataset.recipes import Transforms
+from forebay.images import opening
 from forebay.images.picture import MAX_PIXELS
 
-EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".btf", ".svs", ".ppm", ".pgm", ".pbm", ".jp2", ".avif"),
-)
+EXTENSIONS = opening.EXTENSIONS
 
 
 def read_images(
@@ -24,6 +23,7 @@ def read_images(
     *,
     labels: str | None = "auto",
     classes: Sequence[str] | None = None,
+    metadata: bool = True,
     exif: bool = True,
     max_pixels: int = MAX_PIXELS,
     storage_options: Mapping[str, Any] | None = None,
@@ -35,9 +35,16 @@ def read_images(
     list of them. `mode` is "RGB" or "L" for 8 bits, or None for the stored bands and type.
     For deeper images, `("RGB", 0, 4095)` also states the stored values of black and white.
     `exif=False` leaves images as stored, not upright. `max_pixels` is the most to decode at once.
+    A `metadata.csv`, `.jsonl` or `.parquet` with a `file_name` column adds its other columns,
+    unless `metadata=False`.
 
         ds = fb.read_images("s3://pets/train", transform=fb.RandomResizedCrop(224, flip=True))
     """
     decode = Decode({"image": transform}, mode=mode, exif=exif, max_pixels=max_pixels)
-    files = Files(source, EXTENSIONS, storage_options, index)
-    return Dataset(FileSource(files, Labelling(labels, classes), column="image"), (decode,))
+    labelling = Labelling(labels, classes)
+    if not metadata:
+        plain = Files(source, EXTENSIONS, storage_options, index)
+        return Dataset(FileSource(plain, labelling, "image"), (decode,))
+    files = ImageFiles(source, EXTENSIONS, storage_options, index)
+    images = DescribedImages(files, labelling, "image", with_tables=files.with_tables)
+    return Dataset(images, (decode,))

@@ -1,0 +1,201 @@
+"""Give images the columns of a `metadata.csv`, `.jsonl` or `.parquet`, as Hugging Face does."""
+
+import posixpath
+import unicodedata
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forebay._errors import FormatError
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.files import FileSource
+from forebay.dataset.labels import Labels
+from forebay.dataset.listed import Files
+from forebay.dataset.readers.columnar import read_parquet
+from forebay.dataset.readers.text import read_csv, read_jsonl
+from forebay.dataset.samples import Samples, items
+from forebay.dataset.some_files import SomeFiles, is_snapshot
+from forebay.dataset.source import Memo, Reader, Source
+from forebay.dataset.step import Step
+from forebay.dataset.tables import TableSource
+from forebay.fetch.client import Session
+from forebay.order.hashing import Indices, Keys
+from forebay.storage.files import Place, Span
+from forebay.storage.listing import Listing
+
+KEY = "file_name"  # The column with each image's path, relative to the table's folder.
+READERS: dict[str, Callable[..., Dataset]] = {
+    "metadata.csv": partial(read_csv, types={KEY: str}),
+    "metadata.jsonl": read_jsonl,
+    "metadata.parquet": read_parquet,
+}
+_ADVICE = "or pass metadata=False to read the images alone."
+
+
+class ImageFiles(Files):
+    """A source's images. The listing that finds them also finds the tables that describe them."""
+
+    def __init__(self, source: Any, extensions: tuple[str, ...], options: Any, index: Any) -> None:
+        super().__init__(source, extensions, options, index)
+        self.with_tables = Files(self.sources, (*extensions, *READERS), options)
+
+    def _list(self) -> Listing:
+        if is_snapshot(self):
+            return super()._list()
+        listing = self.with_tables.listing
+        if len(tables := _tables(listing)):
+            images = listing.subset(np.delete(np.arange(len(listing)), tables))
+            if len(np.unique(images.origins)) < len(images.places):
+                return super()._list()  # It says which source has no images.
+            listing = images
+        index = self.indexed
+        return listing if index is None else index.checked(listing, str(self), self.extensions)
+
+
+class _Metadata(NamedTuple):
+    """The tables as one source, and the number of each image's row in it."""
+
+    table: TableSource
+    rows: Indices
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class DescribedImages(FileSource):
+    """Image files, each with the columns of its row where the source has metadata."""
+
+    with_tables: Files  # The images and the tables.
+    narrowed: tuple[str, ...] | None = None  # The only columns that anything asks for.
+
+    @property
+    def metadata(self) -> _Metadata | None:
+        return self.memo.get("metadata", self._match)
+
+    @property
+    def labels(self) -> Labels | None:
+        return self.memo.get("chosen labels", self._choose_labels)
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return () if self.metadata is None else self.metadata.table.steps
+
+    def columns(self) -> list[str]:
+        own = super().columns()
+        stored = [] if self.metadata is None else self.metadata.table.columns()
+        return [*own, *(name for name in stored if name not in (KEY, *own))]
+
+    def only(self, columns: Sequence[str]) -> Source:
+        return replace(self, contents=self.column in columns, narrowed=tuple(columns))
+
+    def reader(self, session: Session) -> Reader:
+        images = super().reader(session)
+        added = self.columns()[len(super().columns()) :]
+        wanted = [name for name in added if self.narrowed is None or name in self.narrowed]
+        if self.metadata is None or not wanted:
+            return images
+        table, rows = self.metadata
+        return _DescribedReader(images, table.only(wanted).reader(session), rows)
+
+    def _choose_labels(self) -> Labels | None:
+        """Folders give way to a stored `label`, unless it only repeats their names."""
+        labels = super().labels
+        if labels is None or self.metadata is None or self.labelling.labels != "auto":
+            return labels
+        table, rows = self.metadata
+        if "label" not in table.columns():
+            return labels if len(labels.classes) > 1 else None
+        stored = _column(table, "label", rows)
+        return labels if stored == [labels.classes[at] for at in labels.of_files] else None
+
+    def _match(self) -> _Metadata | None:
+        if is_snapshot(self.files) or (table := _open_tables(self.with_tables)) is None:
+            return None
+        numbers = np.arange(table.count())
+        tables = table.files.listing.files(table._index_reader.locate(numbers)[0])
+        images = _paths(self.files.listing)
+        present = set(images)
+        rows: dict[tuple[Place, str], int] = {}
+        for row, (file, name) in enumerate(zip(tables, _column(table, KEY, numbers), strict=True)):
+            relative = str(name).replace("\\", "/")
+            path = _path(file.place, posixpath.join(posixpath.dirname(file.key), relative))
+            if path not in present:
+                raise FormatError(
+                    f"{file.url} has a row for {name!r}, which is not among the images of "
+                    f"{self.files}. Add the image, remove the row, {_ADVICE}"
+                )
+            if rows.setdefault(path, row) != row:
+                raise FormatError(
+                    f"{file.url} has a second row for {name!r}. Keep one for each image, {_ADVICE}"
+                )
+        found = np.array([rows.get(path, -1) for path in images])
+        if len(missing := np.flatnonzero(found < 0)):
+            raise FormatError(
+                f"{self.files.listing.file(int(missing[0])).url} has no row in "
+                f"{', '.join(list(table.files.listing.names)[:3])} ({len(missing):,} of "
+                f"{len(found):,} images have none). Add the rows, {_ADVICE}"
+            )
+        return _Metadata(table, found)
+
+
+@dataclass(frozen=True, eq=False)
+class _DescribedReader(Reader):
+    """Adds to each image the columns of its row."""
+
+    images: Reader
+    table: Reader
+    rows: Indices
+
+    def hold(self, ids: Indices) -> object:
+        return self.table.hold(self.rows[ids])
+
+    def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
+        samples = self.images.take(ids, keys)
+        described = self.table.take(self.rows[ids], keys, held)
+        return samples.holding(samples.columns("metadata") | described.columns("metadata"))
+
+    def close(self) -> None:
+        self.table.close()
+
+
+def _tables(listing: Listing) -> Indices:
+    """The numbers of the files that were listed for their ending in `READERS`."""
+    if b"metadata." not in listing.names.buffer.lower():
+        return np.empty(0, np.int64)
+    return np.flatnonzero([name.lower().endswith(tuple(READERS)) for name in listing.names])
+
+
+def _open_tables(files: Files) -> TableSource | None:
+    """None where no table has a `file_name` column, as other files called metadata do not."""
+    listing = files.listing.subset(_tables(files.listing)).in_name_order()
+    kinds = {}
+    for at, file in enumerate(listing.files(np.arange(len(listing)))):
+        name = posixpath.basename(file.key).lower()
+        if name in READERS and KEY.encode() in files.session.read([Span(file, 0, file.size)])[0]:
+            kinds[at] = name
+    if not kinds:
+        return None
+    kind, *others = sorted(set(kinds.values()))
+    if others:
+        raise FormatError(f"{files} has both {kind} and {others[0]}. Keep one kind, {_ADVICE}")
+    tables = SomeFiles(files, listing.subset(np.array(list(kinds))))
+    source = READERS[kind](listing.file(next(iter(kinds))).url)._source
+    assert isinstance(source, TableSource)
+    table = replace(source, files=tables, memo=Memo())
+    return table if KEY in table.columns() else None
+
+
+def _column(table: TableSource, name: str, rows: Indices) -> list[Any]:
+    with closing(table.only([name]).reader(table.files.session)) as reader:
+        return items(reader.take(rows, np.zeros(len(rows), np.uint64)).columns("metadata")[name])
+
+
+def _paths(listing: Listing) -> list[tuple[Place, str]]:
+    places = [listing.places[origin] for origin in listing.origins.tolist()]
+    return list(map(_path, places, listing.keys))
+
+
+def _path(place: Place, key: str) -> tuple[Place, str]:
+    return place, unicodedata.normalize("NFC", posixpath.normpath(key))
