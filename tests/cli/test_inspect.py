@@ -185,3 +185,22 @@ def test_the_python_reads_a_shard_of_two_image_formats(forebay, tmp_path):
     report = forebay("inspect", tmp_path, "--check", "--json").report
     assert first_batch(report["python"])["jpg"].shape == (2, 3, 224, 224)
     assert not report["problems"]
+
+
+@pytest.mark.parametrize(
+    ("names", "samples"),
+    [
+        (["train.csv", "test.csv", "sample_submission.csv"], 1),
+        (["train/0.csv", "train/1.csv", "val/0.csv"], 2),
+        (["data/train-0.csv", "data/train-1.csv", "data/test-0.csv"], 2),
+        (["year=2023/0.csv", "year=2024/0.csv"], 2),
+        (["split=train/0.csv", "split=test/0.csv"], 2),
+    ],
+)
+def test_the_python_runs_on_folders_of_tables(forebay, tmp_path, monkeypatch, names, samples):
+    write(tmp_path / "shop", dict.fromkeys(names, b"price,weight\n1.5,2.5\n"))
+    monkeypatch.chdir(tmp_path)
+    report = forebay("inspect", "shop", "--json").report
+    assert report["balance"] is None
+    assert 'fb.read_csv("shop' in report["python"]
+    assert len(first_batch(report["python"])["price"]) == samples

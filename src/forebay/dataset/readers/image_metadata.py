@@ -16,7 +16,8 @@ from forebay.dataset.files import FileSource
 from forebay.dataset.labels import Labels
 from forebay.dataset.listed import Files
 from forebay.dataset.readers.columnar import read_parquet
-from forebay.dataset.readers.text import read_csv, read_jsonl
+from forebay.dataset.readers.json import read_jsonl
+from forebay.dataset.readers.text import read_csv
 from forebay.dataset.samples import Samples, items
 from forebay.dataset.some_files import SomeFiles, is_snapshot
 from forebay.dataset.source import Memo, Reader, Source
