@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from forebay.dataset.dataset import Dataset
 
 Format: TypeAlias = Literal[
-    "images", "files", "csv", "jsonl", "parquet", "arrow", "numpy", "webdataset",
+    "images", "files", "csv", "json", "jsonl", "parquet", "arrow", "numpy", "webdataset",
     "mds", "litdata", "beton",
 ]  # fmt: skip
 LISTS = ("columns", "classes")  # These may be given as a,b,c.
