@@ -335,12 +335,6 @@ def test_a_member_that_cannot_be_read_is_refused_with_the_cause(tmp_path):
             contents(tmp_path / "a.zip" / folder)
 
 
-def test_a_compressed_tar_with_a_plain_name_gets_the_fix(tmp_path):
-    pack(tmp_path / "a.tgz", {"a": "a"}).rename(tmp_path / "a.tar")
-    with pytest.raises(fb.FormatError, match=r"Rename it to end in \.tar\.gz"):
-        contents(tmp_path / "a.tar")
-
-
 @pytest.mark.parametrize("kind", ["pax.tar", "a.tar.gz"])
 def test_an_archive_is_read_with_no_room_in_the_cache(where, monkeypatch, kind):
     monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "1KB")

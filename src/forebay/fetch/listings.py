@@ -12,8 +12,9 @@ from forebay._progress import Progress
 from forebay.cache.cache import Cache
 from forebay.fetch.client import Session, find_remote
 from forebay.fetch.tape import Tape
+from forebay.fetch.tar_codecs import tar_codec
 from forebay.storage import tars, zips
-from forebay.storage.archives import LINK, Contents, suffix, tabulate, tar_codec, without_links
+from forebay.storage.archives import LINK, Contents, suffix, tabulate, without_links
 from forebay.storage.files import COMPRESSED_TAR, MEMBER_NUMBERS, TAR, File, Span, encode
 from forebay.storage.links import follow_links
 from forebay.storage.listing import Listing
@@ -24,6 +25,8 @@ from forebay.storage.sources import describe, list_sources
 # In the first, a link may be one that was never followed.
 PLAIN = "members1"
 WITH_LINKS = "members2"
+# For a zip with names that are not UTF-8. In the kinds above, such names may be cut in two.
+OTHER_ENCODING = "members3"
 ARCHIVES_AT_ONCE = 8
 
 
@@ -84,6 +87,8 @@ def _contents(session: Session, archive: File, progress: Progress) -> Contents:
                     session.check_encoding(archive)
                     raise
                 kind = WITH_LINKS if _has_links(contents) or contents.linked else PLAIN
+                if _has_other_encoding(archive, contents):
+                    kind = OTHER_ENCODING
                 cache.discard(f"{archive.id}-{PLAIN}")
                 packed = marshal.dumps((contents.names, contents.table.tobytes(), *contents.linked))
                 cache.write(f"{archive.id}-{kind}", [packed])
@@ -91,14 +96,21 @@ def _contents(session: Session, archive: File, progress: Progress) -> Contents:
 
 
 def _recall(cache: Cache, archive: File) -> Contents | None:
-    for kind in (PLAIN, WITH_LINKS):
+    for kind in (OTHER_ENCODING, PLAIN, WITH_LINKS):
         if (stored := cache.read(f"{archive.id}-{kind}")) is not None:
             names, table, *linked = marshal.loads(stored)
             numbers = np.frombuffer(table, np.int64).reshape(-1, 1 + MEMBER_NUMBERS)
             contents = Contents(names, numbers, frozenset(linked))
-            if kind == WITH_LINKS or not _has_links(contents):
+            if kind != OTHER_ENCODING and _has_other_encoding(archive, contents):
+                return None
+            if kind != PLAIN or not _has_links(contents):
                 return contents
     return None
+
+
+def _has_other_encoding(archive: File, contents: Contents) -> bool:
+    is_zip = suffix(archive.place, archive.key) == ".zip"
+    return is_zip and not zips.is_text(b"/".join(contents.names), "utf-8")
 
 
 def _has_links(contents: Contents) -> bool:
@@ -116,7 +128,7 @@ def _read_contents(session: Session, archive: File, progress: Progress) -> Conte
 
     if suffix(archive.place, archive.key) == ".zip":
         return zips.read_directory(archive, read)
-    kind = COMPRESSED_TAR if tar_codec(archive) else TAR
+    kind = COMPRESSED_TAR if tar_codec(session, archive) else TAR
     with Tape(session, archive) as tape:
         found = tars.follow_links(entries(tape))
     session.check(archive)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from forebay._errors import FormatError
 from forebay.fetch.inflated import CHUNK, Stream, read_inflated
+from forebay.fetch.tar_codecs import tar_codec
 from forebay.storage import zips
-from forebay.storage.archives import tar_codec
 from forebay.storage.files import COMPRESSED_TAR, SMALL_MEMBER, STORED, TAR, File, Span
 from forebay.storage.tars import cut_short
 
@@ -61,7 +61,7 @@ def assemble(session: "Session", span: Span, parts: Sequence[Bytes], view: bool 
             session, Span(member.archive, member.start + start, member.start + stop)
         )
     if member.kind == COMPRESSED_TAR:
-        stream = Stream(member.archive, tar_codec(member.archive))
+        stream = Stream(member.archive, tar_codec(session, member.archive))
         data = read_inflated(session, stream, member.start + start, member.start + stop)
         if len(data) != span.size:
             raise cut_short(member.archive.url)

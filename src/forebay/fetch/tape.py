@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager, nullcontext
 from forebay.fetch.client import Session
 from forebay.fetch.inflated import CHUNK, PIECE, Stream, read_piece
 from forebay.fetch.members import NEAR, chunk
-from forebay.storage.archives import tar_codec
+from forebay.fetch.tar_codecs import tar_codec
 from forebay.storage.files import COMPRESSED_TAR, TAR, File, Member, Span
 
 WALK_AHEAD = 32  # Chunks: enough to fill a fast link, for a walk that wants only the headers.
 
 
-def contents_file(archive: File) -> File:
+def contents_file(session: Session, archive: File) -> File:
     """A stand-in whose spans are those of the tar's contents, at the offsets that a walk gives."""
-    member = Member(archive, COMPRESSED_TAR if tar_codec(archive) else TAR, 0)
+    member = Member(archive, COMPRESSED_TAR if tar_codec(session, archive) else TAR, 0)
     return archive.holding(archive.key, archive.size, archive.id, member)
 
 
@@ -29,7 +29,7 @@ class Tape:
         waiting: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self._session, self._file, self._waiting = session, file, waiting
-        self._stream = Stream(file, tar_codec(file))
+        self._stream = Stream(file, tar_codec(session, file))
         self._size = PIECE if self._stream.codec else CHUNK
         if file.place.local and not self._stream.codec:
             self._size = max(1, file.size)

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError, SourceError
-from forebay.storage.compression import MAX_EXPANSION, SUFFIXES, Codec, with_compressed
+from forebay.storage.compression import MAX_EXPANSION, SUFFIXES, with_compressed
 from forebay.storage.files import DEFLATED, MEMBER_NUMBERS, WEB, File, Place, decode
 from forebay.storage.patterns import GLOB, Filter, expand_braces
 
-_SHORT_SUFFIXES: dict[str, Codec] = {".tgz": "gzip", ".tbz2": "bz2", ".txz": "xz", ".tzst": "zstd"}
+_SHORT_SUFFIXES = (".tgz", ".tbz2", ".txz", ".tzst")
 TARS = (*with_compressed([".tar"]), *_SHORT_SUFFIXES)
 ARCHIVES = (".zip", *TARS)
 
@@ -75,9 +75,9 @@ def suffix(place: Place, key: str) -> str | None:
     return next((ending for ending in ARCHIVES if name.endswith(ending)), None)
 
 
-def tar_codec(file: File) -> Codec | None:
-    ending = "." + bare(file.place, file.key).rpartition(".")[2].lower()
-    return SUFFIXES.get(ending) or _SHORT_SUFFIXES.get(ending)
+def is_named_as_compressed(tar: File) -> bool:
+    """A guess that costs no request. Only the tar's first bytes tell for certain."""
+    return bare(tar.place, tar.key).lower().endswith((*SUFFIXES, *_SHORT_SUFFIXES))
 
 
 class Selection(NamedTuple):

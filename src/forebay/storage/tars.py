@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeAlias
 
 from forebay._errors import FormatError
 from forebay.storage.archives import tidy
-from forebay.storage.compression import codec_of_magic
 from forebay.storage.links import link_target
 
 RECORD = 512
 LONGEST_NOTE = 16 << 20  # A long name, or the extended header of one member.
+LONGEST_BLOCK = 1 << 20  # A tar is written in blocks, of 10 KB unless `tar -b` says otherwise.
 MOST_LINKS = 8  # From a link to its file.
 
 Read: TypeAlias = Callable[[int, int], memoryview]  # Gives fewer bytes where the tar ends.
@@ -31,15 +31,20 @@ class Entry(NamedTuple):
 
 def walk(read: Read, url: str, at: int = 0) -> Iterator[Entry]:
     """The files and links from the header at `at` on. Tars that were joined are read through."""
-    first, ended = at, False
+    first = at
+    zeros = 0  # Records of them in a row. Two are the end mark.
     notes: dict[bytes, bytes] = {}
     while len(header := bytes(read(at, at + RECORD))) == RECORD:
         start = at + RECORD
-        if ended := header == _ZEROS:
+        if header == _ZEROS:
+            zeros += 1
             at = first = start
             continue
         if not is_header(header):
-            raise _not_a_header(url, at, header)
+            if first > zeros * RECORD and zeros >= 2 and _is_padding(read, at):
+                return
+            raise _not_a_header(url, at)
+        zeros = 0
         kind = header[156]
         try:
             size = int(notes[b"size"]) if b"size" in notes else _number(header[124:136])
@@ -51,7 +56,7 @@ def walk(read: Read, url: str, at: int = 0) -> Iterator[Entry]:
                 at = start + size + -size % RECORD
                 continue
         except ValueError:
-            raise _not_a_header(url, at, header) from None
+            raise _not_a_header(url, at) from None
         name = notes.get(b"path") or _name(header)
         if kind == _SPARSE or b"GNU.sparse.size" in notes or b"GNU.sparse.major" in notes:
             raise FormatError(f"{url} holds a sparse file. Make it again without `tar --sparse`.")
@@ -65,8 +70,8 @@ def walk(read: Read, url: str, at: int = 0) -> Iterator[Entry]:
         at = first = start if kind in _WITHOUT_DATA else start + size + -size % RECORD
         if notes:
             notes = {}
-    if not ended:
-        raise _not_a_header(url, at, header) if at == 0 and header else cut_short(url)
+    if not zeros:
+        raise _not_a_header(url, at) if at == 0 and header else cut_short(url)
 
 
 def follow_links(entries: Iterable[Entry]) -> list[Entry]:
@@ -96,6 +101,17 @@ def cut_short(url: str) -> FormatError:
     return FormatError(f"{url} is cut short: the tar ends early. Replace the file.")
 
 
+def _is_padding(read: Read, at: int) -> bool:
+    """Whether what follows an end mark only fills the last block, which any bytes may do.
+
+    If members and another end mark follow, the zeros were a hole in a damaged tar.
+    """
+    rest = bytes(read(at, at + LONGEST_BLOCK))
+    records = (rest[start : start + RECORD] for start in range(0, len(rest) - RECORD, RECORD))
+    goes_on = rest.endswith(2 * _ZEROS) and any(map(is_header, records))
+    return len(rest) < LONGEST_BLOCK and not goes_on
+
+
 def _name(header: bytes) -> bytes:
     name = header[:100].partition(b"\0")[0]
     if header[345] and header[257:263] == b"ustar\0":  # GNU's format keeps times there instead.
@@ -123,10 +139,7 @@ def _notes(kind: int, data: bytes) -> dict[bytes, bytes]:
     return notes
 
 
-def _not_a_header(url: str, at: int, header: bytes) -> FormatError:
-    if at == 0 and (codec := codec_of_magic(header)):
-        ending = {"gzip": "gz", "zstd": "zst"}.get(codec, codec)
-        return FormatError(f"{url} holds {codec} data. Rename it to end in .tar.{ending}.")
+def _not_a_header(url: str, at: int) -> FormatError:
     return FormatError(
         f"{url} is damaged or is not a tar archive: it has no valid header at byte {at:,}. "
         "Replace the file."

@@ -1,6 +1,7 @@
 """Read a zip's directory, and unpack a member's bytes."""
 
 import io
+import re
 import stat
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,8 @@ LONGEST_HEADER = HEADER.size + 2 * 0xFFFF
 TAIL_BYTES = 1 << 17  # Holds the end records whatever the comment, and a small directory too.
 LONGEST_PATH = 4096
 _ENCRYPTED_FLAG, _UTF8_FLAG = 1, 1 << 11
+_BACKSLASH_AFTER_ASCII = re.compile(rb"(?<![\x80-\xff])\\")
+_SHIFT_JIS_PAIR = re.compile(rb"[\x81-\x9f\xe0-\xfc].")
 
 ReadRanges: TypeAlias = Callable[[Sequence[tuple[int, int]]], list[bytes]]
 
@@ -102,17 +105,58 @@ def _members(file: File, infos: list[Any], end: int) -> Iterator[tuple[bytes, tu
     following = dict(zip(starts, [*starts[1:], end], strict=False))
     if len(following) < len(infos) or min(starts, default=0) < 0:
         raise damaged(file, "its members overlap")
-    for info in infos:
-        # Many tools write UTF-8 without saying so. As on a disk, a name is just its bytes.
-        text = info.orig_filename
-        name = encode(text) if info.flag_bits & _UTF8_FLAG else text.encode("cp437")
-        name = archives.tidy(name.partition(b"\0")[0].replace(b"\\", b"/"))
+    names = _with_slashes(list(map(_stored_name, infos)))
+    for info, name in zip(infos, map(archives.tidy, names), strict=True):
         start, packed = info.header_offset, info.compress_size
         if start + HEADER.size + packed > following[start]:
             raise damaged(file, "its members overlap")
         if name and not name.endswith(b"/"):
             stop = min(following[start], start + LONGEST_HEADER + packed)
             yield name, (info.file_size, _kind(file, info), start, stop, packed, info.CRC)
+
+
+def is_text(name: bytes, encoding: str) -> bool:
+    try:
+        name.decode(encoding)
+    except UnicodeError:
+        return False
+    return True
+
+
+def _stored_name(info: Any) -> bytes:
+    """Many tools write UTF-8 without saying so. As on a disk, a name is just its bytes."""
+    text: str = info.orig_filename.partition("\0")[0]
+    return encode(text) if info.flag_bits & _UTF8_FLAG else text.encode("cp437")
+
+
+def _with_slashes(names: list[bytes]) -> list[bytes]:
+    """Some Windows tools put a backslash after a folder's name.
+
+    But in Shift JIS, GBK and Big5 the same byte can be the second half of a character.
+    """
+    plain = [name.replace(b"\\", b"/") for name in names]
+    if plain == names:
+        return names
+    if any(b"/" in name for name in names):
+        careful = [_BACKSLASH_AFTER_ASCII.sub(b"/", name) for name in names]
+    elif _is_shift_jis([name for name in names if b"\\" in name]):
+        careful = [_shift_jis_with_slashes(name) for name in names]
+    else:
+        return plain
+    return [plain[at] if is_text(name, "utf-8") else careful[at] for at, name in enumerate(names)]
+
+
+def _is_shift_jis(names: list[bytes]) -> bool:
+    """Whether these are Japanese names that, read as such, are all in folders or all in none."""
+    joined = b"\n".join(names)
+    in_folders = {b"/" in _shift_jis_with_slashes(name) for name in names}
+    only_pairs = _SHIFT_JIS_PAIR.sub(b"", joined).isascii()
+    return only_pairs and is_text(joined, "cp932") and len(in_folders) == 1
+
+
+def _shift_jis_with_slashes(name: bytes) -> bytes:
+    characters = re.findall(_SHIFT_JIS_PAIR.pattern + b"|.", name, re.DOTALL)
+    return b"".join(b"/" if each == b"\\" else each for each in characters)
 
 
 def _kind(file: File, info: Any) -> int:

@@ -14,16 +14,17 @@ from forebay._progress import Progress
 from forebay.fetch.inflated import CHUNK
 from forebay.fetch.members import chunk, in_chunks
 from forebay.fetch.tape import contents_file
+from forebay.fetch.tar_codecs import tar_codec
 from forebay.formats.access import Access
 from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
 from forebay.formats.webdataset import dots, values
 from forebay.formats.webdataset.samples import Rule, Sample
 from forebay.formats.webdataset.shard import Shard, count_blocks
 from forebay.order.hashing import Indices
-from forebay.storage.archives import TARS, tar_codec
+from forebay.storage.archives import TARS, is_named_as_compressed
 from forebay.storage.files import File, Span, decode
 from forebay.storage.listing import Listing, Strings
-from forebay.storage.tars import RECORD, cut_short
+from forebay.storage.tars import RECORD
 
 KEY = "__key__"
 SMALL_DATASET = 8 << 20  # Every sample of it has a say in the fields.
@@ -55,10 +56,11 @@ class WebDatasets(Opener):
             examples = [sample for samples in found for sample in samples]
         else:
             examples = next(filter(None, (Shard(f, rule, access).examples() for f in files)), [])
-        for file in files:
-            if file.size % RECORD and not tar_codec(file):
-                Shard(file, rule, access).examples()  # It may not be a plain tar at all.
-                raise cut_short(file.url)
+        # A plain tar of such a size is most likely cut short, which is better said before training.
+        # Only one is checked, since thousands may merely be compressed.
+        odd = [file for file in files if file.size % RECORD and not is_named_as_compressed(file)]
+        if odd and not (shard := Shard(odd[0], rule, access)).is_compressed():
+            shard.samples()
         if self.key_dot is None:
             self._check_dots(files, examples, small, access)
         fields = self._fields(files[0].url, examples)
@@ -73,7 +75,9 @@ class WebDatasets(Opener):
             if all(each.fields[name][2] is not None for each in examples if name in each.fields)
         ]
         shards = Shards(listing, rule, fields, integers, self.allow_pickle)
-        shards.skims = all(file.place.local and not tar_codec(file) for file in files)
+        shards.skims = not odd and all(
+            file.place.local and not is_named_as_compressed(file) for file in files
+        )
         return shards if columns is None else shards.only(columns)
 
     def _check_dots(
@@ -145,7 +149,8 @@ class Shards(Format):
     def cut(self, access: Access) -> list[Cut]:
         cuts = []
         for file in self.listing.files(np.arange(len(self.listing))):
-            whole, factor = count_blocks(file.size) - 1, EXPANSION if tar_codec(file) else 1
+            whole = count_blocks(file.size) - 1
+            factor = EXPANSION if is_named_as_compressed(file) else 1
             sizes = [factor * CHUNK] * whole + [factor * (file.size - whole * CHUNK)]
             cuts.append(Cut(sizes, sequential=True))
         return cuts
@@ -156,14 +161,14 @@ class Shards(Format):
         shard = Shard(tar, self._rule, access)
         for samples, data in shard.blocks(first, self.fields, stored):
             held = {start: _left(access, tar, start, view) for start, view in data.items()}
-            yield _Samples(self, tar, samples, held)
+            yield _Samples(self, tar, samples, held, access)
 
     def count(self, file: int, access: Access) -> Sequence[int]:
         return Shard(self.file(file), self._rule, access).rows()
 
     def index(self, file: int, access: Access) -> Rows:
         tar = self.file(file)
-        return _Samples(self, tar, Shard(tar, self._rule, access).samples(), {})
+        return _Samples(self, tar, Shard(tar, self._rule, access).samples(), {}, access)
 
     def only(self, columns: Sequence[str]) -> "Shards":
         narrow = copy.copy(self)
@@ -175,13 +180,18 @@ class _Samples(Rows):
     """`data` has members or their places, by their starts. The others are left in the tar."""
 
     def __init__(
-        self, shards: Shards, tar: File, samples: list[Sample], data: dict[int, Span | memoryview]
+        self,
+        shards: Shards,
+        tar: File,
+        samples: list[Sample],
+        data: dict[int, Span | memoryview],
+        access: Access,
     ) -> None:
         for sample in samples:
             if not sample.fields.keys() <= shards.fields:
                 raise _new_field(tar, sample, shards.fields)
         self._columns, self._data = shards.columns, data
-        self._contents = contents_file(tar)
+        self._contents = contents_file(access.session, tar)
         self._keys, self._count = Strings([sample.key for sample in samples]), len(samples)
         self._numbers: dict[str, Indices] = {}
         self._extents: dict[str, Indices] = {}
@@ -216,7 +226,7 @@ class _Samples(Rows):
 def _left(access: Access, tar: File, start: int, data: memoryview) -> Span | memoryview:
     """Where a member is, if a worker gets it from there more cheaply than it could be sent."""
     span = Span(tar, start, start + len(data))
-    if span.size < LEAST_LEFT or tar_codec(tar) or tar.member is not None:
+    if span.size < LEAST_LEFT or tar_codec(access.session, tar) or tar.member is not None:
         return data
     if tar.place.local:
         return span
@@ -224,7 +234,7 @@ def _left(access: Access, tar: File, start: int, data: memoryview) -> Span | mem
         return data
     if span.stop <= (first := chunk(tar, start // CHUNK)).stop:  # The walk has verified it.
         return span._replace(within=first)
-    return span._replace(file=contents_file(tar))
+    return span._replace(file=contents_file(access.session, tar))
 
 
 def _integers(tar: File, samples: list[Sample], name: str) -> Indices:

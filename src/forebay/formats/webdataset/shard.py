@@ -11,9 +11,9 @@ from forebay._errors import FormatError
 from forebay._progress import Progress
 from forebay.fetch.inflated import CHUNK
 from forebay.fetch.tape import WALK_AHEAD, Tape, contents_file
+from forebay.fetch.tar_codecs import tar_codec
 from forebay.formats.access import Access
 from forebay.formats.webdataset.samples import UNRESOLVED, Rule, Sample, runs, whole_samples
-from forebay.storage.archives import tar_codec
 from forebay.storage.files import File, Span, encode
 from forebay.storage.tars import RECORD, is_header
 
@@ -37,9 +37,16 @@ class Shard:
     def __init__(self, file: File, rule: Rule, access: Access) -> None:
         self._file, self._rule, self._access = file, rule, access
         self._cache = access.session.cache
+
+    def is_compressed(self, from_start: bool = True) -> bool:
+        with self._access.waiting(not self._file.place.local):
+            return tar_codec(self._access.session, self._file, from_start) is not None
+
+    @property
+    def _can_be_entered(self) -> bool:
         # What looks like a header may be in a tar within a member. That tar's members make no whole
         # samples, unless the field that holds it is passed over.
-        self._can_be_entered = not tar_codec(file) and rule.fields is None
+        return not self.is_compressed() and self._rule.fields is None
 
     def samples(self, passed: Callable[[int], object] = int) -> list[Sample]:
         """All of them, from a walk through the headers that is made once a machine."""
@@ -74,7 +81,8 @@ class Shard:
 
     def examples(self) -> list[Sample]:
         """Whole samples that show the fields: the first few, if the tar's two ends agree."""
-        file, compressed = self._file, tar_codec(self._file) is not None
+        file = self._file
+        compressed = self.is_compressed()
         if compressed and file.size <= COMPRESSED_WALK:
             return self.samples()
         if not (head := self.head(COMPRESSED_HEAD if compressed else 1)):
@@ -90,6 +98,8 @@ class Shard:
 
     def blocks(self, first: int, fields: Collection[str], wanted: list[str]) -> Iterator[Block]:
         """While each run of neighbours has all the `fields`, none can have a part elsewhere."""
+        self._access.check(self._file)
+        self.is_compressed(from_start=first == 0)  # Asked first here, to spare a resumed read.
         if not self._cache.has(f"{self._file.id}-{self._name('samples')}"):
             for block in self._streamed(first, set(fields), wanted):
                 yield block
@@ -128,7 +138,7 @@ class Shard:
         groups = {block: list(some) for block, some in groupby(self.samples(), lambda s: s.block)}
         begins = [some[0].header for some in groups.values()]
         ends = dict(zip(groups, [*begins[1:], 1 << 62], strict=False))
-        contents = contents_file(self._file)
+        contents = contents_file(self._access.session, self._file)
         with self._tape() as tape:
             for block in range(first, count_blocks(self._file.size)):
                 self._access.check(self._file)
@@ -170,6 +180,7 @@ class Shard:
     @contextmanager
     def _tape(self, ahead: int = BLOCKS_AHEAD) -> Iterator[Tape]:
         access = self._access
+        self.is_compressed()  # The tape would ask too, but without lending this thread's turn.
         with (
             access.watching(self._file),
             Tape(access.session, self._file, ahead, access.waiting) as tape,
