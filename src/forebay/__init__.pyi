@@ -18,6 +18,7 @@ from .dataset.readers.converted import read_mds as read_mds
 from .dataset.readers.files import from_sequence as from_sequence
 from .dataset.readers.files import read_files as read_files
 from .dataset.readers.images import read_images as read_images
+from .dataset.readers.json import read_json as read_json
 from .dataset.readers.json import read_jsonl as read_jsonl
 from .dataset.readers.text import read_csv as read_csv
 from .dataset.readers.webdataset import read_webdataset as read_webdataset

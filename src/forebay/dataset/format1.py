@@ -5,6 +5,7 @@ Such a state is a position in an order with other rules than today's:
 - files go by name and come once, however they were listed;
 - links in zips, and links to folders in tars, are left out;
 - a folder gives every file with one of the endings of that time, leftovers and copies too;
+- `.json` files beside `.jsonl` ones are left out;
 - `split` knows a file by its name under the folder that all sources have in common;
 - a split of a split draws the same numbers again;
 - selections and samplers see stored columns only;
@@ -30,6 +31,7 @@ from forebay.dataset.tables import TableSource
 from forebay.dataset.values import Values
 from forebay.fetch.client import Session
 from forebay.fetch.listings import list_files
+from forebay.formats.text.json_openers import Jsonl
 from forebay.storage.listing import Listing
 from forebay.storage.patterns import PART_FILES
 
@@ -94,6 +96,8 @@ def _source(source: Source, mixes: bool = False) -> Source:
         return replace(source, files=_FilesByName(source.files), memo=Memo())
     if isinstance(source, TableSource):
         given = {field.name: getattr(source, field.name) for field in fields(source)}
+        if isinstance(source.opener, Jsonl):
+            given["opener"] = replace(source.opener, json_shards=False)
         return replace(_AlwaysInLanes(**given), files=_FilesByName(source.files), memo=Memo())
     return source
 

@@ -37,6 +37,7 @@ ROW_OPTIONS = (
     "totals",
     "units",
     "escape",
+    "records",
     "key_dot",
     "block_size",
 )

@@ -87,6 +87,38 @@ def test_a_json_file_beside_jsonl_files_is_not_data(write):
     assert list(fb.read_jsonl(write(CLEAN, "a.jsonl").parent)) == RECORDS
 
 
+@pytest.mark.parametrize(
+    "note", ['{"id": "int"}', '{\n "id": 0\n}', '[{"rows": 2}]', '{"step": 1}\n{"step": 2}', "no"]
+)
+def test_json_shards_beside_jsonl_ones_are_read_and_notes_are_not(write, note):
+    write('{"id": 1}\n{"id": 2}\n', "a.jsonl")
+    write('[{"id": 1}, {"id": 2}]', "a.json")
+    write(gzip.compress(b'{"id": 3, "more": 1}\n{"id": 4}\n'), "b.json.gz")
+    write('{"id": 5}\n', "c.json")
+    assert [row["id"] for row in fb.read(write(note, "info.json").parent)] == [1, 2, 3, 4, 5]
+
+
+def test_an_array_of_more_rows_beside_jsonl_files_is_named(write):
+    write('{"id": 1}\n', "a.jsonl")
+    with pytest.raises(fb.FormatError, match=r"b\.json holds a JSON array"):
+        list(fb.read_jsonl(write('[{"id": 2}]', "b.json").parent))
+
+
+def test_a_document_on_one_line_is_not_taken_for_one_row(write):
+    document = json.dumps({"version": 1, "data": RECORDS})
+    with pytest.raises(fb.FormatError, match=r"a\.json is one object.*read_json"):
+        list(fb.read_jsonl(write(document, "a.json")))
+    assert len(fb.read_jsonl(write(document, "a.jsonl"))) == 1
+
+
+@pytest.mark.parametrize("types", [{}, {"id": object}])
+def test_keys_that_few_rows_have_are_missing_in_the_others(write, large, types):
+    values = ["x", [1.5], {"k": "v"}]
+    records = [{"id": n, f"key{n}": values[n % 3]} for n in range(12)] * 30
+    expected = [dict.fromkeys(f"key{n}" for n in range(12)) | record for record in records]
+    assert plain(list(fb.read_jsonl(write(saved(records), "a.jsonl"), types=types))) == expected
+
+
 def test_types_makes_dates_and_matrices(write):
     path = write('{"day": "2024-01-15", "x": [1, 2], "n": "5"}', "a.jsonl")
     types = {"day": "date", "x": pa.list_(pa.float32(), 2), "n": int}
@@ -108,7 +140,7 @@ def test_a_late_key_is_an_error_until_it_is_declared_or_left_out(write, large):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps(RECORDS), "JSON array.*jq"),
+        (json.dumps(RECORDS), "JSON array.*read_json"),
         (json.dumps(RECORDS[0], indent=2), "several lines"),
         (CLEAN[:-9], "not JSON"),
         ("// exported today\n" + CLEAN, "not JSON"),

@@ -15,16 +15,16 @@ from forebay.dataset.listed import Files
 from forebay.dataset.readers import columnar, images
 from forebay.dataset.readers.converted import converted_reader, read_beton, read_litdata, read_mds
 from forebay.dataset.readers.files import read_files
-from forebay.dataset.readers.json import read_jsonl
+from forebay.dataset.readers.json import read_json, read_jsonl
 from forebay.dataset.readers.text import read_csv
 from forebay.dataset.readers.webdataset import read_webdataset
+from forebay.fetch.listings import list_files
 from forebay.fetch.tape import Tape
 from forebay.formats.access import Access
 from forebay.formats.text import Csv
-from forebay.formats.text.json_openers import Jsonl
+from forebay.formats.text.json_openers import JSON, JSON_LINES
 from forebay.storage import tars
 from forebay.storage.archives import TARS
-from forebay.storage.compression import with_compressed
 from forebay.storage.files import File, Span, decode
 from forebay.storage.listing import Listing
 from forebay.storage.patterns import is_junk
@@ -32,14 +32,14 @@ from forebay.storage.sources import SourceLike
 
 Read: TypeAlias = Callable[..., Dataset]
 
-JSON = with_compressed([".json"])  # Mostly notes about the data, so it counts only when alone.
+# A .json file is mostly a note about the data, so it counts only where none of these is found.
 ENDINGS: dict[Read, tuple[str, ...]] = {
     images.read_images: images.EXTENSIONS,
     columnar.read_parquet: columnar.PARQUET,
     columnar.read_arrow: columnar.ARROW,
     columnar.read_numpy: columnar.NUMPY,
     read_csv: Csv.extensions,
-    read_jsonl: tuple(ending for ending in Jsonl.extensions if ending not in JSON),
+    read_jsonl: JSON_LINES,
     read_webdataset: TARS,
 }
 MEMBERS_SEEN = 32  # Of a tar, to tell a shard from a packed folder.
@@ -64,13 +64,18 @@ def reader_for(
 ) -> Read:
     files = Files(source, ("", *TARS), storage_options, index)  # All files, with tars left closed.
     if files.indexed is not None:
-        readers = *ENDINGS, read_files, read_beton, read_litdata, read_mds
+        readers = *ENDINGS, read_json, read_files, read_beton, read_litdata, read_mds
         return next(each for each in readers if each.__name__ == files.indexed.reader)
     access = Access(files.session)
-    reader = _choose(files.listing, access, str(files))
-    if reader is read_webdataset and not _is_shard(files.listing, access):
-        unpacked = Files(source, None, storage_options)
-        return _choose(unpacked.listing, access, str(files))
+
+    def listed(extensions: tuple[str, ...] | None) -> Listing:
+        # A link that leads nowhere matters only if the chosen reader takes it.
+        return list_files(files.sources, extensions, files.options, files.session, "follow or skip")
+
+    listing = listed(files.extensions)
+    reader = _choose(listing, access, str(files))
+    if reader is read_webdataset and not _is_shard(listing, access):
+        return _choose(listed(None), access, str(files))
     return reader
 
 
@@ -86,7 +91,7 @@ def _choose(listing: Listing, access: Access, source: str) -> Read:
     if not found:
         largest = int(listing.sizes.argmax())
         if names[largest].endswith(JSON):
-            return read_jsonl
+            return _json_reader(listing, largest, access)
         return _by_contents(listing.file(largest), access)
     known = np.concatenate(list(found.values()))
     if 2 * len(found.get(images.read_images, ())) > len(known):
@@ -105,6 +110,20 @@ def _choose(listing: Listing, access: Access, source: str) -> Read:
             f"({', '.join(kinds)}), or name the files with a pattern such as folder/*.ext."
         )
     return next(iter(found))
+
+
+def _json_reader(listing: Listing, largest: int, access: Access) -> Read:
+    """`read_jsonl` for files of lines, which it streams, and `read_json` for all others."""
+    from forebay.formats.text.json_records import read_opening, record_lists
+
+    try:
+        opening = read_opening(listing.file(largest), "utf-8", access)
+    except FormatError:
+        return read_json  # It says what is wrong.
+    if opening is None or not opening.is_line:
+        return read_json
+    is_document = opening.is_alone and (len(listing) == 1 or record_lists(opening.record))
+    return read_json if is_document else read_jsonl
 
 
 def _by_contents(file: File, access: Access) -> Read:

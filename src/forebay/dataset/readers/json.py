@@ -1,12 +1,13 @@
 """The readers of JSON."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
+from forebay._errors import UsageError
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.tables import read_table
 from forebay.dataset.readers.text_options import declared_types, text_encoding
-from forebay.formats.text.json_openers import Jsonl
+from forebay.formats.text.json_openers import Json, Jsonl
 
 
 def read_jsonl(
@@ -31,6 +32,44 @@ def read_jsonl(
     return read_table(
         source,
         Jsonl(declared_types(types, json=True), text_encoding(encoding)),
+        columns=columns,
+        fill_null=fill_null,
+        labels=labels,
+        classes=classes,
+        storage_options=storage_options,
+        index=index,
+    )
+
+
+def read_json(
+    source: Any,
+    columns: Sequence[str] | None = None,
+    *,
+    records: str | Literal[False] | None = None,
+    types: Mapping[str, Any] | None = None,
+    encoding: str = "utf-8",
+    fill_null: Any = None,
+    labels: Any = None,
+    classes: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    index: Any = None,
+) -> Dataset:
+    """Read JSON files, plain or compressed, of up to 256 MiB each. A sample is a record.
+
+        ds = fb.read_json("s3://corpus/questions.json", records="data")
+
+    The records are the items of an array, or of the list of objects in a document. In a folder of
+    objects, each file is one. The types and the other options are those of `read_jsonl`.
+
+    Args:
+        records: The key of the list that holds the records, such as `"annotations"` or
+            `"response.items"`. False makes one sample of a whole object.
+    """
+    if not (records is None or records is False or isinstance(records, str)):
+        raise UsageError(f"records= must be the key of a list, or False, but is {records!r}.")
+    return read_table(
+        source,
+        Json(declared_types(types, json=True), text_encoding(encoding), records),
         columns=columns,
         fill_null=fill_null,
         labels=labels,

@@ -1,7 +1,8 @@
 """JSON: the readers' options. pyarrow is imported only when a dataset is opened."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -11,28 +12,53 @@ from forebay.formats.text import Types
 from forebay.storage.compression import with_compressed
 from forebay.storage.listing import Listing
 
-_JSON_LINES = with_compressed((".jsonl", ".ndjson", ".jsonlines"))
-_JSON = with_compressed((".json",))  # What Spark and many corpora call their shards.
+JSON_LINES = with_compressed((".jsonl", ".ndjson", ".jsonlines"))
+JSON = with_compressed((".json",))  # Also what Spark and many corpora call their shards of lines.
 
 
 @dataclass(frozen=True)
 class Jsonl(Opener):
+    """The options of `read_jsonl`. Names in the cache are made from its repr."""
+
     types: Types = ()
     encoding: str = "utf-8"
+    json_shards: bool = field(default=True, repr=False)  # Whether to seek them beside .jsonl files.
 
     name = "read_jsonl"
-    extensions = _JSON_LINES + _JSON
+    extensions = JSON_LINES + JSON
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
-        from forebay.formats.text.jsonl import JsonlFormat
+        from forebay.formats.text.jsonl import open_lines
 
-        return JsonlFormat(self, _without_sidecars(listing), columns, access)
+        return open_lines(self, self._without_notes(listing, access), columns, access)
+
+    def _without_notes(self, listing: Listing, access: Access) -> Listing:
+        """Where a source has .jsonl files, its .json files mostly describe the data."""
+        from forebay.formats.text.json_shards import shards_among
+
+        names = [name.lower() for name in listing.names]
+        lines = np.array([name.endswith(JSON_LINES) for name in names], bool)
+        plain = np.array([name.endswith(JSON) for name in names], bool)
+        notes = plain & np.isin(listing.origins, listing.origins[lines])
+        if notes.any() and self.json_shards:
+            others = np.flatnonzero(notes).tolist()
+            models = np.flatnonzero(lines).tolist()
+            notes[shards_among(listing, others, models, self.encoding, access)] = False
+        return listing.subset(np.flatnonzero(~notes)) if notes.any() else listing
 
 
-def _without_sidecars(listing: Listing) -> Listing:
-    """Where a source has .jsonl files, its .json files describe the data and are no part of it."""
-    names = [name.lower() for name in listing.names]
-    lines = np.array([name.endswith(_JSON_LINES) for name in names], bool)
-    plain = np.array([name.endswith(_JSON) for name in names], bool)
-    sidecars = plain & np.isin(listing.origins, listing.origins[lines])
-    return listing.subset(np.flatnonzero(~sidecars)) if sidecars.any() else listing
+@dataclass(frozen=True)
+class Json(Opener):
+    """The options of `read_json`. Names in the cache are made from its repr."""
+
+    types: Types = ()
+    encoding: str = "utf-8"
+    records: str | Literal[False] | None = None
+
+    name = "read_json"
+    extensions = JSON
+
+    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
+        from forebay.formats.text.json_documents import JsonFormat
+
+        return JsonFormat(self, listing, columns, access)

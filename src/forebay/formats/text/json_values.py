@@ -5,7 +5,7 @@ trusted with them: for NaN, very long integers, irregular values, and to explain
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -90,6 +90,18 @@ def build(values: Sequence[Any], kind: Kind) -> pa.Array:
                 _text(next(v for v in values if v is not None and len(v) != size)), "object"
             ) from None
     return _build_scalars(values, valid, kind)
+
+
+def build_sparse(values: Mapping[int, Any], rows: int, kind: Kind) -> pa.Array:
+    """Like `build`, given the values by row. The other rows are nulls."""
+    if not values:
+        return pa.nulls(rows, kind.type)
+    present = build(list(values.values()), kind)
+    if len(values) == rows:
+        return present
+    valid = np.zeros(rows, bool)
+    valid[list(values)] = True
+    return present.take(from_buffers(pa.int64(), valid, np.cumsum(valid) - valid))
 
 
 def _build_inner(values: Sequence[Any], outer: Kind, field: pa.Field) -> pa.Array:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,27 +16,39 @@ from forebay._errors import FormatError
 from forebay.formats.access import Access
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import Kind, Misfit, convert, has_huge_floats
-from forebay.formats.text.json_openers import Jsonl
-from forebay.formats.text.json_values import MAX_DEPTH, build, common_type, too_deep
+from forebay.formats.text.json_openers import JSON, Json, Jsonl
+from forebay.formats.text.json_records import Record, record_lists
+from forebay.formats.text.json_values import MAX_DEPTH, build, build_sparse, common_type, too_deep
 from forebay.formats.text.lines import BOM, Layout, Lines, shown
-from forebay.formats.text.sample import read_sample
+from forebay.formats.text.sample import Excerpt, read_sample
 from forebay.formats.text.stream import to_utf8
 from forebay.storage.files import File
 from forebay.storage.listing import Listing
 
 MAX_COLUMNS = 4096  # Keys that are really data would make a column each, as long as the sample.
 
-Record = dict[str, Any]
+
+def open_lines(
+    options: Jsonl, listing: Listing, columns: Sequence[str] | None, access: Access
+) -> "JsonlFormat":
+    sample = read_sample(listing, options.encoding, 0, access)
+    if len(listing) == len(sample) == 1 and sample[0].file.key.lower().endswith(JSON):
+        _refuse_a_document(sample[0], options.encoding)
+    return JsonlFormat(options, options.encoding, listing, columns, sample)
 
 
 class JsonlFormat(TextFormat):
     usual = Layout()
 
     def __init__(
-        self, options: Jsonl, listing: Listing, columns: Sequence[str] | None, access: Access
+        self,
+        options: Jsonl | Json,
+        encoding: str,
+        listing: Listing,
+        columns: Sequence[str] | None,
+        sample: Sequence[Excerpt],
     ) -> None:
-        sample = read_sample(listing, options.encoding, 0, access)
-        super().__init__(listing, options.encoding, sample)
+        super().__init__(listing, encoding, sample)
         pieces = [
             (excerpt.file, _load(to_utf8(text, self.encoding, excerpt.file.url), excerpt.file))
             for excerpt in sample
@@ -61,7 +74,8 @@ class JsonlFormat(TextFormat):
                 f"{pieces[0][0].url} has more than {MAX_COLUMNS:,} different keys, which is the "
                 "limit. Choose some with columns=."
             )
-        kinds = {name: declared.get(name) or _guess(name, pieces) for name in wanted}
+        by_key = [(file, _values_by_key(some)) for file, some in pieces]
+        kinds = {name: declared.get(name) or _guess(name, by_key) for name in wanted}
         self.settle(kinds, (options, self._chosen))
         if loose := frozenset(name for name, kind in kinds.items() if kind.json):
             self.parser = partial(_parser, loose)
@@ -86,12 +100,13 @@ class JsonlFormat(TextFormat):
                 f"dataset's columns. Add it with types={{{name!r}: object}} or its type, or choose "
                 "others with columns=."
             )
+        by_key = _values_by_key(records)
         arrays = []
         for name, kind in self.kinds.items():
-            values = [record.get(name) for record in records]
-            _check_depth(values, name, file)
+            present = by_key.get(name, {})
+            _check_depth(list(present.values()), name, file)
             try:
-                arrays.append(build(values, kind))
+                arrays.append(build_sparse(present, rows, kind))
             except Misfit as misfit:
                 raise misfit.error(file.url, name, kind) from None
         return self.table(arrays, rows)
@@ -123,6 +138,17 @@ class JsonlFormat(TextFormat):
         return self.table(arrays, rows)
 
 
+def _refuse_a_document(excerpt: Excerpt, encoding: str) -> None:
+    """A document that was saved without indents is also one valid line."""
+    if excerpt.whole and len(excerpt.start.strip().splitlines()) == 1:
+        records = _load(to_utf8(excerpt.start, encoding, excerpt.file.url), excerpt.file)
+        if records and (names := record_lists(records[0])):
+            raise FormatError(
+                f"{excerpt.file.url} is one object with a list of records in {names[0]!r}. Use "
+                "read_json for a sample of each, or read_json with records=False for one sample."
+            )
+
+
 def _load(data: bytes, file: File) -> list[Record]:
     records = []
     for line in data.splitlines():
@@ -131,7 +157,7 @@ def _load(data: bytes, file: File) -> list[Record]:
         try:
             record = json.loads(line.decode())
         except RecursionError:
-            raise _nested_too_deeply(file.url) from None
+            raise nested_too_deeply(file.url) from None
         except ValueError as error:
             raise _not_a_row(line, file, error) from None
         if type(record) is not dict:
@@ -144,10 +170,10 @@ def _not_a_row(line: bytes, file: File, error: ValueError | None) -> FormatError
     fix = "JSON Lines has one whole object on each line."
     if line.startswith(b"["):
         cause = "holds a JSON array"
-        fix += " Write its items that way, for example with: jq -c '.[]'"
+        fix += " Use read_json for an array."
     elif line == b"{":
         cause = "has an object that is spread over several lines"
-        fix += " Write it that way, for example with: jq -c ."
+        fix += " Use read_json for indented objects."
     elif error is None:
         cause = "has a line that is not a JSON object"
     elif isinstance(error, json.JSONDecodeError):
@@ -157,8 +183,17 @@ def _not_a_row(line: bytes, file: File, error: ValueError | None) -> FormatError
     return FormatError(f"{file.url} {cause}: {shown(line)}. {fix}")
 
 
-def _guess(name: str, pieces: Sequence[tuple[File, list[Record]]]) -> Kind:
-    columns = [(file, [record.get(name) for record in records]) for file, records in pieces]
+def _values_by_key(records: list[Record]) -> dict[str, dict[int, Any]]:
+    """Each key's values by row. Asking every record for each of thousands of keys is slow."""
+    values: dict[str, dict[int, Any]] = defaultdict(dict)
+    for row, record in enumerate(records):
+        for key, value in record.items():
+            values[key][row] = value
+    return values
+
+
+def _guess(name: str, pieces: Sequence[tuple[File, dict[str, dict[int, Any]]]]) -> Kind:
+    columns = [(file, list(by_key[name].values())) for file, by_key in pieces if name in by_key]
     for file, values in columns:
         _check_depth(values, name, file)
     values = [value for _, some in columns for value in some if value is not None]
@@ -184,10 +219,10 @@ def _guess(name: str, pieces: Sequence[tuple[File, list[Record]]]) -> Kind:
 
 def _check_depth(values: Sequence[Any], name: str, file: File) -> None:
     if too_deep(values):
-        raise _nested_too_deeply(f"column {name!r} of {file.url}")
+        raise nested_too_deeply(f"column {name!r} of {file.url}")
 
 
-def _nested_too_deeply(what: str) -> FormatError:
+def nested_too_deeply(what: str) -> FormatError:
     return FormatError(f"{what} is nested more than {MAX_DEPTH} levels deep, which is the limit.")
 
 
