@@ -146,8 +146,9 @@ class Walk:
             for start, stop in pairwise([*cuts, until]):
                 self._start(self._scan, folder, start, stop)
             until = cuts[0] if cuts else until
-            restart = names[-min(len(names), PAGE)] + CUT_END
-            if after < restart < names[-1]:
+            late_cuts = (name + CUT_END for name in reversed(names[-PAGE:]))
+            restart = next((cut for cut in late_cuts if cut < names[-1]), "")
+            if restart > after:
                 pages.restart_from(restart)
                 following = next(entry.key for entry in wanted if entry.key > restart)
                 self._name_after.setdefault(restart, _name(following, inside))
@@ -239,7 +240,7 @@ class _Pages:
     def __init__(self, folder: str, start: str) -> None:
         self._folder = folder
         self._stream: Any = None
-        self._pages = 0  # Given from the one that holds `_restart` on.
+        self._pages = 0  # Given since `_restart` was set.
         self._restart = start
         self.start = start
         self.is_new = True  # Whether the last call began at `start`.
@@ -250,7 +251,7 @@ class _Pages:
     def restart_from(self, cut: str) -> None:
         """`cut` lies among the last `PAGE` keys that were given."""
         self._restart = cut
-        self._pages = 1
+        self._pages = 0
 
     async def next(self, store: Any) -> list[Entry]:
         stream = self._stream
