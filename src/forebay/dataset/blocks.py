@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 MOST_OPENING_BYTES = 256 << 20
 MOST_STREAMS = 128  # Sequential files that are kept where their last block ended.
 LARGE_BLOCK = 4 << 20  # After one, a thread gives its heap back, which takes a millisecond.
+TINY_FILE = 16 << 10  # It is decoded sooner than it is handed to another thread.
 IDLE_S = 2.0  # After which a thread ends.
 
 
@@ -187,6 +188,8 @@ class Blocks:
                         return found
                     if not callable(found):
                         return self._store(block, entry, found)
+                    if stored.size < TINY_FILE:
+                        return self._store(block, entry, found())
                     with self.access.waiting():
                         work = self._decoders.submit(lambda: self._store(block, entry, found()))
                         return work.result()

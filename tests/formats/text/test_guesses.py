@@ -30,6 +30,10 @@ ONE_READING = {
     "backslashes as text": ('n,t\n1,"\\\\host\\"\n', [(1, "\\\\host\\")]),
     "a quoted line with a comma": ('n,t\n1,"Hello\nworld, hi"\n', [(1, "Hello\nworld, hi")]),
     "grouped digits": ('a,b\n"1,200",0.5\n"300,400",1\n', [(1200, 0.5), (300400, 1.0)]),
+    "spaces between tabs": ("a\tb\n1\t2\n", [(1, 2)]),
+    "colons in a field": ("a::b,c\nx::y,1\n", [("x::y", 1)]),
+    "many gaps": ("a\n1\n?\n2\nNA\n3\n", [(1,), (None,), (2,), (None,), (3,)]),
+    "late numbers": ("a\n1\n" + "?\n" * 9 + "2\n3\n", [(1,), *[(None,)] * 9, (2,), (3,)]),
     "odd numbers first": ('a\n"1,200.5"\n2\n3\n', [(1200.5,), (2.0,), (3.0,)]),
     "infinity first": ("a\ninf\n2\n3\n", [(float("inf"),), (2.0,), (3.0,)]),
     "full-width digits": ("a,b\n\uff11\uff12,\uff13\uff0e\uff15\n4,1\n", [(12, 3.5), (4, 1.0)]),
@@ -96,8 +100,9 @@ def test_a_comma_too_many_in_every_row_is_not_taken_for_row_names(write):
 
 def test_only_the_shards_that_have_units_lose_a_row(write):
     write("t,m\ns,kg\n1,2\n", "a.csv")
-    folder = write("t,m\n3,4\n5,6\n", "b.csv").parent
-    assert rows(folder, units="drop") == [(1, 2), (3, 4), (5, 6)]
+    write("t,m\n3,4\n", "b.csv")
+    folder = write("t,m\nNA,NA\n5,6\n", "c.csv").parent
+    assert rows(folder, units="drop") == [(1, 2), (3, 4), (None, None), (5, 6)]
 
 
 def test_units_are_found_in_a_later_shard_too(write):

@@ -58,7 +58,7 @@ class TextFormat(Format):
         self._growth = max(round(8 * cells / max(len(text), 1)), 1)  # "0," takes 8 bytes parsed.
         self._margin = min(max(3 * len(text) // rows, LEAST_MARGIN), self._block // 4)
         self._held = {e.file.id: e.stored for e in sample if e.stored and not e.file.place.local}
-        self._layouts: dict[int, Layout] = {}
+        self._layouts: dict[str, Layout] = {}
         self._options: object = None
 
     def read_layout(self, head: bytes, file: File) -> Layout:
@@ -96,14 +96,14 @@ class TextFormat(Format):
 
     def blocks(self, file: int, first: int, access: Access) -> Iterator[Callable[[], pa.Table]]:
         stored = self.file(file)
-        return (partial(self._parsed, text, stored) for text in self._texts(file, first, access))
+        return (partial(self._parsed, text, stored) for text in self._texts(stored, first, access))
 
     def count(self, file: int, access: Access) -> Sequence[int] | None:
         stored = self.file(file)
         if not stored.place.local and stored.id not in self._held:
             return None  # Opening its blocks keeps them, which saves a second download.
         try:
-            return [text.rows(stored.url)[1] for text in self._texts(file, 0, access)]
+            return [text.rows(stored.url)[1] for text in self._texts(stored, 0, access)]
         except RowError:
             return None  # Parsing says what is wrong.
 
@@ -144,8 +144,7 @@ class TextFormat(Format):
         spans = [Span(file, start, min(stop, file.size)) for start, stop in ranges]
         return access.read(spans, keep=False)
 
-    def _texts(self, number: int, first: int, access: Access) -> Iterator[Lines]:
-        file = self.file(number)
+    def _texts(self, file: File, first: int, access: Access) -> Iterator[Lines]:
         step, count = self._steps(file.key, file.size)
         if count == 1 or self._in_turn(file.key, file.size):
             layout, texts = self._from_start(file, access)
@@ -154,15 +153,15 @@ class TextFormat(Format):
         for block in range(first, count):
             start, stop = max(block * step - 1, 0), (block + 1) * step
             ranges = [] if self.multiline else [(start, stop + self._margin)]
-            if not (known := number in self._layouts):  # In the same round trip.
+            if not (known := file.id in self._layouts):  # In the same round trip.
                 ranges.append((0, max(len(self.usual.top), MAGIC_BYTES)))
             fetched = self._read(file, ranges, access)
             if not known and codec_of_magic(fetched[-1]):
                 yield self._reread(file, block, count, access)
                 continue
             if not known:
-                self._layouts[number] = self._fetch_layout(file, fetched[-1], access)
-            layout = self._layouts[number]
+                self._layouts[file.id] = self._fetch_layout(file, fetched[-1], access)
+            layout = self._layouts[file.id]
             if self.multiline:
                 edges = self._scan(file, access)
                 yield Lines(self._read(file, [(edges[block], edges[block + 1])], access)[0], layout)

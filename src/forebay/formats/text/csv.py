@@ -183,10 +183,9 @@ class CsvFormat(TextFormat):
         long = (digits[: len(digits) // 8 * 8].view(np.uint64) == 0x0101010101010101).any()
         return None if long and has_huge_floats(*(c.chunk(0) for c in table.columns)) else table
 
-    def _texts(self, number: int, first: int, access: Access) -> Iterator[Lines]:
-        file = self.file(number)
+    def _texts(self, file: File, first: int, access: Access) -> Iterator[Lines]:
         last = self._steps(file.key, file.size)[1] - 1
-        for block, text in enumerate(super()._texts(number, first, access), first):
+        for block, text in enumerate(super()._texts(file, first, access), first):
             yield self._without_totals(text, file, access) if block == last else text
 
     def _without_totals(self, end: Lines, file: File, access: Access) -> Lines:
@@ -370,7 +369,9 @@ def _codes(text: Lines, digits: NDArray[np.bool_], decimal: str) -> Indices:
     hits[:-1] &= digits[1:]
     if b"+" in text.data:
         hits |= codes == ord("+")
-    at = np.flatnonzero(hits) if hits.any() else np.empty(0, np.int64)
+    if not hits.any():
+        return np.empty(0, np.int64)
+    at = np.flatnonzero(hits)
     first = at - np.isin(codes[at - 1], list(b"+-"))  # Position -1 holds the last line break.
     signs: Indices = at[codes[first - 1] | 32 != ord("e")]
     return signs

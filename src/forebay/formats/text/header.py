@@ -1,10 +1,9 @@
-"""Read a CSV file's head: its delimiter, the lines around its header, and its columns' names.
+"""Read a CSV file's head: the lines around its header, and its columns' names.
 
 A line is left out only where the file allows no other reading. Where it allows two, the error
 names the option that decides.
 """
 
-import csv
 import re
 from dataclasses import replace
 from itertools import pairwise, zip_longest
@@ -14,17 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from forebay._errors import FormatError
-from forebay.formats.text import Csv
+from forebay.formats.text import Csv, delimiters
 from forebay.formats.text.cells import MISSING, is_number, spells_number
-from forebay.formats.text.lines import BOM, FILLER, SPACES, UNIT, Layout, Lines, shown
+from forebay.formats.text.lines import BOM, FILLER, UNIT, Layout, Lines, shown
 from forebay.formats.text.stream import to_utf8
 from forebay.storage.files import File
 
-DELIMITERS = ",;\t|"
-RARE_DELIMITERS = (SPACES, *":^~\x01")  # Suggested, but never chosen. So are long ones.
-_LONG_DELIMITER = re.compile(rb"[:|^~@$%*]{2,}")
 RECORDS = 64  # That are looked at.
-WINDOW = 8  # Lines that must agree on a delimiter.
+WINDOW = 8  # Rows that show whether a column holds numbers.
 MANY_NAMES = 100  # So many whole numbers in a row of data would not all differ.
 _DIGITS = re.compile(r"\d+")
 _NO_VALUE = {"-", *map(str.lower, MISSING)}
@@ -53,7 +49,7 @@ def read_layout(head: bytes, file: File, options: Csv) -> Layout:
             delimiter or (hint[1].decode() if hint[1].isascii() else None),
         )
     body = head[start:]
-    delimiter = delimiter or _sniff(body, file, options)
+    delimiter = delimiter or delimiters.sniff(body, file, options)
     layout = Layout(head[:start], (), delimiter, options.quote, escape=options.escape)
     if len(delimiter) > 1:
         layout = replace(layout, delimiter=UNIT, separator=delimiter)
@@ -63,17 +59,13 @@ def read_layout(head: bytes, file: File, options: Csv) -> Layout:
     if isinstance(options.header, tuple):
         return replace(layout, names=options.header, padded=_padded(filled[0], layout))
     header = filled[0] if options.header is not None else _below_titles(records, file)
-    # A line that repeats one name may be a value. One that repeats several is no row.
     rows = [record for record in filled if record.stop > header.stop]
+    # A line that repeats one name may be a value. One that repeats several is no row.
     several = header.extent > 1 and any(map(_is_word, header.cells))
     repeats = several or _names_numbers(header, rows)
     rows = [row for row in rows if not repeats or row.text.removeprefix(BOM) != header.text]
-    if not options.delimiter and rows and (other := _rare_delimiter(header, rows, delimiter)):
-        raise FormatError(
-            f"{file.url} has one column or empty ones, in rows such as {shown(rows[0].text)}. "
-            f"Pass delimiter={other!r} if that separates the fields, or else "
-            f"delimiter={delimiter!r}."
-        )
+    if not options.delimiter and rows:
+        delimiters.check([record.text for record in (header, *rows)], delimiter, file)
     if options.header is None and _is_data(header, rows):
         raise FormatError(
             f"{file.url} seems to have no header: it starts with {shown(header.text)}, which is "
@@ -112,12 +104,12 @@ def _drops_units(names: tuple[str, ...], rows: list[Record], file: File, options
     if options.units == "keep" or any(map(spells_number, cells)):
         return False
     if options.units == "drop":
-        return True
+        return any(cell not in MISSING for cell in cells or first.cells)
     texts = {name for name, kind in options.types if not is_number(kind.type)}
     columns = zip(names, *(row.cells for row in rows), strict=False)
     for name, cell, *values in columns:
         numbers = sum(map(spells_number, values))
-        odd = cell not in MISSING and name not in texts
+        odd = not (cell in MISSING or spells_number(cell) or name in texts)
         if odd and numbers > 1 and not any(map(_is_word, values)):
             raise FormatError(
                 f"{file.url} has {shown(first.text)} under its header, and numbers in column "
@@ -128,55 +120,16 @@ def _drops_units(names: tuple[str, ...], rows: list[Record], file: File, options
     return False
 
 
-def _sniff(body: bytes, file: File, options: Csv) -> str:
-    """Ask `csv.Sniffer`, which is misled by quoted text and by titles, so it is shown neither."""
-    text = body.decode("latin-1")
-    if options.escape:
-        text = re.sub(re.escape(options.escape) + ".", "x", text)
-    if quote := options.quote and re.escape(options.quote):
-        text = re.sub(
-            f"(?<![^{DELIMITERS}\r\n ]){quote}[^{quote}]*({quote}{{2}}[^{quote}]*)*{quote}?",
-            "x",
-            text,
-        )
-    lines = [line for line in re.split("[\r\n]+", text, maxsplit=RECORDS)[:RECORDS] if line.strip()]
-    lines = ["x" + re.sub(f"[^{DELIMITERS}]+", "", line) for line in lines]
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list("\t;,|")  # Where several fit, the commas are inside the values.
-    for skipped in range(len(lines) - min(WINDOW, (len(lines) + 1) // 2) + 1):
-        try:
-            return sniffer.sniff("\n".join(lines[skipped : skipped + WINDOW]), DELIMITERS).delimiter
-        except csv.Error:
-            continue
-    # One column, or ragged rows, which the parser will report.
-    usual = "\t" if ".tsv" in file.key.rpartition("/")[2].lower() else ","
-    return max(usual + DELIMITERS, key="".join(lines[:1]).count)
-
-
-def _rare_delimiter(header: Record, rows: list[Record], chosen: str) -> str | None:
-    """Another that would cut every line alike. Text often holds a short one, but not by numbers."""
-    for found in _LONG_DELIMITER.findall(header.text)[:1]:
-        alike = len({row.text.count(found) for row in (header, *rows)}) == 1
-        if alike and chosen.encode() not in header.text.replace(found, b""):
-            return str(found.decode())
-    for delimiter in RARE_DELIMITERS if len(header.cells) == 1 else ():
-        at = None if delimiter == SPACES else delimiter
-        cut = [row.cells[0].split(at) for row in (header, *rows)]
-        if len(cut[0]) > 1 and all(len(cells) == len(cut[0]) for cells in cut):
-            columns = zip(*cut[1:], strict=True)
-            if any(all(map(spells_number, column)) for column in columns):
-                return delimiter
-    return None
-
-
 def _records(body: bytes, layout: Layout, file: File, options: Csv) -> list[Record]:
     """The first rows, blank ones too, or none if all are blank."""
     lines = Lines(body, layout)
-    delimiters, records, start = lines.delimiters(), list[Record](), 0
+    edges = lines.delimiters()
+    records: list[Record] = []
+    start = 0
     # An unclosed header is still a header: the parser will report it.
     for end in lines.ends.tolist() or [len(lines.data) - 1]:
         if end >= start:
-            inner = delimiters[slice(*np.searchsorted(delimiters, [start, end]))].tolist()
+            inner = edges[slice(*np.searchsorted(edges, [start, end]))].tolist()
             fields = (
                 lines.data[left + 1 : right] for left, right in pairwise([start - 1, *inner, end])
             )
@@ -241,7 +194,7 @@ def _number_columns(rows: list[Record]) -> set[int]:
     return {
         place
         for place, cells in enumerate(columns)
-        if 2 * sum(map(spells_number, cells)) > sum(map(bool, cells))
+        if sum(map(spells_number, cells)) > sum(map(_is_word, cells))
     }
 
 
