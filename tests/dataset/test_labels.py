@@ -121,6 +121,7 @@ def test_a_flat_folder_with_one_small_folder_in_it_has_no_labels(tmp_path):
         (["split=train/a", "split=val/a"], "split=train"),
         (["val2017", "test2017"], "test2017"),
         (["images", "masks"], "images"),
+        (["train/a", "train/b", "unlabelled"], "train"),
     ],
 )
 def test_splits_are_no_classes_and_the_error_gives_the_call(tmp_path, parts, advised):

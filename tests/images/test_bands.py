@@ -47,6 +47,7 @@ def test_a_grey_image_is_still_blended(tmp_path):
         ("CYX", {"imagej": True}),
         ("ZCYX", {"imagej": True, "compression": "zlib"}),
         ("CYX", {"ome": True, "tile": (16, 16), "compression": "zlib"}),
+        ("ZCYX", {"imagej": True, "truncate": True}),
         ("CZYX", {"ome": True}),
         ("ZCYX", {"ome": True}),
         ("CZYX", {"rowsperstrip": 7}),

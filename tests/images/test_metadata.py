@@ -76,6 +76,20 @@ def test_images_and_rows_must_match(tmp_path, names, problem):
     assert len(list(fb.read_images(tmp_path, metadata=False))) == 2
 
 
+def test_splits_with_tables_of_their_own_can_be_read_together(tmp_path):
+    rows = table("csv", [{"file_name": "1.png", "age": 5}])
+    for split in ("train", "test"):
+        write(tmp_path / split, {"1.png": PICTURE, "metadata.csv": rows})
+    assert values(fb.read_images(tmp_path, labels=None), "age") == [(5,), (5,)]
+
+
+def test_described_images_need_no_class_folder(tmp_path):
+    names = ["1.png", "a/1.png", "b/1.png"]
+    rows = table("csv", [{"file_name": name, "age": 5} for name in names])
+    write(tmp_path, dict.fromkeys(names, PICTURE) | {"metadata.csv": rows})
+    assert fb.read_images(tmp_path).columns == ["image", "path", "age"]
+
+
 def test_other_tables_called_metadata_are_left_alone(tmp_path):
     write(tmp_path, {"1.png": PICTURE, "metadata.csv": b"id\n1,2,3\n", "my_metadata.csv": b"x"})
     assert [list(sample) for sample in fb.read_images(tmp_path)] == [["image", "path"]]

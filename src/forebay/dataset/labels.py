@@ -101,7 +101,7 @@ def _check_are_classes(folders: list[str], listing: Listing, files: Files) -> No
     present = sorted(set(folders))
     if not 1 < len(present) <= MOST_SPLITS:
         return
-    parts = splits_among(present) or [name for name in present if name.lower() in _IMAGE_FOLDERS]
+    parts = splits_among(present) or [name for name in present if _is_part(name, listing)]
     if not parts:
         return
     path = listing.file(folders.index(parts[0])).url.split("/")
@@ -112,6 +112,14 @@ def _check_are_classes(folders: list[str], listing: Listing, files: Files) -> No
         f"dataset and not its classes. Read one of them, such as fb.read_images({source!r}), or "
         'read all with labels=None. If they are classes, pass labels="folder".'
     )
+
+
+def _is_part(folder: str, listing: Listing) -> bool:
+    """Whether it is `images`, or a `train` that has class folders of its own."""
+    if folder.lower() not in TRAINING:
+        return folder.lower() in _IMAGE_FOLDERS
+    inner = {path[path.index(folder) + 1] for path in folder_paths(listing) if folder in path[:-1]}
+    return len(inner) > 1
 
 
 def _has_list_of_labels(folder: str, files: Files) -> bool:

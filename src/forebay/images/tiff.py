@@ -4,6 +4,7 @@ import io
 import math
 import re
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -315,13 +316,22 @@ def _channel_levels(header: _Header, page: Any, options: Options) -> list[Level]
                 break
             axis = series.axes.index("C")
             step = math.prod(series.shape[axis + 1 : -2])
-            pages = [series[channel * step] for channel in range(series.shape[axis])]
+            pages = [_page(series, channel * step) for channel in range(series.shape[axis])]
             if any(each is None for each in pages):  # The other channels are files of their own.
                 break
             if not _readable(series.keyframe):  # Pillow would give only the first channel.
                 require("imagecodecs", "codecs", "This compressed TIFF of several channels")
             levels.append(Level(series.keyframe, *pages[1:]))
     return levels
+
+
+def _page(series: Any, number: int) -> Any:
+    """ImageJ gives a stack of over 4 GB only its first page. The others' pixels follow that."""
+    if not series.is_truncated:
+        return series[number]
+    first = series.keyframe
+    offsets = [offset + number * first.nbytes for offset in first.dataoffsets]
+    return SimpleNamespace(dataoffsets=offsets, databytecounts=first.databytecounts)
 
 
 def _readable(page: Any) -> bool:

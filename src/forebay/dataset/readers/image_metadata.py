@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from forebay._errors import FormatError
+from forebay.dataset.class_folders import folder_paths
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.files import FileSource
 from forebay.dataset.labels import Labels
+from forebay.dataset.left_out import check_passed_over
 from forebay.dataset.listed import Files
 from forebay.dataset.readers.columnar import read_parquet
 from forebay.dataset.readers.json import read_jsonl
@@ -102,9 +104,14 @@ class DescribedImages(FileSource):
 
     def _choose_labels(self) -> Labels | None:
         """Folders give way to a stored `label`, unless it only repeats their names."""
+        if self.labelling.labels != "auto" or self.metadata is None:
+            return super().labels
+        if not all(folder_paths(self.files.listing)):  # Some are in no folder.
+            check_passed_over(self.files.listing, self.files)
+            return None
         labels = super().labels
-        if labels is None or self.metadata is None or self.labelling.labels != "auto":
-            return labels
+        if labels is None:
+            return None
         table, rows = self.metadata
         if "label" not in table.columns():
             return labels if len(labels.classes) > 1 else None
@@ -181,7 +188,8 @@ def _open_tables(files: Files) -> TableSource | None:
     kind, *others = sorted(set(kinds.values()))
     if others:
         raise FormatError(f"{files} has both {kind} and {others[0]}. Keep one kind, {_ADVICE}")
-    tables = SomeFiles(files, listing.subset(np.array(list(kinds))))
+    # With no searches they count as named outright, so those of several splits are not refused.
+    tables = SomeFiles(files, replace(listing.subset(np.array(list(kinds))), searches=()))
     source = READERS[kind](listing.file(next(iter(kinds))).url)._source
     assert isinstance(source, TableSource)
     table = replace(source, files=tables, memo=Memo())
