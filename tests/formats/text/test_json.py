@@ -53,6 +53,8 @@ def test_pages_of_a_table_are_not_taken_for_samples(write):
         folder = write(json.dumps({"page": page, "results": RECORDS}), f"{page}.json").parent
     with pytest.raises(fb.FormatError, match="records='results'"):
         list(fb.read(folder))
+    with pytest.raises(fb.FormatError, match="read_json, with records='results'"):
+        list(fb.read_jsonl(folder))
     assert list(fb.read(folder, records="results")) == RECORDS * 2
 
 

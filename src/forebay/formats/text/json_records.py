@@ -70,7 +70,7 @@ def choose_list(documents: Mapping[str, Record], is_only_file: bool) -> Where:
         names = record_lists(document)
         if is_only_file and len(names) == 1:
             return names[0]
-        if names and (is_only_file or _may_be_shards(list(documents.values()), names)):
+        if names and (is_only_file or may_be_shards(list(documents.values()), names)):
             raise FormatError(
                 f"{url} is one object with a list of objects in {_listed(names)}. Pass "
                 f"records={names[0]!r} to make a sample of each item of that list, or "
@@ -115,12 +115,13 @@ def _find_list(document: Record, name: str) -> list[Any] | None:
     return None
 
 
-def _may_be_shards(documents: list[Record], names: list[str]) -> bool:
+def may_be_shards(documents: list[Record], names: list[str]) -> bool:
     """Files that are samples differ in more than their lists: each has its id or its image."""
     if any(name.rpartition(".")[2].lower() in TABLE_NAMES for name in names):
         return True
-    rests = [{key: each[key] for key in each if key not in names} for each in documents]
-    return all(rest == rests[0] for rest in rests)
+    rests = ({key: each[key] for key in each if key not in names} for each in documents)
+    first = next(rests)
+    return all(rest == first for rest in rests)
 
 
 def _listed(names: list[str]) -> str:

@@ -17,7 +17,7 @@ from forebay.formats.access import Access
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import Kind, Misfit, convert, has_huge_floats
 from forebay.formats.text.json_openers import JSON, Json, Jsonl
-from forebay.formats.text.json_records import Record, record_lists
+from forebay.formats.text.json_records import Record, may_be_shards, record_lists
 from forebay.formats.text.json_values import MAX_DEPTH, build, build_sparse, common_type, too_deep
 from forebay.formats.text.lines import BOM, Layout, Lines, shown
 from forebay.formats.text.sample import Excerpt, read_sample
@@ -32,8 +32,7 @@ def open_lines(
     options: Jsonl, listing: Listing, columns: Sequence[str] | None, access: Access
 ) -> "JsonlFormat":
     sample = read_sample(listing, options.encoding, 0, access)
-    if len(listing) == len(sample) == 1 and sample[0].file.key.lower().endswith(JSON):
-        _refuse_a_document(sample[0], options.encoding)
+    _refuse_documents(sample, options.encoding, is_only_file=len(listing) == 1)
     return JsonlFormat(options, options.encoding, listing, columns, sample)
 
 
@@ -138,14 +137,23 @@ class JsonlFormat(TextFormat):
         return self.table(arrays, rows)
 
 
-def _refuse_a_document(excerpt: Excerpt, encoding: str) -> None:
+def _refuse_documents(sample: Sequence[Excerpt], encoding: str, is_only_file: bool) -> None:
     """A document that was saved without indents is also one valid line."""
-    if excerpt.whole and len(excerpt.start.strip().splitlines()) == 1:
-        records = _load(to_utf8(excerpt.start, encoding, excerpt.file.url), excerpt.file)
-        if records and (names := record_lists(records[0])):
+    documents = {}
+    for excerpt in sample:
+        file = excerpt.file
+        if not (excerpt.whole and file.key.lower().endswith(JSON)):
+            return
+        if len(excerpt.start.strip().splitlines()) > 1:
+            return
+        for record in _load(to_utf8(excerpt.start, encoding, file.url), file):
+            documents[file.url] = record
+    for url, document in documents.items():
+        names = record_lists(document)
+        if names and (is_only_file or may_be_shards(list(documents.values()), names)):
             raise FormatError(
-                f"{excerpt.file.url} is one object with a list of records in {names[0]!r}. Use "
-                "read_json for a sample of each, or read_json with records=False for one sample."
+                f"{url} is one object with a list of objects in {names[0]!r}. Use read_json, with "
+                f"records={names[0]!r} for a sample of each, or records=False for one a file."
             )
 
 
