@@ -63,8 +63,7 @@ class JsonFormat(JsonlFormat):
     def _in_turn(self, key: str, size: int) -> bool:
         return True
 
-    def _texts(self, number: int, first: int, access: Access) -> Iterator[Lines]:
-        file = self.file(number)
+    def _texts(self, file: File, first: int, access: Access) -> Iterator[Lines]:
         count = self._steps(file.key, file.size)[1]
         # Up to 64 files are open at once, so their text waits on disk.
         with SpooledTemporaryFile(BLOCK) as spool:
