@@ -4,8 +4,8 @@ import pytest
 
 import forebay as fb
 from tests.cache.test_sharing import READ, digest, results, together
-from tests.data import blobs, entries, finish, loader
-from tests.servers import read
+from tests.data import blobs, entries, finish, loader, start
+from tests.servers import read, write
 
 
 def used(cache_dir):
@@ -90,3 +90,17 @@ def test_thousands_of_files_are_fetched_under_a_low_descriptor_limit(store):
 def test_a_setting_that_is_no_size_is_named():
     with pytest.raises(ValueError, match="cache_limit is 'plenty'"):
         fb.configure(cache_limit="plenty")
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_concat_of_300_tables_runs_with_256_descriptors(store, remote):
+    write(store.root / "parts", {f"{n}.csv": f"id\n{n}\n" for n in range(300)})
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        ds = fb.concat([fb.read_csv(f"{sys.argv[1]}/{n}.csv") for n in range(300)])
+        batches = fb.Loader(ds, 50, num_workers=0, output="numpy")
+        print([n for batch in batches for n in batch["id"].tolist()])
+    """
+    root = "s3://parts" if remote else store.root / "parts"
+    assert finish(start(code, root))[0] == f"{list(range(300))}\n"

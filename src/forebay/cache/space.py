@@ -5,11 +5,13 @@ least-recently-used would throw out each entry shortly before it is needed again
 """
 
 import fcntl
+import io
 import json
 import math
 import os
 import re
 import shutil
+import sys
 import threading
 import time
 import weakref
@@ -40,11 +42,12 @@ class Lease:
     def __init__(self, root: str, source: str, ids: bytes) -> None:
         self._path = path = f"{root}/datasets/{xxhash.xxh3_128_hexdigest(ids)}"
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        self.close = weakref.finalize(self, _end_lease, descriptor)
-        _wait_for_lock(descriptor, fcntl.LOCK_SH)
-        header = json.dumps({"format": 1, "source": source[-200:]}).encode().ljust(2559) + b"\n"
-        if os.fstat(descriptor).st_size != len(header) + len(ids):
-            os.pwrite(descriptor, header + ids, 0)  # Rivals write the same ids in the same place.
+        with open(descriptor, "rb", buffering=0):
+            _wait_for_lock(descriptor, fcntl.LOCK_SH)
+            header = json.dumps({"format": 1, "source": source[-200:]}).encode().ljust(2559) + b"\n"
+            if os.fstat(descriptor).st_size != len(header) + len(ids):
+                os.pwrite(descriptor, header + ids, 0)  # Rivals write the same bytes there.
+            self.close = weakref.finalize(self, _end_lease, path, [_keep_lock(descriptor)])
 
     def add(self, ids: bytes) -> None:
         """Make these files part of it, for every process that holds it."""
@@ -52,10 +55,20 @@ class Lease:
             out.write(ids)
 
 
-def _end_lease(descriptor: int) -> None:
+def _keep_lock(descriptor: int) -> object:
+    """Holds the file's lock while it lives. On Linux a map does, and takes no descriptor."""
+    from forebay._mapping import map_file  # The fetcher starts sooner without NumPy.
+
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return map_file(descriptor, 1)
+    return io.FileIO(os.dup(descriptor))
+
+
+def _end_lease(path: str, lock: list[object]) -> None:
     with suppress(OSError):
-        os.utime(descriptor)  # When it was last used.
-    os.close(descriptor)
+        os.utime(path)  # When it was last used.
+    lock.clear()
 
 
 class Space:

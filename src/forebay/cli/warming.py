@@ -23,8 +23,10 @@ def warm(wanted: Wanted) -> dict[str, Any]:
     started = time.monotonic()
     _, dataset = wanted.open(max_pixels=ANY_PIXELS)
     source = source_of(dataset)
-    listing, loose = source.files.listing, isinstance(source, FileSource)
+    loose = isinstance(source, FileSource)
     with closing(Session()) as session:
+        source.files.read_through(session)
+        listing = source.files.listing
         if listing.remote or listing.archives or not loose:
             total = len(listing) if loose else None
             with Progress(f"Warming {source.files}", "samples", total) as progress:
@@ -34,7 +36,7 @@ def warm(wanted: Wanted) -> dict[str, Any]:
                     if session.cache.refused or session.counters()["bytes_not_cached"]:
                         raise _no_room(str(source.files), session)
                     progress.add(done[0])
-        fetched = session.counters() + source.files.session.counters()
+        fetched = session.counters()
         return {
             "source": str(source.files),
             "files": len(listing),

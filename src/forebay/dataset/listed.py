@@ -11,7 +11,7 @@ import xxhash
 from forebay._errors import SourceError
 from forebay.dataset.index import Index, read_index
 from forebay.dataset.source import Memo
-from forebay.fetch.client import Session
+from forebay.fetch.client import UNCOUNTED, Session
 from forebay.fetch.listings import list_files
 from forebay.storage.listing import Listing
 from forebay.storage.local import lasting_versions
@@ -56,7 +56,11 @@ class Files:
     @property
     def session(self) -> Session:
         """For reading outside a loader."""
-        return self._memo.here("session", Session)
+        return self._memo.here("session", lambda: Session(name=UNCOUNTED))
+
+    def read_through(self, session: Session) -> None:
+        """Have `session` make, and count, the requests for listing and opening these files."""
+        self._memo.here("session", lambda: session)
 
     def use(self, session: Session) -> None:
         session.use(self.listing, str(self))

@@ -51,6 +51,9 @@ _READ_IN_PARTS = (
     *(".zip", ".beton", ".ffcv", ".mds", ".bin"),
 )
 
+# The name of sessions whose requests nobody counts. They keep no connection to the fetcher open.
+UNCOUNTED = b""
+
 _own_tickets = itertools.count(-2, -1)  # Callers number theirs from 0.
 
 
@@ -153,7 +156,8 @@ class Session:
 
     def __init__(self, settings: Settings | None = None, name: bytes | None = None) -> None:
         self.settings = settings or current_settings()
-        self._name, self._original = name or os.urandom(8), name is None
+        self._name = os.urandom(8) if name is None else name
+        self._original = name is None
         self._leases: dict[Listing, Lease | None] = {}
         self._hints: Channel | None = None
         self.read_seconds = 0.0  # Summed over this process's threads.

@@ -22,7 +22,8 @@ class Remotes:
         self._used_by: dict[bytes, set[Place]] = {}
 
     def use(self, session: bytes, spans: Iterable[Span]) -> None:
-        self._used_by.setdefault(session, set()).update(span.file.place for span in spans)
+        if session:  # One with no name never says that it has ended.
+            self._used_by.setdefault(session, set()).update(span.file.place for span in spans)
 
     def leave(self, session: bytes) -> None:
         if self._used_by.pop(session, None):
