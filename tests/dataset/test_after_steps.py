@@ -148,3 +148,12 @@ def test_choosing_by_what_a_random_step_gives_is_refused(tmp_path, choose):
     ds = table(tmp_path, n=list(range(100))).map(lambda row: {"n": random.randrange(100)})
     with pytest.raises(fb.ForebayError, match="random step"):
         choose(ds)
+
+
+def test_a_label_that_is_made_one_hot_is_drawn_and_split_by_as_it_is_stored(tmp_path):
+    ds = table(tmp_path, label=[0] * 30 + [1] * 5 + [2] * 5)
+    one_hot = ds.map(lambda row: {"label": np.eye(3)[row["label"]]})
+    drawn = flat(epoch(loader(one_hot, sampler=fb.Balanced(), batches_per_epoch=3), "label"))
+    assert np.sum(drawn, 0).tolist() == [4, 4, 4]
+    parts = [each.split(0.5, 0.5, by="label", seed=1)[0] for each in (ds, one_hot)]
+    assert column(parts[0], "label") == np.argmax(column(parts[1], "label"), 1).tolist()

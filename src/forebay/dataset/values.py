@@ -1,5 +1,6 @@
 """The values by which selections and samplers choose: those that the steps before them give."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -78,7 +79,7 @@ class Values:
 
     def column(self, name: str) -> NDArray[Any]:
         """One column of numbers or text, whole."""
-        needed = self.behind([name])
+        needed = self._behind_one(name)
         if needed.steps:
             with suppress(UsageError):  # The steps may make the column, or mend its nulls.
                 stored = replace(self, steps=()).column(name)
@@ -96,7 +97,7 @@ class Values:
 
         One sample is tried with each value in turn, so that no other file has to be opened.
         """
-        if not self.behind([name]).steps:
+        if not self._behind_one(name).steps:
             return False
         groups: Any
         groups, reader = self.source.groups(name, session)  # type: ignore[misc]
@@ -106,6 +107,15 @@ class Values:
             trials = _WithEachValue(reader, groups.members(first, first), name, groups.values)
             return self._changes(name, trials, _one_of_each(groups.values), session)
         return False
+
+    def _behind_one(self, name: str) -> "Values":
+        """`behind`, for one value a sample. A label that is made one-hot is read as stored."""
+        needed = self.behind([name])
+        if needed.steps and np.ndim(_plain(needed.first()[name])):
+            stored = replace(self, steps=())
+            if isinstance(sample := stored.first(), Mapping) and name in sample:
+                return stored.behind([name])
+        return needed
 
     def _changes(self, name: str, reader: Reader, ids: Indices, session: Session) -> bool:
         """Whether the steps change the column in any of these samples, as far as they are tried."""
@@ -180,16 +190,16 @@ def text_of(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") and not value.ndim else value
+    return value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
 
 
 def column_texts(samples: Samples, name: str) -> list[str | None]:
-    """Each sample's value in that column as text, or None where it has none."""
+    """Each sample's value in that column as text, or None where it has no single one."""
     if isinstance(samples.values, Loose):
         found = [each.get(name) if isinstance(each, Mapping) else None for each in samples.values]
     else:
         found = items(samples.values.get(name, [None] * len(samples)))
-    return [None if value is None else text_of(value) for value in found]
+    return [None if v is None or np.ndim(_plain(v)) else text_of(v) for v in found]
 
 
 def _one_of_each(values: NDArray[Any]) -> Indices:
@@ -203,7 +213,7 @@ def _one_of_each(values: NDArray[Any]) -> Indices:
 def _comparable(samples: Samples, name: str, user: str) -> NDArray[Any]:
     column = samples.columns(user, [name])[name]
     values: Any
-    if isinstance(column, list) or np.ma.is_masked(column):
+    if isinstance(column, list) or np.ma.is_masked(column) or column.shape[1:] == (1,):
         values = list(map(_plain, items(column)))
         odd = [at for at, v in enumerate(values) if not isinstance(v, str | bytes | int | float)]
     else:
