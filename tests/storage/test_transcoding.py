@@ -8,6 +8,10 @@ import re
 import zipfile
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 
 import forebay as fb
@@ -142,7 +146,12 @@ def save_zip(file):
         archive.writestr("b.txt", "2")
 
 
+TABLE = pa.table({"x": [1, 2]})
 SAVED = {
+    "parquet": (fb.read_parquet, lambda file: pyarrow.parquet.write_table(TABLE, file)),
+    "arrow": (fb.read_arrow, lambda file: pyarrow.feather.write_feather(TABLE, file)),
+    "npy": (fb.read_numpy, lambda file: np.save(file, np.arange(2))),
+    "npz": (fb.read_numpy, lambda file: np.savez(file, x=np.arange(2))),
     "zip": (fb.read_files, save_zip),
 }
 

@@ -69,9 +69,11 @@ class Access:
         _bus_errors.install_handler()
         try:
             yield
-        except Exception:
+        except Exception as error:
             for file in files:
                 self.check(file)
+                if not isinstance(error, SourceError):
+                    self.session.check_encoding(file)
             raise
         for file in files:
             self.check(file)
