@@ -90,6 +90,12 @@ def test_described_images_need_no_class_folder(tmp_path):
     assert fb.read_images(tmp_path).columns == ["image", "path", "age"]
 
 
+def test_a_snapshot_that_would_lose_the_metadata_is_refused(tmp_path, capsys):
+    write(tmp_path / "pets", described())
+    assert main(["index", str(tmp_path / "pets"), "--out", str(tmp_path / "i"), "--snapshot"]) == 1
+    assert "metadata=False" in capsys.readouterr().err
+
+
 def test_other_tables_called_metadata_are_left_alone(tmp_path):
     write(tmp_path, {"1.png": PICTURE, "metadata.csv": b"id\n1,2,3\n", "my_metadata.csv": b"x"})
     assert [list(sample) for sample in fb.read_images(tmp_path)] == [["image", "path"]]

@@ -40,6 +40,7 @@ def index(
     """
     from forebay.dataset.files import FileSource
     from forebay.dataset.index import pack_index
+    from forebay.dataset.readers.image_metadata import DescribedImages
     from forebay.dataset.tables import TableSource
 
     path = _writable(out)
@@ -50,6 +51,11 @@ def index(
     files = stored.files
     if path.exists() and os.path.abspath(path) in files.listing.keys:
         raise UsageError(f"{out} would be indexed as one of the source's files. Delete it first.")
+    if snapshot and isinstance(stored, DescribedImages) and stored.metadata is not None:
+        raise UsageError(
+            f"a snapshot of {files} would not hold its metadata tables. Leave --snapshot out, or "
+            "pass -o metadata=False."
+        )
     if ray and isinstance(stored, TableSource) and (stored._layout.rows < 0).any():
         from forebay.integrations.cluster import spread
 
