@@ -90,7 +90,7 @@ class UsersSampler:
 
     def _check_repeatable(self) -> None:
         """The rest of an epoch cannot be found again if the sampler shuffles anew at each pass."""
-        if not isinstance(self._sampler, Sized):
+        if not hasattr(self._sampler, "__len__"):
             return
         first = list(self._sampler)
         if first != list(self._sampler) and len(set(first)) == len(first):

@@ -182,6 +182,11 @@ class Lines:
 
 def _standardized(data: bytes, layout: Layout) -> bytes:
     """The text with one byte between fields and doubled quotes inside them. No byte moves."""
+    if FILLER in data or (layout.separator and UNIT.encode() in data):
+        raise FormatError(
+            "a CSV file holds the control character 0x1E or 0x1F, which cannot be read together "
+            "with escaped quotes or a delimiter of several characters. Save it as a plain CSV file."
+        )
     separator = re.escape(layout.separator or layout.delimiter)
     edge = "(?!)"
     if layout.separator == SPACES:
