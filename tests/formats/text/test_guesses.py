@@ -165,3 +165,9 @@ def test_other_dialects_give_their_rows_wherever_the_blocks_end(
     path = write(gzip.compress(data) if name.endswith(".gz") else data, name)
     assert len(fb.read_csv(path, **options)) == 900
     assert rows(path, **options) == [(n, text, -n) for n in range(900)]
+
+
+def test_a_control_character_that_a_long_delimiter_would_lose_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("id::text\n1::a\x1eb\n2::c\n")
+    with pytest.raises(fb.FormatError, match=r"a\.csv holds the control character"):
+        list(fb.read_csv(tmp_path, delimiter="::"))

@@ -108,6 +108,12 @@ class TextFormat(Format):
             return None  # Parsing says what is wrong.
 
     def _parsed(self, text: Lines, file: File) -> pa.Table:
+        if text.has_marks:
+            raise FormatError(
+                f"{file.url} holds the control character 0x1E or 0x1F, which cannot be read "
+                "together with escaped quotes or a delimiter of several characters. Save it as a "
+                "plain CSV file."
+            )
         try:
             return self.parse(text, file)
         except RowError as error:

@@ -43,7 +43,9 @@ class Lines:
 
     def __init__(self, data: bytes, layout: Layout) -> None:
         self.data = data if data.endswith((b"\n", b"\r")) else data + b"\n"
+        self.has_marks = False  # Whether the text itself holds a byte that rewriting it uses.
         if layout.separator or layout.escape:
+            self.has_marks = FILLER in data or UNIT.encode() in data
             self.data = _standardized(self.data, layout)
         self.layout = layout
         self.codes = np.frombuffer(self.data, np.uint8)
@@ -182,11 +184,6 @@ class Lines:
 
 def _standardized(data: bytes, layout: Layout) -> bytes:
     """The text with one byte between fields and doubled quotes inside them. No byte moves."""
-    if FILLER in data or (layout.separator and UNIT.encode() in data):
-        raise FormatError(
-            "a CSV file holds the control character 0x1E or 0x1F, which cannot be read together "
-            "with escaped quotes or a delimiter of several characters. Save it as a plain CSV file."
-        )
     separator = re.escape(layout.separator or layout.delimiter)
     edge = "(?!)"
     if layout.separator == SPACES:
