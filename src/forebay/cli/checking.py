@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forebay._errors import ForebayError, FormatError, SourceError
+from forebay._memo import Memo
 from forebay._progress import Progress
 from forebay.cli.walk import Chunk, Unreadable, source_of, walk
 from forebay.dataset.collate import collate
@@ -14,7 +15,6 @@ from forebay.dataset.dataset import Dataset
 from forebay.dataset.files import FileSource
 from forebay.dataset.samples import Context, Samples
 from forebay.dataset.some_files import SomeFiles
-from forebay.dataset.source import Memo
 from forebay.dataset.step import Step, run_steps
 from forebay.fetch.client import Session
 from forebay.storage.listing import Listing

@@ -28,6 +28,7 @@ CLAIMED_AT_ONCE = 8  # Few, so that jobs that want the same batch share its work
 _EIGHT_BITS = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
 # What was decoded from other files has a mark too. Without it, it may be one channel of a TIFF.
 _NEVER_TIFF = (*_EIGHT_BITS, ".png")
+_EARLIER_LOOSE = "forebay.dataset.samples:Loose"
 _ALIGNMENT = 16
 _COUNT = struct.Struct("<Q")
 
@@ -255,7 +256,7 @@ def _pack(values: Columns | Loose, name: str) -> list[memoryview]:
     """The number of parts and their sizes, then the parts: a pickle and its arrays' memory."""
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     try:
-        _Packer(stream, 5, buffer_callback=buffers.append).dump(values)
+        _Packer(stream, 5, buffer_callback=buffers.append).dump(_without_our_types(values))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UsageError(
             f"cache() cannot store {name}: {error}. Return arrays and plain values before it."
@@ -273,4 +274,25 @@ def _unpack(memory: memoryview) -> Columns | Loose:
     for size in struct.unpack_from(f"<{count}Q", memory, _COUNT.size):
         start = end + -end % _ALIGNMENT
         parts.append(memory[start : (end := start + size)])
-    return pickle.loads(parts[0], buffers=parts[1:])  # type: ignore[no-any-return]
+    stored = _Unpacker(io.BytesIO(parts[0]), buffers=parts[1:]).load()
+    if not isinstance(stored, tuple):  # Earlier entries hold the values as they are.
+        return stored  # type: ignore[no-any-return]
+    columns, one_by_one = stored
+    if one_by_one is None:
+        return Loose(columns)
+    return {name: Loose(each) if name in one_by_one else each for name, each in columns.items()}
+
+
+def _without_our_types(values: Columns | Loose) -> tuple[Any, list[str] | None]:
+    """Plain lists and dicts, and the names of the columns that were `Loose`, or None for all."""
+    if isinstance(values, Loose):
+        return list(values), None
+    one_by_one = [name for name, column in values.items() if isinstance(column, Loose)]
+    return values | {name: list(values[name]) for name in one_by_one}, one_by_one
+
+
+class _Unpacker(pickle.Unpickler):
+    """Reads entries, of which earlier ones name a class of Forebay's by its place of that time."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return Loose if f"{module}:{name}" == _EARLIER_LOOSE else super().find_class(module, name)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from forebay._errors import UsageError
+from forebay._memo import Memo
 from forebay.dataset.columns import Select, Stack
 from forebay.dataset.filtering import Passing
 from forebay.dataset.functions import Map, MapBatches
@@ -22,7 +23,7 @@ from forebay.dataset.samples import Context
 from forebay.dataset.scan import chunks, random_keys
 from forebay.dataset.selections import First, LeakCheck, Share, Subset
 from forebay.dataset.sequences import SequenceSource
-from forebay.dataset.source import Memo, Reader, Source
+from forebay.dataset.source import Reader, Source
 from forebay.dataset.step import Step, chain, run_steps, steps_behind
 from forebay.dataset.values import Values
 from forebay.fetch.client import Session

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from forebay._memo import Memo
 from forebay.dataset.identities import file_identities
 from forebay.dataset.labels import Labelling, Labels
 from forebay.dataset.left_out import checked_labels
 from forebay.dataset.listed import Files, fingerprint
 from forebay.dataset.samples import Origin, Origins, Samples
-from forebay.dataset.source import Memo, Reader, Source
+from forebay.dataset.source import Reader, Source
 from forebay.fetch.client import Session
 from forebay.formats.base import Columns, Stored
 from forebay.order.hashing import Indices, Keys

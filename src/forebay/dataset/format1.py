@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from forebay._memo import Memo
 from forebay.dataset.cached import Cached
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.files import FileSource
@@ -25,7 +26,7 @@ from forebay.dataset.joined import Joined, Part
 from forebay.dataset.listed import Files
 from forebay.dataset.readers.columnar import PARQUET_WITH_CODEC
 from forebay.dataset.selections import LeakCheck, Share, Subset
-from forebay.dataset.source import Memo, Route, Source
+from forebay.dataset.source import Route, Source
 from forebay.dataset.step import Step
 from forebay.dataset.tables import TableSource
 from forebay.dataset.values import Values

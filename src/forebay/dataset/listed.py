@@ -9,8 +9,8 @@ from typing import Any
 import xxhash
 
 from forebay._errors import SourceError
+from forebay._memo import Memo
 from forebay.dataset.index import Index, read_index
-from forebay.dataset.source import Memo
 from forebay.fetch.client import UNCOUNTED, Session
 from forebay.fetch.listings import list_files
 from forebay.storage.listing import Listing

@@ -11,13 +11,14 @@ import xxhash
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError
+from forebay._memo import Memo
 from forebay._progress import Progress
 from forebay.dataset.blocks import Block, Blocks
 from forebay.dataset.counting import Counter
 from forebay.dataset.gather import fill_nulls, merge, unpacked
 from forebay.dataset.layout import Layout
 from forebay.dataset.samples import Origin, Origins, Samples
-from forebay.dataset.source import Memo, Reader, by_value
+from forebay.dataset.source import Reader, by_value
 from forebay.formats.access import Access
 from forebay.formats.base import Columns, Format, Rows
 from forebay.formats.kept import Kept

@@ -9,8 +9,9 @@ import numpy as np
 import xxhash
 
 from forebay._errors import UsageError
+from forebay._memo import Memo
 from forebay.dataset.samples import Context, Samples
-from forebay.dataset.source import Memo, Reader, Source
+from forebay.dataset.source import Reader, Source
 from forebay.dataset.step import Step
 from forebay.dataset.values import Values, column_texts, text_of
 from forebay.fetch.client import Session

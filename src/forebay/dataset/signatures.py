@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from forebay.dataset.collate import is_tensor
-from forebay.dataset.sequences import Lookup
+from forebay.dataset.lookup import Lookup
 from forebay.dataset.step import Step
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")

@@ -1,7 +1,7 @@
 """Files that are known without a listing of their own."""
 
+from forebay._memo import Memo
 from forebay.dataset.listed import Files
-from forebay.dataset.source import Memo
 from forebay.storage.listing import Listing
 
 

@@ -1,9 +1,7 @@
 """What every dataset begins with: stored samples that can be counted and got by number."""
 
-import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +11,6 @@ from forebay.fetch.client import Session
 from forebay.order.draws import Groups
 from forebay.order.hashing import Indices, Keys
 from forebay.order.orders import Exact, IndexedOrder, Order
-
-T = TypeVar("T")
 
 
 class Reader:
@@ -118,30 +114,6 @@ class Source:
     def groups(self, column: str, session: Session) -> tuple[Groups, Reader] | None:
         """The samples of each value of `column`, if they can be had without reading it."""
         return None
-
-
-class Memo:
-    """Values that are found once in a process, by whichever thread asks first."""
-
-    def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-        self._lock, self._pid = threading.RLock(), os.getpid()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Memo, ()
-
-    def get(self, name: str, find: Callable[[], T]) -> T:
-        if name not in self.values:
-            if self._pid != os.getpid():  # A thread of the parent may have held it at the fork.
-                self._lock, self._pid = threading.RLock(), os.getpid()
-            with self._lock:
-                if name not in self.values:
-                    self.values[name] = find()
-        return self.values[name]  # type: ignore[no-any-return]
-
-    def here(self, name: str, find: Callable[[], T]) -> T:
-        """For what a fork must not share, such as threads and connections."""
-        return self.get(f"{name} {os.getpid()}", find)
 
 
 def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:

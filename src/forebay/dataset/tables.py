@@ -1,6 +1,6 @@
 """The source whose files hold many samples each: tables, arrays, tar shards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -9,19 +9,20 @@ from humanfriendly import format_size
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError, UsageError
+from forebay._memo import Memo
 from forebay.cache.contents import Contents
 from forebay.dataset.counting import Counter
 from forebay.dataset.folders import FolderGroups
-from forebay.dataset.functions import blame
 from forebay.dataset.gather import check_fill
 from forebay.dataset.identities import file_identities
 from forebay.dataset.labels import Labelling
 from forebay.dataset.layout import Layout
 from forebay.dataset.left_out import check_class_folders
 from forebay.dataset.listed import Files, fingerprint
+from forebay.dataset.parse import Parse
 from forebay.dataset.rows import IndexReader, LaneReader, RowReader, Table
-from forebay.dataset.samples import Context, Loose, Samples, check_columns, items
-from forebay.dataset.source import Memo, Reader, Route, Source
+from forebay.dataset.samples import check_columns
+from forebay.dataset.source import Reader, Route, Source
 from forebay.dataset.step import Step
 from forebay.dataset.table_files import table_files
 from forebay.fetch.client import Session
@@ -218,36 +219,3 @@ class TableSource(Source):
             columns.append("label")
         check_fill(self.fill_null, columns)
         return _Opened(format, constants, columns, classes)
-
-
-@dataclass(frozen=True, eq=False)
-class Parse(Step):
-    """Turns stored values into samples' values, where a format needs that done one by one."""
-
-    parser: Callable[[str], Callable[[Any], Any] | None]
-    signature: str
-
-    def __repr__(self) -> str:
-        return f"parse({self.signature})"
-
-    def __call__(self, samples: Samples, context: Context) -> Samples:
-        for name in list(samples.columns("parse")):
-            if (parse := self.parser(name)) is not None and len(samples):
-                samples = self._parse(samples, context, name, parse)
-        return samples
-
-    def _parse(
-        self, samples: Samples, context: Context, name: str, parse: Callable[[Any], Any]
-    ) -> Samples:
-        alone = samples.holding({name: samples.columns("parse")[name]}).loaded(context)
-        stored = items(alone.columns("parse")[name])
-
-        def one(at: int) -> Any:
-            try:
-                return None if stored[at] is None else parse(stored[at])
-            except Exception as error:
-                raise blame(error, f"cannot read {name!r} of {samples.origins.name(at)}") from error
-
-        kept, values = samples.each(context, one)
-        structured = any(isinstance(value, dict | list) for value in values)  # Such as JSON.
-        return kept.holding(kept.columns("parse") | {name: values if structured else Loose(values)})

@@ -11,8 +11,8 @@ from forebay._errors import UsageError
 from forebay._extras import require
 from forebay._settings import usable_cpus
 from forebay.dataset.dataset import Dataset
+from forebay.dataset.lookup import Lookup
 from forebay.dataset.samplers import PerLabel, Sampler
-from forebay.dataset.sequences import Lookup
 from forebay.dataset.source import Reader, Route
 from forebay.dataset.step import Step
 from forebay.fetch.client import Session

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from forebay._errors import FormatError
+from forebay._memo import Memo
 from forebay.dataset.class_folders import folder_paths
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.files import FileSource
@@ -22,7 +23,7 @@ from forebay.dataset.readers.json import read_jsonl
 from forebay.dataset.readers.text import read_csv
 from forebay.dataset.samples import Samples, items
 from forebay.dataset.some_files import SomeFiles, is_snapshot
-from forebay.dataset.source import Memo, Reader, Source
+from forebay.dataset.source import Reader, Source
 from forebay.dataset.step import Step
 from forebay.dataset.tables import TableSource
 from forebay.fetch.client import Session
