@@ -28,7 +28,7 @@ LOWEST := .venv-lowest
 LOWEST_EXTRAS := $(addprefix --extra ,torch s3 gcs azure codecs hf fsspec)
 LOWEST_TOOLS := azure-storage-blob flask flask-cors hypothesis "moto[s3]" pandas psutil pyftpdlib \
 	pytest pytest-timeout torchvision
-LOWEST_TESTS := tests/release tests/order tests/formats tests/images tests/archives tests/storage \
+LOWEST_TESTS := tests/release tests/order tests/formats tests/decoders tests/storage \
 	--ignore tests/formats/columnar/test_huggingface.py --ignore tests/formats/columnar/test_labels.py
 
 $(LOWEST)/.done: pyproject.toml

@@ -8,9 +8,9 @@ from email.utils import formatdate
 import pytest
 
 import forebay as fb
-from tests.archives.packing import pack
 from tests.data import finish, start
 from tests.servers import load, read
+from tests.storage.archives.packing import pack
 
 
 def put(path, text, in_place=False):

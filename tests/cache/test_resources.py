@@ -51,7 +51,7 @@ def test_datasets_that_are_no_longer_read_give_their_connections_back(store):
     def connections():
         found = [
             each
-            for process in helpers("forebay.fetch.server")
+            for process in helpers("forebay.fetch.fetcher.server")
             for each in process.net_connections()
         ]
         return sum(

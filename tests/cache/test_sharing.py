@@ -12,7 +12,7 @@ from forebay.cli.slowstore import serving
 from tests.data import alive, blobs, entries, finish, helpers, loader, start, until
 from tests.servers import load, read, write
 
-FETCHER = "forebay.fetch.server"
+FETCHER = "forebay.fetch.fetcher.server"
 READ = """
     import hashlib
     ds = fb.read_files(sys.argv[1])
@@ -160,7 +160,9 @@ def test_many_more_requests_are_in_flight_than_there_are_workers(store, serve):
         request.forward(store.url)
         waiting.discard(request)
 
-    for fetcher in helpers("forebay.fetch.server"):  # Earlier tests may have lowered its limit.
+    for fetcher in helpers(
+        "forebay.fetch.fetcher.server"
+    ):  # Earlier tests may have lowered its limit.
         fetcher.kill()
     store.set(latency_ms=300)
     ds = fb.read_files("s3://data", storage_options={"endpoint_url": serve(slow)}).map(len)

@@ -88,10 +88,10 @@ class Round:
         return True
 
     def kill_worker(self, seed):
-        return self.kill_one(helpers("forebay.loader.worker", self.jobs[seed].pid))
+        return self.kill_one(helpers("forebay.loader.workers.worker", self.jobs[seed].pid))
 
     def kill_fetcher(self, seed):
-        return self.kill_one(helpers("forebay.fetch.server", self.jobs[seed].pid))
+        return self.kill_one(helpers("forebay.fetch.fetcher.server", self.jobs[seed].pid))
 
     def kill_one(self, processes):
         for process in self.rng.sample(processes, min(1, len(processes))):

@@ -8,10 +8,10 @@ import tifffile
 from PIL import Image
 
 from forebay.cli import inspecting
-from tests.archives.packing import pack
 from tests.cli.data import COLOURS, photos, picture, shards, snapshot, tables
-from tests.images.pictures import encode, photo
+from tests.decoders.pictures import encode, photo
 from tests.servers import write
+from tests.storage.archives.packing import pack
 
 
 def first_batch(code):

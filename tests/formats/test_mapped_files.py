@@ -10,9 +10,9 @@ import textwrap
 import numpy as np
 import pytest
 
-from tests.archives.packing import pack
 from tests.formats.columnar.helpers import blobs, save
 from tests.formats.converted.samples import FILES
+from tests.storage.archives.packing import pack
 
 # The file is emptied just after its n-th check, for every n in turn, so every read meets it once.
 JOB = """

@@ -85,13 +85,13 @@ def test_a_function_can_stop_a_program_that_it_started():
 
 def test_a_loader_that_raised_ends_its_workers_and_threads_with_no_garbage_collection():
     gc.collect()
-    processes = set(helpers("forebay.loader.worker"))
+    processes = set(helpers("forebay.loader.workers.worker"))
     threads = set(threading.enumerate())
     gc.disable()
     try:
         with suppress(fb.SampleError):
             epoch(loader(fb.from_sequence(range(8)).map(lambda n: n / 0), num_workers=2))
-        until(lambda: set(alive(helpers("forebay.loader.worker"))) <= processes)
+        until(lambda: set(alive(helpers("forebay.loader.workers.worker"))) <= processes)
         until(lambda: set(threading.enumerate()) <= threads)
     finally:
         gc.enable()

@@ -15,7 +15,7 @@ import pytest
 import forebay as fb
 from tests.data import alive, blobs, epoch, finish, flat, helpers, loader, photos, start, until
 
-WORKER = "forebay.loader.worker"
+WORKER = "forebay.loader.workers.worker"
 
 
 def test_random_draws_differ_by_sample_and_epoch_and_not_by_workers_or_resuming():

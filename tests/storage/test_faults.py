@@ -76,7 +76,7 @@ def test_an_outage_after_the_listing_is_waited_out(bucket, meddle, killed):
     dataset = fb.read_files(bucket)
     assert len(dataset) == len(FILES)
     if killed:  # Its successor has never heard from the store.
-        (fetcher,) = helpers("forebay.fetch.server")
+        (fetcher,) = helpers("forebay.fetch.fetcher.server")
         fetcher.kill()
     assert {sample["path"]: sample["bytes"] for sample in dataset} == FILES and ends
 
@@ -155,7 +155,7 @@ def test_a_listing_begins_again_when_the_fetcher_is_killed_in_its_middle(store, 
 
     def fatal(request):
         if next(turns) == 1:
-            (fetcher,) = helpers("forebay.fetch.server")
+            (fetcher,) = helpers("forebay.fetch.fetcher.server")
             fetcher.kill()
             request.close_connection = True
         else:

@@ -9,7 +9,7 @@ from forebay._errors import UsageError
 from forebay._settings import current_settings
 from forebay.cache.contents import Contents, Held
 from forebay.cli.output import Report, table
-from forebay.storage.sources import absolute, describe
+from forebay.storage.listing.sources import absolute, describe
 
 
 def survey(source: str | None) -> Report:

@@ -9,15 +9,15 @@ import numpy as np
 from forebay._errors import ForebayError, FormatError, SourceError
 from forebay._memo import Memo
 from forebay._progress import Progress
+from forebay.blocks.files import FileSource
+from forebay.catalog.some_files import SomeFiles
 from forebay.cli.walk import Chunk, Unreadable, source_of, walk
-from forebay.dataset.collate import collate
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.files import FileSource
-from forebay.dataset.samples import Context, Samples
-from forebay.dataset.some_files import SomeFiles
-from forebay.dataset.step import Step, run_steps
 from forebay.fetch.client import Session
-from forebay.storage.listing import Listing
+from forebay.samples.collate import collate
+from forebay.samples.samples import Context, Samples
+from forebay.steps.step import Step, run_steps
+from forebay.storage.listing.listing import Listing
 
 # Past these, the fault is likelier to be in the options or the connection than in some files.
 MOST_UNOPENED, MOST_UNFETCHED = 100, 20

@@ -13,6 +13,7 @@ import forebay as fb
 from forebay._errors import UsageError
 from forebay._progress import Progress
 from forebay._settings import Settings, current_settings, usable_cpus
+from forebay.blocks.table.source import TableSource
 from forebay.cache.contents import Contents
 from forebay.cli import probes
 from forebay.cli.inspecting import SAMPLES, image_columns, with_decoding
@@ -21,9 +22,8 @@ from forebay.cli.output import Report, counted, table
 from forebay.cli.scratch import scratch
 from forebay.cli.walk import source_of
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.preview import rows
-from forebay.dataset.tables import TableSource
-from forebay.loader.advice import SMALL_REQUEST
+from forebay.display.preview import rows
+from forebay.loader.stats.advice import SMALL_REQUEST
 
 CROP = 224
 SAMPLE_BYTES, SAMPLE_FILES, SAMPLE_ROWS = 64 << 20, 1024, 500_000  # The first two for each core.

@@ -13,7 +13,7 @@ from forebay.cli.options import AsJson, FormatOption, Options, Sources, StorageO
 from forebay.cli.output import counted, emit
 
 if TYPE_CHECKING:
-    from forebay.dataset.tables import TableSource
+    from forebay.blocks.table.source import TableSource
     from forebay.order.hashing import Indices
 
 
@@ -38,10 +38,10 @@ def index(
     forebay index gs://logs/clicks --out clicks.index
     forebay index "s3://pets/train-{000..511}.tar" --out pets.index --ray
     """
-    from forebay.dataset.files import FileSource
-    from forebay.dataset.index import pack_index
+    from forebay.blocks.files import FileSource
+    from forebay.blocks.table.source import TableSource
+    from forebay.catalog.index import pack_index
     from forebay.dataset.readers.image_metadata import DescribedImages
-    from forebay.dataset.tables import TableSource
 
     path = _writable(out)
     wanted = Wanted.parse(source, format, option, storage_option)
@@ -77,7 +77,7 @@ def _count(table: "TableSource", part: int, parts: int) -> tuple["Indices", "Ind
 
 def _writable(out: str) -> Path:
     """Checked before the counting, which may take long."""
-    from forebay.dataset.index import MAGIC
+    from forebay.catalog.index import MAGIC
 
     if "://" in out:
         raise UsageError("--out is a local file. Upload it afterwards: index= takes a URL too.")

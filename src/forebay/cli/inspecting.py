@@ -16,21 +16,21 @@ from PIL import Image, PngImagePlugin
 
 from forebay._errors import ForebayError, FormatError, UsageError
 from forebay._progress import Progress
+from forebay.blocks.files import FileSource
+from forebay.blocks.selections.values import Values
+from forebay.blocks.table.counting import QUICK_BYTES
 from forebay.cli import checking
 from forebay.cli.options import Wanted
 from forebay.cli.output import Report, counted, table
 from forebay.cli.walk import source_of
-from forebay.dataset import grid
-from forebay.dataset.counting import QUICK_BYTES
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.decode_checks import other_formats
-from forebay.dataset.files import FileSource
-from forebay.dataset.preview import Row, class_name, rows
-from forebay.dataset.samples import check_columns, items
-from forebay.dataset.values import Values
+from forebay.display import grid
+from forebay.display.preview import Row, class_name, rows
+from forebay.samples.samples import check_columns, items
+from forebay.steps.decode.checks import other_formats
+from forebay.storage.listing.sources import describe
 from forebay.storage.places import URL
 from forebay.storage.redaction import redact
-from forebay.storage.sources import describe
 
 SAMPLES, SHEET_IMAGES = 4, 48
 LABELS = ("label", "cls", "class", "target", "category")

@@ -59,7 +59,7 @@ class Wanted:
         options: list[str] | None,
         storage_options: list[str] | None,
     ) -> "Wanted":
-        from forebay.storage.sources import absolute
+        from forebay.storage.listing.sources import absolute
 
         given = {name: _value(name, text) for name, text in pairs(options, "--option").items()}
         stored = pairs(storage_options, "--storage-option")

@@ -17,14 +17,14 @@ import numpy as np
 
 import forebay as fb
 from forebay._settings import current_settings
+from forebay.blocks.table.reader import LaneReader
+from forebay.blocks.table.source import TableSource
 from forebay.cache.contents import Contents
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.rows import LaneReader
-from forebay.dataset.tables import TableSource
 from forebay.fetch.client import Session
-from forebay.formats.packed import PackedRows
+from forebay.formats.columns.packed import PackedRows
 from forebay.storage.files import COMPRESSED_TAR, File, Span
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 PINGS = 7
 MOST_FILES, MOST_READ_BYTES = 20_000, 10**9

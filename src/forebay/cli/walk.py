@@ -11,15 +11,15 @@ import numpy as np
 
 from forebay._errors import ForebayError
 from forebay._settings import usable_cpus
+from forebay.blocks.files import FileSource
+from forebay.blocks.source import Reader
+from forebay.blocks.table.reader import LaneReader
+from forebay.blocks.table.source import TableSource
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.files import FileSource
-from forebay.dataset.rows import LaneReader
-from forebay.dataset.samples import Context, Samples
-from forebay.dataset.source import Reader
-from forebay.dataset.step import Step, spans_needed
-from forebay.dataset.tables import TableSource
 from forebay.fetch.client import Session
 from forebay.order.lanes import ROW_BITS
+from forebay.samples.samples import Context, Samples
+from forebay.steps.step import Step, spans_needed
 from forebay.storage.files import Span
 
 T = TypeVar("T")

@@ -9,11 +9,11 @@ from humanfriendly import format_size
 
 from forebay._errors import ForebayError
 from forebay._progress import Progress
+from forebay.blocks.files import FileSource
 from forebay.cache.contents import Contents
 from forebay.cli.options import Wanted
 from forebay.cli.output import Report, counted
 from forebay.cli.walk import CHUNK_BYTES, Chunk, Unreadable, source_of, walk
-from forebay.dataset.files import FileSource
 from forebay.fetch.client import Session
 
 ANY_PIXELS = 1 << 62  # Nothing is decoded, so no image is too large.

@@ -14,20 +14,20 @@ import numpy as np
 
 from forebay._errors import UsageError
 from forebay._memo import Memo
-from forebay.dataset.columns import Select, Stack
-from forebay.dataset.filtering import Passing
-from forebay.dataset.functions import Map, MapBatches
-from forebay.dataset.joined import Joined, Part
-from forebay.dataset.samplers import checked_weights, whole_number
-from forebay.dataset.samples import Context
-from forebay.dataset.scan import chunks, random_keys
-from forebay.dataset.selections import First, LeakCheck, Share, Subset
-from forebay.dataset.sequences import SequenceSource
-from forebay.dataset.source import Reader, Source
-from forebay.dataset.step import Step, chain, run_steps, steps_behind
-from forebay.dataset.values import Values
+from forebay.blocks.joined import Joined, Part
+from forebay.blocks.scan import chunks, random_keys
+from forebay.blocks.selections.filtering import Passing
+from forebay.blocks.selections.source import First, LeakCheck, Share, Subset
+from forebay.blocks.selections.values import Values
+from forebay.blocks.sequences import SequenceSource
+from forebay.blocks.source import Reader, Source
+from forebay.decoders.picture import MAX_PIXELS
 from forebay.fetch.client import Session
-from forebay.images.picture import MAX_PIXELS
+from forebay.plan.samplers import checked_weights, whole_number
+from forebay.samples.samples import Context
+from forebay.steps.columns import Select, Stack
+from forebay.steps.functions import Map, MapBatches
+from forebay.steps.step import Step, chain, run_steps, steps_behind
 
 
 class Dataset:
@@ -45,7 +45,7 @@ class Dataset:
         return f"<Dataset {'.'.join(map(repr, (self._source, *self._steps)))}>"
 
     def _repr_html_(self) -> str:
-        from forebay.dataset.notebook import as_html
+        from forebay.display.notebook import as_html
 
         return as_html(self)
 
@@ -169,7 +169,7 @@ class Dataset:
 
             ds.decode(image=fb.RandomResizedCrop(224, flip=True))
         """
-        from forebay.dataset.decode import Decode
+        from forebay.steps.decode.decode import Decode
 
         if not isinstance(transforms, Mapping | None):
             raise UsageError("decode needs a column, as in decode(image=fb.Resize(256)).")
@@ -198,7 +198,7 @@ class Dataset:
 
             ds.decode(image=fb.Resize(256)).cache().decode(image=fb.RandomResizedCrop(224))
         """
-        from forebay.dataset.cached import Cached
+        from forebay.steps.cached import Cached
 
         return Dataset(self._source, (Cached(self._steps, name),))
 

@@ -18,22 +18,22 @@ from dataclasses import fields, replace
 from typing import Any
 
 from forebay._memo import Memo
-from forebay.dataset.cached import Cached
+from forebay.blocks.files import FileSource
+from forebay.blocks.joined import Joined, Part
+from forebay.blocks.selections.filtering import Passing
+from forebay.blocks.selections.source import LeakCheck, Share, Subset
+from forebay.blocks.selections.values import Values
+from forebay.blocks.source import Route, Source
+from forebay.blocks.table.source import TableSource
+from forebay.catalog.files import Files
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.files import FileSource
-from forebay.dataset.filtering import Passing
-from forebay.dataset.joined import Joined, Part
-from forebay.dataset.listed import Files
 from forebay.dataset.readers.columnar import PARQUET_WITH_CODEC
-from forebay.dataset.selections import LeakCheck, Share, Subset
-from forebay.dataset.source import Route, Source
-from forebay.dataset.step import Step
-from forebay.dataset.tables import TableSource
-from forebay.dataset.values import Values
 from forebay.fetch.client import Session
 from forebay.fetch.listings import list_files
 from forebay.formats.text.json_openers import Jsonl
-from forebay.storage.listing import Listing
+from forebay.steps.cached import Cached
+from forebay.steps.step import Step
+from forebay.storage.listing.listing import Listing
 from forebay.storage.patterns import PART_FILES
 
 

@@ -34,9 +34,9 @@ from forebay.storage.compression import (
     is_named_as_packed,
 )
 from forebay.storage.files import File, Page, Place, Span
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
+from forebay.storage.listing.sources import RESTARTS, Interrupted
 from forebay.storage.local import check_unchanged, map_local, read_local
-from forebay.storage.sources import RESTARTS, Interrupted
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class _Fetcher:
                 self.door.close()
             if self._process is not None:
                 self._process.poll()
-            self._process, self.door = spawn("forebay.fetch.server")
+            self._process, self.door = spawn("forebay.fetch.fetcher.server")
             socket.send_fds(self.door, [b"c"], [theirs.fileno()])
         return Channel(ours)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
 
 from forebay._progress import log
-from forebay.storage import zips
+from forebay.storage.archives import zips
 from forebay.storage.compression import Codec, Inflater
 from forebay.storage.files import File, Span
 

@@ -13,13 +13,13 @@ from forebay.cache.cache import Cache
 from forebay.fetch.client import Session, find_remote
 from forebay.fetch.tape import Tape
 from forebay.fetch.tar_codecs import tar_codec
-from forebay.storage import tars, zips
-from forebay.storage.archives import LINK, Contents, suffix, tabulate, without_links
+from forebay.storage.archives import tars, zips
+from forebay.storage.archives.contents import LINK, Contents, suffix, tabulate, without_links
+from forebay.storage.archives.links import follow_links
 from forebay.storage.files import COMPRESSED_TAR, MEMBER_NUMBERS, TAR, File, Span, encode
-from forebay.storage.links import follow_links
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
+from forebay.storage.listing.sources import describe, list_sources
 from forebay.storage.shares import LINK_VERSION, link_error
-from forebay.storage.sources import describe, list_sources
 
 # The kinds of entry that hold an archive's members. The second is for an archive with links.
 # In the first, a link may be one that was never followed.

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, TypeAlias
 from forebay._errors import FormatError
 from forebay.fetch.inflated import CHUNK, Stream, read_inflated
 from forebay.fetch.tar_codecs import tar_codec
-from forebay.storage import zips
+from forebay.storage.archives import zips
+from forebay.storage.archives.tars import cut_short
 from forebay.storage.files import COMPRESSED_TAR, SMALL_MEMBER, STORED, TAR, File, Span
-from forebay.storage.tars import cut_short
 
 if TYPE_CHECKING:
     from forebay.fetch.client import Session

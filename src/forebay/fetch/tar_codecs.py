@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, get_args
 
 from forebay.fetch.inflated import CHUNK, Stream
+from forebay.storage.archives.tars import RECORD, is_header
 from forebay.storage.compression import Codec, codec_of_magic
 from forebay.storage.files import File, Span
-from forebay.storage.tars import RECORD, is_header
 
 if TYPE_CHECKING:
     from forebay.fetch.client import Session

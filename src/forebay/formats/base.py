@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.order.hashing import Indices
 from forebay.storage.files import File, Span
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 if TYPE_CHECKING:
     import pyarrow as pa

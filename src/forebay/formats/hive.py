@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 NULL = "__HIVE_DEFAULT_PARTITION__"
 _PART = re.compile(r"(?:^|/)([^/=]+)=([^/]*)(?=/)")

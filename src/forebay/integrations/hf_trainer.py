@@ -7,10 +7,10 @@ from accelerate.utils import find_batch_size
 from transformers import DataCollatorWithPadding, default_data_collator
 
 from forebay._errors import StateError, UsageError
-from forebay.dataset.functions import name_of
 from forebay.integrations.accelerator import Prepared
 from forebay.loader.loader import Loader
 from forebay.loader.ranks import find_ranks
+from forebay.steps.functions import name_of
 
 KEY = "forebay"  # Of the loader's state, among the callbacks' in trainer_state.json.
 

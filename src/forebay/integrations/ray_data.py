@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from forebay.dataset.collate import is_tensor
+from forebay.blocks.scan import chunks, random_keys
+from forebay.blocks.source import Reader, Route, Source
+from forebay.blocks.table.reader import LaneReader
+from forebay.blocks.table.source import UNSHUFFLED_WINDOW, TableSource
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.rows import LaneReader
-from forebay.dataset.samples import Context, Samples, items
-from forebay.dataset.scan import chunks, random_keys
-from forebay.dataset.source import Reader, Route, Source
-from forebay.dataset.step import Step, run_steps
-from forebay.dataset.tables import UNSHUFFLED_WINDOW, TableSource
 from forebay.fetch.client import Session
 from forebay.integrations.cluster import connect, part_count
 from forebay.order.dealing import one_lane
 from forebay.order.hashing import Indices, Keys
 from forebay.order.lanes import ROW_BITS, Lanes
 from forebay.order.orders import Given
+from forebay.samples.collate import is_tensor
+from forebay.samples.samples import Context, Samples, items
+from forebay.steps.step import Step, run_steps
 
 DECODED_AT_ONCE = 32  # Samples, since what a step makes of each may be large.
 

@@ -10,20 +10,20 @@ from forebay._clock import spent
 from forebay._errors import UsageError
 from forebay._extras import require
 from forebay._settings import usable_cpus
+from forebay.blocks.source import Reader, Route
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.lookup import Lookup
-from forebay.dataset.samplers import PerLabel, Sampler
-from forebay.dataset.source import Reader, Route
-from forebay.dataset.step import Step
 from forebay.fetch.client import Session
 from forebay.loader.options import Options
-from forebay.loader.pool import Pool
-from forebay.loader.program import Program
 from forebay.loader.ranks import Ranks
 from forebay.loader.sampling import UsersSampler
-from forebay.loader.snapshot import Snapshot
+from forebay.loader.workers.pool import Pool
+from forebay.loader.workers.program import Program
+from forebay.loader.workers.snapshot import Snapshot
 from forebay.order.orders import Exact, Given, Order
 from forebay.order.schedule import Schedule
+from forebay.plan.samplers import PerLabel, Sampler
+from forebay.steps.lookup import Lookup
+from forebay.steps.step import Step
 
 MOST_DEFAULT_WORKERS = 32
 

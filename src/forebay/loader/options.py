@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forebay._errors import UsageError
-from forebay.dataset.samplers import Sampler, whole_number
+from forebay.plan.samplers import Sampler, whole_number
 
 
 @dataclass(frozen=True)

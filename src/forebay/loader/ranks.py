@@ -4,8 +4,8 @@ import os
 from typing import NamedTuple
 
 from forebay._errors import UsageError
-from forebay.dataset.board import process_group
 from forebay.loader.options import Options
+from forebay.ranks.board import process_group
 
 
 class Ranks(NamedTuple):

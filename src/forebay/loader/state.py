@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from forebay._errors import SourceError, StateError
-from forebay.dataset.contents import listed_versions, row_rules, sampled_bytes
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.format1 import Format1Dataset
+from forebay.loader.contents import listed_versions, row_rules, sampled_bytes
 from forebay.loader.options import Options
 from forebay.order.orders import Order
 from forebay.order.schedule import Position

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 from forebay._errors import ForebayError
 from forebay._progress import log
 from forebay._settings import usable_cpus
-from forebay.loader.advice import Setup
 from forebay.loader.ahead import Ahead
-from forebay.loader.batches import as_output
 from forebay.loader.device import Device
 from forebay.loader.engine import Engine
-from forebay.loader.program import Result
-from forebay.loader.stats import Meter
+from forebay.loader.stats.advice import Setup
+from forebay.loader.stats.meter import Meter
 from forebay.loader.tasks import Task, Tasks
+from forebay.loader.workers.batches import as_output
+from forebay.loader.workers.program import Result
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Schedule
 

@@ -5,13 +5,13 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from forebay.dataset.samples import Context, Samples
-from forebay.dataset.source import Reader
-from forebay.dataset.step import spans_needed
+from forebay.blocks.source import Reader
 from forebay.loader.ahead import Ahead
-from forebay.loader.program import Program
+from forebay.loader.workers.program import Program
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Run, Schedule
+from forebay.samples.samples import Context, Samples
+from forebay.steps.step import spans_needed
 
 # A run is long enough that Python's cost for each one vanishes, and small enough to stay in cache.
 RUN_STEPS, RUN_SAMPLES, RUN_BYTES = 64, 65536, 16 << 20

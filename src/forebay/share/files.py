@@ -11,10 +11,10 @@ from forebay._errors import UsageError
 from forebay.cache.copies import copy_of
 from forebay.share.lookup import Folder, finder
 from forebay.share.reading import Ranges, Stream
-from forebay.storage.archives import bare
+from forebay.storage.archives.contents import bare
 from forebay.storage.files import WEB
+from forebay.storage.listing.sources import absolute
 from forebay.storage.places import Places
-from forebay.storage.sources import absolute
 
 
 def open(

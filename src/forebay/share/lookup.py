@@ -15,13 +15,13 @@ from forebay._settings import Settings, current_settings
 from forebay.cache.space import Lease
 from forebay.fetch.client import Session, find_remote
 from forebay.fetch.listings import list_files
-from forebay.storage.archives import bare, suffix
+from forebay.storage.archives.contents import bare, suffix
 from forebay.storage.files import WEB, File, Page, Place, decode, encode
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
+from forebay.storage.listing.sources import restarting
 from forebay.storage.local import find_local
 from forebay.storage.places import Places, missing
 from forebay.storage.shares import resolve_within
-from forebay.storage.sources import restarting
 
 MOST_LEASES = 128  # Of archives, and of folders. Each holds a descriptor.
 

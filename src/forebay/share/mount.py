@@ -18,9 +18,9 @@ from forebay._progress import log
 from forebay.fetch.client import Session
 from forebay.fetch.listings import list_files
 from forebay.share.reading import Ranges
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
+from forebay.storage.listing.sources import absolute, describe
 from forebay.storage.redaction import redact_path
-from forebay.storage.sources import absolute, describe
 
 FOR_EVER = 10**8  # Seconds for which the kernel may trust an answer: the listing is frozen.
 INSTALL = "Install FUSE: `apt-get install fuse3` on Debian and Ubuntu, or macFUSE on macOS."

@@ -10,8 +10,8 @@ import pytest
 
 import forebay as fb
 from forebay.formats import expansion, parquet
-from tests.archives.packing import pack
 from tests.formats.columnar.helpers import FORMS, columns, reader, save
+from tests.storage.archives.packing import pack
 
 ZEROS = 8 << 20
 

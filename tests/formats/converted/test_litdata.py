@@ -64,7 +64,7 @@ def test_every_kind_of_chunk_reads_back_as_it_was_written(store, name, sample, r
 @pytest.mark.parametrize("name", ["zstd-batch", "zstd-chunk", "zstd-sample", "arrow-zstd"])
 def test_a_chunk_of_many_blocks_reads_the_same(monkeypatch, name):
     whole = [sample["id"] for sample in fb.read_litdata(LITDATA / name)]
-    monkeypatch.setattr("forebay.formats.shards.BLOCK_BYTES", 16)
+    monkeypatch.setattr("forebay.formats.converted.shards.BLOCK_BYTES", 16)
     assert [sample["id"] for sample in fb.read_litdata(LITDATA / name)] == whole
 
 

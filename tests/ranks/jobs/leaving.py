@@ -5,7 +5,7 @@ import sys
 
 import torch.distributed as dist
 
-from forebay.dataset import board
+from forebay.ranks import board
 from tests.ranks.datasets import loader, read
 from tests.ranks.jobs import FOLDER, RANK
 

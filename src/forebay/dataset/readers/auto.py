@@ -10,25 +10,25 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from forebay._errors import FormatError
+from forebay.catalog.files import Files
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.listed import Files
 from forebay.dataset.readers import columnar, images
 from forebay.dataset.readers.converted import converted_reader, read_beton, read_litdata, read_mds
 from forebay.dataset.readers.files import read_files
 from forebay.dataset.readers.json import read_json, read_jsonl
 from forebay.dataset.readers.text import read_csv
 from forebay.dataset.readers.webdataset import read_webdataset
+from forebay.fetch.access import Access
 from forebay.fetch.listings import list_files
 from forebay.fetch.tape import Tape
-from forebay.formats.access import Access
 from forebay.formats.text import Csv
 from forebay.formats.text.json_openers import JSON, JSON_LINES
-from forebay.storage import tars
-from forebay.storage.archives import TARS
+from forebay.storage.archives import tars
+from forebay.storage.archives.contents import TARS
 from forebay.storage.files import File, Span, decode
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
+from forebay.storage.listing.sources import SourceLike
 from forebay.storage.patterns import is_junk
-from forebay.storage.sources import SourceLike
 
 Read: TypeAlias = Callable[..., Dataset]
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from forebay.dataset.readers.tables import read_table
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.formats.base import Format, Opener
-from forebay.storage.listing import Listing
-from forebay.storage.sources import SourceLike
+from forebay.storage.listing.listing import Listing
+from forebay.storage.listing.sources import SourceLike
 
 if TYPE_CHECKING:
     from forebay.dataset.dataset import Dataset

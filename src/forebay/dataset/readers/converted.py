@@ -7,14 +7,14 @@ from typing import Any
 from forebay._errors import FormatError, UsageError
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.tables import read_table
-from forebay.formats.access import Access
-from forebay.formats.beton import BetonOpener
-from forebay.formats.litdata import LitDataOpener
-from forebay.formats.mds import MdsOpener
-from forebay.formats.shard_index import INDEX, find_indexes, load_index
+from forebay.fetch.access import Access
+from forebay.formats.converted.beton import BetonOpener
+from forebay.formats.converted.litdata import LitDataOpener
+from forebay.formats.converted.mds import MdsOpener
+from forebay.formats.converted.shard_index import INDEX, find_indexes, load_index
 from forebay.storage.files import WEB
-from forebay.storage.listing import Listing
-from forebay.storage.sources import SourceLike, absolute
+from forebay.storage.listing.listing import Listing
+from forebay.storage.listing.sources import SourceLike, absolute
 
 
 def read_beton(

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from forebay.blocks.files import FileSource
+from forebay.blocks.sequences import SequenceSource
+from forebay.catalog.files import Files
+from forebay.catalog.labels import Labelling
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.files import FileSource
-from forebay.dataset.labels import Labelling
-from forebay.dataset.listed import Files
-from forebay.dataset.sequences import SequenceSource
-from forebay.storage.sources import SourceLike
+from forebay.storage.listing.sources import SourceLike
 
 
 def read_files(

@@ -12,24 +12,24 @@ import numpy as np
 
 from forebay._errors import FormatError
 from forebay._memo import Memo
-from forebay.dataset.class_folders import folder_paths
+from forebay.blocks.files import FileSource
+from forebay.blocks.source import Reader, Source
+from forebay.blocks.table.source import TableSource
+from forebay.catalog.class_folders import folder_paths
+from forebay.catalog.files import Files
+from forebay.catalog.labels import Labels
+from forebay.catalog.left_out import check_passed_over
+from forebay.catalog.some_files import SomeFiles, is_snapshot
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.files import FileSource
-from forebay.dataset.labels import Labels
-from forebay.dataset.left_out import check_passed_over
-from forebay.dataset.listed import Files
 from forebay.dataset.readers.columnar import read_parquet
 from forebay.dataset.readers.json import read_jsonl
 from forebay.dataset.readers.text import read_csv
-from forebay.dataset.samples import Samples, items
-from forebay.dataset.some_files import SomeFiles, is_snapshot
-from forebay.dataset.source import Reader, Source
-from forebay.dataset.step import Step
-from forebay.dataset.tables import TableSource
 from forebay.fetch.client import Session
 from forebay.order.hashing import Indices, Keys
+from forebay.samples.samples import Samples, items
+from forebay.steps.step import Step
 from forebay.storage.files import Place, Span
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 KEY = "file_name"  # The column with each image's path, relative to the table's folder.
 READERS: dict[str, Callable[..., Dataset]] = {

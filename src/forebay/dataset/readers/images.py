@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from forebay.blocks.files import FileSource
+from forebay.catalog.files import Files
+from forebay.catalog.labels import Labelling
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.decode import Decode, Mode
-from forebay.dataset.files import FileSource
-from forebay.dataset.labels import Labelling
-from forebay.dataset.listed import Files
 from forebay.dataset.readers.image_metadata import DescribedImages, ImageFiles
-from forebay.dataset.recipes import Transforms
-from forebay.images import opening
-from forebay.images.picture import MAX_PIXELS
+from forebay.decoders import opening
+from forebay.decoders.picture import MAX_PIXELS
+from forebay.steps.decode.decode import Decode, Mode
+from forebay.steps.decode.recipes import Transforms
 
 EXTENSIONS = opening.EXTENSIONS
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forebay._errors import UsageError
+from forebay.blocks.table.source import TableSource
+from forebay.catalog.files import Files
+from forebay.catalog.labels import Labelling
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.labels import Labelling
-from forebay.dataset.listed import Files
-from forebay.dataset.tables import TableSource
 from forebay.formats.base import Opener
+from forebay.storage.listing.sources import SourceLike
 from forebay.storage.patterns import PART_FILES
-from forebay.storage.sources import SourceLike
 
 
 def read_table(

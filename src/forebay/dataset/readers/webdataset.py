@@ -8,7 +8,7 @@ from forebay._errors import UsageError
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.tables import read_table
 from forebay.formats.webdataset.format import KEY, WebDatasets
-from forebay.storage.sources import SourceLike
+from forebay.storage.listing.sources import SourceLike
 
 
 def read_webdataset(

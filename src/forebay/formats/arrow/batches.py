@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types as kinds
 
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
+from forebay.fetch.ranged import merged
 from forebay.formats.arrow.detach import detached
 from forebay.formats.arrow.messages import (
     Bytes,
@@ -19,9 +20,8 @@ from forebay.formats.arrow.messages import (
     is_native,
 )
 from forebay.formats.arrow.walk import Layout, needed
+from forebay.formats.columns.schema import Schema
 from forebay.formats.expansion import check_expansion
-from forebay.formats.ranged import merged
-from forebay.formats.schema import Schema
 from forebay.storage.files import File, Span
 
 GAP_BYTES = 1 << 10  # Between two wanted buffers, this much is fetched instead of asking twice.

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.formats.arrow.batches import Batches, checked_fields, stored_schema, to_table
 from forebay.formats.arrow.index import ArrowIndex
 from forebay.formats.arrow.messages import BATCH, MAGIC, SCHEMA, Bytes, Malformed, Message
 from forebay.formats.arrow.saved import data_files
 from forebay.formats.arrow.walk import ArrowFile, arrow_errors, hop, needed
 from forebay.formats.base import Cut, Format, Rows
-from forebay.formats.rows import TableRows
-from forebay.formats.schema import Schema, settle
+from forebay.formats.columns.rows import TableRows
+from forebay.formats.columns.schema import Schema, settle
 from forebay.order.hashing import Indices
 from forebay.storage.files import File
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 BLOCK_BYTES = 4 << 20  # A block is the record batches that start within this much of a file.
 CHUNK_BYTES = 2 << 20  # A remote stream holds a few of these in memory.

@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from pyarrow import types as kinds
 
 from forebay._mapping import Buffer
+from forebay.fetch.ranged import Fetched, records
 from forebay.formats.arrow.batches import Batches, Place, places
 from forebay.formats.arrow.messages import Malformed
 from forebay.formats.arrow.walk import arrow_errors
 from forebay.formats.base import Column, Columns, Rows, Stored
-from forebay.formats.pages import copies, mapped_records, shared, spanning
-from forebay.formats.ranged import Fetched, records
-from forebay.formats.rows import TableRows
-from forebay.formats.schema import BYTES, TEXT, is_media, numpy_type, plain, widest
+from forebay.formats.columns.pages import copies, mapped_records, shared, spanning
+from forebay.formats.columns.rows import TableRows
+from forebay.formats.columns.schema import BYTES, TEXT, is_media, numpy_type, plain, widest
 from forebay.order.hashing import Indices
 from forebay.storage.files import Span
 

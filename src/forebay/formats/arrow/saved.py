@@ -6,9 +6,9 @@ from collections import defaultdict
 import numpy as np
 
 from forebay._errors import FormatError
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.storage.files import Span
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 STATE, SPLITS = "state.json", "dataset_dict.json"
 

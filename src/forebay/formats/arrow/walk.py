@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.formats.arrow.messages import (
     BATCH,
     MAGIC,
@@ -22,7 +22,7 @@ from forebay.formats.arrow.messages import (
     parse,
     parse_footer,
 )
-from forebay.formats.schema import damaged, reading
+from forebay.formats.columns.schema import damaged, reading
 from forebay.order.hashing import Indices
 from forebay.storage.files import File, Span
 

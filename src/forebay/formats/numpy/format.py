@@ -10,13 +10,13 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from forebay._errors import ForebayError, FormatError
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.formats.base import Cut, Format, Rows
 from forebay.formats.expansion import check_expansion
 from forebay.formats.numpy.headers import Array, arrays, numpy_errors, open_array
 from forebay.formats.numpy.rows import ArrayRows, RemoteRows, as_table
 from forebay.storage.files import File, Span
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -16,9 +16,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from forebay._errors import FormatError
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
+from forebay.fetch.ranged import RangedFile
 from forebay.formats.expansion import check_expansion
-from forebay.formats.ranged import RangedFile
 from forebay.storage.files import File
 
 HEADER_BYTES = 4 << 10  # Read at once when looking for a header.

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
+from forebay.fetch.ranged import Fetched, records
 from forebay.formats.base import Column, Columns, Rows
+from forebay.formats.columns.pages import DenseRows
 from forebay.formats.numpy.headers import Array
-from forebay.formats.pages import DenseRows
-from forebay.formats.ranged import Fetched, records
 from forebay.order.hashing import Indices
 from forebay.storage.files import File
 

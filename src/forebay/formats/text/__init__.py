@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.formats.base import Format, Opener
 from forebay.storage.compression import with_compressed
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 if TYPE_CHECKING:
     from forebay.formats.text.cells import Kind

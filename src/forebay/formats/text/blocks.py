@@ -10,7 +10,7 @@ import pyarrow as pa
 import xxhash
 
 from forebay._errors import FormatError
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.formats.base import Cut, Format
 from forebay.formats.text import lines
 from forebay.formats.text.cells import Kind
@@ -19,7 +19,7 @@ from forebay.formats.text.sample import Excerpt
 from forebay.formats.text.stream import HEAD_BYTES, Unpacker, cuttable, find_head, whole_rows
 from forebay.storage.compression import MAGIC_BYTES, codec_of_magic, codec_of_name
 from forebay.storage.files import File, Span
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 VERSION = 1  # Of what a block holds, for the cache.
 BLOCK = 1 << 20  # Worth a request, and soon enough for the first batch.

@@ -13,7 +13,7 @@ import pyarrow.csv as arrow_csv
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.formats.text import Csv, header, totals
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import (
@@ -34,7 +34,7 @@ from forebay.formats.text.sample import Excerpt, read_sample
 from forebay.formats.text.stream import cuttable, to_utf8
 from forebay.order.hashing import Indices
 from forebay.storage.files import File
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 _NAMES_SHOWN = 12
 _FLOATS = {pa.float32().id, pa.float64().id}

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from forebay.formats.categories import as_indices
+from forebay.formats.columns.categories import as_indices
 from forebay.formats.text.cells import (
     SPELLED,
     Kind,

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from forebay._errors import FormatError
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.formats.text.blocks import BLOCK
 from forebay.formats.text.json_openers import Json
 from forebay.formats.text.json_records import Record, Where, choose_list, records_of
@@ -23,7 +23,7 @@ from forebay.formats.text.lines import Lines, shown
 from forebay.formats.text.sample import Excerpt
 from forebay.storage.compression import Inflater, codec_of_magic
 from forebay.storage.files import File
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 MAX_DOCUMENT = 256 << 20  # Of text. Parsed, it takes several times as much memory.
 # Types are settled from at most so many files, of about so many bytes together,

@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.formats.base import Format, Opener
 from forebay.formats.text import Types
 from forebay.storage.compression import with_compressed
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 JSON_LINES = with_compressed((".jsonl", ".ndjson", ".jsonlines"))
 JSON = with_compressed((".json",))  # Also what Spark and many corpora call their shards of lines.

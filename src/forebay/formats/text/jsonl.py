@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.json as arrow_json
 
 from forebay._errors import FormatError
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import Kind, Misfit, convert, has_huge_floats
 from forebay.formats.text.json_openers import JSON, Json, Jsonl
@@ -23,7 +23,7 @@ from forebay.formats.text.lines import BOM, Layout, Lines, shown
 from forebay.formats.text.sample import Excerpt, read_sample
 from forebay.formats.text.stream import to_utf8
 from forebay.storage.files import File
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 MAX_COLUMNS = 4096  # Keys that are really data would make a column each, as long as the sample.
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forebay.formats.access import Access
+from forebay.fetch.access import Access
 from forebay.formats.text.lines import after_last_break, after_next_break
 from forebay.formats.text.stream import Unpacker, cuttable, find_head
 from forebay.storage.compression import codec_of_name
 from forebay.storage.files import File, Span
-from forebay.storage.listing import Listing
+from forebay.storage.listing.listing import Listing
 
 SMALL_BYTES, SMALL_FILES = 8 << 20, 512  # A dataset within both is read whole,
 SMALL_EXPANSION = 8  # unless that means more text than this many times its size.

@@ -11,20 +11,20 @@ import numpy as np
 
 from forebay._errors import FormatError
 from forebay._progress import Progress
+from forebay.fetch.access import Access
 from forebay.fetch.inflated import CHUNK
 from forebay.fetch.members import chunk, in_chunks
 from forebay.fetch.tape import contents_file
 from forebay.fetch.tar_codecs import tar_codec
-from forebay.formats.access import Access
 from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
 from forebay.formats.webdataset import dots, values
 from forebay.formats.webdataset.samples import Rule, Sample
 from forebay.formats.webdataset.shard import Shard, count_blocks
 from forebay.order.hashing import Indices
-from forebay.storage.archives import TARS, is_named_as_compressed
+from forebay.storage.archives.contents import TARS, is_named_as_compressed
+from forebay.storage.archives.tars import RECORD
 from forebay.storage.files import File, Span, decode
-from forebay.storage.listing import Listing, Strings
-from forebay.storage.tars import RECORD
+from forebay.storage.listing.listing import Listing, Strings
 
 KEY = "__key__"
 SMALL_DATASET = 8 << 20  # Every sample of it has a say in the fields.

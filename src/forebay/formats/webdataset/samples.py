@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 from forebay._errors import FormatError
 from forebay.fetch.tape import Tape
 from forebay.formats.webdataset.values import LONGEST_INTEGER, integer, is_integer
+from forebay.storage.archives.tars import RECORD, Entry, follow_links, walk
 from forebay.storage.files import decode
 from forebay.storage.patterns import is_junk
-from forebay.storage.tars import RECORD, Entry, follow_links, walk
 
 # Where a member's data starts, its size, and its value if it is an integer field that holds one.
 Extent: TypeAlias = tuple[int, int, int | None]

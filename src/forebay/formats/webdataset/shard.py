@@ -9,13 +9,13 @@ import xxhash
 
 from forebay._errors import FormatError
 from forebay._progress import Progress
+from forebay.fetch.access import Access
 from forebay.fetch.inflated import CHUNK
 from forebay.fetch.tape import WALK_AHEAD, Tape, contents_file
 from forebay.fetch.tar_codecs import tar_codec
-from forebay.formats.access import Access
 from forebay.formats.webdataset.samples import UNRESOLVED, Rule, Sample, runs, whole_samples
+from forebay.storage.archives.tars import RECORD, is_header
 from forebay.storage.files import File, Span, encode
-from forebay.storage.tars import RECORD, is_header
 
 FORMAT = 1
 BLOCKS_AHEAD = 2  # Each lane has a tape, so the link is full with few.

@@ -1,0 +1,1 @@
+"""Sources: files and sequences as numbered blocks of samples."""

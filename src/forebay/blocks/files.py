@@ -1,0 +1,77 @@
+"""The source in which each file is a sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from forebay._memo import Memo
+from forebay.blocks.source import Reader, Source
+from forebay.catalog.files import Files, fingerprint
+from forebay.catalog.identities import file_identities
+from forebay.catalog.labels import Labelling, Labels
+from forebay.catalog.left_out import checked_labels
+from forebay.fetch.client import Session
+from forebay.formats.base import Columns, Stored
+from forebay.order.hashing import Indices, Keys
+from forebay.samples.samples import Origin, Origins, Samples
+from forebay.storage.files import Span
+
+
+@dataclass(frozen=True, eq=False)
+class FileSource(Source):
+    files: Files
+    labelling: Labelling
+    column: str = "bytes"  # Where the contents go.
+    contents: bool = True  # Whether anything asks for them.
+    memo: Memo = field(default_factory=Memo)
+
+    def __repr__(self) -> str:
+        return f"files({self.files.summary()})"
+
+    @property
+    def labels(self) -> Labels | None:
+        return self.memo.get("labels", lambda: checked_labels(self.labelling, self.files))
+
+    def columns(self) -> list[str]:
+        stored = ["path", "bytes"] if self.column == "bytes" else [self.column, "path"]
+        return stored if self.labels is None else [*stored, "label"]
+
+    def classes(self) -> list[str] | None:
+        return None if self.labels is None else self.labels.classes
+
+    def count(self, quick: bool = False) -> int:
+        return len(self.files.listing)
+
+    def identities(self, indices: Indices, seed: int) -> Keys:
+        listing = self.files.listing
+        ones = np.ones(len(listing), np.int64)
+        return self.memo.get("identities", lambda: file_identities(listing, ones))[indices]
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.files.listing)
+
+    def only(self, columns: Sequence[str]) -> Source:
+        return replace(self, contents=self.column in columns)
+
+    def reader(self, session: Session) -> Reader:
+        self.files.use(session)
+        return _FileReader(self)
+
+
+class _FileReader(Reader):
+    def __init__(self, source: FileSource) -> None:
+        self._source, self._columns = source, source.columns()
+
+    def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
+        source, places = self._source, np.arange(len(ids))
+        files = source.files.listing.files(ids)
+        found: Columns = {"path": source.files.listing.names.take(ids)}
+        if source.contents:
+            found[source.column] = Stored(Span(file, 0, file.size) for file in files)
+        if source.labels is not None:
+            found["label"] = source.labels.of_files[ids]
+        values = {name: found[name] for name in self._columns if name in found}
+        origins = Origins([Origin(file.url, file.id) for file in files], places)
+        return Samples(values, keys, places, origins)

@@ -1,0 +1,1 @@
+"""Sources that keep some of another source's samples."""

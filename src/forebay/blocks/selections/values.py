@@ -1,0 +1,229 @@
+"""The values by which selections and samplers choose: those that the steps before them give."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay._errors import SampleError, UsageError
+from forebay._progress import Progress
+from forebay.blocks.scan import chunks
+from forebay.blocks.source import Reader, Source
+from forebay.fetch.client import Session
+from forebay.order.hashing import Indices, Keys, derive, hash_each
+from forebay.order.permutation import shuffled
+from forebay.samples.samples import Context, Loose, Samples, check_columns, items
+from forebay.steps.step import Step, run_steps, spans_needed, steps_behind
+
+TRIED_TWICE = 64  # Samples that go through the steps with two seeds, to see if a choice is random.
+RUN_AT_ONCE = 32  # Samples. What a step makes of each may be large.
+# How much is tried to see whether a function changes a stored column.
+MOST_PROBED = 1024
+MOST_PROBED_BYTES = 64 << 20
+
+
+class Stages(NamedTuple):
+    """A run of samples, before and after the user's steps. Skipped samples are missing."""
+
+    length: int  # Before any was skipped.
+    stored: Samples
+    made: Samples
+    context: Context
+
+
+@dataclass(frozen=True)
+class Values:
+    """A source and the user's steps so far, as `user`, a selection or a sampler, sees them."""
+
+    source: Source
+    steps: tuple[Step, ...]
+    user: str
+
+    def behind(self, columns: Sequence[str]) -> "Values":
+        """With only the steps that give these columns. One that they drop is read as stored."""
+        needed = replace(self, steps=steps_behind(self.steps, columns))
+        if needed.steps:
+            made = needed.first()
+            if not isinstance(made, Mapping) or not any(name in made for name in columns):
+                needed = replace(self, steps=())
+        if needed.steps:
+            return needed
+        if (present := self.source.columns()) is not None:
+            check_columns(self.user, columns, present)
+        return replace(needed, source=self.source.only(columns))
+
+    def first(self) -> Any:
+        """What the steps make of the first sample that is not bad."""
+        for stages in self.stages(skip=True, at_once=1):
+            for sample in stages.made:
+                return sample
+        return None
+
+    def judged(
+        self, judge: Callable[[Stages], NDArray[Any]], task: str, skip: bool = False
+    ) -> NDArray[Any]:
+        """What `judge` makes of each sample, in file order. It is given a run at a time."""
+        steps = (*self.source.steps, *self.steps)
+        if any(step.random or step.stage == "function" for step in steps):
+            self._check_not_random(judge, skip)
+        parts = []
+        with Progress(task, "samples") as progress:
+            for stages in self.stages(skip):
+                parts.append(judge(stages))
+                progress.add(stages.length)
+        return np.concatenate(parts) if parts else np.empty(0)
+
+    def column(self, name: str) -> NDArray[Any]:
+        """One column of numbers or text, whole."""
+        needed = self._behind_one(name)
+        if needed.steps:
+            with suppress(UsageError):  # The steps may make the column, or mend its nulls.
+                stored = replace(self, steps=()).column(name)
+                with closing(Session()) as session, closing(self.source.reader(session)) as reader:
+                    if not needed._changes(name, reader, _one_of_each(stored), session):
+                        return stored
+
+        def read(stages: Stages) -> NDArray[Any]:
+            return _comparable(stages.made, name, self.user)
+
+        return needed.judged(read, f"Reading the column {name!r}")
+
+    def relabels(self, name: str, session: Session) -> bool:
+        """Whether the steps change a column that has one value a file, such as a folder's label.
+
+        One sample is tried with each value in turn, so that no other file has to be opened.
+        """
+        if not self._behind_one(name).steps:
+            return False
+        groups: Any
+        groups, reader = self.source.groups(name, session)  # type: ignore[misc]
+        first = np.zeros(1, np.int64)
+        with closing(reader), suppress(SampleError):
+            groups.sizes(first)
+            trials = _WithEachValue(reader, groups.members(first, first), name, groups.values)
+            return self._changes(name, trials, _one_of_each(groups.values), session)
+        return False
+
+    def _behind_one(self, name: str) -> "Values":
+        """`behind`, for one value a sample. A label that is made one-hot is read as stored."""
+        needed = self.behind([name])
+        if needed.steps and np.ndim(_plain(needed.first()[name])):
+            stored = replace(self, steps=())
+            if isinstance(sample := stored.first(), Mapping) and name in sample:
+                return stored.behind([name])
+        return needed
+
+    def _changes(self, name: str, reader: Reader, ids: Indices, session: Session) -> bool:
+        """Whether the steps change the column in any of these samples, as far as they are tried."""
+        context = Context(session, skip=True)
+        ids = ids[shuffled(len(ids), derive("probe"))]
+        start = spent = 0
+        while start < len(ids) and spent < MOST_PROBED_BYTES:
+            some = ids[start : start + min(start + 1, RUN_AT_ONCE)]
+            samples = reader.take(some, hash_each(some, derive("probe")))
+            spans = spans_needed((*self.source.steps, *self.steps), samples, context)
+            spent += samples.nbytes() + sum(span.size for span in spans)
+            stored = run_steps(self.source.steps, samples, context)
+            before = dict(zip(stored.places.tolist(), column_texts(stored, name), strict=True))
+            made = run_steps(self.steps, stored, context)
+            if [before[at] for at in made.places.tolist()] != column_texts(made, name):
+                return True
+            start += len(some)
+        return False
+
+    def stages(self, skip: bool, seed: int = 0, at_once: int = RUN_AT_ONCE) -> Iterator[Stages]:
+        """All samples in file order, a run at a time. With `skip`, bad ones are left out."""
+        steps = (*self.source.steps, *self.steps)
+        with closing(Session()) as session:
+            context = Context(session, skip)
+            start = 0
+            for chunk in chunks(self.source, steps, context):
+                size = len(chunk) if all(step.bulk for step in steps) else at_once
+                for at in range(0, len(chunk), size):
+                    some = chunk.take(slice(at, at + size))
+                    places = np.arange(len(some))
+                    keys = hash_each(places + start, derive("choosing", seed))
+                    stored = replace(some, keys=keys, places=places)
+                    stored = run_steps(self.source.steps, stored, context)
+                    made = run_steps(self.steps, stored, context).loaded(context)
+                    yield Stages(len(some), stored, made, context)
+                    context.skipped.clear()
+                    start += len(some)
+
+    def _check_not_random(self, judge: Callable[[Stages], Any], skip: bool) -> None:
+        tried = 0
+        for first, second in zip(self.stages(skip), self.stages(skip, seed=1), strict=True):
+            if not np.array_equal(judge(first), judge(second)):
+                raise UsageError(
+                    f"{self.user} depends on what a random step gives, such as a map or a decode "
+                    f"that draws, so it would choose otherwise in every epoch. Put {self.user} "
+                    "before that step, or choose by a column that the step leaves alone."
+                )
+            tried += first.length
+            if tried >= TRIED_TWICE:
+                return
+
+
+@dataclass(frozen=True, eq=False)
+class _WithEachValue(Reader):
+    """Gives one sample for any id, with the value of that number in one column."""
+
+    reader: Reader
+    sample: Indices
+    column: str
+    values: NDArray[Any]
+
+    def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
+        samples = self.reader.take(np.repeat(self.sample, len(ids)), keys)
+        column = self.values[ids].tolist() if self.values.dtype == object else self.values[ids]
+        return samples.holding(samples.columns("a sampler") | {self.column: column})
+
+
+def text_of(value: Any) -> str:
+    """The same for a value whatever its type: 7, 7.0 and "7" are one patient."""
+    value = _plain(value)
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
+
+
+def column_texts(samples: Samples, name: str) -> list[str | None]:
+    """Each sample's value in that column as text, or None where it has no single one."""
+    if isinstance(samples.values, Loose):
+        found = [each.get(name) if isinstance(each, Mapping) else None for each in samples.values]
+    else:
+        found = items(samples.values.get(name, [None] * len(samples)))
+    return [None if v is None or np.ndim(_plain(v)) else text_of(v) for v in found]
+
+
+def _one_of_each(values: NDArray[Any]) -> Indices:
+    """All samples if they are few, or else one for each value, of as many values as are probed."""
+    if len(values) <= MOST_PROBED:
+        return np.arange(len(values))
+    firsts = np.unique(values, return_index=True)[1]
+    return firsts[:: -(-len(firsts) // MOST_PROBED)]
+
+
+def _comparable(samples: Samples, name: str, user: str) -> NDArray[Any]:
+    column = samples.columns(user, [name])[name]
+    values: Any
+    if isinstance(column, list) or np.ma.is_masked(column) or column.shape[1:] == (1,):
+        values = list(map(_plain, items(column)))
+        odd = [at for at, v in enumerate(values) if not isinstance(v, str | bytes | int | float)]
+    else:
+        nans = np.isnan(column) if column.dtype.kind in "fmM" else False
+        values = column
+        odd = [0] if column.ndim > 1 else np.flatnonzero(nans).tolist()
+    if odd:
+        raise UsageError(
+            f"{user} needs one number or text for each sample, but {name!r} is "
+            f"{values[odd[0]]!r:.60} in {samples.origins.name(odd[0])}. Filter such samples "
+            "out, or give the reader fill_null=."
+        )
+    return np.asarray(values)

@@ -1,0 +1,72 @@
+"""The source that wraps any object with a length and indexing."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from forebay._errors import UsageError
+from forebay.blocks.source import Reader, Source
+from forebay.fetch.client import Session
+from forebay.order.hashing import Indices, Keys, derive, hash_each
+from forebay.samples.samples import Origin, Origins, Samples
+from forebay.steps.libraries import Batched, batched
+from forebay.steps.lookup import Lookup
+from forebay.steps.step import Step
+
+
+@dataclass(frozen=True, eq=False)
+class SequenceSource(Source):
+    sequence: Any
+    quick: Batched | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        kind = type(self.sequence)
+        object.__setattr__(self, "quick", batched(self.sequence))
+        indexed = all(hasattr(kind, method) for method in ("__len__", "__getitem__"))
+        if self.quick is None and (isinstance(self.sequence, str) or not indexed):
+            raise UsageError(
+                f"a {kind.__name__} is no dataset. Give an object with len() and indexing, or "
+                "read files with one of the fb.read_* functions."
+            )
+
+    def __repr__(self) -> str:
+        return f"sequence({type(self.sequence).__name__})"
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return (Lookup(self.sequence, self.quick),)
+
+    def columns(self) -> list[str] | None:
+        return None if self.quick is None else self.quick.columns
+
+    def only(self, columns: Sequence[str]) -> Source:
+        narrow = copy.copy(self)
+        object.__setattr__(narrow, "quick", self.quick and self.quick.only(columns))
+        return narrow
+
+    def classes(self) -> list[str] | None:
+        return getattr(self.sequence, "classes", None)
+
+    def count(self, quick: bool = False) -> int:
+        return len(self.sequence)
+
+    def identities(self, indices: Indices, seed: int) -> Keys:
+        return hash_each(indices, derive("sequence"))
+
+    def fingerprint(self) -> str:
+        return f"a sequence of {self.count():,}"
+
+    def reader(self, session: Session) -> Reader:
+        return _Numbers(Origin(f"the {type(self.sequence).__name__}"))
+
+
+@dataclass(frozen=True)
+class _Numbers(Reader):
+    origin: Origin
+
+    def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
+        origins = Origins([self.origin], np.zeros_like(ids), ids)
+        return Samples({"index": ids}, keys, np.arange(len(ids)), origins)

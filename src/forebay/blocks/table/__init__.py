@@ -1,0 +1,1 @@
+"""The source whose files hold many samples each."""

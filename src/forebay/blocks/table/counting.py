@@ -1,0 +1,193 @@
+"""Count a table's rows: only the files that are asked about, once a machine and once a job."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import xxhash
+
+from forebay._progress import Progress
+from forebay.blocks.table.opening import Block, Blocks
+from forebay.order.dealing import Lane
+from forebay.order.hashing import Indices
+from forebay.ranks.board import Board, find_board
+from forebay.storage.files import encode, stated_version
+
+# `len` reads no more than this: progress bars call it unasked.
+QUICK_BYTES = 256 * 10**6
+SKIM_FACTOR = 100  # How much quicker it is to hop between a local file's headers.
+BLOCKS_AT_ONCE = 32
+LEAST_SHARED_BYTES = 8 << 20  # Less is counted sooner than another rank is heard from.
+LATE_S = 2.0  # After its own part, a rank waits so long before it takes one that nobody has begun.
+MOST_PARTS = 128  # Every rank reads every part from one store.
+_FAILED = b"failed"
+
+
+class Counter:
+    def __init__(self, blocks: Blocks, source: str) -> None:
+        self._blocks, self._source = blocks, source
+        self._format, self._layout, self._access = blocks.format, blocks.layout, blocks.access
+        self.lanes: Sequence[Lane] = ()  # If given, a rank counts what it is going to read.
+
+    def total(self, quick: bool = False) -> int:
+        files = np.arange(len(self._format.listing))
+        if self._cost(self._unknown(files)) > LEAST_SHARED_BYTES:
+            self._recall(self._unknown(files))
+        cost = self._cost(self._unknown(files))
+        if quick and cost > QUICK_BYTES:
+            raise TypeError(
+                f"len() would have to read over {QUICK_BYTES // 10**6} MB of {self._source}. "
+                "Call the dataset's count() first, which is remembered, or give the reader index=."
+            )
+        if cost > LEAST_SHARED_BYTES and (board := find_board(f"counts/{self._topic()}")):
+            self._share(board)
+        self._count(self._unknown(files))
+        return int(self._layout.rows.sum())
+
+    def owners(self, parts: int) -> Indices:
+        """For each block, which of these parts of the work it is in."""
+        layout, listing = self._layout, self._format.listing
+        places = np.zeros(len(layout.sizes))
+        rows = [lane.pieces.blocks for lane in self.lanes] or [np.arange(len(places))]
+        for number, blocks in enumerate(rows):
+            sizes = layout.sizes[blocks] + 1
+            places[blocks] = (number + (np.cumsum(sizes) - sizes / 2) / sizes.sum()) / len(rows)
+        middles = (layout.firsts[:-1] + layout.firsts[1:]) // 2
+        # Other files are counted a block at a time, by opening it.
+        whole = layout.sequential | self._format.skims
+        whole |= not listing.remote and listing.sizes * parts <= listing.sizes.sum()
+        places = np.where(whole[layout.files], places[middles[layout.files]], places)
+        return (places * parts).astype(np.int64)
+
+    def of_blocks(self, blocks: Indices) -> Indices:
+        layout = self._layout
+        files, counts = np.unique(layout.files[blocks], return_counts=True)
+        self._count(self._unknown(files[counts == np.diff(layout.firsts)[files]]))
+        if len(rest := blocks[layout.rows[blocks] < 0]):
+            with Progress(f"Counting the rows of {self._source}", "blocks", len(rest)) as progress:
+                self._open(rest.tolist(), progress)
+        return layout.rows[blocks]
+
+    def of_files(self, files: Indices) -> Indices:
+        rows_of = self._layout.rows_of
+        self._count(np.array([f for f in set(files.tolist()) if (rows_of(f) < 0).any()], np.int64))
+        return np.array([rows_of(file).sum() for file in files.tolist()], np.int64)
+
+    def ends(self, most: int) -> Indices:
+        """Where the first blocks end: as many as hold `most` rows, or all."""
+        rows, more = self._layout.rows, 1
+        while True:
+            known = int(np.argmax(rows < 0)) if (rows < 0).any() else len(rows)
+            ends = np.cumsum(rows[:known])
+            if known == len(rows) or (known and ends[-1] >= most):
+                return ends
+            if more > BLOCKS_AT_ONCE or self._format.skims:
+                self._count(self._unknown(np.unique(self._layout.files[known : known + more])))
+            else:
+                self._open(range(known, min(known + more, len(rows))))
+            more *= 2
+
+    def _share(self, board: Board) -> None:
+        """Count this rank's part, and take the others' from them. What is left, the caller does."""
+        parts = min(board.size, MOST_PARTS)
+        owners, own = self.owners(parts), board.rank * parts // board.size
+        unknown = self._unknown(np.arange(len(self._format.listing)))
+
+        def take_on(part: int) -> None:
+            if board.claim(str(part)):
+                note = _FAILED  # Whoever waits will then meet the error too.
+                try:
+                    with board.working(str(part)):
+                        rows = self.of_blocks(np.flatnonzero(owners == part))
+                    note = rows.astype("<i8").tobytes()
+                finally:
+                    board.post(str(part), note)
+
+        take_on(own)
+        late, task = time.monotonic() + LATE_S, f"Waiting for other ranks to count {self._source}"
+        with Progress(task, "parts", parts) as progress:
+            for part in np.roll(np.arange(parts), -own).tolist():
+                blocks = np.flatnonzero(owners == part)
+                needed = (self._layout.rows[blocks] < 0).any()
+                for _ in board.while_alive(str(part)) if needed else ():
+                    if time.monotonic() > late:
+                        take_on(part)
+                    if (note := board.read(str(part))) is not None:
+                        if note != _FAILED:
+                            self._learn(blocks.tolist(), note)
+                        break
+                    progress.add(0)
+                progress.add(1)
+        for file in np.setdiff1d(unknown, self._unknown(unknown)).tolist():
+            if not self._access.session.cache.has(entry := self._entry(file)):
+                rows = self._layout.rows_of(file).astype("<i8").tobytes()
+                self._access.session.cache.write(entry, [rows])
+
+    def _topic(self) -> str:
+        """The same on ranks that read the same versions of the same files in the same way."""
+        listing = self._format.listing
+        digest = xxhash.xxh3_128(listing.digest.encode())
+        for file in listing.files(np.arange(len(listing))):
+            # A local file's id holds its inode, which its copy on another machine does not share.
+            on_disk = file.place.local
+            digest.update(encode(file.key + stated_version(file.version) if on_disk else file.id))
+        digest.update(self._name(0).encode())
+        for lane in self.lanes:
+            digest.update(lane.pieces.blocks.tobytes() + b"|")
+        return digest.hexdigest()
+
+    def _recall(self, files: Indices) -> None:
+        for file in files.tolist():
+            if (known := self._access.session.cache.read(self._entry(file))) is not None:
+                self._learn(self._layout.blocks_of(file), known)
+
+    def _learn(self, blocks: Iterable[int], counts: bytes) -> None:
+        for block, rows in zip(blocks, np.frombuffer(counts, "<i8").tolist(), strict=True):
+            self._layout.learn(block, rows, self._format)
+
+    def _unknown(self, files: Indices) -> Indices:
+        return np.intersect1d(self._layout.files[self._layout.rows < 0], files)
+
+    def _cost(self, files: Indices) -> int:
+        listing = self._format.listing
+        skims = self._format.skims and not listing.remote
+        return int(listing.sizes[files].sum()) // (SKIM_FACTOR if skims else 1)
+
+    def _entry(self, file: int) -> str:
+        return f"{self._format.file(file).id}-{self._name(file)}"
+
+    def _name(self, file: int) -> str:
+        return f"counts1-{self._layout.key(file, self._format)}"
+
+    def _count(self, files: Indices) -> None:
+        if len(files):
+            with Progress(f"Counting the rows of {self._source}", "files", len(files)) as progress:
+                for _ in self._access.each(self._count_file, files.tolist()):
+                    progress.add(1)
+
+    def _count_file(self, file: int) -> None:
+        def find() -> bytes:
+            rows = self._format.count(file, self._access)
+            if rows is None:
+                self._open(self._layout.blocks_of(file))
+            return np.array(self._layout.rows_of(file) if rows is None else rows, "<i8").tobytes()
+
+        known = self._access.remember(self._format.file(file), self._name(file), find)
+        self._learn(self._layout.blocks_of(file), known)
+
+    def _open(self, blocks: Iterable[int], progress: Progress | None = None) -> None:
+        opening = deque[Block]()
+
+        def settle(most: int) -> None:
+            while len(opening) > most:
+                opening.popleft().result()
+                if progress is not None:
+                    progress.add(1)
+
+        with self._access.waiting():
+            for block in blocks:
+                if self._layout.rows[block] < 0:
+                    opening.append(self._blocks.open(block))
+                    settle(BLOCKS_AT_ONCE)
+            settle(0)

@@ -1,0 +1,48 @@
+"""Draw by a value that each file has, such as its folder, with no other file opened."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay._errors import UsageError
+from forebay.blocks.table.reader import FILE_ROW_BITS, RowReader
+from forebay.order.hashing import Indices
+from forebay.order.orders import ranges
+
+
+class FolderGroups:
+    """The rows of the files that share a value. A file is counted when its label is drawn."""
+
+    def __init__(self, values: NDArray[Any], reader: RowReader) -> None:
+        self._reader, self._files = reader, np.argsort(values, kind="stable")
+        ranked = values[self._files]
+        self._firsts = np.flatnonzero(np.concatenate([[True], ranked[1:] != ranked[:-1], [True]]))
+        self.values = ranked[self._firsts[:-1]]  # Of each label.
+        self._sizes = np.zeros(len(self), np.int64)  # 0 until a label is counted.
+        # Where each file ends within its label, after its label's number: so these always rise.
+        self._labels = np.repeat(np.arange(len(self)), np.diff(self._firsts)) << FILE_ROW_BITS
+        self._ends, self._starts = self._labels.copy(), self._labels.copy()
+
+    def __len__(self) -> int:
+        return len(self._firsts) - 1
+
+    def sizes(self, labels: Indices) -> Indices:
+        if len(new := np.unique(labels[self._sizes[labels] == 0])):
+            counts = self._firsts[new + 1] - self._firsts[new]
+            at, lasts = ranges(self._firsts[new], counts), np.cumsum(counts) - 1
+            lengths = self._reader.lengths(self._files[at])
+            ends = np.cumsum(lengths)
+            sizes = np.diff(ends[lasts], prepend=0)
+            if not sizes.all():
+                file = self._reader.table.format.file(self._files[at[lasts[sizes.argmin()]]])
+                raise UsageError(f"{file.url} has no rows, so its label has none. Leave it out.")
+            self._ends[at] = self._labels[at] + ends - np.repeat(ends[lasts] - sizes, counts)
+            self._starts[at], self._sizes[new] = self._ends[at] - lengths, sizes
+        return self._sizes[labels]
+
+    def members(self, labels: Indices, offsets: Indices) -> Indices:
+        wanted = labels << FILE_ROW_BITS | offsets
+        at = self._ends.searchsorted(wanted, "right")
+        ids: Indices = self._files[at] << FILE_ROW_BITS | wanted - self._starts[at]
+        return ids

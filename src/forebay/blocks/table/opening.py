@@ -1,0 +1,227 @@
+"""Open a table's blocks on a pool of threads, each decoded once a machine."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from forebay._errors import ForebayError, FormatError
+from forebay._settings import usable_cpus
+from forebay.fetch.access import THREADS, Access
+from forebay.formats.base import Format, Rows
+from forebay.formats.columns import packed
+from forebay.formats.kept import MOST_KEPT
+from forebay.formats.layout import Layout
+from forebay.storage.files import File
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+MOST_OPENING_BYTES = 256 << 20
+MOST_STREAMS = 128  # Sequential files that are kept where their last block ended.
+LARGE_BLOCK = 4 << 20  # After one, a thread gives its heap back, which takes a millisecond.
+TINY_FILE = 16 << 10  # It is decoded sooner than it is handed to another thread.
+IDLE_S = 2.0  # After which a thread ends.
+
+
+class Block(Future[Rows]):
+    """Open for as long as something refers to it."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.number = number
+        self.private = 0  # The bytes of it that are not known to be a map of a file.
+        self.begun = self.failed = False
+
+
+class Blocks:
+    def __init__(self, format: Format, layout: Layout, access: Access) -> None:
+        self.format, self.layout, self.access = format, layout, access
+        self._prefixes: dict[int, tuple[File, str]] = {}
+        self.hits = 0
+        self._most_bytes = min(MOST_OPENING_BYTES, access.session.settings.memory_limit // 4)
+        self._open: WeakValueDictionary[int, Block] = WeakValueDictionary()
+        self._changed = threading.Condition()
+        self._soon, self._later = deque[int](), deque[int]()
+        self._chains: dict[int, deque[int]] = {}  # For each sequential file that a thread is at.
+        self._streams: dict[int, tuple[int, bool, Iterator[Any]]] = {}
+        self._threads: set[threading.Thread] = set()
+        self._most_threads = THREADS if format.listing.remote else 2 * usable_cpus()
+        # Each thread that decodes keeps a heap of its own, so these few do it for the many.
+        self._decoders = ThreadPoolExecutor(usable_cpus(), "forebay-decode")
+        self._idle = self._opening_bytes = 0
+        self._closed = False
+
+    def open(self, number: int, soon: bool = True) -> Block:
+        if (block := self._open.get(number)) is not None and block.begun and not block.failed:
+            return block  # Every run of batches asks again, so this takes no lock.
+        with self._changed:
+            block = self._open.get(number)
+            fresh = block is None or block.failed
+            if block is None or fresh:
+                block = self._open[number] = Block(number)
+            if self._closed and not block.begun:
+                block.begun = block.failed = True
+                block.set_exception(ForebayError("the loader has been closed."))
+            elif fresh or (soon and not block.begun):
+                (self._soon if soon else self._later).append(number)
+                self._wake()
+            return block
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            threads = list(self._threads)
+            self._changed.notify_all()
+        for number in list(self._open):
+            self.open(number)  # Fails those that have not begun, so that nothing waits for them.
+        self._decoders.shutdown(wait=False, cancel_futures=True)
+        for thread in threads:
+            if thread is not threading.current_thread():
+                thread.join(IDLE_S / len(threads))
+
+    def file(self, number: int) -> tuple[File, str]:
+        """The file, and how the names of its blocks in the cache begin."""
+        if (known := self._prefixes.get(number)) is None:
+            if len(self._prefixes) > MOST_KEPT:
+                self._prefixes.clear()
+            file, key = self.format.file(number), self.layout.key(number, self.format)
+            known = self._prefixes[number] = file, f"{file.id}-rows{packed.FORMAT}-{key}"
+        return known
+
+    def _wake(self) -> None:
+        if self._idle:
+            self._idle -= 1
+            self._changed.notify()
+        elif len(self._threads) < self._most_threads:
+            thread = threading.Thread(target=self._work, name="forebay-blocks", daemon=True)
+            self._threads.add(thread)
+            thread.start()
+
+    def _work(self) -> None:
+        while (block := self._next()) is not None:
+            size = int(self.layout.sizes[block.number])
+            file = self.layout.locate(block.number)[0]
+            while block is not None:
+                self._fill(block)
+                block = self._next_in_chain(file)
+            with self._changed:
+                self._opening_bytes -= size
+
+    def _next(self) -> Block | None:
+        with self._changed:
+            while not self._closed:
+                queue = self._soon or self._later
+                if queue and self._opening_bytes < self._most_bytes:
+                    block = self._open.get(number := queue.popleft())
+                    if block is None or block.begun:
+                        continue
+                    file = self.layout.locate(number)[0]
+                    if file in self._chains:
+                        self._chains[file].append(number)
+                        continue
+                    if self.layout.sequential[file]:
+                        self._chains[file] = deque()
+                    block.begun = True
+                    self._opening_bytes += int(self.layout.sizes[number])
+                    if self._soon or self._later:
+                        self._wake()
+                    return block
+                self._idle += 1
+                if not self._changed.wait(IDLE_S):
+                    self._idle = max(0, self._idle - 1)
+                    # Work may have come just as the wait ended, and no other thread been woken.
+                    if not (self._soon or self._later) or self._opening_bytes >= self._most_bytes:
+                        break
+            self._threads.discard(threading.current_thread())
+            return None
+
+    def _next_in_chain(self, file: int) -> Block | None:
+        """The waiting block that is nearest ahead, since going back may mean starting again."""
+        with self._changed:
+            chain, at = self._chains.get(file), self._streams.get(file, (0,))[0]
+            here = int(self.layout.firsts[file]) + at
+            while chain and not self._closed:
+                chain.remove(number := min(chain, key=lambda n: (n < here, n)))
+                if (block := self._open.get(number)) is not None and not block.begun:
+                    block.begun = True
+                    return block
+            self._chains.pop(file, None)
+            return None
+
+    def _fill(self, block: Block) -> None:
+        try:
+            with self.access.working():
+                rows = self._load(block)
+            self.layout.learn(block.number, len(rows), self.format)
+            if self.layout.sizes[block.number] > LARGE_BLOCK and self.format.listing.remote:
+                _release_heap()
+        except Exception as error:
+            if not isinstance(error, ForebayError):
+                url = self.format.file(self.layout.locate(block.number)[0]).url
+                cause, error = error, FormatError(f"cannot read {url}: {error!r}")
+                error.__cause__ = cause
+            block.failed = True
+            block.set_exception(error)
+        else:
+            block.set_result(rows)
+
+    def _load(self, block: Block) -> Rows:
+        file, at = self.layout.locate(block.number)
+        stored, prefix = self.file(file)
+        cache = self.access.session.cache
+        entry = f"{prefix}-{at}{self.format.revision(stored, at)}"
+        buffer = cache.view(entry)
+        if buffer is None:
+            with cache.filling(entry, int(self.layout.sizes[block.number]), self.access.waiting):
+                if (buffer := cache.view(entry)) is None:
+                    with self.access.unchanged(stored):
+                        found = self._decode(file, at)
+                    if isinstance(found, Rows):
+                        mapped = found.mapped or stored.place.local
+                        block.private = 0 if mapped else found.nbytes
+                        return found
+                    if not callable(found):
+                        return self._store(block, entry, found)
+                    if stored.size < TINY_FILE:
+                        return self._store(block, entry, found())
+                    with self.access.waiting():
+                        work = self._decoders.submit(lambda: self._store(block, entry, found()))
+                        return work.result()
+        self.hits += 1
+        return packed.PackedRows(buffer)
+
+    def _store(self, block: Block, entry: str, table: "pa.Table") -> Rows:
+        cache = self.access.session.cache
+        file = self.file(self.layout.locate(block.number)[0])[0]
+        with self.access.unchanged(file):
+            parts = packed.pack(table)
+        if not cache.write(entry, parts) or (buffer := cache.view(entry)) is None:
+            buffer = np.frombuffer(b"".join(parts), np.uint8)
+            block.private = len(buffer)
+        return packed.PackedRows(buffer)
+
+    def _decode(self, file: int, wanted: int) -> Any:
+        at, decodes, stream = self._streams.pop(file, (-1, False, iter(())))
+        # What has to be decompressed from its start is better read on than started again.
+        if at != wanted and not (decodes and at < wanted):
+            at, stream = wanted, self.format.blocks(file, wanted, self.access)
+        for _ in range(wanted - at):
+            next(stream)
+        found = next(stream)
+        if self.layout.sequential[file] and wanted + 1 < len(self.layout.blocks_of(file)):
+            with self._changed:
+                self._streams[file] = wanted + 1, not isinstance(found, Rows), stream
+                if len(self._streams) > MOST_STREAMS:
+                    del self._streams[next(iter(self._streams))]
+        return found
+
+
+def _release_heap() -> None:
+    if (arrow := sys.modules.get("pyarrow")) and hasattr(arrow, "default_memory_pool"):
+        arrow.default_memory_pool().release_unused()

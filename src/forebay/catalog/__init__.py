@@ -1,0 +1,1 @@
+"""Which of the listed files make a dataset, and their labels."""

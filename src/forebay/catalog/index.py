@@ -1,0 +1,245 @@
+"""Index files: a source's listing and its blocks' rows, found once for every job that reads it.
+
+One is a line of JSON, then the arrays that it names, compressed together.
+"""
+
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from forebay._errors import FormatError, SourceError, UsageError
+from forebay.fetch.client import Session, find_remote
+from forebay.formats.base import Format, Opener
+from forebay.formats.layout import Layout
+from forebay.order.hashing import Indices
+from forebay.order.orders import ranges
+from forebay.storage.files import ID_BYTES, WEB, Span, encode
+from forebay.storage.listing.listing import Listing, Strings
+from forebay.storage.listing.searches import Search
+from forebay.storage.listing.sources import describe, list_sources
+
+FORMAT = 1
+MAGIC = b'{"forebay_index": '
+SPOT_CHECKS = 32  # Files of a snapshot that are looked up, to see that it is of this source.
+MOST_BYTES = 8 << 30  # Unpacked. Room for tens of millions of files.
+# The options of readers that decide where rows begin and end.
+ROW_OPTIONS = (
+    "encoding",
+    "delimiter",
+    "multiline",
+    "header",
+    "quote",
+    "totals",
+    "units",
+    "escape",
+    "records",
+    "key_dot",
+    "block_size",
+)
+_AGAIN = "Write it again with `forebay index`"
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    url: str
+    id: str  # Of the index file itself.
+    head: dict[str, Any]
+    arrays: dict[str, bytes]
+
+    @property
+    def reader(self) -> str:
+        return f"read_{self.head['format']}"
+
+    def recall(
+        self, sources: Sequence[str], extensions: Sequence[str] | None, options: Mapping[str, Any]
+    ) -> Listing | None:
+        """The listing, if this is a snapshot of this very source, and some files bear it out."""
+        if not self.head.get("snapshot") or not self._has_reader_of(extensions):
+            return None
+        if self.head["source"] != _digest(sources, self.head["extensions"]):
+            return None
+        sizes, keys = self._numbers("sizes"), self._strings("keys")
+        ids = np.frombuffer(self.arrays["ids"], np.uint8).reshape(-1, ID_BYTES)
+        some = np.linspace(0, len(sizes) - 1, SPOT_CHECKS).astype(np.int64)
+        urls = [self.head["place"] + key for key in keys.take(some)]
+        try:
+            found = list_sources(urls, None, options, find_remote)
+        except SourceError:
+            return None
+        if set(map(bytes, found.ids)) != set(map(bytes, ids[some])):
+            return None
+        folders, origins = tuple(self.head["folders"]), self._numbers("origins").astype(np.int32)
+        names, versions = self._strings("names"), self._strings("versions")
+        places = found.places[:1] * len(folders)
+        bases = tuple(self.head["bases"])
+        by_name = self.head["by_name"]
+        searches = tuple(map(Search, self.head.get("kinds", ())))
+        return Listing(
+            names, keys, versions, sizes, ids, origins, places, folders, bases, by_name,
+            searches=searches,
+        )  # fmt: skip
+
+    def checked(self, listing: Listing, source: str, extensions: Sequence[str] | None) -> Listing:
+        """Only names and sizes must agree, so an index also serves a copy of the files."""
+        others = (listing.ids != np.frombuffer(bytes.fromhex(self.id), np.uint8)).any(1)
+        if not others.all():  # It is kept among them.
+            listing = listing.subset(np.flatnonzero(others))
+        if listing.in_name_order().digest == self.head["digest"]:
+            return listing
+        then = dict(zip(self._strings("names"), self._numbers("sizes").tolist(), strict=True))
+        now = dict(zip(listing.names, listing.sizes.tolist(), strict=True))
+        changes = [
+            *(f"{name} is new" for name in now if name not in then),
+            *(f"{name} is missing" for name in then if name not in now),
+            *(
+                f"{name} had {size:,} bytes and has {now[name]:,}"
+                for name, size in then.items()
+                if now.get(name, size) != size
+            ),
+        ] or ["the files' names repeat differently"]
+        more = f" (one of {len(changes):,} differences)" if len(changes) > 1 else ""
+        same = self._has_reader_of(extensions)
+        reader = "" if same else f" and this reader as --format: it was written for {self.reader}"
+        raise SourceError(
+            f"the index {self.url} does not describe {source}: {changes[0]}{more}. "
+            f"{_AGAIN}{reader}."
+        )
+
+    def fill(self, layout: Layout, opener: Opener, format: Format) -> None:
+        """Give the layout its rows. Each block is checked against them when it is opened."""
+        if (layout.rows >= 0).all():
+            return
+        if self.reader != opener.name:
+            raise FormatError(
+                f"the index {self.url} was written for {self.reader}, not {opener.name}. {_AGAIN} "
+                f"and --format {opener.name.removeprefix('read_')}."
+            )
+        for name, value in row_options(opener).items():
+            if (then := self.head["options"].get(name, value)) != value:
+                raise FormatError(
+                    f"the index {self.url} was written with {name}={then!r}, and the reader has "
+                    f"{name}={value!r}. {_AGAIN}, giving it the reader's options."
+                )
+        files = format.listing.name_order()
+        counts = self._numbers("blocks")
+        if not np.array_equal(counts, np.diff(layout.firsts)[files]):
+            raise FormatError(f"the index {self.url} cuts the files into other blocks. {_AGAIN}.")
+        # A file that is named twice has its rows in the index once.
+        ids = list(map(bytes, format.listing.ids))
+        numbers = {ids[file]: number for number, file in enumerate(files.tolist())}
+        stored = np.array([numbers[id] for id in ids], np.int64)
+        starts = np.cumsum(counts) - counts
+        layout.rows[:] = self._numbers("rows")[ranges(starts[stored], counts[stored])]
+
+    def _has_reader_of(self, extensions: Sequence[str] | None) -> bool:
+        """A reader is known by its first ending, since it may have gained others."""
+        return list(self.head["extensions"] or ())[:1] == list(extensions or ())[:1]
+
+    def _numbers(self, name: str) -> Indices:
+        return np.frombuffer(self.arrays[name], "<i8")
+
+    def _strings(self, name: str) -> Strings:
+        return Strings.cut(self.arrays[name], self._numbers(f"{name}_lengths"))
+
+
+def row_options(opener: Opener) -> dict[str, Any]:
+    options = {name: getattr(opener, name) for name in ROW_OPTIONS if hasattr(opener, name)}
+    if options.get("key_dot") == "first":  # It gives the same rows as the default.
+        options["key_dot"] = None
+    for name in ("totals", "units"):
+        if options.get(name) == "keep":
+            options[name] = None
+    return dict(json.loads(json.dumps(options)))
+
+
+def pack_index(
+    listing: Listing,
+    sources: Sequence[str],
+    extensions: Sequence[str] | None,
+    format: str,
+    table: tuple[Opener, Layout, Format] | None,
+    snapshot: bool,
+) -> bytes:
+    """The contents of an index file. A table's rows must all be known.
+
+    A `snapshot` also holds the listing, which readers then take in place of a fresh one.
+    """
+    head: dict[str, Any] = {
+        "forebay_index": FORMAT,
+        "format": format,
+        "options": row_options(table[0]) if table else {},
+        "files": len(listing),
+        "samples": int(table[1].rows.sum()) if table else len(listing),
+        "digest": listing.in_name_order().digest,
+        "source": _digest(sources, extensions),
+        "extensions": extensions,
+    }
+    numbers, strings, ids = {"sizes": listing.sizes}, {"names": listing.names}, b""
+    if table is not None:
+        _, layout, stored = table
+        files = stored.listing.name_order()
+        counts = np.diff(layout.firsts)[files]
+        numbers |= {"blocks": counts, "rows": layout.rows[ranges(layout.firsts[files], counts)]}
+    if snapshot:
+        place = listing.places[0]
+        # A web address may hold a secret, and an archive is listed at once.
+        if len(set(listing.places)) > 1 or listing.archives or place.scheme in WEB:
+            raise UsageError(
+                "a snapshot is of files in one bucket or on a disk, not of an archive, a web "
+                "server or several stores. Leave --snapshot out."
+            )
+        head |= {"snapshot": True, "place": "" if place.local else place.url("")}
+        head |= {"folders": listing.folders, "bases": listing.bases, "by_name": listing.by_name}
+        head["kinds"] = [search.kind for search in listing.searches]
+        numbers["origins"] = listing.origins.astype(np.int64)
+        strings |= {"keys": listing.keys, "versions": listing.versions}
+        ids = listing.ids.tobytes()
+    numbers |= {f"{name}_lengths": np.diff(each.offsets) for name, each in strings.items()}
+    arrays = {name: each.astype("<i8").tobytes() for name, each in numbers.items()}
+    arrays |= {name: bytes(each.buffer) for name, each in strings.items()}
+    arrays |= {"ids": ids} if ids else {}
+    head["arrays"] = {name: len(data) for name, data in arrays.items()}
+    contents = json.dumps(head).encode() + b"\n" + zlib.compress(b"".join(arrays.values()), 1)
+    return contents + xxhash.xxh3_64_digest(contents)
+
+
+def read_index(path: str, options: Mapping[str, Any], session: Session) -> Index:
+    url, listing = describe([path]), list_sources([path], None, options, find_remote)
+    file = listing.file(0)
+    start = session.read([Span(file, 0, min(file.size, len(MAGIC) + 8))], keep=False)[0]
+    version = start.removeprefix(MAGIC).partition(b",")[0]
+    if len(listing) > 1 or not start.startswith(MAGIC) or not version.isdigit():
+        raise FormatError(f"{url} is not an index file. Write one with `forebay index`.")
+    if int(version) > FORMAT:
+        raise FormatError(
+            f"the index {url} has format {int(version)}, from a later Forebay. Upgrade to read it."
+        )
+    _check_size(url, file.size)
+    contents = session.read([Span(file, 0, file.size)])[0]
+    line, _, packed = contents[:-8].partition(b"\n")
+    if xxhash.xxh3_64_digest(contents[:-8]) != contents[-8:]:
+        raise FormatError(f"the index {url} is damaged or cut short. {_AGAIN}.")
+    head, arrays, at = json.loads(line), {}, 0
+    _check_size(url, total := sum(head["arrays"].values()))
+    if len(body := zlib.decompressobj().decompress(packed, max(total, 0) + 1)) != total:
+        raise FormatError(f"the index {url} does not have the size that it states. {_AGAIN}.")
+    for name, size in head["arrays"].items():
+        arrays[name], at = body[at : at + size], at + size
+    return Index(url, file.id, head, arrays)
+
+
+def _check_size(url: str, size: int) -> None:
+    if size > MOST_BYTES:
+        raise FormatError(
+            f"the index {url} holds more than {MOST_BYTES >> 30} GiB, which is the limit. Index "
+            "parts of the source apart, and join them with fb.concat."
+        )
+
+
+def _digest(sources: Sequence[str], extensions: Sequence[str] | None) -> str:
+    return xxhash.xxh3_128_hexdigest(encode(json.dumps([sources, extensions])))

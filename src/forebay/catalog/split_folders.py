@@ -1,0 +1,102 @@
+"""Recognise folders such as train/ and val/ by their names, and list the ones beside a source."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from forebay._errors import SourceError
+from forebay.catalog.files import Files
+from forebay.storage.archives.contents import ARCHIVES
+from forebay.storage.listing.listing import Listing
+
+TRAINING = ("train", "training")
+HELD_OUT = ("val", "valid", "validation", "dev", "eval", "evaluation", "test", "testing")
+
+# Such as val, Test, seg_test, val2017, test_set and val.zip.
+_NAME = re.compile(
+    rf"(?P<before>(?:.*[-_ =])?)(?P<word>{'|'.join((*TRAINING, *HELD_OUT))})"
+    r"(?P<after>[-_ ]?(?:set|split|data|images|imgs|\d+)?"
+    rf"(?:{'|'.join(map(re.escape, ARCHIVES))})?(?:\?.*)?)",
+    re.IGNORECASE,
+)
+_INNER_FOLDERS = ("images", "imgs")  # As in val/images/cat.
+_ANY_CLASS = re.compile(r"\*+(\.[\w.]+)?")
+# A sibling that is not there, or that this user may not read and so cannot be training on.
+_OUT_OF_REACH = re.compile(r"found no |denied|HTTP 40[0134]|no listing")
+
+
+def splits_among(names: Collection[str]) -> list[str]:
+    """Those that name the splits of one dataset, training first. A lone `train` may be a class."""
+    found = [match for match in map(_NAME.fullmatch, sorted(names)) if match]
+    splits = [
+        one
+        for one in found
+        if any(
+            one["before"].lower() == other["before"].lower() and one["word"] != other["word"]
+            for other in found
+        )
+    ]
+    return [one[0] for one in sorted(splits, key=lambda one: one["word"].lower() not in TRAINING)]
+
+
+@dataclass(frozen=True)
+class SplitFolder:
+    """A source with all the classes of one split, such as `pets/val` or `pets/val/*/*.png`."""
+
+    parts: tuple[str, ...]  # Of its path.
+    named: tuple[int, ...]  # Which parts name the split: two in `val.zip/val`.
+
+    @classmethod
+    def of(cls, source: str) -> "SplitFolder | None":
+        parts = source.rstrip("/").split("/")
+        first = 3 if "://" in source else 0  # A bucket or a host is no folder.
+        last = next((at for at, part in enumerate(parts) if _ANY_CLASS.fullmatch(part)), len(parts))
+        last -= 2 if parts[last - 1].lower() in _INNER_FOLDERS else 1
+        if last < first or not _NAME.fullmatch(parts[last]):
+            return None
+        outer = parts[last - 1]
+        repeated = last > first and _NAME.fullmatch(outer) and _word(outer) == _word(parts[last])
+        return cls(tuple(parts), (last - 1, last) if repeated else (last,))
+
+    @property
+    def is_training(self) -> bool:
+        return _word(self.parts[self.named[-1]]).lower() in TRAINING
+
+    def siblings(self, words: Sequence[str], files: Files) -> Iterator[tuple[str, Listing]]:
+        """The name and the files of each split beside this one that one of `words` names."""
+        own = _word(self.parts[self.named[-1]])
+        for word in words:
+            if word == own.lower():
+                continue
+            alike = word.upper() if own.isupper() else word.title() if own.istitle() else word
+            spellings = [alike, word, word.title()] if word in TRAINING else [alike]
+            for spelling in dict.fromkeys(spellings):
+                sibling = Files(self._renamed(spelling), files.extensions, files.options)
+                try:
+                    listing = sibling.listing
+                except SourceError as error:
+                    if not _OUT_OF_REACH.search(str(error)):
+                        raise
+                else:
+                    yield str(sibling), listing
+
+    def _renamed(self, word: str) -> str:
+        parts = list(self.parts)
+        for at in self.named:
+            parts[at] = _with_word(parts[at], word)
+        return "/".join(parts)
+
+
+def _word(name: str) -> str:
+    return _parsed(name)["word"]
+
+
+def _with_word(name: str, word: str) -> str:
+    found = _parsed(name)
+    return f"{found['before']}{word}{found['after']}"
+
+
+def _parsed(name: str) -> re.Match[str]:
+    found = _NAME.fullmatch(name)
+    assert found is not None
+    return found

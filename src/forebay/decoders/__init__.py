@@ -1,0 +1,1 @@
+"""Turn a file's bytes into pixels, fused with cropping and resizing."""

@@ -1,0 +1,1 @@
+"""Show samples in a notebook or as one picture."""

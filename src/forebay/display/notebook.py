@@ -1,0 +1,99 @@
+"""A dataset as a notebook shows it: a table of its first samples, with thumbnails."""
+
+import base64
+import io
+import time
+from html import escape
+from typing import TYPE_CHECKING
+
+from forebay.blocks.joined import Joined
+from forebay.blocks.selections.source import First, Share, Subset
+from forebay.blocks.source import Source
+from forebay.blocks.table.source import TableSource
+from forebay.display.preview import Cell, Row, rows
+
+if TYPE_CHECKING:
+    from forebay.dataset.dataset import Dataset
+
+ROWS, SIDE, MOST_COLUMNS, MOST_CLASSES = 5, 96, 30, 10
+PATIENCE_S = 3.0  # After which no further sample is read.
+
+
+def as_html(dataset: "Dataset") -> str:
+    found, notes = list[Row](), list[str]()
+    try:
+        if _needs_a_scan(dataset._source):
+            notes.append("No samples are shown, since choosing them means reading the data.")
+        else:
+            deadline = time.monotonic() + PATIENCE_S
+            for row in rows(dataset, range(ROWS), SIDE):
+                found.append(row)
+                if time.monotonic() > deadline:
+                    break
+            notes += _facts(dataset)
+    except Exception as error:  # Showing a value must not fail, even if a user's function does.
+        notes.append(f"{type(error).__name__}: {error}")
+    names = list(dict.fromkeys(name for row in found for name in row.cells))
+    if len(names) > MOST_COLUMNS:
+        notes.append(f"These are {MOST_COLUMNS} of its {len(names):,} columns.")
+    table = _table(found, names[:MOST_COLUMNS]) if found else ""
+    paragraphs = "".join(f"<p>{_text(note)}</p>" for note in notes)
+    # The classes keep MathJax from reading a user's dollar signs as formulas.
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore">'
+        f"<p><code>{_text(repr(dataset))}</code></p>{table}{paragraphs}</div>"
+    )
+
+
+def _facts(dataset: "Dataset") -> list[str]:
+    facts = [f"{len(dataset):,} samples."] if _counted(dataset._source) else []
+    if classes := dataset.classes:
+        some = ", ".join(map(str, classes[:MOST_CLASSES])) + ", ..." * (len(classes) > MOST_CLASSES)
+        facts.append(f"{len(classes):,} classes: {some}")
+    return [" ".join(facts)] if facts else []
+
+
+def _counted(source: Source) -> bool:
+    """Whether its length is known without reading rows."""
+    if isinstance(source, Subset):
+        return "indices" in source._memo.values
+    if isinstance(source, Joined):
+        return all(_counted(part.source) for part in source._parts)
+    return not isinstance(source, TableSource) or bool((source._layout.rows >= 0).all())
+
+
+def _needs_a_scan(source: Source) -> bool:
+    if isinstance(source, Joined):
+        return not _counted(source)
+    if not isinstance(source, Subset) or _counted(source):
+        return False
+    rule, whole = source._rule, source._whole
+    if isinstance(rule, Share) and rule.by is None:
+        return not _counted(whole)
+    return not isinstance(rule, First) or _needs_a_scan(whole)
+
+
+def _table(found: list[Row], names: list[str]) -> str:
+    head = "".join(f"<th>{_text(name)}</th>" for name in ["", *names])
+    body = []
+    for row in found:
+        cells = "".join(_cell(row.cells.get(name)) for name in names)
+        if row.error is not None:
+            cells = f'<td colspan="{max(1, len(names))}">{_text(row.error)}</td>'
+        body.append(f"<tr><th>{row.number}</th>{cells}</tr>")
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(body)}</tbody></table>"
+
+
+def _cell(cell: Cell | None) -> str:
+    if cell is None:
+        return "<td></td>"
+    if cell.picture is None:
+        return f'<td title="{_text(cell.type)}">{_text(cell.text)}</td>'
+    cell.picture.save(png := io.BytesIO(), "PNG")
+    data = base64.b64encode(png.getvalue()).decode()
+    return f'<td><img src="data:image/png;base64,{data}"><br><small>{_text(cell.text)}</small></td>'
+
+
+def _text(text: str) -> str:
+    """A name that is not UTF-8 holds surrogates, which a notebook cannot save."""
+    return escape(text.encode(errors="backslashreplace").decode())

@@ -1,0 +1,1 @@
+"""The helper process that makes all requests to the network."""

@@ -1,0 +1,119 @@
+"""Find remote files. Jobs that list one folder at the same moment share the listing."""
+
+import asyncio
+import marshal
+import time
+from collections.abc import Callable
+
+import xxhash
+from zlib_ng import zlib_ng
+
+from forebay._errors import SourceError
+from forebay.cache.cache import Cache
+from forebay.storage.clouds.remote import Entry, Remote
+from forebay.storage.files import WEB, Page, Place, encode, pack
+
+KEYS_AT_ONCE = 64
+HEARTBEAT_S = 1.0  # An empty page this often lets the caller show that it is still waiting.
+POLL_S = 0.02
+LONGEST_WAIT_S = 60.0  # For another job's listing: that job may be suspended.
+
+Send = Callable[[tuple[int, bool, Page]], None]
+
+
+async def find(
+    remote: Remote, place: Place, keys: list[str], asked: float, cache: Cache, send: Send
+) -> None:
+    """Send each key's files: the one that it names, or those in the folder that it names.
+
+    They are as the store had them at some time after `asked`.
+    """
+    numbers = iter(range(len(keys)))
+
+    async def work() -> None:
+        for number in numbers:
+            await _find_one(remote, place, keys[number], number, asked, cache, send)
+
+    running = {asyncio.create_task(work()) for _ in range(min(len(keys), KEYS_AT_ONCE))}
+    try:
+        while running:
+            done, running = await asyncio.wait(
+                running, timeout=HEARTBEAT_S, return_when=asyncio.FIRST_EXCEPTION
+            )
+            for error in [task.exception() for task in done]:
+                if error is not None:
+                    raise error
+            send((0, False, pack([], str)))
+    finally:
+        for task in running:
+            task.cancel()
+
+
+async def _find_one(
+    remote: Remote, place: Place, key: str, number: int, asked: float, cache: Cache, send: Send
+) -> None:
+    async def file() -> Entry | None:
+        return await remote.stat(key) if key else None
+
+    async def folder() -> bool:
+        return await _list(remote, key, asked, cache, lambda page: send((number, False, page)))
+
+    listed: bool | BaseException = False
+    entry: Entry | BaseException | None
+    if place.scheme in WEB:
+        entry = await file()
+    elif "." in key.rpartition("/")[2] and (entry := await _or_none(remote, key)) and entry.size:
+        pass  # It looked like a file and is one: a listing would be a wasted request.
+    else:
+        # Permission for one of the two is enough.
+        entry, listed = await asyncio.gather(file(), folder(), return_exceptions=True)
+    if listed is True:
+        return
+    if isinstance(entry, Entry):
+        send((number, True, pack([entry], remote.identity)))
+    elif isinstance(listed, BaseException):
+        raise listed
+    elif isinstance(entry, BaseException):
+        raise entry
+
+
+async def _or_none(remote: Remote, key: str) -> Entry | None:
+    try:
+        return await remote.stat(key)
+    except SourceError:
+        return None
+
+
+async def _list(
+    remote: Remote, key: str, asked: float, cache: Cache, send: Callable[[Page], None]
+) -> bool:
+    """Send the folder's files, and tell whether it has any."""
+    name = f"{xxhash.xxh3_128_hexdigest(encode(remote.identity(key + '/')))}-listing3"
+    pages: list[bytes] = []
+    deadline = time.monotonic() + LONGEST_WAIT_S
+    waited = False
+    while not cache.claim(name) and time.monotonic() < deadline:
+        waited = True
+        await asyncio.sleep(POLL_S)
+    try:
+        if waited and (stored := cache.read(name)) is not None:
+            begun, packed = marshal.loads(stored)
+            if asked <= begun <= time.time():  # One that began earlier may lack a new upload.
+                for each in packed:
+                    entries = marshal.loads(zlib_ng.decompress(each))
+                    send(pack(entries, remote.identity))
+                return True
+
+        def add(entries: list[Entry]) -> None:
+            if entries:
+                pages.append(zlib_ng.compress(marshal.dumps(list(map(tuple, entries))), 1))
+                send(pack(entries, remote.identity))
+
+        begun = time.time()
+        await remote.list(key, add)
+        if pages:
+            cache.discard(name)
+            cache.write(name, [marshal.dumps((begun, pages))], warn=False)
+        return bool(pages)
+    finally:
+        cache.unclaim(name)

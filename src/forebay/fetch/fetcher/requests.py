@@ -1,0 +1,134 @@
+"""Keep the link full: split large spans, adapt the requests in flight, repeat stragglers."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+
+from forebay.fetch.fetcher.remotes import Remotes
+from forebay.storage.clouds.remote import Entry
+from forebay.storage.files import Span
+
+PART_BYTES = 8 << 20  # One connection to S3 carries about 90 MB/s, so this takes 0.1 s.
+PARTS_AT_ONCE = 16  # Of one span.
+WEIGHT_BYTES = 1 << 20  # Towards the limit, a request counts once for each of these.
+FIRST_LIMIT, LEAST_LIMIT, MOST_LIMIT = 64, 32, 1024
+SPARE_DESCRIPTORS = 96
+CONNECTION_RATE = 40e6  # Bytes a second that a healthy connection is sure to reach.
+# A request is repeated after this many typical durations, and only this share of the bytes is.
+STRAGGLER_FACTOR, LEAST_STRAGGLER_S, REPEAT_SHARE = 5.0, 0.3, 0.03
+MOST_REPEATS = 2
+
+
+class Abandoned(Exception):
+    """A failed request that nobody waits for. Retrying it would hold up those that are wanted."""
+
+
+class Requests:
+    def __init__(self, remotes: Remotes, descriptors: int) -> None:
+        self._remotes = remotes
+        self._most = max(8, min(MOST_LIMIT, descriptors - SPARE_DESCRIPTORS))
+        self.limit = float(min(FIRST_LIMIT, self._most))
+        self.backlog = False  # Whether the limit is holding anything back.
+        self._unloaded: float | None = None  # The latency of a quiet link,
+        self._typical = 1.0  # and of this one as it is now.
+        self._repeat_budget = 0.0
+
+    @staticmethod
+    def weight(size: int) -> int:
+        return 1 + min(size, PART_BYTES * PARTS_AT_ONCE) // WEIGHT_BYTES
+
+    async def get(
+        self, span: Span, counters: Counter[str], wanted: Callable[[], bool]
+    ) -> list[memoryview]:
+        remote = await self._remotes.get(span.file.place)
+        entry = Entry(span.file.key, span.file.size, span.file.version)
+
+        def retried() -> None:
+            if not wanted():
+                raise Abandoned
+            counters["retries"] += 1
+            self._set_limit(self.limit * 0.95)
+
+        async def part(start: int, stop: int) -> memoryview:
+            async def once() -> memoryview:
+                counters["requests"] += 1
+                data = await remote.get(entry, start, stop, retried)
+                counters["bytes_fetched"] += stop - start
+                return data
+
+            return await self._race(once, stop - start)
+
+        if span.size <= PART_BYTES:
+            return [await part(span.start, span.stop)]
+        turns = asyncio.Semaphore(PARTS_AT_ONCE)
+
+        async def in_turn(start: int) -> memoryview:
+            async with turns:
+                return await part(start, min(start + PART_BYTES, span.stop))
+
+        tasks = [
+            asyncio.create_task(in_turn(at)) for at in range(span.start, span.stop, PART_BYTES)
+        ]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _race(self, request: Callable[[], Awaitable[memoryview]], size: int) -> memoryview:
+        """Make the request, and another beside it if it straggles."""
+        loop, started = asyncio.get_running_loop(), time.monotonic()
+        first = asyncio.current_task()
+        assert first is not None
+        repeats: list[asyncio.Task[None]] = []
+        won: memoryview | None = None
+        timer: asyncio.TimerHandle
+
+        async def repeat() -> None:
+            nonlocal won
+            try:
+                data = await request()
+            except Exception:
+                return  # The first request reports what is wrong.
+            if won is None:
+                won = data
+                first.cancel()
+
+        def look() -> None:
+            """Again and again, since the first requests leave before any latency is known."""
+            nonlocal timer
+            expected = STRAGGLER_FACTOR * (self._typical + size / CONNECTION_RATE)
+            patience = (1 + len(repeats)) * max(expected, LEAST_STRAGGLER_S)
+            if time.monotonic() - started >= patience and self._repeat_budget >= size:
+                self._repeat_budget -= size
+                repeats.append(loop.create_task(repeat()))
+            if len(repeats) < MOST_REPEATS:
+                timer = loop.call_later(LEAST_STRAGGLER_S, look)
+
+        self._repeat_budget = min(self._repeat_budget + REPEAT_SHARE * size, 64.0 * size)
+        timer = loop.call_later(LEAST_STRAGGLER_S, look)
+        try:
+            data = await request()
+        except asyncio.CancelledError:
+            if won is None or first.uncancel():
+                raise
+            return won
+        finally:
+            timer.cancel()
+            for task in repeats:
+                task.cancel()
+        self._adapt(max(time.monotonic() - started - size / CONNECTION_RATE, 0.001))
+        return data
+
+    def _adapt(self, latency: float) -> None:
+        """More requests help for as long as they do not make each other slower."""
+        if self._unloaded is None:
+            self._unloaded = self._typical = latency
+        self._typical += 0.02 * (min(latency, 4 * self._typical) - self._typical)
+        self._unloaded *= 1.01 if latency > self._unloaded else 0.96  # Settles at the lowest fifth.
+        if self.backlog:
+            self._set_limit(self.limit + (1 if latency < 2 * self._unloaded else -1))
+
+    def _set_limit(self, limit: float) -> None:
+        self.limit = min(max(limit, LEAST_LIMIT), self._most)

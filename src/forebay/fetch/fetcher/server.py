@@ -1,0 +1,129 @@
+"""The fetcher process: one event loop that answers the messages of `client`."""
+
+import asyncio
+import os
+import pickle
+import resource
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from forebay._errors import ForebayError, SourceError
+from forebay._process import HEADER, receive_descriptor
+from forebay._settings import Settings, usable_cpus
+from forebay.cache.cache import open_cache
+from forebay.fetch.fetcher.downloads import Download, Downloads
+from forebay.fetch.fetcher.finding import find
+from forebay.fetch.fetcher.remotes import Remotes
+from forebay.storage.clouds.remote import Entry
+from forebay.storage.files import File, Place, Span
+from forebay.storage.redaction import redact_message
+
+MOST_DESCRIPTORS = 8192
+
+
+class Connection:
+    """Each public method handles the message of its name."""
+
+    def __init__(self, server: "Server", writer: asyncio.StreamWriter) -> None:
+        self._server, self._writer = server, writer
+        self._tickets: dict[int, list[Download]] = {}
+        self._session: bytes | None = None
+
+    async def ping(self) -> None:
+        self._send(None)
+
+    async def silence(self, settings: Settings) -> None:
+        open_cache(settings).silence()
+        self._send(None)
+
+    async def find(self, settings: Settings, place: Place, keys: list[str], asked: float) -> None:
+        remote = await self._server.remotes.get(place)
+        await find(remote, place, keys, asked, open_cache(settings), self._send)
+        self._send(None)
+
+    async def want(self, settings: Settings, name: bytes, ticket: int, spans: list[Span]) -> None:
+        cache, counters = open_cache(settings), self._server.counters.setdefault(name, Counter())
+        if self._session is None:
+            self._session = name
+            cache.look_for_room()
+        self._server.remotes.use(name, spans)
+        missing = [span for span in spans if not cache.has(span.entry)]
+        counters["cache_hits"] += len(spans) - len(missing)
+        self._tickets[ticket] = self._server.downloads.hold(missing, cache, counters)
+
+    async def release(self, tickets: Sequence[int]) -> None:
+        for ticket in tickets:
+            self._server.downloads.release(self._tickets.pop(ticket, []))
+
+    async def read(self, settings: Settings, name: bytes, spans: list[Span], delivery: str) -> None:
+        cache, counters = open_cache(settings), self._server.counters.setdefault(name, Counter())
+        self._server.remotes.use(name, spans)
+        found = await self._server.downloads.read(spans, cache, counters, delivery)
+        self._send([None if parts is None else sum(map(len, parts)) for parts in found])
+        for parts in found:
+            for part in parts or ():
+                self._writer.write(part)
+                await self._writer.drain()
+
+    async def encoding(self, file: File) -> None:
+        remote = await self._server.remotes.get(file.place)
+        self._send(await remote.encoding(Entry(file.key, file.size, file.version)))
+
+    async def counters(self, name: bytes) -> None:
+        self._send(dict(self._server.counters.get(name, {})))
+
+    async def _serve(self, reader: asyncio.StreamReader) -> None:
+        try:
+            while True:
+                length, _ = HEADER.unpack(await reader.readexactly(HEADER.size))
+                kind, *arguments = pickle.loads(await reader.readexactly(length))
+                try:
+                    await getattr(self, kind)(*arguments)
+                except ConnectionError:
+                    raise
+                except ForebayError as error:
+                    self._send(error)
+                except Exception as error:
+                    self._send(SourceError(f"cannot {kind} files: {redact_message(repr(error))}"))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            await self.release(list(self._tickets))
+            self._server.counters.pop(self._session or b"", None)
+            self._server.remotes.leave(self._session or b"")
+            self._writer.close()
+
+    def _send(self, message: Any) -> None:
+        if not self._writer.is_closing():
+            body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            self._writer.write(HEADER.pack(len(body), 0) + body)
+
+
+class Server:
+    def __init__(self, descriptors: int) -> None:
+        self.remotes = Remotes()
+        self.downloads = Downloads(self.remotes, descriptors)
+        self.counters: dict[bytes, Counter[str]] = {}
+
+    async def run(self, door: socket.socket) -> None:
+        connections = set()
+        with suppress(EOFError, ConnectionError):
+            while True:
+                descriptor = await asyncio.to_thread(receive_descriptor, door)
+                reader, writer = await asyncio.open_unix_connection(
+                    sock=socket.socket(fileno=descriptor), limit=1 << 22
+                )
+                task = asyncio.create_task(Connection(self, writer)._serve(reader))
+                connections.add(task)
+                task.add_done_callback(connections.discard)
+
+
+def main(door: socket.socket) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    # obstore would start a thread for each CPU, which spend much of their time waking each other.
+    os.environ.setdefault("TOKIO_WORKER_THREADS", str(max(1, usable_cpus() // 2)))
+    asyncio.new_event_loop().run_until_complete(Server(wanted).run(door))

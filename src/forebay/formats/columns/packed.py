@@ -1,0 +1,108 @@
+"""A decoded block as the cache holds it: ready to be mapped, and laid out for gathering rows.
+
+    8 bytes   the length of the header
+    header    JSON: the rows, and each section's name, type, shape and length
+    sections  each at a multiple of 64 bytes: NumPy arrays, then an Arrow stream of other columns
+
+Narrow numeric columns are stored row by row, so that a row is one memory access, not one a column.
+"""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay._mapping import Buffer
+from forebay.formats.base import BUNDLE, NULLS, Columns
+from forebay.formats.columns.pages import DenseRows
+from forebay.order.hashing import Indices
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+FORMAT = 1  # In the entries' names.
+ALIGN = 64
+ROWS_AT_ONCE = 2048  # Turning columns into rows is quick while the rows fit the CPU's cache.
+
+
+def pack(table: "pa.Table") -> list[memoryview]:
+    import pyarrow as pa
+
+    from forebay.formats.columns.rows import split_table, vector_pieces
+
+    vectors = vector_pieces(table)  # Joining them first would double the memory that it takes.
+    arrays, others = split_table(table.drop_columns(list(vectors)))
+    narrow = [name for name in arrays if arrays[name].ndim == 1 and not name.startswith(NULLS)]
+    described: dict[str, Any] = {}
+    if len(narrow) > 1:
+        narrow.sort(key=lambda name: -arrays[name].itemsize)  # So that no field needs padding.
+        columns = {name: arrays.pop(name) for name in narrow}
+        described[BUNDLE] = [(name, column.dtype.str) for name, column in columns.items()]
+        bundle = arrays[BUNDLE] = np.zeros(table.num_rows, _dtype(described[BUNDLE]))
+        fields = [(bundle[name], column) for name, column in columns.items()]
+        for start in range(0, table.num_rows, ROWS_AT_ONCE):
+            for field, column in fields:
+                field[start : start + ROWS_AT_ONCE] = column[start : start + ROWS_AT_ONCE]
+    pieces = {name: [array] for name, array in arrays.items()} | vectors
+    sections = [
+        [np.ascontiguousarray(piece).ravel().view(np.uint8) for piece in some]
+        for some in pieces.values()
+    ]
+    if others:
+        sink = pa.BufferOutputStream()
+        batch = pa.RecordBatch.from_arrays(list(others.values()), list(others))
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        sections.append([np.frombuffer(sink.getvalue(), np.uint8)])
+    kinds = [
+        (name, described.get(name, first.dtype.str), (table.num_rows, *first.shape[1:]))
+        for name, (first, *_) in pieces.items()
+    ]
+    lengths = [sum(map(len, section)) for section in sections]
+    header = json.dumps({"rows": table.num_rows, "arrays": kinds, "lengths": lengths}).encode()
+    parts = [memoryview(len(header).to_bytes(8, "little") + header)]
+    for before, section in zip([len(parts[0]), *lengths], sections, strict=False):
+        parts += [memoryview(bytes(-before % ALIGN)), *(piece.data for piece in section)]
+    return parts
+
+
+class PackedRows(DenseRows):
+    def __init__(self, buffer: Buffer) -> None:
+        at = 8 + int.from_bytes(buffer[:8].tobytes(), "little")
+        header = json.loads(buffer[8:at].tobytes())
+        self._length, self.nbytes = int(header["rows"]), len(buffer)
+        sections = []
+        for length in header["lengths"]:
+            at += -at % ALIGN
+            sections.append(buffer[at : at + length])
+            at += length
+        self._arrays: dict[str, NDArray[Any]] = {
+            name: np.ndarray(shape, _dtype(kind), section)
+            for (name, kind, shape), section in zip(header["arrays"], sections, strict=False)
+        }
+        self._others: dict[str, Any] = {}
+        if len(sections) > len(self._arrays):
+            import pyarrow as pa
+
+            batch = pa.ipc.open_stream(pa.py_buffer(sections[-1])).read_next_batch()
+            self._others = dict(zip(batch.schema.names, batch.columns, strict=True))
+        else:
+            self.offer(self._arrays)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def take(self, rows: Indices) -> Columns:
+        if not self._others:
+            return {name: array.take(rows, 0) for name, array in self._arrays.items()}
+        from forebay.formats.columns.rows import take_rows
+
+        return take_rows(self._arrays, self._others, rows)
+
+
+def _dtype(kind: str | list[Any]) -> np.dtype[Any]:
+    if isinstance(kind, str):
+        return np.dtype(kind)
+    names, formats = zip(*kind, strict=True)
+    return np.dtype({"names": names, "formats": formats}, align=True)

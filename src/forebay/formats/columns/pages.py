@@ -1,0 +1,105 @@
+"""Gather scattered rows from memory and maps: many blocks at once, and no page after another."""
+
+import ctypes
+import mmap
+from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay._mapping import Buffer, Memory
+from forebay.fetch.ranged import records
+from forebay.formats.base import Columns, Rows
+from forebay.order.hashing import Indices
+
+T = TypeVar("T", bound=Hashable)
+
+WIDE_BYTES = 512  # The CPU overlaps the copies of narrower rows by itself.
+COPIES_AT_ONCE = 128
+PROBES = 4  # So many rows tell whether a draw's pages are in memory.
+
+_libc = ctypes.CDLL(None)
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
+
+
+class DenseRows(Rows):
+    """Where all its columns are plain arrays, each row is copied once, straight to its place."""
+
+    def offer(self, arrays: Mapping[str, NDArray[Any]], sparse: bool = False) -> None:
+        if arrays and all(array.flags.c_contiguous and array.size for array in arrays.values()):
+            self._offered = list(arrays.values())
+            self._extents = np.array([(a.ctypes.data, a.nbytes) for a in self._offered])
+            self._forms = tuple((name, a.dtype, a.shape[1:]) for name, a in arrays.items())
+            self.kind, self._sparse = shared(self._forms), sparse
+
+    def gather(
+        self, parts: Sequence[tuple["DenseRows", Indices]], which: Indices, rows: Indices
+    ) -> Columns:
+        if (rows >= np.array([len(part) for part, _ in parts])[which]).any():
+            raise IndexError("a row lies outside its block")
+        addresses, sizes = np.array([part._extents for part, _ in parts]).T
+        memory, low = spanning(addresses, sizes, parts)
+        columns = Columns()
+        for (name, kind, shape), array, starts in zip(
+            self._forms, self._offered, addresses - low, strict=True
+        ):
+            size = array.nbytes // len(array)
+            at = starts[which] + rows * size
+            if self._sparse:
+                page_in(memory, at, at + size)
+            if size >= WIDE_BYTES:
+                memory.take(at)  # As in `copies`.
+            columns[name] = records(memory, size)[at].view(kind).reshape(len(rows), *shape)
+        return columns
+
+
+@lru_cache(64)
+def shared(kind: T) -> T:
+    """One object for equal ones, so that blocks are quickly seen to be alike."""
+    return kind
+
+
+def spanning(addresses: Indices, sizes: Indices, owner: object) -> tuple[Buffer, int]:
+    """One array over all these pieces of memory, and its address. Never read between them."""
+    low = int(addresses.min())
+    return np.asarray(Memory(low, int((addresses + sizes).max()) - low, False, owner)), low
+
+
+def mapped_records(data: Buffer, starts: Indices, size: int) -> NDArray[np.void]:
+    page_in(data, starts, starts + size)
+    return records(data, size)[starts]
+
+
+def page_in(data: Buffer, starts: Indices, stops: Indices) -> None:
+    """If these ranges of a map are not in memory, have the disk read them all at once."""
+    if not (filled := stops > starts).all():
+        starts, stops = starts[filled], stops[filled]
+    address, flag = data.ctypes.data, ctypes.create_string_buffer(1)
+
+    def absent(start: int) -> bool:
+        page = (address + start) & -mmap.PAGESIZE
+        return not _libc.mincore(page, 1, flag) and not flag.raw[0] & 1
+
+    if len(starts) > 1 and any(map(absent, starts[:: len(starts) // PROBES + 1].tolist())):
+        pages = (address + starts) & -mmap.PAGESIZE
+        for page, size in set(zip(pages.tolist(), (address + stops - pages).tolist(), strict=True)):
+            _libc.madvise(page, size, mmap.MADV_WILLNEED)
+
+
+def copies(data: Buffer, starts: Indices, stops: Indices) -> list[bytes]:
+    page_in(data, starts, stops)
+    view, found = data.data, list[bytes]()
+    ends = np.column_stack([starts, stops - 1]) * (stops > starts)[:, None]
+    ends = ends if len(data) else ends[:0]
+    for at in range(0, len(starts), COPIES_AT_ONCE):
+        some = slice(at, at + COPIES_AT_ONCE)
+        # These loads overlap. Once the CPU knows the pages' addresses, copies take half as long.
+        data[ends[some]]
+        found += [
+            view[a:b].tobytes()
+            for a, b in zip(starts[some].tolist(), stops[some].tolist(), strict=True)
+        ]
+    return found

@@ -1,0 +1,1 @@
+"""What FFCV, MosaicML Streaming and LitData have written."""

@@ -1,0 +1,262 @@
+"""LitData's chunks: rows as they are, compressed whole, by frame or by row, Arrow, or tokens."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from forebay._errors import FormatError
+from forebay.fetch.access import Access
+from forebay.formats import shard_values as values
+from forebay.formats.base import Opener, Rows
+from forebay.formats.converted.litdata_values import (
+    LEAVES,
+    Node,
+    bare_type,
+    leaf,
+    nested,
+    numpy_types,
+)
+from forebay.formats.converted.shard_index import Finder, Found, Index, count, load_indexes
+from forebay.formats.converted.shard_values import Encoding
+from forebay.formats.converted.shards import (
+    Body,
+    Field,
+    Inflated,
+    Items,
+    Layout,
+    Ranges,
+    Shard,
+    Shards,
+    agree,
+    check_count,
+    check_size,
+    damaged,
+    read_body,
+    read_offsets,
+    rows_a_block,
+)
+from forebay.storage.compression import Inflater, inflate
+from forebay.storage.listing.listing import Listing
+
+GROUP_ROWS = 256  # In an Arrow batch and, unless the index says otherwise, in a frame.
+TEXT_EXPANSION = 3  # The index does not tell what compressed frames hold, so this is a guess.
+MEDIA_ROW_BYTES = 16 << 10  # Rows that are larger when compressed are taken to be media.
+PLAIN = {"str", "int", "float", "bool", "bytes", "json", "pickle"}  # Leaves that Arrow may replace.
+
+_ZSTD = b"\x28\xb5\x2f\xfd"
+_FRAMED = b"LDFZ01\0\0\1\0\0\0"  # A mark, a version and flags. Three counts follow.
+_FRAME = np.dtype([("row", "<u4"), ("rows", "<u4"), ("at", "<u8"), ("size", "<u4"), ("", "V4")])
+
+
+@dataclass(frozen=True)
+class LitDataOpener(Opener):
+    allow_pickle: bool = False
+    block_size: int | None = None
+
+    name = "read_litdata"
+    extensions = None
+
+    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Shards:
+        finder, found, shards = Finder(listing), list[Found](), list[Shard]()
+        layouts: dict[str, Layout] = {}
+        indexes = load_indexes(listing, self.name, access)
+        for index in indexes:
+            with index.trusted():
+                if not (chunks := index.content["chunks"]):
+                    continue
+                tokens = self._holds_tokens(index)
+                layout = self._tokens(index) if tokens else self._layout(index, columns)
+                layouts[index.url] = layout
+                located = finder.find(index, [[chunk["filename"]] for chunk in chunks])
+                for chunk, (_, one) in zip(chunks, located, strict=True):
+                    shards.append(self._shard(index, chunk, one, layout))
+                    found.append(one)
+        if not shards:
+            raise FormatError(f"{indexes[0].url} names no chunk. Write the dataset again.")
+        kind = _Tokens if self.block_size else _Chunks
+        return kind(finder.listing(found), shards, agree(layouts, columns))
+
+    def _holds_tokens(self, index: Index) -> bool:
+        config = index.content["config"]
+        has_dim = index.content["chunks"][0].get("dim") is not None
+        loader = config.get("item_loader") or ("TokensLoader" if has_dim else "PyTreeLoader")
+        problem = None
+        if config.get("encryption"):
+            problem = "encrypted chunks, which cannot be read. Write them without encryption"
+        elif loader == "ParquetLoader":
+            problem = "Parquet files. Use read_parquet"
+        elif loader not in ("PyTreeLoader", "TokensLoader"):
+            problem = f"chunks of the unknown kind {loader!r}. Use from_sequence with LitData"
+        elif (codec := config.get("compression")) and codec.partition(":")[0] != "zstd":
+            problem = f"chunks with the unknown compression {codec!r}. Upgrade Forebay"
+        elif loader == "TokensLoader" and not self.block_size:
+            problem = "runs of tokens. Pass block_size=, the number of tokens in a sample"
+        elif loader == "PyTreeLoader" and self.block_size:
+            problem = "whole samples, not runs of tokens. Leave block_size= out"
+        if problem:
+            raise FormatError(f"{index.url} lists {problem}.")
+        return bool(self.block_size)
+
+    def _tokens(self, index: Index) -> Layout:
+        config = index.content["config"]
+        if (dtype := bare_type(name := config["data_format"][0], numpy_types(config))) is None:
+            raise values.unknown(index.url, "data", name)
+        encoding = Encoding(dtype.name, dtype=dtype, shape=(self.block_size or 0,))
+        return Layout((encoding.size,), {"data": Field((0,), encoding)})
+
+    def _layout(self, index: Index, wanted: Sequence[str] | None) -> Layout:
+        config = index.content["config"]
+        formats, (version, spec) = config["data_format"], json.loads(config["data_spec"])
+        if version != 1:
+            raise FormatError(
+                f"{index.url} has a data_spec of the unknown version {version!r}. Upgrade Forebay."
+            )
+        root = Node.parse(spec)
+        if root.leaves != len(formats):
+            raise ValueError("data_spec and data_format disagree")
+        nodes = root.children if root.kind else (root,)
+        names = [f"field{at}" for at in range(len(nodes))] if root.kind else ["data"]
+        types = _plain_types(config, root)
+        fields, at = {}, 0
+        for name, node in zip(map(str, root.keys or names), nodes, strict=True):
+            stored, encodings = formats[at : at + node.leaves], []
+            for each in stored:
+                encoding = leaf(each, numpy_types(config))
+                if wanted is None or name in wanted:
+                    encoding = self._checked(index.url, name, each, encoding, types)
+                encodings.append(encoding or Encoding(each))
+            fields[name] = Field(tuple(range(at, at + len(stored))), nested(node, encodings))
+            at += len(stored)
+        # A key that the first sample lacks is only in Arrow chunks.
+        for name in [name for name in types if name not in fields]:
+            fields[name] = Field((), Encoding("json", _nothing))
+        return Layout((None,) * len(formats), fields, {n: _dtype(t) for n, t in types.items()})
+
+    def _checked(
+        self, url: str, column: str, name: str, encoding: Encoding | None, types: dict[str, Any]
+    ) -> Encoding:
+        if encoding is None:
+            raise values.unknown(url, column, name)
+        if name == "pickle" and not self.allow_pickle:
+            # The first sample's None is listed as a pickle, but Arrow chunks hold none.
+            if '"json"' in json.dumps(types.get(column, "json")):
+                raise values.refusal(url, column)
+            return Encoding(name, partial(_refuse, url, column))
+        return encoding._replace(late=False) if types else encoding  # Arrow's need no decoding.
+
+    def _shard(self, index: Index, chunk: Any, found: Found, layout: Layout) -> Shard:
+        config, file = index.content["config"], found.file
+        items, size = count(chunk["chunk_size"]), count(chunk["chunk_bytes"])
+        codec = "zstd" if f".{config.get('compression')}." in chunk["filename"] else None
+        table = 4 * items + 8  # The writers of 2024 left this out of the size.
+        if not codec and file.size != size + table:
+            check_size(file, size, index.url)
+        size = size if codec else file.size
+        rows = count(chunk["dim"]) // self.block_size if self.block_size else items
+        if (0 if codec else table) + rows * sum(filter(None, layout.sizes)) > size:
+            raise damaged(file, f"{size:,} bytes cannot hold the {rows:,} rows in its index")
+        level, least = config.get("compression_level"), 1
+        if config.get("ipc_compression") or level == "batch":  # These are inflated whole.
+            least = count(config.get("compression_batch_size") or GROUP_ROWS)
+        if (least > 1 or level == "sample") and size < MEDIA_ROW_BYTES * rows:
+            size *= TEXT_EXPANSION
+        step = max(1, rows_a_block(rows, size) // least) * least
+        return Shard(rows, size, step, layout, codec, items)
+
+
+def _plain_types(config: Any, root: Node) -> dict[str, Any]:
+    """The columns' types, if samples are dicts of plain values, which may be kept as Arrow."""
+    plain = root.keys is not None and PLAIN.issuperset(config["data_format"])
+    return dict(config.get("types") or {}) if plain else {}
+
+
+def _dtype(described: Any) -> np.dtype[Any] | None:
+    kind = described if isinstance(described, str) else described["type"]
+    return LEAVES[kind].dtype if kind in LEAVES else None
+
+
+def _nothing(_: object) -> None:
+    return None
+
+
+def _refuse(url: str, column: str, _: object) -> None:
+    raise values.refusal(url, column)
+
+
+class _Chunks(Shards):
+    """One dataset may mix the kinds, so each chunk is told by its own first bytes."""
+
+    def head(self, shard: Shard) -> int:
+        return 28 + 4 * shard.rows + _FRAME.itemsize * (shard.rows // GROUP_ROWS + 1)
+
+    def block(self, source: Ranges | Inflated, shard: Shard, start: int, stop: int) -> Rows:
+        if source.get(0, 4).tobytes() == _FRAMED[:4]:
+            body = _frames(source, shard.rows, start, stop)
+        elif isinstance(source, Ranges) and shard.layout.arrow and _has_footer(source, shard.rows):
+            from forebay.formats.converted.litdata_arrow import ArrowItems
+
+            dtypes = {name: shard.layout.arrow.get(name) for name in self.columns}
+            return ArrowItems(source, shard.rows, start, stop, dtypes)
+        else:
+            data, offsets, _ = body = read_body(source, shard, start, stop)
+            if data[:4].tobytes() == _ZSTD:  # As a field's size, these bytes would be over 4 GB.
+                inflater = Inflater("zstd", source.file.url)  # One limit for all the rows.
+                rows = []
+                for begin, end in pairwise(offsets.tolist()):
+                    rows.append(b"".join(inflater.feed(data[begin:end])))
+                    inflater.finish()
+                data = np.frombuffer(b"".join(rows), np.uint8)
+                body = Body(data, np.cumsum([0, *map(len, rows)]))
+        return Items(source, body, shard.layout, self)
+
+
+def _has_footer(source: Ranges, rows: int) -> bool:
+    check_count(source, 0, rows)
+    return bool(read_offsets(source, 4, rows, rows)[0] < source.size)
+
+
+def _frames(source: Ranges | Inflated, rows: int, start: int, stop: int) -> Body:
+    """The rows of a chunk whose offsets are followed by a table of zstd frames."""
+    file = source.file
+    if (mark := source.get(0, len(_FRAMED)).tobytes()) != _FRAMED:
+        raise FormatError(
+            f"{file.url} has frames of an unknown version, {mark!r}. Upgrade Forebay."
+        )
+    check_count(source, 12, rows)
+    table, frames = 28 + 4 * rows, int(source.get(20, 24).view("<u4")[0])
+    every = source.get(table, table + _FRAME.itemsize * frames).view(_FRAME)
+    used = every[(every["row"] < stop) & (every["row"].astype(np.int64) + every["rows"] > start)]
+    if not len(used) or (first := int(used["row"][0])) > start:
+        raise damaged(file, f"no frame holds row {start:,}")
+    packed = source.get(int(used["at"][0]), int(used["at"][-1]) + int(used["size"][-1]))
+    data = np.frombuffer(inflate(packed, "zstd", file.url), np.uint8)
+    offsets = read_offsets(source, 24, first, stop)
+    if offsets[-1] - offsets[0] > len(data):
+        raise damaged(file, f"the frame of row {start:,} is shorter than its rows")
+    return Body(data, offsets[start - first :] - offsets[0])
+
+
+class _Tokens(Shards):
+    """A chunk is one run of tokens, cut into samples of one length. The rest is dropped."""
+
+    def head(self, shard: Shard) -> int:
+        return 4
+
+    def edges(self, source: Inflated, shard: Shard, blocks: int) -> list[int]:
+        return [_token(shard, min(at * shard.step, shard.rows)) for at in range(blocks + 1)]
+
+    def block(self, source: Ranges | Inflated, shard: Shard, start: int, stop: int) -> Rows:
+        check_count(source, 0, shard.items)
+        data = source.get(_token(shard, start), _token(shard, stop))
+        offsets = np.arange(stop - start + 1) * (shard.layout.sizes[0] or 0)
+        return Items(source, Body(data, offsets), shard.layout, self)
+
+
+def _token(shard: Shard, row: int) -> int:
+    """Where a row's first token is: the offsets that precede the tokens are of no use."""
+    return shard.table + row * (shard.layout.sizes[0] or 0)

@@ -1,0 +1,172 @@
+"""The `index.json` of an MDS or LitData folder, and the shards that it names."""
+
+import json
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import numpy as np
+
+from forebay._errors import FormatError
+from forebay.fetch.access import Access
+from forebay.fetch.client import find_remote
+from forebay.storage.files import WEB, File, Span, decode
+from forebay.storage.listing.listing import Listing
+from forebay.storage.listing.sources import restarting
+from forebay.storage.local import find_local
+
+INDEX = "index.json"
+MOST_INDEX_BYTES = 1 << 30  # A million shards take about half of this.
+READERS = {"shards": "read_mds", "chunks": "read_litdata"}  # By the key that only its index has.
+
+
+class Found(NamedTuple):
+    """A file of a listing, or one that is to join it."""
+
+    name: str
+    file: File
+    origin: int
+
+
+class Index(NamedTuple):
+    found: Found
+    content: Any
+
+    @property
+    def url(self) -> str:
+        return self.found.file.url
+
+    @property
+    def reader(self) -> str | None:
+        content = self.content if isinstance(self.content, dict) else {}
+        return next((r for key, r in READERS.items() if isinstance(content.get(key), list)), None)
+
+    @contextmanager
+    def trusted(self) -> Iterator[None]:
+        """Blame the index for whatever goes wrong in taking it apart."""
+        try:
+            yield
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise FormatError(
+                f"{self.url} is damaged or incomplete ({error!r}). Replace the file."
+            ) from None
+
+
+def count(value: object) -> int:
+    """A number of rows or bytes from an index."""
+    if type(value) is not int or not 0 <= value < 1 << 48:
+        raise ValueError(f"{value!r} is not a count")
+    return value
+
+
+def find_indexes(listing: Listing) -> list[Found]:
+    """The outermost indexes. One in a folder below another is a part that has been merged."""
+    numbers = [at for at, name in enumerate(listing.names) if posixpath.basename(name) == INDEX]
+    found = _found(listing, numbers)
+    folders = {(listing.places[each.origin], _folder(each.file)) for each in found}
+
+    def merged(index: Found) -> bool:
+        place, folder = listing.places[index.origin], _folder(index.file)
+        above = [folder[: at + 1] for at, char in enumerate(folder[:-1]) if char == "/"]
+        return bool(folder) and any((place, each) in folders for each in ["", *above])
+
+    return [each for each in found if not merged(each)]
+
+
+def load_index(found: Found, access: Access) -> Index:
+    file = found.file
+    if file.size > MOST_INDEX_BYTES:
+        raise FormatError(f"{file.url} is over the limit of 1 GB for an index. Split the dataset.")
+    try:
+        return Index(found, json.loads(access.read([Span(file, 0, file.size)])[0]))
+    except (RecursionError, ValueError) as error:
+        raise FormatError(f"{file.url} is not valid JSON ({error}). Replace the file.") from None
+
+
+def load_indexes(listing: Listing, reader: str, access: Access) -> list[Index]:
+    indexes = list(access.each(lambda found: load_index(found, access), find_indexes(listing)))
+    if not indexes:
+        raise FormatError(
+            f"{reader} found no {INDEX} with {listing.file(0).url}. Name the folder that holds "
+            "it. If there is none, the writer did not finish."
+        )
+    for index in indexes:
+        if index.reader != reader:
+            fix = f"Use {index.reader}." if index.reader else "Name the dataset's own folder."
+            raise FormatError(f"{index.url} is not an index that {reader} reads. {fix}")
+    return indexes
+
+
+class Finder:
+    """Finds the files that an index names."""
+
+    def __init__(self, listing: Listing) -> None:
+        self._listing = listing
+        everything = _found(listing, range(len(listing)))
+        self._known = {(listing.places[each.origin], each.file.key): each for each in everything}
+
+    def find(self, index: Index, shards: Sequence[Sequence[str]]) -> list[tuple[int, Found]]:
+        """For each shard, the first of its names that exists, and which one that is."""
+        place, found = self._listing.places[index.found.origin], []
+        keys = [[_key(index, name) for name in names] for names in shards]
+        for choice in range(max(map(len, shards), default=0)):
+            # The source may be the index alone, as on a web server, which cannot be listed.
+            unlisted = {
+                options[choice]: names[choice]
+                for names, options in zip(shards, keys, strict=True)
+                if choice < len(names) and not any((place, key) in self._known for key in options)
+            }
+            if unlisted and index.found.file.member is None:
+                self._look_up(index.found, unlisted)
+        for names, options in zip(shards, keys, strict=True):
+            present = [at for at, key in enumerate(options) if (place, key) in self._known]
+            if not present:
+                raise FormatError(
+                    f"{index.url} names the shard {names[-1]}, which is missing. "
+                    "Copy the whole folder again."
+                )
+            found.append((present[0], self._known[place, options[present[0]]]))
+        return found
+
+    def listing(self, found: Sequence[Found]) -> Listing:
+        return self._listing.holding(*zip(*found, strict=True))
+
+    @restarting
+    def _look_up(self, index: Found, names: dict[str, str]) -> None:
+        place, keys = index.file.place, list(names)
+        if place.local:
+            each = enumerate(find_local(key, lambda *_: False) for key in keys)
+            pages = [(at, named, page) for at, pages in each for named, page in pages]
+        else:
+            pages = list(find_remote(place, keys))
+        for at, named, page in pages:
+            if named:
+                size = int(np.frombuffer(page.sizes, np.int64)[0])
+                file = File(place, keys[at], size, decode(page.versions), page.ids.hex())
+                name = index.name.removesuffix(INDEX) + posixpath.normpath(names[file.key])
+                self._known[place, file.key] = Found(name, file, index.origin)
+
+
+def _found(listing: Listing, numbers: Sequence[int]) -> list[Found]:
+    at = np.array(numbers, np.int64)
+    return list(map(Found, listing.names.take(at), listing.files(at), listing.origins[at].tolist()))
+
+
+def _folder(index: File) -> str:
+    path = index.key.partition("?")[0] if index.place.scheme in WEB else index.key
+    return path.removesuffix(INDEX)
+
+
+def _key(index: Index, name: str) -> str:
+    parts = name.replace("\\", "/").split("/")
+    if not parts[0] or ".." in parts or "://" in name or "\0" in name:
+        raise FormatError(
+            f"{index.url} names the shard {name!r}, which is outside its folder. "
+            "Move the shard into the folder, and correct the index."
+        )
+    file, name = index.found.file, posixpath.normpath(name)
+    if file.place.scheme in WEB:  # A token in the index's URL is for its shards too.
+        return _folder(file) + quote(name) + "".join(file.key.partition("?")[1:])
+    return _folder(file) + name

@@ -1,0 +1,344 @@
+"""What MDS and LitData have in common: shards that hold a count, offsets, and then the rows.
+
+A row is the sizes of some of its fields, and then the fields. The index tells how many rows a shard
+has, so it is cut into blocks of rows without being read.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forebay._errors import FormatError
+from forebay._mapping import Buffer
+from forebay.fetch.access import Access
+from forebay.formats.base import Column, Columns, Cut, Format, Rows, Stored
+from forebay.formats.converted.shard_values import DAMAGE, Encoding, gather
+from forebay.formats.expansion import check_expansion
+from forebay.order.hashing import Indices
+from forebay.storage.compression import Codec, Inflater
+from forebay.storage.files import File, Span
+from forebay.storage.listing.listing import Listing
+
+# Every lane opens a block before the first batch. Smaller ones would only cost more requests.
+BLOCK_BYTES = 1 << 20
+HEAD_BYTES = 64 << 10  # Offsets that fit are fetched once a shard; the rest, once a block.
+LARGE_ROW_BYTES = 16 << 10  # From here on, a worker reads a value sooner than it is sent one.
+STREAMED: dict[str, Codec] = {"gz": "gzip", "bz2": "bz2", "zstd": "zstd"}
+AT_ONCE = {"br": "brotli", "snappy": "snappy"}
+
+
+class Field(NamedTuple):
+    """Where a column is in a row, and how it is encoded."""
+
+    places: tuple[int, ...]  # With other than one, `encoding` decodes a tuple of their bytes.
+    encoding: Encoding
+
+    @property
+    def stays_bytes(self) -> bool:
+        """Whether it is one run of bytes until it reaches a worker."""
+        _, decode, late, dtype, _ = self.encoding
+        return len(self.places) == 1 and dtype is None and (late or decode is None)
+
+
+class Layout(NamedTuple):
+    sizes: tuple[int | None, ...]  # Of each of a row's fields. None where the row tells.
+    fields: Mapping[str, Field]
+    # If LitData may keep the rows as Arrow instead: each column, with its type if it is of numbers.
+    arrow: Mapping[str, np.dtype[Any] | None] = {}
+
+
+class Shard(NamedTuple):
+    rows: int
+    size: int  # About how many bytes the rows take, uncompressed.
+    step: int  # The rows in a block.
+    layout: Layout
+    codec: str | None = None  # Of the file as a whole. `size` is then the index's.
+    items: int = 0  # How many the writer stored, where the reader cuts them into other rows.
+
+    @property
+    def table(self) -> int:
+        """The bytes of the count and the offsets."""
+        return 4 * (self.items or self.rows) + 8
+
+
+def rows_a_block(rows: int, size: int) -> int:
+    """A power of two, so that blocks line up with the groups of rows that LitData writes."""
+    return 1 << (max(1, 3 * BLOCK_BYTES * rows // max(1, 2 * size)).bit_length() - 1)
+
+
+def damaged(file: File, problem: str) -> FormatError:
+    return FormatError(f"{file.url} is damaged: {problem}. Replace the file.")
+
+
+def check_size(file: File, size: int, index: str) -> None:
+    if file.size != size:
+        raise FormatError(
+            f"{file.url} has {file.size:,} bytes, but {index} says {size:,}. The copy may be "
+            "unfinished, or the index may belong to other files. Copy the whole folder again."
+        )
+
+
+class Ranges:
+    """Parts of one file. Its first `head` bytes are fetched together."""
+
+    def __init__(self, file: File, access: Access, head: int) -> None:
+        self.file, self.size, self._access = file, file.size, access
+        self._head = access.view(Span(file, 0, min(head, HEAD_BYTES, file.size)))
+
+    def get(self, start: int, stop: int) -> Buffer:
+        _check_range(self, start, stop)
+        if stop <= len(self._head):
+            return self._head[start:stop]
+        return self._access.view(Span(self.file, start, stop))
+
+    def at_hand(self, span: Span) -> bool:
+        """Whether any process can read parts of this span, which `get` gave, at little cost."""
+        if self.file.member is not None:
+            return False
+        return self.file.place.local or self._access.session.cache.has(span.entry)
+
+
+class Inflated:
+    """Parts of a compressed shard's contents: its offsets, and later ones in turn."""
+
+    def __init__(self, file: File, access: Access, shard: Shard) -> None:
+        self.file, self.size, self._access = file, shard.size + shard.table, access
+        check_expansion(file.url, file.size, self.size)
+        self._pieces = self._inflate(shard.codec or "", shard.size)
+        self._piece, self._position = memoryview(b""), 0
+        self._head = self._kept(0, shard.table)
+        # LitData's indexes of 2024 leave the offsets out of the size.
+        if self._head[-4:].view("<u4")[0] != self.size:
+            self.size = shard.size
+
+    def get(self, start: int, stop: int) -> Buffer:
+        _check_range(self, start, stop)
+        return self._head[start:stop] if stop <= len(self._head) else self._kept(start, stop)
+
+    def at_hand(self, span: Span) -> bool:
+        return False
+
+    def catch_up(self, edges: Sequence[int]) -> None:
+        """Keep the blocks between these edges, if the last has to be inflated and they precede it.
+
+        Otherwise reading blocks in a random order would inflate the file once for each.
+        """
+        has, blocks = self._access.session.cache.has, list(pairwise(edges))
+        if blocks and not has(self._entry(*blocks[-1])):
+            for block in blocks[:-1]:
+                if not has(self._entry(*block)):
+                    self.get(*block)
+
+    def _entry(self, start: int, stop: int) -> str:
+        return f"{self.file.id}-inflated1-{start}-{stop}"
+
+    def _kept(self, start: int, stop: int) -> Buffer:
+        """From the cache, so that only the machine's first pass has to inflate."""
+        entry, cache = self._entry(start, stop), self._access.session.cache
+        if (mapped := cache.view(entry)) is None:
+            with cache.filling(entry, stop, self._access.waiting):
+                if (mapped := cache.view(entry)) is None:
+                    cache.write(entry, [data := self._read(start, stop)])
+                    if (mapped := cache.view(entry)) is None:
+                        return np.frombuffer(data, np.uint8)
+        return mapped
+
+    def _read(self, start: int, stop: int) -> bytes:
+        parts: list[bytes | memoryview] = []
+        if start and start < len(self._head):
+            parts.append(self._head[start:].data)
+            start = len(self._head)
+        if start < self._position:
+            raise damaged(self.file, "its rows overlap")
+        while self._position < stop:
+            if not (piece := self._piece or memoryview(next(self._pieces, b""))):
+                raise damaged(self.file, "it holds fewer bytes than the index says")
+            used = piece[: stop - self._position]
+            if self._position + len(used) > start:
+                parts.append(used[max(0, start - self._position) :])
+            self._piece, self._position = piece[len(used) :], self._position + len(used)
+        # Going on to the end also has the codec check its checksum.
+        if stop == self.size and (self._piece or next(self._pieces, b"")):
+            raise damaged(self.file, "it holds more bytes than the index says")
+        return b"".join(parts)
+
+    def _inflate(self, codec: str, size: int) -> Iterator[bytes]:
+        if codec in STREAMED:
+            inflater = Inflater(STREAMED[codec], self.file.url)
+            for chunk in self._access.chunks(self.file, BLOCK_BYTES, keep=False):
+                yield from inflater.feed(chunk)
+            inflater.finish()
+            return
+        import pyarrow as pa
+
+        (data,) = self._access.read([Span(self.file, 0, self.file.size)], keep=False)
+        try:
+            yield pa.decompress(data, size, AT_ONCE[codec], asbytes=True)
+        except (OSError, pa.ArrowException) as error:
+            raise damaged(self.file, f"it is not {AT_ONCE[codec]} data ({error})") from None
+
+
+def _check_range(source: Ranges | Inflated, start: int, stop: int) -> None:
+    if not 0 <= start <= stop <= source.size:
+        raise damaged(
+            source.file, f"it points to bytes {start:,} to {stop:,}, and has {source.size:,}"
+        )
+
+
+def read_offsets(source: Ranges | Inflated, table: int, start: int, stop: int) -> Indices:
+    """Where rows `start` to `stop` begin and end, by the table at `table`."""
+    offsets = source.get(table + 4 * start, table + 4 * stop + 4).view("<u4").astype(np.int64)
+    if (np.diff(offsets) < 0).any():
+        raise damaged(source.file, f"the offsets of rows {start:,} to {stop:,} go backwards")
+    return offsets
+
+
+def check_count(source: Ranges | Inflated, at: int, rows: int) -> None:
+    if (stored := int(source.get(at, at + 4).view("<u4")[0])) != rows:
+        raise damaged(source.file, f"it has {stored:,} rows, and its index says {rows:,}")
+
+
+class Body(NamedTuple):
+    """Some rows' bytes, and where in them each row begins and the last one ends."""
+
+    data: Buffer
+    offsets: Indices
+    span: Span | None = None  # Where the same bytes can be read without a request.
+
+
+def read_body(source: Ranges | Inflated, shard: Shard, start: int, stop: int) -> Body:
+    check_count(source, 0, shard.rows)
+    offsets = read_offsets(source, 4, start, stop)
+    span = Span(source.file, int(offsets[0]), int(offsets[-1]))
+    data = source.get(span.start, span.stop)
+    return Body(data, offsets - span.start, span if source.at_hand(span) else None)
+
+
+class Items(Rows):
+    """A block's rows. The `large` columns are left `Stored`, for the workers to read."""
+
+    def __init__(
+        self, source: Ranges | Inflated, body: Body, layout: Layout, shards: "Shards"
+    ) -> None:
+        file, (data, offsets, self._span) = source.file, body
+        self._file, self._data, self.nbytes = file, data, len(data)
+        self._at_hand, self._large, self.mapped = source.at_hand, shards.large, bool(body.span)
+        self._fields = {name: layout.fields[name] for name in shards.columns}
+        told = [at for at, size in enumerate(layout.sizes) if size is None]
+        header, begins = 4 * len(told), offsets[:-1]
+        if (np.diff(offsets) < header).any():
+            raise damaged(file, "a row is too short for its fields")
+        sizes = np.tile(np.array([header, *(s or 0 for s in layout.sizes)]), (len(begins), 1))
+        sizes[:, 1:][:, told] = gather(data, begins, header).view("<u4")
+        self._edges = sizes.cumsum(axis=1) + begins[:, None]
+        if (self._edges[:, -1] != offsets[1:]).any():
+            raise damaged(file, "the sizes of a row's fields do not add up to the row's")
+        for name, (places, encoding) in self._fields.items():
+            if encoding.size is not None and (sizes[:, places[0] + 1] != encoding.size).any():
+                raise damaged(file, f"a value of {name!r} is not the size of {encoding.name}")
+
+    def __len__(self) -> int:
+        return len(self._edges)
+
+    def take(self, rows: Indices) -> Columns:
+        edges = self._edges[rows]
+        return {name: self._column(name, field, edges) for name, field in self._fields.items()}
+
+    def _column(self, name: str, field: Field, edges: Indices) -> Column:
+        places, encoding = field
+        if encoding.dtype is not None:
+            found = gather(self._data, edges[:, places[0]], encoding.size or 0)
+            return found.view(encoding.dtype).reshape(len(edges), *encoding.shape)
+        if name in self._large:
+            return self._stored(edges[:, places[0] : places[0] + 2].tolist())
+        data = self._data.data
+        parts = [[data[a:b].tobytes() for a, b in edges[:, at : at + 2].tolist()] for at in places]
+        values: list[Any] = parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
+        if not parts:
+            values = [()] * len(edges)
+        if encoding.late or encoding.decode is None:
+            return values
+        try:
+            return list(map(encoding.decode, values))
+        except DAMAGE as error:
+            raise damaged(
+                self._file, f"a value of {name!r} is not {encoding.name} ({error})"
+            ) from None
+
+    def _stored(self, extents: list[list[int]]) -> Stored:
+        if (span := self._span) is None or not self._at_hand(span):
+            return Stored(self._data[start:stop].tobytes() for start, stop in extents)  # type: ignore[misc]
+        file, base, within = span.file, span.start, None if span.file.place.local else span
+        return Stored(Span(file, base + a, base + b, within=within) for a, b in extents)
+
+
+class Shards(Format):
+    def __init__(self, listing: Listing, shards: list[Shard], columns: list[str]) -> None:
+        self.listing, self.shards, self.columns = listing, shards, columns
+        layout, size = shards[0].layout, sum(shard.size for shard in shards)
+        large = size >= LARGE_ROW_BYTES * sum(shard.rows for shard in shards) and not layout.arrow
+        self.large = {name for name in columns if large and layout.fields[name].stays_bytes}
+        fields = [(name, layout.fields[name].encoding) for name in columns]
+        self.signature = repr([(name, encoding.name) for name, encoding in fields])
+        if late := {name: encoding.decode for name, encoding in fields if encoding.late}:
+            self.parser: Callable[[str], Callable[[Any], Any] | None] | None = late.get
+
+    def cut(self, access: Access) -> list[Cut]:
+        cuts = []
+        for shard in self.shards:
+            whole, rest = divmod(shard.rows, shard.step)
+            rows = [shard.step] * whole + [rest] * (rest > 0 or not whole)
+            sizes = [count * shard.size // max(1, shard.rows) for count in rows]
+            cuts.append(Cut(sizes, rows, sequential=shard.codec is not None))
+        return cuts
+
+    def blocks(self, file: int, first: int, access: Access) -> Iterator[Rows]:
+        shard = self.shards[file]
+        source: Ranges | Inflated
+        if shard.codec:
+            source = Inflated(self.file(file), access, shard)
+            source.catch_up(self.edges(source, shard, first + 1) if first else [])
+        else:
+            source = Ranges(self.file(file), access, self.head(shard))
+        for start in range(first * shard.step, max(1, shard.rows), shard.step):
+            yield self.block(source, shard, start, min(start + shard.step, shard.rows))
+
+    def head(self, shard: Shard) -> int:
+        """How many bytes at a shard's start tell where its rows are."""
+        return shard.table
+
+    def edges(self, source: Inflated, shard: Shard, blocks: int) -> list[int]:
+        """Where the first blocks begin and end."""
+        offsets = read_offsets(source, 4, 0, min(blocks * shard.step, shard.rows))
+        return [*offsets[: -1 : shard.step].tolist(), int(offsets[-1])]
+
+    def block(self, source: Ranges | Inflated, shard: Shard, start: int, stop: int) -> Rows:
+        return Items(source, read_body(source, shard, start, stop), shard.layout, self)
+
+    def only(self, columns: Sequence[str]) -> "Shards":
+        narrow = copy.copy(self)
+        narrow.columns = [name for name in self.columns if name in columns]
+        return narrow
+
+
+def agree(layouts: Mapping[str, Layout], wanted: Sequence[str] | None) -> list[str]:
+    """The columns to read, which must be alike in these layouts. Their keys are files' URLs."""
+    names = list(dict.fromkeys(name for layout in layouts.values() for name in layout.fields))
+    names = names if wanted is None else [name for name in wanted if name in names]
+    for name in names:
+        kinds = {
+            f"as {layout.fields[name].encoding.name}"
+            if name in layout.fields
+            else "not at all": url
+            for url, layout in layouts.items()
+        }
+        if len(kinds) > 1:
+            (one, here), (other, there) = list(kinds.items())[:2]
+            raise FormatError(
+                f"{here} stores {name!r} {one}, and {there} {other}. "
+                "Read them apart, or leave it out with columns=."
+            )
+    return names

@@ -1,1 +1,0 @@
-"""Decoding fused with cropping and resizing."""

@@ -1,0 +1,1 @@
+"""Measure where the training loop waits, and say what would help."""

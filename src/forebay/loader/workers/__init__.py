@@ -1,0 +1,1 @@
+"""Turn stored samples into batches, in worker processes or in a thread."""

@@ -1,0 +1,45 @@
+"""Give a collated batch its final form."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from forebay.samples.collate import is_tensor
+
+
+def each_value(batch: Any, change: Callable[[Any], Any], parts: type = tuple) -> Any:
+    """Change each array, or list of one item a sample. `parts` holds those of a tuple."""
+    if isinstance(batch, dict):
+        return {name: each_value(value, change, parts) for name, value in batch.items()}
+    if isinstance(batch, tuple):
+        values = [each_value(value, change, parts) for value in batch]
+        return type(batch)(*values) if hasattr(batch, "_fields") else parts(values)
+    return change(batch)
+
+
+def grouped(batch: Any, k: int) -> Any:
+    """Shaped `(labels, k, ...)`."""
+
+    def split(values: Any) -> Any:
+        if isinstance(values, list):
+            return [values[at : at + k] for at in range(0, len(values), k)]
+        return values.reshape(len(values) // k, k, *values.shape[1:])
+
+    return each_value(batch, split)
+
+
+def without_tensors(batch: Any) -> Any:
+    return each_value(batch, lambda value: value.numpy(force=True) if is_tensor(value) else value)
+
+
+def as_output(batch: Any, output: str) -> Any:
+    """A tuple's parts come in a list, as from torch's `default_collate`."""
+    return each_value(batch, _tensor if output == "torch" else lambda value: value, list)
+
+
+def _tensor(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.char in "?bBhHiIlLqQefdFD":
+        return sys.modules["torch"].from_numpy(value)
+    return value

@@ -1,0 +1,92 @@
+"""Turn stored samples into batches. The same code runs in a thread, in a worker or inline."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forebay._clock import spent
+from forebay.fetch.client import Session
+from forebay.loader.workers.batches import each_value, grouped, without_tensors
+from forebay.loader.workers.skipping import fillers
+from forebay.order.hashing import derive
+from forebay.samples.collate import collate
+from forebay.samples.samples import Context, Samples
+from forebay.steps.step import Step, run_steps
+from forebay.usercode.copies import own_copy, with_own_items
+from forebay.usercode.seeding import Seeded
+
+_COLLATE_KEY = derive("collate")
+
+
+class Result(NamedTuple):
+    batches: list[Any]  # Empty if every sample was bad.
+    skipped: list[tuple[str, str]]
+    seconds: dict[str, float]  # Spent on fetching, on decoding and in the user's functions.
+    started: float  # By `perf_counter`, which is one clock for all processes.
+    pid: int
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: tuple[Step, ...]
+    session: Session
+    collate_fn: Callable[[list[Any]], Any] | None
+    output: str
+    k: int | None  # Under `PerLabel`.
+    skip: bool
+    fill: bool  # Whether a skipped sample's place is filled.
+    seeded_collate: Seeded | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        seeded = None if self.collate_fn is None else Seeded(self.collate_fn)
+        object.__setattr__(self, "seeded_collate", seeded)
+
+    @property
+    def bulk(self) -> bool:
+        """Whether a thread can make many batches in one call."""
+        return self.collate_fn is None and all(step.bulk for step in self.steps)
+
+    def run(self, samples: Samples, sizes: list[int], context: Context | None = None) -> Result:
+        context = context or Context(self.session, self.skip)
+        started, fetching, function = time.perf_counter(), spent.fetching, spent.function
+        samples = run_steps(self.steps, replace(samples, places=np.arange(len(samples))), context)
+        samples = samples.loaded(context)
+        if self.fill and 0 < len(samples) < sum(sizes):
+            samples = samples.take(fillers(samples.places, sum(sizes), self.k or 1))
+            samples = samples.holding(own_copy(samples.values))  # Some are there twice.
+        batches = self._batches(samples, sizes, context) if len(samples) else []
+        fetching, function = spent.fetching - fetching, spent.function - function
+        decoding = max(0.0, time.perf_counter() - started - fetching - function)
+        seconds = {"fetching": fetching, "decoding": decoding, "function": function}
+        return Result(batches, context.skipped, seconds, started, os.getpid())
+
+    def _batches(self, samples: Samples, sizes: list[int], context: Context) -> list[Any]:
+        if self.seeded_collate is not None:
+            return [self._users_collate(self.seeded_collate, samples, context)]
+        batches = [collate(samples)]
+        if self.output == "numpy":
+            batches = [without_tensors(batches[0])]
+        if len(sizes) > 1:
+            edges = pairwise(accumulate(sizes, initial=0))
+            batches = [each_value(batches[0], itemgetter(slice(*ends))) for ends in edges]
+        return batches if self.k is None else [grouped(batch, self.k) for batch in batches]
+
+    @staticmethod
+    def _users_collate(function: Seeded, samples: Samples, context: Context) -> Any:
+        context.working_on(name := f"the batch that begins with {samples.origins.name(0)}")
+        given = list(with_own_items(samples))
+        started = time.perf_counter()
+        try:
+            with function.session():
+                return function(given, int(samples.keys[0]) ^ _COLLATE_KEY)
+        except Exception as error:
+            error.add_note(f"collate_fn failed on {name}.")
+            raise
+        finally:
+            spent.function += time.perf_counter() - started

@@ -1,0 +1,165 @@
+"""What runs in the workers, and in the process that starts them.
+
+That process is a fresh interpreter. It imports the heavy libraries once and runs none of the
+user's code, so it is safe to fork, and the workers share those libraries' memory.
+"""
+
+import ctypes
+import gc
+import importlib
+import mmap
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import traceback
+import warnings
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from forebay._errors import ForebayError
+from forebay._process import Channel, follow, restore_signals
+from forebay.decoders.ledger import share_ledger
+from forebay.fetch.client import use_fetcher
+from forebay.loader.workers.pickling import LEAST_APART, Extents, dump, load, write_parts
+from forebay.loader.workers.program import Program
+from forebay.loader.workers.snapshot import load_program
+from forebay.samples.samples import Context
+
+NOTE_BYTES = 1024  # Of the page on which a worker says what it is working on.
+NICENESS = 4  # The training loop goes first, and yet other programs cannot starve the workers.
+_PR_SET_PDEATHSIG = 1
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    cause: BaseException | None
+    traceback: str
+
+
+class _Noting(Context):
+    def __init__(self, program: Program, note: mmap.mmap) -> None:
+        super().__init__(program.session, program.skip)
+        self._note = note
+
+    def working_on(self, name: str) -> None:
+        text = name.encode(errors="replace")[: NOTE_BYTES - 1] + b"\0"
+        self._note[: len(text)] = text
+
+
+def main(connection: socket.socket) -> None:
+    channel, children = Channel(connection), dict[int, int]()
+    with suppress(EOFError):
+        while True:
+            (kind, *arguments), descriptors = channel.receive()
+            if kind == "import":
+                _import(*arguments)
+            elif kind == "fork":
+                children[arguments[0]] = _fork(channel, descriptors)
+            else:
+                channel.send(_end(children.pop(arguments[0])))
+    for child in children.values():
+        _end(child)
+
+
+def _import(modules: list[str]) -> None:
+    for name in modules:
+        with suppress(Exception):  # The worker that needs it will say what is wrong.
+            importlib.import_module(name)
+    gc.freeze()  # Or each collection in a worker would copy the pages that it shares.
+
+
+def _end(child: int) -> int:
+    os.kill(child, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def _fork(channel: Channel, descriptors: list[int]) -> int:
+    parent = os.getpid()
+    with warnings.catch_warnings(action="ignore"):  # The one other thread only sleeps.
+        child = os.fork()
+    if child:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return child
+    try:
+        channel.close()
+        os.nice(NICENESS)
+        if sys.platform == "linux":  # Ends even a worker that is stuck in native code.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        threading.Thread(target=follow, args=[parent], daemon=True).start()
+        os.register_at_fork(after_in_child=restore_signals)
+        _serve(*descriptors)
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _serve(ours: int, page: int, ledger: int, *door: int) -> None:
+    channel, note = Channel(socket.socket(fileno=ours)), mmap.mmap(page, NOTE_BYTES)
+    share_ledger(ledger)
+    if door:
+        use_fetcher(*door)
+    tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=[channel, tasks], daemon=True).start()
+    pickled: list[memoryview] = []
+    program = None
+    while True:
+        (samples, sizes, extents), (slot, *code) = tasks.get()
+        if code:  # The program is new to this worker.
+            pickled = _map_parts(code[0], extents)
+            program = None
+        try:
+            if program is None:
+                program, class_numbers = load_program(pickled)
+            parts = dump(program.run(samples, sizes, _Noting(program, note)), class_numbers)[0]
+        except Exception as error:
+            parts = dump(_failure(error))[0]
+        note[0] = 0
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()  # A worker is killed, so what it printed would be lost.
+        channel.send(_hand_over(slot, parts))
+        del samples, parts
+
+
+def _map_parts(descriptor: int, extents: Extents) -> list[memoryview]:
+    stored = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    os.close(descriptor)
+    return [stored[start:stop] for start, stop in extents]
+
+
+def _listen(channel: Channel, tasks: "queue.SimpleQueue[Any]") -> None:
+    try:
+        while True:
+            tasks.put(channel.receive())
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _hand_over(slot: int, parts: list[memoryview]) -> Extents | list[bytearray]:
+    try:
+        if sum(map(len, parts)) >= LEAST_APART:
+            with suppress(OSError):
+                return write_parts(slot, parts)
+        return [bytearray(part) for part in parts]
+    finally:
+        os.close(slot)
+
+
+def _failure(error: Exception) -> Failure:
+    def portable(exception: BaseException | None) -> BaseException | None:
+        with suppress(Exception):
+            return load(dump(exception)[0])  # type: ignore[no-any-return]
+        return None
+
+    text = "".join(traceback.format_exception(error.__cause__ or error))
+    sent = portable(error) or ForebayError(f"{type(error).__name__}: {error}")
+    return Failure(sent, portable(error.__cause__), text)

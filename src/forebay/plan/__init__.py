@@ -1,0 +1,1 @@
+"""What is read of a dataset, and in which order."""

@@ -1,0 +1,138 @@
+"""Ways to draw samples other than each once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from forebay._errors import UsageError
+from forebay.blocks.selections.values import Values
+from forebay.blocks.source import Reader, Route, Source
+from forebay.fetch.client import Session
+from forebay.order.draws import ByLabel, ByWeight, Even, Groups
+from forebay.order.hashing import Indices
+
+
+class Sampler:
+    """Its `repr` goes into a saved state."""
+
+    def _route(
+        self, source: Source, values: Values, session: Session, seed: int, shuffle: bool
+    ) -> Route:
+        """`source` gives the samples, and `values` the columns to draw by."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class PerLabel(Sampler):
+    """Batches of `batch_size` different labels x `k` samples, shaped `(batch_size, k, ...)`.
+
+    An epoch deals each label once. A label with fewer than `k` samples repeats them.
+
+        fb.Loader(ds, batch_size=16, shuffle=True, sampler=fb.PerLabel(32))
+    """
+
+    k: int
+    by: str = "label"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "k", whole_number(self.k, "k"))
+
+    def _route(
+        self, source: Source, values: Values, session: Session, seed: int, shuffle: bool
+    ) -> Route:
+        groups, reader = _groups(source, values, self.by, session)
+        return Route(ByLabel(groups, self.k, seed if shuffle else None), reader)
+
+
+@dataclass(frozen=True)
+class Balanced(Sampler):
+    """Draws every label equally often. An epoch has as many samples as the dataset.
+
+    fb.Loader(ds, batch_size=256, sampler=fb.Balanced(by="diagnosis"))
+    """
+
+    by: str = "label"
+
+    def _route(
+        self, source: Source, values: Values, session: Session, seed: int, shuffle: bool
+    ) -> Route:
+        groups, reader = _groups(source, values, self.by, session)
+        return Route(Even(groups, source.count(), seed), reader)
+
+
+class Weighted(Sampler):
+    """Draws with replacement, by one weight a sample or by the column that holds them.
+
+    An epoch has as many samples as the dataset.
+
+        fb.Loader(ds, batch_size=256, sampler=fb.Weighted("importance"))
+    """
+
+    def __init__(self, weights: Sequence[float] | NDArray[Any] | str) -> None:
+        self._weights = weights if isinstance(weights, str) else checked_weights(weights)
+
+    def __repr__(self) -> str:
+        if isinstance(weights := self._weights, str):
+            return f"Weighted({weights!r})"
+        return f"Weighted({len(weights):,} weights, {xxhash.xxh3_64_hexdigest(weights.data)})"
+
+    def _route(
+        self, source: Source, values: Values, session: Session, seed: int, shuffle: bool
+    ) -> Route:
+        if isinstance(weights := self._weights, str):
+            weights = checked_weights(values.column(weights))
+        if len(weights) != source.count():
+            raise UsageError(
+                f"Weighted has {len(weights):,} weights for {source.count():,} samples. Give one "
+                "for each sample, or use fb.Balanced to even out the classes."
+            )
+        return Route(ByWeight(weights, seed), source.reader(session))
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name} is {value!r}. Give a whole number, at least {least}.")
+    return int(value)
+
+
+def checked_weights(weights: Any) -> NDArray[np.float64]:
+    try:
+        array = np.asarray(weights).astype(np.float64, casting="same_kind")
+    except (TypeError, ValueError):
+        raise UsageError(f"weights must be numbers, not {weights!r:.60}.") from None
+    if array.ndim != 1 or not array.any():
+        raise UsageError("weights must be a flat list of numbers, at least one above zero.")
+    if len(bad := np.flatnonzero(~np.isfinite(array) | (array < 0))):
+        raise UsageError(
+            f"weights must be finite and not negative: number {bad[0]} is {array[bad[0]]}."
+        )
+    return array
+
+
+def _groups(source: Source, values: Values, column: str, session: Session) -> tuple[Groups, Reader]:
+    by_file = source.groups(column, session)
+    if by_file is not None and not values.relabels(column, session):
+        return by_file
+    return _ColumnGroups(values.column(column)), source.reader(session)
+
+
+class _ColumnGroups:
+    def __init__(self, values: NDArray[Any]) -> None:
+        self._members = np.argsort(values, kind="stable")
+        _, self._starts, self._sizes = np.unique(
+            values[self._members], return_index=True, return_counts=True
+        )
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def sizes(self, labels: Indices) -> Indices:
+        return self._sizes[labels]
+
+    def members(self, labels: Indices, offsets: Indices) -> Indices:
+        ids: Indices = self._members[self._starts[labels] + offsets]
+        return ids

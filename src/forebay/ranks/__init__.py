@@ -1,0 +1,1 @@
+"""Which ranks a job has, and the messages between them."""

@@ -1,0 +1,1 @@
+"""What passes from a source through the steps to a batch."""

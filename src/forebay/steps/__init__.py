@@ -1,0 +1,1 @@
+"""What is done to samples after they are drawn."""

@@ -1,0 +1,294 @@
+"""The step that decodes columns of images, fused with their transforms."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from forebay._errors import ForebayError, SampleError, UsageError
+from forebay.decoders.colour import SCALE_ADVICE, UnknownScale
+from forebay.decoders.geometry import Pass
+from forebay.decoders.opening import open_picture
+from forebay.decoders.picture import MAX_PIXELS, Options, Picture, Pixels
+from forebay.decoders.render import render
+from forebay.decoders.stored import open_stored, read_by_tiles, tile_spans
+from forebay.fetch.access import Access
+from forebay.formats.base import Column, Stored
+from forebay.order.hashing import derive, hash_each
+from forebay.samples.samples import Context, Loose, Samples, check_columns, items
+from forebay.steps.decode.alignment import Alignment, Misaligned
+from forebay.steps.decode.checks import ViewCheck, check_is_image, other_formats
+from forebay.steps.decode.recipes import Recipe, Transforms
+from forebay.steps.decode.shared_draws import share_draws
+from forebay.steps.step import SKIP_ADVICE, Step
+from forebay.storage.files import Span
+
+Mode: TypeAlias = str | tuple[str, float, float] | None
+
+TRIAL_SEEDS = 12  # To see whether a function draws: a flip looks fixed once in 2,048 trials.
+_NEXT_KEYS = derive("decode")
+
+
+class Decode(Step):
+    """Decode each named column. `mode` and `exif` may be dicts, by column.
+
+    A name such as `jpg;png` is the column `jpg`, filled from `png` where a sample has no `jpg`.
+    """
+
+    def __init__(
+        self,
+        transforms: Mapping[Any, Transforms],
+        *,
+        mode: Mode | Mapping[str, Mode] = "RGB",
+        exif: bool | Mapping[str, bool | str] = True,
+        max_pixels: int = MAX_PIXELS,
+    ) -> None:
+        groups = {}
+        self._fallbacks: dict[str, list[str]] = {}
+        for key, transform in transforms.items():
+            choices = [name.split(";") for name in (key if isinstance(key, tuple) else (key,))]
+            groups[tuple(first for first, *_ in choices)] = transform
+            self._fallbacks |= {first: others for first, *others in choices if others}
+        by_column = {name: one for names, one in groups.items() for name in names}
+        if not by_column:
+            raise UsageError("decode needs a column, as in decode(image=fb.Resize(256)).")
+        modes = mode if isinstance(mode, Mapping) else dict.fromkeys(by_column, mode)
+        check_columns("mode", list(modes), list(by_column))
+        self._exif = dict(exif) if isinstance(exif, Mapping) else {}
+        leaders = [leader for leader in self._exif.values() if isinstance(leader, str)]
+        check_columns("exif", [*self._exif, *leaders], list(by_column))
+        self._recipes = {}
+        for name, transform in by_column.items():
+            turns = bool(exif.get(name, True)) if isinstance(exif, Mapping) else exif
+            options = Options.parse(modes.get(name, "RGB"), turns, max_pixels)
+            self._recipes[name] = Recipe(transform, options)
+        self._views = ViewCheck(self._recipes, list(groups))
+        self._alignment = Alignment(self._recipes, self._exif) if len(by_column) > 1 else None
+        if self._alignment is not None:
+            self._share_draws(self._alignment.masks)
+        recipes = self._recipes.values()
+        self.random = any(recipe.random for recipe in recipes)
+        self.stage = "function" if any(recipe.callers for recipe in recipes) else "decode"
+
+    def _share_draws(self, masks: list[str]) -> None:
+        recipes = self._recipes
+        links = share_draws({name: recipe.transforms for name, recipe in recipes.items()}, masks)
+        # Fused transforms draw for all the crops first, so a function among them reorders.
+        uneven = len({len(recipe.fused) for recipe in recipes.values()}) > 1
+        by_crop = uneven and any(recipe.crops for recipe in recipes.values())
+        for name, recipe in recipes.items():
+            recipe.draws_by_crop = by_crop
+            if links is not None:
+                recipe.seed_by_slot(links[name])
+
+    def __repr__(self) -> str:
+        return f"decode({', '.join(f'{name}={what}' for name, what in self._recipes.items())})"
+
+    @property
+    def signature(self) -> str:
+        """What decides the result, for `cache`."""
+        recipes = self._recipes
+        columns = repr([(name, recipe.signature) for name, recipe in recipes.items()])
+        columns += f" or {self._fallbacks}" if self._fallbacks else ""
+        # Entries whose names lack the suffix were made with no regard to the other columns.
+        aligns = self._alignment is not None and self._alignment.matters
+        return f"{columns} aligned {self._exif}" if aligns else columns
+
+    @property
+    def writes(self) -> list[str]:
+        return list(self._recipes)
+
+    def options(self, column: str) -> Options:
+        return self._recipes[column].options
+
+    def columns(self, before: list[str]) -> list[str]:
+        found = [name for name, others in self._fallbacks.items() if set(others) & set(before)]
+        after = list(dict.fromkeys([*before, *found]))
+        check_columns("decode", list(self._recipes), after)
+        return after
+
+    def __call__(self, samples: Samples, context: Context) -> Samples:
+        if len(samples):
+            with ExitStack() as sessions:
+                for recipe in self._recipes.values():
+                    for caller in recipe.callers:
+                        sessions.enter_context(caller.session())
+                samples = self._decode(samples, context)
+        if self.random or self.stage == "function":  # So that a later decode draws afresh.
+            samples = replace(samples, keys=hash_each(samples.keys, _NEXT_KEYS))
+        return samples
+
+    def needs(self, samples: Samples, context: Context) -> list[Span]:
+        columns = {} if isinstance(samples.values, Loose) else samples.values
+        large = [
+            (span, recipe, key)
+            for name, recipe in self._recipes.items()
+            if isinstance(column := columns.get(name), Stored)
+            for span, key in zip(column, samples.keys.tolist(), strict=True)
+            if isinstance(span, Span) and not span.file.place.local and read_by_tiles(span)
+        ]
+        if not large:
+            return samples.spans()
+        access = Access(context.session)
+
+        def tiles(wanted: tuple[Span, Recipe, int]) -> list[Span]:
+            span, recipe, key = wanted
+            with suppress(ValueError, ForebayError):  # Whoever decodes it will say what is wrong.
+                plans = functools.partial(recipe.plans, draws=recipe.draws(key))
+                return tile_spans(span, access.read, recipe.options, plans)
+            return []
+
+        whole = {span for span, _, _ in large}
+        rest = [span for span in samples.spans() if span not in whole]
+        return [*itertools.chain.from_iterable(access.each(tiles, large)), *rest]
+
+    def _decode(self, samples: Samples, context: Context) -> Samples:
+        recipes = self._recipes
+        samples = self._with_fallbacks(samples)
+        columns = samples.columns("decode", list(recipes))
+        values = {name: items(columns[name]) for name in recipes}
+        keys = samples.keys.tolist()
+        batches = {name: _Batch(len(samples)) for name in recipes if recipes[name].fixes_size}
+
+        def is_random(name: str) -> bool:
+            return self._is_random(name, values[name][0], samples.origins.name(0), context)
+
+        self._views.check(values, context.session.read_samples, is_random)
+
+        def work(at: int) -> tuple[int, dict[str, Any]]:
+            where = samples.origins.name(at)
+            pictures = {}
+            results = {}
+            try:
+                for name in recipes:
+                    if values[name][at] is None:
+                        self._check_other_formats(samples, name, at)
+                    pictures[name] = self._open(name, values[name][at], where, context)
+                for name, recipe in recipes.items():
+                    check_is_image(name, values[name][at], pictures, recipe, where)
+                fused = {} if self._alignment is None else self._alignment.align(pictures)
+                for name, recipe in recipes.items():
+                    picture = pictures.pop(name)
+                    draws = recipe.draws(keys[at])
+                    plans = recipe.plans(picture, draws, fused.get(name))
+                    batch = batches.get(name)
+                    crops = batch.render(at, picture, plans) if batch else render(picture, plans)
+                    results[name] = recipe.finish(crops, picture.indexed, keys[at], draws, where)
+            except ForebayError:
+                raise
+            except Misaligned as error:
+                raise _never_skipped(f"cannot decode {where}: {error}") from None
+            except ValueError as error:
+                problem = (
+                    f"cannot decode {_name_image(samples, name, at)}: {str(error).rstrip('.')}"
+                )
+                if isinstance(error, UnknownScale):
+                    raise _never_skipped(f"{problem}. {SCALE_ADVICE}") from None
+                raise SampleError(f"{problem}.\n{SKIP_ADVICE}") from error
+            return at, results
+
+        kept, done = samples.each(context, work)
+        if isinstance(kept.values, Loose):
+            pairs = zip(kept.values, done, strict=True)
+            return kept.holding(Loose({**sample, **results} for sample, (_, results) in pairs))
+        places = [at for at, _ in done]
+        decoded: dict[str, Column] = {}
+        for name, recipe in recipes.items():
+            batch = batches.get(name)
+            stacked = batch.column(places, recipe.crops is not None) if batch else None
+            decoded[name] = Loose(each[name] for _, each in done) if stacked is None else stacked
+        return kept.holding({**kept.values, **decoded})
+
+    def _with_fallbacks(self, samples: Samples) -> Samples:
+        for name, others in self._fallbacks.items():
+            columns = samples.columns("decode")
+            if choices := [items(columns[each]) for each in (name, *others) if each in columns]:
+                rows = zip(*choices, strict=True)
+                found = Loose(next((one for one in row if one is not None), None) for row in rows)
+                samples = samples.holding({**columns, name: found})
+        return samples
+
+    def _check_other_formats(self, samples: Samples, name: str, at: int) -> None:
+        """A sample with a `png` and no `jpg` may have its image in the `png`, or only its mask."""
+        columns = samples.columns("decode")
+        for other in other_formats(name, columns):
+            if other not in self._recipes and items(columns[other])[at] is not None:
+                raise _never_skipped(
+                    f"cannot decode {_name_image(samples, name, at)}: the sample has no {name!r}, "
+                    f"but it has a {other!r}. If either may be the image, write decode("
+                    f'{{"{name};{other}": ...}}). If not, leave {other!r} out with columns=.'
+                )
+
+    def _open(self, name: str, value: Any, sample: str, context: Context) -> Picture:
+        options = self.options(name)
+        if isinstance(value, Span):
+            return open_stored(value, context.session.read_samples, options, sample)
+        try:
+            return open_picture(value, options, sample)
+        except TypeError as error:  # The pipeline is wrong, not the sample, so it is never skipped.
+            raise UsageError(f"cannot decode {name!r} of {sample}: {error}") from None
+
+    def _is_random(self, name: str, value: Any, sample: str, context: Context) -> bool:
+        """Whether a column's result depends on its seed. Only a trial tells that of a function."""
+        recipe = self._recipes[name]
+        if recipe.random:
+            return True
+
+        def result(key: int) -> Any:
+            picture = self._open(name, value, sample, context)
+            draws = recipe.draws(key)
+            crops = render(picture, recipe.plans(picture, draws))
+            return recipe.finish(crops, picture.indexed, key, draws, sample)
+
+        with suppress(ValueError, SampleError):  # Decoding it in earnest will say what is wrong.
+            first = result(0)
+            if hasattr(first, "__array__"):
+                others = map(result, range(1, TRIAL_SEEDS))
+                return not all(np.array_equal(first, other, equal_nan=True) for other in others)
+        return False
+
+
+class _Batch:
+    """One array for the samples' images, for as long as they all have one size and type."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._mixed = False
+        self._array: Pixels | None = None
+
+    def render(self, at: int, picture: Picture, plans: list[list[Pass]]) -> Pixels:
+        slot = None if self._array is None or self._mixed else self._array[at]
+        crops = render(picture, plans, slot)
+        if self._array is None:
+            self._array = np.empty((self._size, *crops.shape), crops.dtype)
+            self._array[at] = crops
+        elif crops is not slot:
+            self._mixed = True
+        return crops
+
+    def column(self, places: list[int], crops: bool) -> Pixels | None:
+        """The images at `places`, which are those of the samples that were not skipped."""
+        if self._array is None or self._mixed:
+            return None
+        kept = self._array if len(places) == self._size else self._array[places]
+        array = kept.transpose(0, 1, 4, 2, 3)
+        return array if crops else array[:, 0]
+
+
+def _name_image(samples: Samples, column: str, at: int) -> str:
+    where = samples.origins.name(at)
+    columns = samples.columns("decode")
+    if "__key__" in columns:  # A member of a WebDataset shard.
+        return f"{columns['__key__'][at]}.{column} in {where}"
+    return where if column == "image" else f"{column!r} of {where}"
+
+
+def _never_skipped(message: str) -> SampleError:
+    """For a sound file that needs an option. Skipping all such files would bias the data."""
+    error = SampleError(message)
+    error.skippable = False  # type: ignore[attr-defined]
+    return error

@@ -1,0 +1,157 @@
+"""One column's transforms, and how they are run on one image."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from forebay._errors import UsageError
+from forebay.decoders.geometry import Pass, RandomTransform, Transform, plan_passes
+from forebay.decoders.opening import is_pillow, open_picture
+from forebay.decoders.picture import Options, Picture, Pixels
+from forebay.decoders.render import render
+from forebay.order.hashing import Draws, derive
+from forebay.steps.decode.shared_draws import Condition, Link
+from forebay.steps.functions import Caller, name_of
+from forebay.steps.signatures import describe, looks_random
+
+Function: TypeAlias = Callable[[Any], Any]
+Transforms: TypeAlias = Transform | Function | Sequence[Transform | Function] | None
+
+_AS_THEY_ARE = Options(mode=None, exif=False)  # For what a user's function returns.
+
+
+class _Call(NamedTuple):
+    """A call of the user's functions, which is made if all its conditions hold."""
+
+    caller: Caller
+    conditions: tuple[Condition, ...] = ()
+
+    def is_made(self, key: int) -> bool:
+        return all(
+            Draws(derive("condition", key, each.slot, each.nested))() < each.probability
+            for each in self.conditions
+        )
+
+
+class Recipe:
+    """One column's transforms: built-in ones, then any runs of functions and more built-in ones."""
+
+    def __init__(self, transforms: Transforms, options: Options) -> None:
+        listed = transforms if isinstance(transforms, list | tuple) else [transforms]
+        self.transforms: list[Any] = [] if transforms is None else list(listed)
+        for one in self.transforms:
+            if isinstance(one, type) or not (isinstance(one, Transform) or callable(one)):
+                raise UsageError(
+                    f"{one!r} is not a transform. Give one such as fb.Resize(256), a function of "
+                    "a PIL image, or a list of them."
+                )
+        runs = [list(run) for _, run in itertools.groupby(self.transforms, callable)]
+        self.fused: list[Transform] = runs.pop(0) if runs and not callable(runs[0][0]) else []
+        resizes = any(hasattr(one, "interpolation") for one in self.fused)
+        self.options = replace(options, resizes=resizes)
+        self._later: list[_Call | list[Transform]] = [
+            _Call(Caller(_Chain(run), salt)) if callable(run[0]) else run
+            for salt, run in enumerate(runs)
+        ]
+        self.random = any(looks_random(t) if callable(t) else t._random for t in self.transforms)
+        counts = [t.crops for t in self.transforms if isinstance(t, RandomTransform) and t.crops]
+        if len(counts) > 1:
+            raise UsageError("crops= is on two transforms of one list. Keep it on one.")
+        self.crops: int | None = counts[0] if counts else None
+        self.fixes_size = not self._later and any(one._fixes_size for one in self.fused)
+        self.draws_by_crop = False  # Whether each of `crops` has a stream of numbers to itself.
+
+    def __repr__(self) -> str:
+        shown = [name_of(one) if callable(one) else repr(one) for one in self.transforms]
+        return shown[0] if len(shown) == 1 else f"[{', '.join(shown)}]" if shown else "None"
+
+    @property
+    def signature(self) -> str:
+        # Cache entries whose names lack this mark may hold blends of a palette's indices.
+        may_blend = self.options.mode is None and (self.options.resizes or self._later)
+        mark = ", whole indices" if may_blend else ""
+        return f"[{self.options.signature}, {describe(self.transforms)!r}{mark}]"
+
+    @property
+    def callers(self) -> list[Caller]:
+        return [step.caller for step in self._later if isinstance(step, _Call)]
+
+    def seed_by_slot(self, links: Sequence[Link]) -> None:
+        """Call the functions one by one, each with the seed of its link's slot."""
+        rows: list[list[Link]] = []
+        for link in links[len(self.fused) :]:
+            built_in = not callable(link.transform)
+            if link.continues or (built_in and rows and not callable(rows[-1][0].transform)):
+                rows[-1].append(link)
+            else:
+                rows.append([link])
+        self._later = []
+        for row in rows:
+            transforms = [link.transform for link in row]
+            if callable(transforms[0]):
+                salt = -1 if row[0].slot is None else row[0].slot
+                self._later.append(_Call(Caller(_Chain(transforms), salt), row[0].conditions))
+            else:
+                self._later.append(transforms)
+
+    def draws(self, key: int) -> list[Draws]:
+        """For each crop, the numbers that its built-in transforms draw."""
+        if self.draws_by_crop:
+            return [Draws(derive("crop draws", key, number)) for number in range(self.crops or 1)]
+        return [Draws(key)] * (self.crops or 1)
+
+    def plans(
+        self, picture: Picture, draws: list[Draws], fused: Sequence[Transform] | None = None
+    ) -> list[list[Pass]]:
+        """The passes of each crop. `fused` stands in for the recipe's own fused transforms."""
+        transforms = self.fused if fused is None else fused
+        return [_passes(transforms, picture, draw) for draw in draws]
+
+    def finish(self, crops: Pixels, indexed: bool, key: int, draws: list[Draws], name: str) -> Any:
+        """The sample's value, from what the fused transforms gave. `indexed` is the picture's."""
+        if not self._later:
+            return crops.transpose(0, 3, 1, 2) if self.crops else crops[0].transpose(2, 0, 1)
+        from forebay.decoders.pillow import from_pillow, to_pillow
+
+        results = []
+        for number, (pixels, draw) in enumerate(zip(crops, draws, strict=True)):
+            value: Any = to_pillow(pixels, indexed)
+            crop_key = derive("crop", key, number) if number else key
+            for step in self._later:
+                if isinstance(step, _Call):
+                    value = step.caller(value, crop_key, name) if step.is_made(crop_key) else value
+                    continue
+                picture = open_picture(value, _AS_THEY_ARE, name)
+                pixels = render(picture, [_passes(step, picture, draw)])[0]
+                value = (
+                    to_pillow(pixels, picture.indexed)
+                    if is_pillow(value)
+                    else pixels.transpose(2, 0, 1)
+                )
+            if is_pillow(value):
+                value = np.array(from_pillow(value, _AS_THEY_ARE)).transpose(2, 0, 1)
+            results.append(value)
+        return np.stack(results) if self.crops else results[0]
+
+
+def _passes(transforms: Sequence[Transform], picture: Picture, draw: Draws) -> list[Pass]:
+    passes = plan_passes(transforms, *picture.upright_size, draw)
+    if picture.indexed:
+        return [each._replace(interpolation="nearest") for each in passes]
+    return passes
+
+
+class _Chain:
+    """Functions that are called one after another, under one seed."""
+
+    def __init__(self, functions: Sequence[Function]) -> None:
+        self._functions = functions
+        self.__name__ = ", ".join(map(name_of, functions))
+
+    def __call__(self, value: Any) -> Any:
+        for function in self._functions:
+            value = function(value)
+        return value

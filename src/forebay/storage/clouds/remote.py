@@ -1,0 +1,280 @@
+"""A bucket, a web server or another file system: list it and read from it, riding out faults."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import re
+import time
+from array import array
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import obstore
+
+from forebay._errors import ForebayError, SourceError
+from forebay.storage.clouds.azure import Azure
+from forebay.storage.clouds.base import ANONYMOUS, Cloud, Entry, Fixed, Renewing, summary
+from forebay.storage.clouds.bucket import Bucket, is_odd
+from forebay.storage.clouds.filesystems import FileSystem
+from forebay.storage.clouds.gcs import GCS
+from forebay.storage.clouds.http import Web
+from forebay.storage.clouds.hub import Hub
+from forebay.storage.clouds.s3 import S3
+from forebay.storage.clouds.share import Share
+from forebay.storage.clouds.walk import CannotSeek, Walk, walk_directly
+from forebay.storage.compression import Codec
+from forebay.storage.faults import PATIENCE, REFUSALS, Fault, Kind, diagnose
+from forebay.storage.files import Place
+from forebay.storage.redaction import redact, redact_message, secrets_in
+
+__all__ = ["Entry", "Remote"]
+
+T = TypeVar("T")
+
+CLOUDS: dict[str, Callable[[str, Mapping[str, Any]], Cloud]] = {
+    **dict.fromkeys(("s3", "s3a"), S3),
+    **dict.fromkeys(("gs", "gcs"), GCS),
+    **dict.fromkeys(("az", "abfs", "abfss"), Azure),
+    "http": partial(Web, "http"),
+    "https": partial(Web, "https"),
+    "hf": Hub,
+    "forebay": Share,
+}
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 3.0  # Seconds between tries.
+UNPROVEN_SECONDS = 3.0  # Patience with a denial until a read has worked: listing is another right.
+
+
+class Remote:
+    """One bucket or host. Every failure is a `SourceError` that names the URL and no secret.
+
+    obstore does not survive a fork, so use it from one process, on one event loop.
+    """
+
+    def __init__(self, place: Place, cloud: Cloud, secrets: Collection[str]) -> None:
+        self._place = place
+        self._cloud = cloud
+        self._secrets = secrets
+        self._login = 0  # Which of `cloud.logins` is in use.
+        self._has_answered = self._has_read = False
+        self._requests = 0  # Under way.
+        self.connections = 0  # The most requests at once so far: each may have left one open.
+
+    @classmethod
+    async def open(cls, scheme: str, bucket: str, options: Mapping[str, Any]) -> Remote:
+        """Find the endpoint and the credentials, from `options` and the environment as it is."""
+        place = Place(scheme, bucket)
+        root = redact(f"{scheme}://{bucket}")
+        secrets = secrets_in(bucket, options)
+        host = scheme.startswith(("http", "forebay")) or scheme not in CLOUDS  # Maybe with a login.
+        if not host and not re.fullmatch(r"[\w$][\w.@:-]*", bucket, re.ASCII):
+            raise SourceError(f"cannot open {root}: that is no bucket's name. Check the URL.")
+        try:
+            cloud = CLOUDS.get(scheme, partial(FileSystem, scheme))
+            return cls(place, await asyncio.to_thread(cloud, bucket, options), secrets)
+        except Fault as fault:
+            problem = f"{redact_message(fault.cause, secrets)}. {fault.fix}"
+        except ForebayError as error:
+            problem = str(error)
+        except Exception as error:
+            cause = redact_message(summary(error), secrets)
+            problem = f"{cause}. Check storage_options and the cloud's own settings."
+        raise SourceError(f"cannot open {root}: {problem}")
+
+    def identity(self, key: str) -> str:
+        """A name for the file that no other endpoint's file shares, and that holds no secret."""
+        return self._cloud.identity(key)
+
+    async def stat(self, key: str) -> Entry | None:
+        """The file at `key`, or None if there is none, as when `key` is a folder."""
+        if isinstance(self._cloud, Web | FileSystem | Share):
+            return await self._head(key)
+        if not key or key.endswith("/"):
+            return None
+        login = self._login
+        try:
+            entry = await self._head(key)
+        except SourceError as error:
+            # One who may only list a folder is denied its name, and HEAD never says why.
+            if _kind(error) is Kind.DENIED and await self._is_folder(key):
+                return None
+            raise
+        if entry is None and self._may_be_hidden():
+            with suppress(SourceError):
+                await self._is_folder(key)  # A listing tells whether we have to sign in.
+        if entry is None and self._login != login:
+            entry = await self._head(key)
+        if entry and not entry.size:  # Azure shows a folder as an empty file.
+            with suppress(SourceError):
+                return None if await self._is_folder(key) else entry
+        return entry
+
+    async def list(self, prefix: str, on_page: Callable[[list[Entry]], None]) -> None:
+        """Pass every file under the folder `prefix` to `on_page`, once each, in any order."""
+        if isinstance(self._cloud, Web):
+            raise SourceError(
+                f"cannot list {self._url(prefix)}: a web server has no listing. Give a list of "
+                "URLs, or a brace pattern such as https://host/data/{000..099}.jpg."
+            )
+        if isinstance(cloud := self._cloud, FileSystem | Share):
+            return on_page(await self._call("list", prefix, lambda _: cloud.find(prefix)))
+
+        async def exists(key: str) -> bool:
+            return await self._head(key) is not None
+
+        passed = array("q")  # The keys' hashes, which take less room.
+
+        def pass_on(entries: Sequence[Entry]) -> None:
+            passed.extend(hash(entry.key) for entry in entries)
+            on_page([*entries])
+
+        call = partial(self._call, "list", prefix)
+        try:
+            if not is_odd(prefix):
+                with suppress(CannotSeek):
+                    return await Walk(call, exists, pass_on, cloud.seeks, set()).run(prefix)
+                return await Walk(call, exists, pass_on, False, set(passed)).run(prefix)
+        except SourceError as error:
+            if _kind(error) is not Kind.ODD_KEY:
+                raise
+        assert isinstance(cloud, Bucket)
+        await walk_directly(call, cloud, prefix, set(passed), on_page)
+
+    async def get(
+        self, entry: Entry, start: int, stop: int, on_retry: Callable[[], None]
+    ) -> memoryview:
+        """Exactly those bytes of exactly that version."""
+        if start >= stop:
+            return memoryview(b"")
+        read = self._cloud.read
+        data = await self._call(
+            "read", entry.key, lambda store: read(store, entry, start, stop), on_retry
+        )
+        self._has_read = True
+        return data
+
+    async def encoding(self, entry: Entry) -> Codec | None:
+        """The Content-Encoding that `get` leaves in this file's bytes, if any."""
+        if not isinstance(cloud := self._cloud, Bucket):
+            return None
+        return await self._call("read", entry.key, lambda store: cloud.encoding(store, entry))
+
+    async def _head(self, key: str) -> Entry | None:
+        try:
+            return await self._call("open", key, lambda store: self._cloud.head(store, key))
+        except SourceError as error:
+            if _kind(error) is Kind.MISSING:
+                return None
+            raise
+
+    async def _is_folder(self, key: str) -> bool:
+        async def peek(store: Any) -> bool:
+            try:
+                if not is_odd(key):
+                    return bool(await anext(obstore.list(store, key, chunk_size=1), None))
+            except Exception as error:
+                if diagnose(error).kind is not Kind.ODD_KEY:
+                    raise
+            assert isinstance(self._cloud, Bucket)
+            return bool((await self._cloud.list_directly(store, f"{key}/", ""))[0])
+
+        return await self._call("list", key, peek)
+
+    def _may_be_hidden(self) -> bool:
+        stranger = self._cloud.logins[self._login].who == ANONYMOUS
+        return self._cloud.hides and stranger and not self._has_answered
+
+    async def _call(
+        self,
+        verb: str,
+        key: str,
+        request: Callable[[Any], Awaitable[T]],
+        on_retry: Callable[[], None] | None = None,
+    ) -> T:
+        """Run `request(store)` until it works or its fault has outlasted our patience."""
+        cloud, pause = self._cloud, FIRST_PAUSE
+        since: dict[Kind, float] = {}
+        while True:
+            logins, tried = cloud.logins, self._login
+            self._requests += 1
+            self.connections = max(self.connections, self._requests)
+            try:
+                result = await request(logins[tried].store)
+                self._has_answered = True
+                return result
+            except Exception as error:
+                fault = diagnose(error)
+            finally:
+                self._requests -= 1
+            if fault.kind is Kind.MISSING and verb != "open" and self._may_be_hidden():
+                fault = Fault(Kind.DENIED, "it is private or does not exist")
+            # A HEAD in the wrong region gets a bare 400.
+            if fault.kind is Kind.REGION or (fault.kind is Kind.DENIED and not self._has_answered):
+                with suppress(Fault):
+                    if await cloud.relocate() and cloud.logins is not logins:
+                        continue
+            if fault.kind in REFUSALS and logins[tried].who == ANONYMOUS:
+                for index in range(tried + 1, len(logins)):
+                    try:
+                        result = await request(logins[index].store)
+                    except Exception as error:
+                        other = diagnose(error)
+                        if other.kind is not Kind.SIGN_IN:  # It did reach the store.
+                            self._login = index
+                            break
+                    else:
+                        self._login, self._has_answered = index, True
+                        return result
+            if self._login != tried:
+                continue
+            if fault.kind in REFUSALS and isinstance(provider := logins[tried].provider, Renewing):
+                provider.reject()
+            now = time.monotonic()
+            waited = now - since.setdefault(fault.kind, now)
+            if waited >= self._patience(fault.kind, verb):
+                fault = Fault(fault.kind, redact_message(fault.cause, self._secrets), fault.fix)
+                raise self._explain(verb, key, fault, waited) from fault
+            if on_retry:
+                on_retry()
+            await asyncio.sleep(pause * random.uniform(0.5, 1.0))
+            pause = min(1.5 * pause, LONGEST_PAUSE)
+
+    def _patience(self, kind: Kind, verb: str) -> float:
+        if kind is Kind.EXPIRED and isinstance(self._cloud.logins[self._login].provider, Fixed):
+            kind = Kind.DENIED  # Nothing will renew them.
+        # What is read has been listed, if only by a process that has since been replaced.
+        seconds = PATIENCE.get(kind, (0.0, 0.0))[self._has_answered or verb == "read"]
+        if kind is Kind.DENIED and not self._has_read:
+            return min(seconds, UNPROVEN_SECONDS)
+        return seconds
+
+    def _explain(self, verb: str, key: str, fault: Fault, waited: float) -> SourceError:
+        cloud, cause, fix = self._cloud, fault.cause, fault.fix
+        if fault.kind is Kind.MISSING and verb == "read":
+            cause = "the file has been deleted since it was listed"
+            fix = "Restore it, or make the dataset again."
+        elif fault.kind in REFUSALS:
+            who = cloud.logins[self._login].who
+            cause, fix = f"{cause}, using {who}" if who else cause, cloud.how_to_sign_in
+        elif fault.kind is Kind.NETWORK and isinstance(cloud, Share):
+            fix = cloud.how_to_connect
+        elif (
+            fault.kind is Kind.NETWORK
+            and isinstance(cloud, Web | FileSystem)
+            and not isinstance(cloud, Hub)
+        ):
+            fix = "Check the network, and the host in the URL."
+        elif fault.kind is Kind.NETWORK:
+            fix = f"Check the network, and that {cloud.endpoint} is the right endpoint."
+        if waited > 5:
+            cause += f", and retrying for {waited:.0f} s did not help"
+        return SourceError(f"cannot {verb} {self._url(key)}: {cause}. {fix}")
+
+    def _url(self, key: str) -> str:
+        return self._place.url(key)
+
+
+def _kind(error: SourceError) -> Kind | None:
+    return error.__cause__.kind if isinstance(error.__cause__, Fault) else None

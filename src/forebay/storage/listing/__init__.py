@@ -1,0 +1,1 @@
+"""Turn what the user names into a list of files."""

@@ -1,0 +1,303 @@
+"""Turn what the user calls a source (paths, URLs, globs, braces) into a listing."""
+
+import os
+import posixpath
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import wraps
+from itertools import groupby
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+from urllib.parse import unquote
+
+import numpy as np
+import xxhash
+
+from forebay._errors import SourceError
+from forebay._progress import Progress
+from forebay.storage.archives.contents import Contents, bare, select, suffix, wrapper
+from forebay.storage.files import (
+    WEB,
+    File,
+    Page,
+    Place,
+    decode,
+    encode,
+)
+from forebay.storage.listing.listing import Listing, Strings
+from forebay.storage.listing.origins import Origin, as_listing
+from forebay.storage.listing.searches import Search
+from forebay.storage.local import find_local
+from forebay.storage.patterns import GLOB, PART_FILES, Filter, expand_braces
+from forebay.storage.places import Places, missing, split
+from forebay.storage.shares import is_listed, link_error, resolve_within
+from forebay.storage.spelling import respell
+
+SourceLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+# Given keys, yields (the key's number, whether it names a file, some of the files found).
+FindRemote: TypeAlias = Callable[[Place, Sequence[str]], Iterator[tuple[int, bool, Page]]]
+ReadArchives: TypeAlias = Callable[[Sequence[File]], Iterable[Contents]]
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+RESTARTS = 2  # Of a fetcher that dies during one call or listing.
+
+
+class Interrupted(SourceError):
+    """Whatever was finding files has died, so the listing has to begin again."""
+
+
+def restarting(find: Callable[P, T]) -> Callable[P, T]:
+    @wraps(find)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        for _ in range(RESTARTS):
+            with suppress(Interrupted):
+                return find(*arguments, **options)
+        return find(*arguments, **options)
+
+    return call
+
+
+def absolute(source: SourceLike) -> tuple[str, ...]:
+    """The source's parts, in a form that means the same in another working directory."""
+    parts = [source] if isinstance(source, str | os.PathLike) else list(source)
+    if not parts or not all(isinstance(part, str | os.PathLike) and part for part in parts):
+        odd = next((p for p in parts if not (isinstance(p, str | os.PathLike) and p)), parts)
+        shown = repr(odd) if not odd or isinstance(odd, int) else f"a {type(odd).__name__} object"
+        raise SourceError(f"a source is a path, a URL or a list of them, not {shown}.")
+    return tuple(respell(os.fspath(part)) for part in parts)
+
+
+def describe(sources: Sequence[str]) -> str:
+    place, key = split(sources[0])
+    return place.url(key) + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
+
+
+@restarting
+def list_sources(
+    sources: Sequence[str],
+    extensions: tuple[str, ...] | None,
+    options: Mapping[str, Any],
+    find_remote: FindRemote,
+    read_archives: ReadArchives | None = None,
+) -> Listing:
+    """List afresh. Files in folders must have one of `extensions`; files named outright not.
+
+    With `read_archives`, an archive that is named, and is not of `extensions`, is like a folder.
+    """
+    places = Places(options, os.urandom(8))
+    origins = [Origin(*places.locate(source), number) for number, source in enumerate(sources)]
+    with Progress(f"Listing {describe(sources)}", "files") as progress:
+        search = _Search(extensions, find_remote, progress)
+        if read_archives is not None:
+            origins = [search.around(origin) for origin in origins]
+        unresolved = [origin for origin in origins if not origin.keys]
+        for _, group in groupby(unresolved, lambda origin: origin.place):
+            search.resolve(list(group))
+    return as_listing(origins if read_archives is None else search.unpack(origins, read_archives))
+
+
+@dataclass
+class _Search:
+    extensions: tuple[str, ...] | None
+    find_remote: FindRemote
+    progress: Progress
+
+    def resolve(self, origins: list[Origin]) -> None:
+        """Find the files of sources in one place."""
+        self._search(origins)
+        for origin in origins:
+            if not origin.keys:
+                raise self._nothing(origin, origin.key)
+
+    def around(self, origin: Origin) -> Origin:
+        """For a path such as `data.zip/train`, the archives that it leads into."""
+        place, path = origin.place, bare(origin.place, origin.key)
+        parts, query = path.split("/"), origin.key[len(path) :]
+        for at in range(1, len(parts)):
+            if suffix(place, parts[at - 1]):
+                key = "/".join(parts[:at]) + query
+                outer = Origin(place, key, origin.number, inner="/".join(parts[at:]))
+                self._search([outer])
+                if outer.keys and len(outer.named) == len(outer.keys):
+                    return outer
+        return origin
+
+    def unpack(self, origins: list[Origin], read_archives: ReadArchives) -> list[Origin]:
+        """Replace each archive by an origin of its own."""
+        taken = [self._take_archives(origin) for origin in origins]
+        contents = iter(read_archives([archive for archives in taken for archive, _ in archives]))
+        found = []
+        for origin, archives in zip(origins, taken, strict=True):
+            inside = [self._members(origin, *archive, next(contents)) for archive in archives]
+            if not (filled := [each for each in (origin, *inside) if each.keys]):
+                raise self._nothing(inside[0], inside[0].key)
+            found += filled
+        return found
+
+    def _take_archives(self, origin: Origin) -> list[tuple[File, int]]:
+        """Remove the archives from an origin. Each comes with the request that found it."""
+        kept = (None,) if origin.inner else (None, *(self.extensions or ()))
+        named = zip(origin.named, origin.keys.take(np.array(origin.named, np.int64)), strict=True)
+        archives = [at for at, key in named if suffix(origin.place, key) not in kept]
+        requests = [origin.asked_by[at] for at in archives]
+        return list(zip(origin.remove(archives), requests, strict=True))
+
+    def _members(self, outer: Origin, archive: File, request: int, contents: Contents) -> Origin:
+        place, path = outer.place, bare(outer.place, archive.key)
+        inner = unquote(outer.inner) if place.scheme in WEB else outer.inner
+        rows, base, passed_over = select(archive.url, contents, inner, self.extensions)
+        names, table = [contents.names[at] for at in rows], contents.table[rows]
+        top = base if inner or not names else wrapper(list(map(decode, names)))
+        key = f"{path}/{inner}".rstrip("/")
+        origin = Origin(place, key, outer.number, f"{path}/{base}"[:-1], passed_over)
+        origin.requests[request] = outer.requests[request] + inner
+        origin.asked_by = array("i", [request]) * len(names)
+        origin.folder = f"{path}/{top}"[:-1]
+        origin.search = self._search_of_members(f"{path}/", contents, rows, base, inner)
+        if archive.key != outer.key:  # One match of a pattern. With no folders in it, it is one.
+            if origin.search.kind == "folder":
+                origin.search.kind = "pattern"
+            origin.base = outer.base
+            if not any(b"/" in name[len(encode(top)) :] for name in names):
+                origin.folder = outer.base
+        prefix, salt = encode(f"{path}/"), archive.id.encode()
+        origin.keys = Strings(prefix + name for name in names)
+        origin.versions = Strings(b"" for _ in names)
+        origin.ids += b"".join(xxhash.xxh3_128_digest(salt + name) for name in names)
+        origin.sizes += table[:, 0].tobytes()
+        origin.archive, origin.members = archive, table[:, 1:].tobytes()
+        return origin
+
+    def _search_of_members(
+        self, archive: str, contents: Contents, rows: list[int], base: str, inner: str
+    ) -> Search:
+        """What an archive holds besides `rows`, the members that `inner` stands for."""
+        rest = inner[len(base) :]
+        search = Search("pattern" if rest else "folder")
+        if len(rows) == 1 and decode(contents.names[rows[0]]) == inner:
+            return Search("file")
+        globs = [tuple(each.split("/")) for each in expand_braces(rest)] if rest else [()]
+        wanted = Filter(self.extensions, globs[0])
+        for at in np.delete(np.arange(len(contents.names)), rows).tolist():
+            name = decode(contents.names[at])
+            if name.startswith(base):
+                search.note_file(archive + base, name[len(base) :], wanted)
+            else:
+                search.note_table(archive + name)
+        return search
+
+    def _search(self, origins: list[Origin]) -> None:
+        """A literal path wins over a pattern."""
+        kinds = self._collect([(origin, origin.key, Filter(self.extensions)) for origin in origins])
+        for number, origin in enumerate(origins):
+            if number in kinds:
+                origin.base = _parent(origin.place, origin.key) if kinds[number] else origin.key
+                origin.search.kind = "file" if kinds[number] else "folder"
+            else:
+                self._expand(origin)
+                origin.search.kind = "pattern" if any(origin.requests.values()) else "file"
+
+    def _expand(self, origin: Origin) -> None:
+        parts = origin.key.split("/")
+        fixed = self._literal_parts(origin.place, parts)
+        if fixed == len(parts):
+            return
+        origin.base = "/".join(parts[:fixed])
+        targets = []
+        for rest in expand_braces("/".join(parts[fixed:])):
+            levels = rest.split("/")
+            plain = [_is_glob(origin.place, level) for level in levels] + [True]
+            key = "/".join(parts[:fixed] + levels[: plain.index(True)])
+            glob = tuple(levels[plain.index(True) :])
+            targets.append((origin, key, Filter(self.extensions, glob)))
+        kinds = self._collect(targets)
+        for number, (_, key, wanted) in enumerate(targets):
+            if number not in kinds and not wanted.glob:  # A missing shard must not go unnoticed.
+                raise self._nothing(origin, key)
+
+    def _literal_parts(self, place: Place, parts: list[str]) -> int:
+        """How many leading parts are no pattern. A real folder called `[a]` is none."""
+        for at, part in enumerate(parts):
+            if _is_glob(place, part) or "{" in part:
+                folder = "/".join(parts[: at + 1])
+                if place.local:
+                    real = os.path.isdir(folder)
+                else:
+                    odd = at + 1 < len(parts) and "*" not in part and place.scheme not in WEB
+                    real = odd and any(page for _, _, page in self.find_remote(place, [folder]))
+                if not real:
+                    return at
+        return len(parts)
+
+    def _collect(self, targets: list[tuple[Origin, str, Filter]]) -> dict[int, bool]:
+        """Add the targets' files to their origins. For those found, tell which name a file."""
+        kinds = {}
+        for number, named, page in self._find(targets):
+            origin, key, wanted = targets[number]
+            if page and not (named and wanted.glob):
+                kinds[number] = named
+                origin.add(page, key, None if named else wanted, number)
+            self.progress.add(page.files)
+        return kinds
+
+    def _find(self, targets: list[tuple[Origin, str, Filter]]) -> Iterator[tuple[int, bool, Page]]:
+        place = targets[0][0].place
+        if not place.local:
+            yield from self.find_remote(place, [key for _, key, _ in targets])
+            return
+        for number, (origin, key, wanted) in enumerate(targets):
+            for named, page in _find_here(origin, key, wanted):
+                yield number, named, page
+
+    def _nothing(self, origin: Origin, key: str) -> SourceError:
+        url = origin.place.url(key)
+        if origin.place.scheme in WEB and origin.archive is None:
+            return SourceError(
+                f"found no file at {url}. Check its spelling. A web server has no listing, so "
+                "for many files give a list of URLs, or a brace pattern such as {000..099}.jpg."
+            )
+        if key != origin.key or not origin.passed_over:
+            return SourceError(missing(origin.place, key))
+        endings = [ending for ending in self.extensions or () if ending != PART_FILES]
+        kinds = f"files that end in {', '.join(endings)}" if endings else "files"
+        return SourceError(
+            f"found no matching file at {url}, only others such as {origin.passed_over}. In a "
+            f"folder this reader takes {kinds}, unless hidden. Name others with a pattern such "
+            "as folder/*.ext."
+        )
+
+
+def _find_here(origin: Origin, key: str, wanted: Filter) -> Iterator[tuple[bool, Page]]:
+    """In a share on its own node, the files that its server would list."""
+    root, links = origin.place.bucket, list[str]()
+
+    def keep(path: str, is_folder: bool) -> bool:
+        if root and not is_listed(root, key, links, path, is_folder):
+            return False
+        kept = wanted(path, is_folder)
+        if is_folder:
+            origin.search.note_folder(f"{key}/", path)
+            # An Iceberg table is known only by the files in this folder.
+            return kept or posixpath.basename(path) == "metadata"
+        if not kept:
+            origin.passed_over = path
+            origin.search.note_file(f"{key}/", path, wanted)
+        return kept
+
+    if not root or resolve_within(root, key):
+        yield from find_local(key, keep)
+        for link in links:
+            if wanted(link, os.path.isdir(f"{key}/{link}")):
+                raise link_error(f"{key}/{link}")
+
+
+def _is_glob(place: Place, part: str) -> bool:
+    return place.scheme not in WEB and bool(GLOB.search(part))
+
+
+def _parent(place: Place, key: str) -> str:
+    return bare(place, key).rpartition("/")[0]

@@ -1,0 +1,1 @@
+"""Look inside users' functions, to seed them and to notice when they change."""
