@@ -13,7 +13,8 @@ class Memo:
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
-        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, ()
@@ -21,7 +22,8 @@ class Memo:
     def get(self, name: str, find: Callable[[], T]) -> T:
         if name not in self.values:
             if self._pid != os.getpid():  # A thread of the parent may have held it at the fork.
-                self._lock, self._pid = threading.RLock(), os.getpid()
+                self._lock = threading.RLock()
+                self._pid = os.getpid()
             with self._lock:
                 if name not in self.values:
                     self.values[name] = find()

@@ -129,7 +129,9 @@ def spawn(
 
 def boot() -> None:
     """What a helper runs first."""
-    module, descriptor, parent = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    module = sys.argv[1]
+    descriptor = int(sys.argv[2])
+    parent = int(sys.argv[3])
     del sys.argv[1:]
     for number in _JOB_SIGNALS:
         # Not SIG_IGN: programs that the helper starts would inherit that, and be hard to stop.

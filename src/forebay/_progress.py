@@ -16,7 +16,9 @@ class Progress:
     """Shows nothing, and imports nothing, for work that ends quickly."""
 
     def __init__(self, task: str, unit: str, total: int | None = None) -> None:
-        self._task, self._unit, self._total = task, unit, total
+        self._task = task
+        self._unit = unit
+        self._total = total
         self._done = 0
         self._started = time.monotonic()
         self._terminal = sys.stderr is not None and sys.stderr.isatty()

@@ -62,10 +62,12 @@ class FileSource(Source):
 
 class _FileReader(Reader):
     def __init__(self, source: FileSource) -> None:
-        self._source, self._columns = source, source.columns()
+        self._source = source
+        self._columns = source.columns()
 
     def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
-        source, places = self._source, np.arange(len(ids))
+        source = self._source
+        places = np.arange(len(ids))
         files = source.files.listing.files(ids)
         found: Columns = {"path": source.files.listing.names.take(ids)}
         if source.contents:

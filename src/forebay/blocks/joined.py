@@ -144,7 +144,8 @@ class _JoinedReader(Reader):
             (part, replace(self.readers[part].take(own, keys[places]), places=places))
             for part, places, own in _split(self.starts, ids)
         ]
-        which, rows = np.empty_like(ids), np.full_like(ids, -1)
+        which = np.empty_like(ids)
+        rows = np.full_like(ids, -1)
         names: list[Origin] = []
         for _, samples in parts:
             which[samples.places] = samples.origins.which + len(names)

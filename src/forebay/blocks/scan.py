@@ -28,7 +28,9 @@ def chunks(source: Source, steps: Sequence[Step], context: Context) -> Iterator[
     order, reader = source.in_file_order(session)
 
     def gathered() -> Iterator[tuple[int, Samples | None]]:
-        cursor, start, size = order.open(0, None), 0, FIRST_CHUNK
+        cursor = order.open(0, None)
+        start = 0
+        size = FIRST_CHUNK
         while (stop := cursor.reach(start + size)) > start:
             ids = cursor.read([Places(start, stop, start, stop)])[0]
             samples = reader.take(ids, np.zeros(len(ids), np.uint64))

@@ -120,7 +120,8 @@ def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:
     """Each different value, rising, with the places where it stands."""
     bits = len(values).bit_length()
     tagged = np.sort(values << bits | np.arange(len(values)))  # Much quicker than argsort.
-    values, places = tagged >> bits, tagged & ((1 << bits) - 1)
+    values = tagged >> bits
+    places = tagged & ((1 << bits) - 1)
     starts = np.flatnonzero(np.diff(values, prepend=-1)).tolist()
     for start, stop in zip(starts, [*starts[1:], len(values)], strict=False):
         yield int(values[start]), places[start:stop]

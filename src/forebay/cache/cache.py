@@ -37,7 +37,9 @@ _MARK = b"forebay%d" % FORMAT
 _TRAILER = struct.Struct("<8sQQ")
 # How long to wait for another process's claim. It may be suspended, and then holds many: after
 # one wait in vain, the others are short for a while.
-PATIENCE_S, SHORT_PATIENCE_S, IMPATIENT_FOR_S = 8.0, 0.25, 60.0
+PATIENCE_S = 8.0
+SHORT_PATIENCE_S = 0.25
+IMPATIENT_FOR_S = 60.0
 POLL_S = 0.01
 MOST_REMEMBERED = 16384  # Verified entries that are read in parts.
 SLOWEST_FILL = 5e6  # Bytes a second.
@@ -117,7 +119,8 @@ class Cache:
         try:
             with open(self.path(name), "rb", buffering=0) as stream:
                 status = os.fstat(stream.fileno())
-                whole, filled = np.empty(status.st_size, np.uint8), 0
+                whole = np.empty(status.st_size, np.uint8)
+                filled = 0
                 while filled < len(whole) and (count := stream.readinto(whole.data[filled:])):
                     filled += count
         except OSError:
@@ -125,7 +128,8 @@ class Cache:
         return self._verified(name, whole[:filled], status)
 
     def _verified(self, name: str, whole: "Buffer", status: os.stat_result) -> "Buffer | None":
-        data, trailer = whole[: -_TRAILER.size], whole[-_TRAILER.size :]
+        data = whole[: -_TRAILER.size]
+        trailer = whole[-_TRAILER.size :]
         if trailer.tobytes() == _trailer(name, [data.data]) and status.st_uid == os.getuid():
             return data
         self.discard(name)

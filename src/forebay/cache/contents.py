@@ -34,7 +34,8 @@ class Contents:
     """One look at the cache. Only its own folder's regular files, by its own names, are seen."""
 
     def __init__(self, settings: Settings) -> None:
-        self._cache, self._settings = Cache(settings), settings
+        self._cache = Cache(settings)
+        self._settings = settings
         self.folder = os.path.dirname(self._cache.root)
         self._sizes: Counter[bytes] = Counter()
         for id, entry in self._entries():
@@ -59,7 +60,8 @@ class Contents:
                 continue
             with suppress(OSError, ValueError, KeyError, TypeError), open(record, "rb") as stream:
                 source = redact(str(json.loads(stream.readline())["source"]))
-                ids, when = _split(stream.read()), record.stat().st_mtime
+                ids = _split(stream.read())
+                when = record.stat().st_mtime
                 idle = try_lock(stream.fileno(), fcntl.LOCK_EX)
                 old = found.get(source, Held(set(), 0.0, False, []))
                 records = old.idle_records + [record.path] * idle

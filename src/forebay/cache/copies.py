@@ -36,7 +36,8 @@ def copy_of(
     on_store: Callable[[], None],
 ) -> str:
     """The path, ending in `name`, of a verified copy. If there is none, `pieces` are written."""
-    entry, name = f"{file.id}-copy{FORMAT}", encode(name)[-NAME_BYTES:].decode(errors="ignore")
+    entry = f"{file.id}-copy{FORMAT}"
+    name = encode(name)[-NAME_BYTES:].decode(errors="ignore")
     path = cache.path(f"{entry}-{name}")
     if _is_sound(path, cache.read(entry)):
         return path

@@ -73,7 +73,8 @@ def _end_lease(path: str, lock: list[object]) -> None:
 
 class Space:
     def __init__(self, root: str, limit: int | None) -> None:
-        self._root, self._limit = root, limit
+        self._root = root
+        self._limit = limit
         self._next_scan = 0.0
         self._lock = threading.Lock()
 
@@ -126,7 +127,9 @@ class Space:
         """Delete idle entries, longest unused first, and return the true bytes in use."""
         started = time.monotonic()
         last_use, idle_records = self._last_use()
-        used, idle, present = 0, [], set()
+        used = 0
+        idle = []
+        present = set()
         for path, size in self._entries():
             used += size
             when = last_use.get(bytes.fromhex(os.path.basename(path)[: 2 * ID_BYTES]), 0.0)

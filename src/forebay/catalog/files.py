@@ -26,7 +26,8 @@ class Files:
         storage_options: Mapping[str, Any] | None = None,
         index: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.sources, self.extensions = absolute(source), extensions
+        self.sources = absolute(source)
+        self.extensions = extensions
         self.options = dict(storage_options or {})
         self.index = None if index is None else absolute(index)[0]
         self._seen: str | None = None  # What the first listing had, in whichever process.

@@ -63,7 +63,8 @@ class Index:
             return None
         if self.head["source"] != _digest(sources, self.head["extensions"]):
             return None
-        sizes, keys = self._numbers("sizes"), self._strings("keys")
+        sizes = self._numbers("sizes")
+        keys = self._strings("keys")
         ids = np.frombuffer(self.arrays["ids"], np.uint8).reshape(-1, ID_BYTES)
         some = np.linspace(0, len(sizes) - 1, SPOT_CHECKS).astype(np.int64)
         urls = [self.head["place"] + key for key in keys.take(some)]
@@ -73,8 +74,10 @@ class Index:
             return None
         if set(map(bytes, found.ids)) != set(map(bytes, ids[some])):
             return None
-        folders, origins = tuple(self.head["folders"]), self._numbers("origins").astype(np.int32)
-        names, versions = self._strings("names"), self._strings("versions")
+        folders = tuple(self.head["folders"])
+        origins = self._numbers("origins").astype(np.int32)
+        names = self._strings("names")
+        versions = self._strings("versions")
         places = found.places[:1] * len(folders)
         bases = tuple(self.head["bases"])
         by_name = self.head["by_name"]
@@ -179,7 +182,9 @@ def pack_index(
         "source": _digest(sources, extensions),
         "extensions": extensions,
     }
-    numbers, strings, ids = {"sizes": listing.sizes}, {"names": listing.names}, b""
+    numbers = {"sizes": listing.sizes}
+    strings = {"names": listing.names}
+    ids = b""
     if table is not None:
         _, layout, stored = table
         files = stored.listing.name_order()
@@ -209,7 +214,8 @@ def pack_index(
 
 
 def read_index(path: str, options: Mapping[str, Any], session: Session) -> Index:
-    url, listing = describe([path]), list_sources([path], None, options, find_remote)
+    url = describe([path])
+    listing = list_sources([path], None, options, find_remote)
     file = listing.file(0)
     start = session.read([Span(file, 0, min(file.size, len(MAGIC) + 8))], keep=False)[0]
     version = start.removeprefix(MAGIC).partition(b",")[0]
@@ -224,12 +230,15 @@ def read_index(path: str, options: Mapping[str, Any], session: Session) -> Index
     line, _, packed = contents[:-8].partition(b"\n")
     if xxhash.xxh3_64_digest(contents[:-8]) != contents[-8:]:
         raise FormatError(f"the index {url} is damaged or cut short. {_AGAIN}.")
-    head, arrays, at = json.loads(line), {}, 0
+    head = json.loads(line)
+    arrays = {}
+    at = 0
     _check_size(url, total := sum(head["arrays"].values()))
     if len(body := zlib.decompressobj().decompress(packed, max(total, 0) + 1)) != total:
         raise FormatError(f"the index {url} does not have the size that it states. {_AGAIN}.")
     for name, size in head["arrays"].items():
-        arrays[name], at = body[at : at + size], at + size
+        arrays[name] = body[at : at + size]
+        at = at + size
     return Index(url, file.id, head, arrays)
 
 

@@ -33,7 +33,8 @@ def survey(source: str | None) -> Report:
 
 
 def lines(report: Report) -> Iterator[str]:
-    used, limit = format_size(report["bytes"]), format_size(report["limit"])
+    used = format_size(report["bytes"])
+    limit = format_size(report["limit"])
     yield f"{report['folder']} holds {used}, and its limit is {limit}."
     rows = [
         (

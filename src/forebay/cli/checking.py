@@ -20,7 +20,8 @@ from forebay.steps.step import Step, run_steps
 from forebay.storage.listing.listing import Listing
 
 # Past these, the fault is likelier to be in the options or the connection than in some files.
-MOST_UNOPENED, MOST_UNFETCHED = 100, 20
+MOST_UNOPENED = 100
+MOST_UNFETCHED = 20
 
 
 class Problem(NamedTuple):
@@ -34,7 +35,8 @@ class Problem(NamedTuple):
 
 def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     """The dataset without those files whose headers or footers keep it from opening."""
-    source, problems = source_of(dataset), list[Problem]()
+    source = source_of(dataset)
+    problems = list[Problem]()
     while not isinstance(source, FileSource):
         listing = source.files.listing
         try:
@@ -53,9 +55,12 @@ def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
 
 def check(dataset: Dataset) -> tuple[int, list[Problem]]:
     """How many samples were read, and the problems, by name."""
-    source, steps = source_of(dataset), dataset._plan()[1]
+    source = source_of(dataset)
+    steps = dataset._plan()[1]
     total = source.count() if isinstance(source, FileSource) else None
-    seen, unfetched, problems = 0, 0, dict[str, Problem]()
+    seen = 0
+    unfetched = 0
+    problems = dict[str, Problem]()
     with closing(Session()) as session, Progress("Checking", "samples", total) as progress:
 
         def work(chunk: Chunk) -> list[Problem]:
@@ -78,7 +83,8 @@ def _try(samples: Samples, steps: tuple[Step, ...], session: Session) -> list[Pr
     size = len(samples) if all(step.bulk for step in steps) and not samples.spans() else 1
     problems = []
     for start in range(0, len(samples), size):
-        some, context = samples.take(slice(start, start + size)), Context(session, skip=True)
+        some = samples.take(slice(start, start + size))
+        context = Context(session, skip=True)
         try:
             if len(made := run_steps(steps, some, context).loaded(context)):
                 collate(made)

@@ -15,7 +15,9 @@ from forebay.cli.scratch import scratch
 from forebay.cli.slowstore import serving
 
 SHAPES = ("circle", "cross", "square", "triangle")
-SIDE, CROP, BATCH = 160, 32, 32
+SIDE = 160
+CROP = 32
+BATCH = 32
 
 
 def demo(images: int, epochs: int, latency_ms: float, as_json: bool) -> Iterator[dict[str, Any]]:
@@ -54,8 +56,11 @@ def draw_photos(root: Path, count: int) -> None:
     for number in range(count):
         shape = SHAPES[number % len(SHAPES)]
         photo = Image.new("RGB", (SIDE, SIDE), colour(0, 90))
-        pen, ink = ImageDraw.Draw(photo), colour(150, 255)
-        x, y, radius = draws.randint(65, 95), draws.randint(65, 95), draws.randint(35, 50)
+        pen = ImageDraw.Draw(photo)
+        ink = colour(150, 255)
+        x = draws.randint(65, 95)
+        y = draws.randint(65, 95)
+        radius = draws.randint(35, 50)
         if shape == "cross":
             pen.line([x - radius, y, x + radius, y], ink, radius // 2)
             pen.line([x, y - radius, x, y + radius], ink, radius // 2)
@@ -81,17 +86,20 @@ def train(torch: Any, loader: fb.Loader, epochs: int) -> Iterator[dict[str, Any]
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     for epoch in range(1, epochs + 1):
-        before, started = loader.stats(), time.perf_counter()
+        before = loader.stats()
+        started = time.perf_counter()
         total = right = 0.0
         for batch in loader:
-            scores, labels = model(batch["image"] / 255), batch["label"]
+            scores = model(batch["image"] / 255)
+            labels = batch["label"]
             loss = nn.functional.cross_entropy(scores, labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             total += loss.item() * len(labels)
             right += (scores.argmax(1) == labels).sum().item()
-        seconds, after = time.perf_counter() - started, loader.stats()
+        seconds = time.perf_counter() - started
+        after = loader.stats()
         gained = {name: after[name] - before[name] for name in after}
         yield {
             "epoch": epoch,

@@ -53,9 +53,11 @@ def _measure(
 ) -> dict[str, Any]:
     crop = fb.RandomResizedCrop(CROP, flip=True)
     format, dataset = wanted.open(transform=crop)
-    source, started = source_of(dataset), time.perf_counter()
+    source = source_of(dataset)
+    started = time.perf_counter()
     listing = source.files.listing
-    listing_seconds, size = time.perf_counter() - started, int(listing.sizes.sum())
+    listing_seconds = time.perf_counter() - started
+    size = int(listing.sizes.sum())
     remote = listing.remote
     latency = probes.latency(listing, seconds) if remote else None
     progress.add(1)
@@ -120,7 +122,8 @@ def _feeding(dataset: Dataset, count: int, seconds: float) -> probes.Feeding:
 
 def _judge(found: Report, cold: probes.Feeding | None) -> dict[str, Any]:
     """Each stage works beside the others, so the slowest sets the rate."""
-    needed, disk = found["cache_bytes_needed"], found["cache_write_bytes_per_second"]
+    needed = found["cache_bytes_needed"]
+    disk = found["cache_write_bytes_per_second"]
     fetch = found["read_bytes_per_second"] * found["samples"] / max(1, found["bytes"]) or math.inf
     parse = found["parsed_samples_per_second"] or math.inf
     decode = found["decoded_samples_per_second"]
@@ -198,8 +201,10 @@ def lines(report: Report) -> Iterator[str]:
     def rate(size: float) -> str:
         return f"{format_size(round(size))}/s"
 
-    latency, disk = report["latency_seconds"], report["cache_write_bytes_per_second"]
-    parsed, cores = report["parsed_samples_per_second"], counted(report["cpus"], "core")
+    latency = report["latency_seconds"]
+    disk = report["cache_write_bytes_per_second"]
+    parsed = report["parsed_samples_per_second"]
+    cores = counted(report["cpus"], "core")
     crops = f", as {CROP}-pixel random crops" * report["images"]
     yield (
         f"{report['source']}: {report['format']}, {counted(report['files'], 'file')}, "

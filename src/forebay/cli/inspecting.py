@@ -32,10 +32,15 @@ from forebay.storage.listing.sources import describe
 from forebay.storage.places import URL
 from forebay.storage.redaction import redact
 
-SAMPLES, SHEET_IMAGES = 4, 48
+SAMPLES = 4
+SHEET_IMAGES = 48
 LABELS = ("label", "cls", "class", "target", "category")
 MOST_CLASSES = 100_000
-SHOWN_COLUMNS, SHOWN_CLASSES, SAMPLE_COLUMNS, SAMPLE_CHARACTERS, BAR = 30, 12, 8, 40, 30
+SHOWN_COLUMNS = 30
+SHOWN_CLASSES = 12
+SAMPLE_COLUMNS = 8
+SAMPLE_CHARACTERS = 40
+BAR = 30
 SHEET_MARK = "forebay inspect"
 # How the readers' errors name the part to read of a folder of splits.
 _ADVISED = re.compile(r"Read one of them, such as (?:fb\.read_images\(.)?(.+?)(?:['\"]\))?, or ")
@@ -47,7 +52,9 @@ def inspect(wanted: Wanted, check: bool, sheet: Path | None, label: str | None) 
     wanted, format, dataset, notes = _open_one_split(wanted)
     files = source_of(dataset).files
     dataset, problems = checking.opened(dataset) if check else (dataset, [])
-    size, count, shown = int(files.listing.sizes.sum()), None, list[Row]()
+    size = int(files.listing.sizes.sum())
+    count = None
+    shown = list[Row]()
     # A check goes on to name every bad file, so it does not stop here at the first.
     with suppress(*[FormatError] * check):
         shown = list(rows(dataset, range(SAMPLES), grid.SIDE))
@@ -132,7 +139,8 @@ def with_decoding(dataset: Dataset, images: list[str], transform: Any = None) ->
 
 
 def lines(report: Report) -> Iterator[str]:
-    count, columns = report["samples"], list(report["columns"].items())
+    count = report["samples"]
+    columns = list(report["columns"].items())
     if "note" in report:
         yield from (report["note"], "")
     yield from table(
@@ -161,7 +169,8 @@ def lines(report: Report) -> Iterator[str]:
 
 
 def _balance(dataset: Dataset, label: str | None, may_read: bool) -> Report | None:
-    source, columns = source_of(dataset), dataset.columns
+    source = source_of(dataset)
+    columns = dataset.columns
     check_columns("--label", [] if label is None else [label], columns)
     name = label or next((name for name in columns if name.lower() in LABELS), None)
     counts: Counter[Any] = Counter()
@@ -186,7 +195,9 @@ def _balance(dataset: Dataset, label: str | None, may_read: bool) -> Report | No
 
 
 def _balance_lines(column: str, counts: dict[str, int]) -> Iterator[str]:
-    total, most, half = sum(counts.values()), max(counts.values()), SHOWN_CLASSES // 2
+    total = sum(counts.values())
+    most = max(counts.values())
+    half = SHOWN_CLASSES // 2
     yield f"Classes ({len(counts):,} in {column})"
     cells = [
         (name[:SAMPLE_CHARACTERS], f"{n:{len(f'{most:,}')},}", f"{n / total:6.1%}",

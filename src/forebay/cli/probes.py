@@ -27,11 +27,16 @@ from forebay.storage.files import COMPRESSED_TAR, File, Span
 from forebay.storage.listing.listing import Listing
 
 PINGS = 7
-MOST_FILES, MOST_READ_BYTES = 20_000, 10**9
-PIECE_BYTES, GROUP_PIECES, GROUP_BYTES, THREADS = 2 << 20, 32, 16 << 20, 16
+MOST_FILES = 20_000
+MOST_READ_BYTES = 10**9
+PIECE_BYTES = 2 << 20
+GROUP_PIECES = 32
+GROUP_BYTES = 16 << 20
+THREADS = 16
 QUICK_S = 0.5  # After a group of reads that took less, a thread asks for twice as much.
 DISK_BYTES = 64 << 20
-SAMPLE_BLOCKS, SAMPLE_BYTES = 4, 64 << 20
+SAMPLE_BLOCKS = 4
+SAMPLE_BYTES = 64 << 20
 
 
 class Reading(NamedTuple):
@@ -60,10 +65,12 @@ class Feeding(NamedTuple):
 def latency(listing: Listing, seconds: float) -> float:
     """The median time to fetch one byte, over a connection that is open."""
     files = [_outer(file) for file in _some_files(listing, PINGS + 1)]
-    times, deadline = list[float](), time.monotonic() + seconds
+    times = list[float]()
+    deadline = time.monotonic() + seconds
     with closing(_uncached()) as session:
         for at in range(PINGS + 1):
-            file, started = files[at % len(files)], time.perf_counter()
+            file = files[at % len(files)]
+            started = time.perf_counter()
             session.read([Span(file, 0, min(1, file.size))], keep=False)
             times.append(time.perf_counter() - started)
             if at and time.monotonic() > deadline:
@@ -73,10 +80,13 @@ def latency(listing: Listing, seconds: float) -> float:
 
 def reading(listing: Listing, seconds: float) -> Reading:
     """Read files from all over the listing at once, each byte at most once."""
-    pieces, lock, started = _pieces(listing), threading.Lock(), time.perf_counter()
+    pieces = _pieces(listing)
+    lock = threading.Lock()
+    started = time.perf_counter()
 
     def read() -> list[int]:
-        sizes, room = list[int](), PIECE_BYTES // 2
+        sizes = list[int]()
+        room = PIECE_BYTES // 2
         while (began := time.perf_counter()) < started + seconds or not sizes:
             group = list[Span]()
             with lock:
@@ -100,7 +110,8 @@ def reading(listing: Listing, seconds: float) -> Reading:
 def disk(folder: str, seconds: float) -> float | None:
     """Bytes a second written through to this folder's disk, or None if it takes none."""
     there = next(path for path in [Path(folder), *Path(folder).parents] if os.path.exists(path))
-    data, written = os.urandom(DISK_BYTES // 8), 0
+    data = os.urandom(DISK_BYTES // 8)
+    written = 0
     try:
         with tempfile.TemporaryFile(dir=there, buffering=0) as file:
             started = time.perf_counter()
@@ -119,7 +130,8 @@ def parsing(source: TableSource) -> Parsing | None:
             return None
         layout = reader.table.layout
         few = 1 + int(np.cumsum(layout.sizes[: SAMPLE_BLOCKS - 1]).searchsorted(SAMPLE_BYTES))
-        first, before = np.arange(min(few, len(layout.sizes))), Contents(session.settings).used
+        first = np.arange(min(few, len(layout.sizes)))
+        before = Contents(session.settings).used
         started = time.process_time()
         opened = [reader.table.blocks.open(number) for number in first.tolist()]
         blocks = [block.result() for block in opened]
@@ -136,11 +148,13 @@ def feeding(dataset: Dataset, batch_size: int, seconds: float, **options: Any) -
     with fb.Loader(dataset, batch_size, **options) as loader:
         for _ in loader:
             pass
-        cold, started = loader.stats(), time.perf_counter()
+        cold = loader.stats()
+        started = time.perf_counter()
         for _ in itertools.chain.from_iterable(itertools.repeat(loader)):
             if (elapsed := time.perf_counter() - started) > seconds:
                 break
-        fetching, decoding = cold["fetching_seconds"], cold["decoding_seconds"]
+        fetching = cold["fetching_seconds"]
+        decoding = cold["decoding_seconds"]
         return Feeding(
             first=cold["samples"] / (fetching + decoding + cold["function_seconds"]),
             later=(loader.stats()["samples"] - cold["samples"]) / elapsed,
@@ -163,12 +177,16 @@ def _outer(file: File) -> File:
 
 def _pieces(listing: Listing) -> Iterator[Span]:
     """As a loader would ask: a member by its range of the archive, unless that is compressed."""
-    total, seen = 0, set[str]()
+    total = 0
+    seen = set[str]()
     for file in _some_files(listing, MOST_FILES):
-        outer, member = _outer(file), file.member
-        start, stop = 0, outer.size
+        outer = _outer(file)
+        member = file.member
+        start = 0
+        stop = outer.size
         if member is not None and member.kind != COMPRESSED_TAR:
-            start, stop = member.start, min(stop, member.start + (member.packed or file.size))
+            start = member.start
+            stop = min(stop, member.start + (member.packed or file.size))
         elif outer.id in seen:
             continue
         seen.add(outer.id)

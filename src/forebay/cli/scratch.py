@@ -11,7 +11,8 @@ from pathlib import Path
 from forebay._settings import configure
 
 ANY_SIZE = 1 << 60
-SETTLE_S, MOST_TRIES = 0.5, 10
+SETTLE_S = 0.5
+MOST_TRIES = 10
 
 
 @contextmanager

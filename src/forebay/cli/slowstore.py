@@ -63,7 +63,8 @@ class Store(socketserver.ThreadingTCPServer):
 
     def __init__(self, root: Path, port: int, network: Network) -> None:
         super().__init__(("127.0.0.1", port), Connection)
-        self.root, self.network = root, network
+        self.root = root
+        self.network = network
         self.lock = threading.Lock()
         self.counts: Counter[str] = Counter()
         self.link_free_at = 0.0
@@ -116,7 +117,8 @@ class Connection(socketserver.StreamRequestHandler):
             self.route(unquote(path), dict(parse_qsl(query, keep_blank_values=True)))
 
     def route(self, path: str, query: dict[str, str]) -> None:
-        store, network = self.server, self.server.network
+        store = self.server
+        network = self.server.network
         if path in ("/_stats", "/_reset", "/_set"):
             if path == "/_reset":
                 store.counts.clear()
@@ -138,7 +140,8 @@ class Connection(socketserver.StreamRequestHandler):
             self.send_listing(bucket, query)
 
     def send_object(self, file: Path) -> None:
-        store, network = self.server, self.server.network
+        store = self.server
+        network = self.server.network
         store.count(self.method.lower() + "s")
         if not file.is_file():
             return self.error(404, "NoSuchKey")
@@ -155,7 +158,9 @@ class Connection(socketserver.StreamRequestHandler):
             "Accept-Ranges": "bytes",
             "Content-Type": "application/octet-stream",
         }
-        status, start, stop = 200, 0, stat.st_size
+        status = 200
+        start = 0
+        stop = stat.st_size
         if wanted := self.headers.get("range"):
             first, _, last = wanted.removeprefix("bytes=").partition("-")
             start = int(first) if first else max(0, stop - int(last))
@@ -176,7 +181,8 @@ class Connection(socketserver.StreamRequestHandler):
             self.send_range(head, file, start, stop)
 
     def send_range(self, head: bytes, file: Path, start: int, stop: int) -> None:
-        store, source = self.server, os.open(file, os.O_RDONLY)
+        store = self.server
+        source = os.open(file, os.O_RDONLY)
         try:
             while start < stop:
                 size = min(SLICE, stop - start)
@@ -196,7 +202,8 @@ class Connection(socketserver.StreamRequestHandler):
 
     def send_listing(self, bucket: Path, query: dict[str, str]) -> None:
         self.server.count("lists")
-        prefix, delimiter = query.get("prefix", ""), query.get("delimiter", "")
+        prefix = query.get("prefix", "")
+        delimiter = query.get("delimiter", "")
         token = bytes.fromhex(query.get("continuation-token", "")).decode()
         after = token or query.get("start-after") or query.get("marker", "")
         limit = min(PAGE, int(query.get("max-keys", PAGE)))

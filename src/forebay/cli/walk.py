@@ -24,8 +24,11 @@ from forebay.storage.files import Span
 
 T = TypeVar("T")
 
-CHUNK_BYTES, CHUNK_FILES, CHUNK_ROWS = 4 << 20, 64, 65536
-AHEAD_BYTES, MOST_AHEAD = 256 << 20, 64
+CHUNK_BYTES = 4 << 20
+CHUNK_FILES = 64
+CHUNK_ROWS = 65536
+AHEAD_BYTES = 256 << 20
+MOST_AHEAD = 64
 FILES_AT_ONCE = 16  # A tar or a compressed file is read from its start, by few connections.
 
 
@@ -51,12 +54,14 @@ def walk(
 ) -> Iterator[tuple[int, T] | Unreadable]:
     """Call `work` on each chunk, in threads. Yield the chunk's length with the result."""
     source, steps = dataset._plan()
-    reader, context = source.in_file_order(session).reader, Context(session)
+    reader = source.in_file_order(session).reader
+    context = Context(session)
     if isinstance(reader, LaneReader):
         gathered = _by_block(reader)
     else:
         gathered = _by_index(reader, source.count(), _total_bytes(dataset))
-    pool, running = ThreadPoolExecutor(usable_cpus()), deque[tuple[Future[T], int, int, int]]()
+    pool = ThreadPoolExecutor(usable_cpus())
+    running = deque[tuple[Future[T], int, int, int]]()
     most = min(AHEAD_BYTES, session.settings.memory_limit // 2)
 
     def oldest() -> tuple[int, T]:
@@ -101,7 +106,8 @@ def _by_index(reader: Reader, count: int, size: int) -> Iterator[Samples]:
 
 
 def _by_block(reader: LaneReader) -> Iterator[Samples | Unreadable]:
-    layout, blocks = reader.table.layout, reader.table.blocks
+    layout = reader.table.layout
+    blocks = reader.table.blocks
     within = np.arange(len(layout.files)) - layout.firsts[layout.files]
     coming = iter(np.lexsort((within, layout.files // FILES_AT_ONCE)).tolist())
     ahead = max(2, min(MOST_AHEAD, AHEAD_BYTES // max(1, int(layout.sizes.max()))))

@@ -38,7 +38,8 @@ class Dataset:
     """
 
     def __init__(self, source: Source, steps: Sequence[Step] = ()) -> None:
-        self._source, self._steps = source, tuple(steps)
+        self._source = source
+        self._steps = tuple(steps)
         self._memo = Memo()
 
     def __repr__(self) -> str:
@@ -225,7 +226,8 @@ class Dataset:
     def _plan(self) -> tuple[Source, tuple[Step, ...]]:
         """The source, reading no more columns than are used, and all the steps to run."""
         self._known_columns()  # Raises for a step that names one that is not there.
-        source, used = self._source, list[str]()
+        source = self._source
+        used = list[str]()
         for step in self._steps:
             if not isinstance(step, Select | Stack):
                 break
@@ -239,7 +241,8 @@ class Dataset:
         return source, chain(source.steps, self._steps)
 
     def _open(self) -> tuple[Reader, tuple[Step, ...], Context]:
-        (source, steps), session = self._plan(), Session()
+        (source, steps) = self._plan()
+        session = Session()
         return source.reader(session), steps, Context(session)
 
     @staticmethod

@@ -40,7 +40,8 @@ class Plan:
     """Passes, built up one crop, resize or flip at a time and merged where no pixel changes."""
 
     def __init__(self, width: int, height: int) -> None:
-        self.width, self.height = width, height
+        self.width = width
+        self.height = height
         self.passes = [Pass.over((0, 0, width, height))]
         self._padded = False
 
@@ -58,7 +59,9 @@ class Plan:
                 if last.resizes
                 else Pass(box, box[2:], (0, 0, width, height), last.flip)
             )
-        self.width, self.height, self._padded = width, height, padded
+        self.width = width
+        self.height = height
+        self._padded = padded
 
     def resize(self, width: int, height: int, interpolation: str) -> None:
         if (width, height) == (self.width, self.height):
@@ -67,7 +70,9 @@ class Plan:
             self.passes.append(Pass.over((0, 0, self.width, self.height)))
         source = self.passes[-1].source
         self.passes[-1] = Pass(source, (width, height), (0, 0, width, height), False, interpolation)
-        self.width, self.height, self._padded = width, height, False
+        self.width = width
+        self.height = height
+        self._padded = False
 
     def flip(self) -> None:
         last = self.passes[-1]
@@ -205,11 +210,13 @@ class RandomResizedCrop(RandomTransform):
                 raise UsageError(f"{name} is {bounds!r}. Give (least, most), both above zero.")
 
     def _apply(self, plan: Plan, draw: Draw) -> None:
-        (smallest, largest), (narrowest, widest) = self.scale, self.ratio
+        (smallest, largest) = self.scale
+        (narrowest, widest) = self.ratio
         for _ in range(CROP_ATTEMPTS):
             area = plan.width * plan.height * (smallest + (largest - smallest) * draw())
             ratio = narrowest * (widest / narrowest) ** draw()
-            width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+            width = round(math.sqrt(area * ratio))
+            height = round(math.sqrt(area / ratio))
             if 0 < width <= plan.width and 0 < height <= plan.height:
                 _crop_anywhere(plan, width, height, draw)
                 break
@@ -245,5 +252,6 @@ def plan_passes(transforms: Sequence[Transform], width: int, height: int, draw: 
 
 
 def _crop_anywhere(plan: Plan, width: int, height: int, draw: Draw) -> None:
-    left, top = int(draw() * (plan.width - width + 1)), int(draw() * (plan.height - height + 1))
+    left = int(draw() * (plan.width - width + 1))
+    top = int(draw() * (plan.height - height + 1))
     plan.crop(left, top, width, height)

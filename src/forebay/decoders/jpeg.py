@@ -13,10 +13,12 @@ from forebay.decoders.geometry import Box
 from forebay.decoders.ledger import fingerprint, is_sound, note_sound
 from forebay.decoders.picture import Options, Picture, Pixels, cut, decoding, exif_orientation
 
-MAGIC, _END = b"\xff\xd8\xff", b"\xff\xd9"
+MAGIC = b"\xff\xd8\xff"
+_END = b"\xff\xd9"
 SCALES = (8, 4, 2)  # The decoder's other eighths are slower than no scaling.
 KEPT_BUFFER_BYTES = 64 << 20  # Fresh memory costs page faults, but a huge buffer should not linger.
-_APP1, _SCAN = 0xE1, 0xDA
+_APP1 = 0xE1
+_SCAN = 0xDA
 _SEQUENTIAL = (0xC0, 0xC1)
 _CONTEXT_ROWS = 2  # Colour is interpolated from the rows below.
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -36,8 +38,12 @@ _thread = threading.local()
 
 class Jpeg(Picture):
     def __init__(self, data: bytes, options: Options, name: str) -> None:
-        self._data, self._options, self._name = data, options, name
-        frame, exif, self._kept = 0, b"", []
+        self._data = data
+        self._options = options
+        self._name = name
+        frame = 0
+        exif = b""
+        self._kept = []
         for marker, start, end in _segments(data):
             if marker in _FRAMES:
                 frame = start
@@ -48,7 +54,8 @@ class Jpeg(Picture):
         scan = self._kept[-1][0]
         if not frame or len(data) < max(scan + 5, frame + 10):
             raise ValueError("the JPEG's header is damaged")
-        self._bits, self._bands = data[frame + 4], data[frame + 9]
+        self._bits = data[frame + 4]
+        self._bands = data[frame + 9]
         self.height = data[frame + 5] << 8 | data[frame + 6]
         self.width = data[frame + 7] << 8 | data[frame + 8]
         if not (self.width and self.height):
@@ -71,7 +78,8 @@ class Jpeg(Picture):
         return 1, 1
 
     def read(self, boxes: Sequence[Box], reduction: tuple[float, float]) -> list[Pixels]:
-        scale, mode = int(reduction[0]), self._options.mode
+        scale = int(reduction[0])
+        mode = self._options.mode
         if self._bits == 12:
             return cut(self._deep(), boxes)
         grey = self._bands == 1 and mode != "RGB"
@@ -89,11 +97,13 @@ class Jpeg(Picture):
     def _decode(self, colours: str, scale: int, rows: int) -> Pixels:
         """At least the first `rows` rows."""
         data: bytes | bytearray = self._data
-        width, height = -(-self.width // scale), -(-self.height // scale)
+        width = -(-self.width // scale)
+        height = -(-self.height // scale)
         mark = fingerprint(self._data, self._name)
         stops = self._frame != 0 and rows + _CONTEXT_ROWS < height and is_sound(mark)
         if stops:  # The decoder takes the header's word for the height.
-            data, height = bytearray(data), rows + _CONTEXT_ROWS
+            data = bytearray(data)
+            height = rows + _CONTEXT_ROWS
             data[self._frame + 5 : self._frame + 7] = (height * scale).to_bytes(2, "big")
         buffer = _buffer(width * height * 4)
         least = (height, width) if scale > 1 else (0, 0)

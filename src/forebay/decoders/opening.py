@@ -23,7 +23,8 @@ _COORDINATE_TYPES = ("BoundingBoxes", "KeyPoints")  # Of torchvision.
 
 class InMemory:
     def __init__(self, data: bytes) -> None:
-        self._data, self.size = data, len(data)
+        self._data = data
+        self.size = len(data)
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         return [self._data[start:stop] for start, stop in ranges]

@@ -31,7 +31,8 @@ def request(picture: Picture, plans: Sequence[Sequence[Pass]]) -> Request:
     transposed, mirrored, inverted = TURNS[picture.orientation]
     across, down = reduction[::-1] if transposed else reduction
     width, height = picture.upright_size
-    boxes, areas = [], []
+    boxes = []
+    areas = []
     for first, *_ in plans:
         left, wide, x, area_wide = _along(first, 0, width, across, mirrored)
         top, tall, y, area_tall = _along(first, 1, height, down, inverted)
@@ -63,7 +64,8 @@ def _run(pixels: Pixels, step: Pass) -> Pixels:
     pixels = cut_padded(pixels, step.source)
     if not step.resizes:
         return pixels
-    across, down = step.source[2] / step.size[0], step.source[3] / step.size[1]
+    across = step.source[2] / step.size[0]
+    down = step.source[3] / step.size[1]
     left, top, width, height = step.window
     area = (left * across, top * down, width * across, height * down)
     return resize(pixels, area, (width, height), step.interpolation)
@@ -73,11 +75,14 @@ def _along(
     step: Pass, axis: int, whole: int, reduction: float, backwards: bool
 ) -> tuple[int, int, float, float]:
     """Along one axis: where the box starts and its length, then the same of the area within it."""
-    start, length = step.source[axis], step.source[axis + 2]
+    start = step.source[axis]
+    length = step.source[axis + 2]
     scale = length / step.size[axis]
-    skipped, kept = step.window[axis] * scale, step.window[axis + 2] * scale
+    skipped = step.window[axis] * scale
+    kept = step.window[axis + 2] * scale
     if backwards:
-        start, skipped = whole - start - length, length - skipped - kept
+        start = whole - start - length
+        skipped = length - skipped - kept
     reach = _REACH[step.interpolation] * max(scale, 1) + 1
     first = math.floor((start + max(0, skipped - reach)) / reduction + 1e-9)
     last = math.ceil((start + min(length, skipped + kept + reach)) / reduction - 1e-9)

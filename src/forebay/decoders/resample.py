@@ -24,9 +24,11 @@ _thread = threading.local()  # The resizer and its buffers, kept while images co
 def resize(source: Pixels, area: Area, size: tuple[int, int], interpolation: str) -> Pixels:
     """Resize an area, whose edges may be within pixels. The filter sees what lies around it."""
     if interpolation == "nearest" or source.dtype == bool:
-        rows, columns = _centres(area[1], area[3], size[1]), _centres(area[0], area[2], size[0])
+        rows = _centres(area[1], area[3], size[1])
+        columns = _centres(area[0], area[2], size[0])
         return source.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
-    left, top = max(area[0], 0.0), max(area[1], 0.0)
+    left = max(area[0], 0.0)
+    top = max(area[1], 0.0)
     area = (
         left,
         top,
@@ -107,12 +109,14 @@ def _simd() -> Any:
 
 
 def _resize_simd(source: Pixels, area: Area, size: tuple[int, int], interpolation: str) -> Pixels:
-    simd, (height, width, bands) = _simd(), source.shape
+    simd = _simd()
+    (height, width, bands) = source.shape
     kind = simd.PixelType["F32" if source.dtype == np.float32 else "U8x3" if bands == 3 else "U8"]
     if getattr(_thread, "job", None) != (job := (kind, size, interpolation)):
         algorithm = simd.ResizeAlg.convolution(simd.FilterType[_FILTERS[interpolation]])
         options = simd.ResizeOptions(algorithm, use_alpha=False)
-        _thread.job, _thread.tools = job, (simd.Resizer(), options, simd.ImageData(*size, kind))
+        _thread.job = job
+        _thread.tools = (simd.Resizer(), options, simd.ImageData(*size, kind))
     resizer, options, target = _thread.tools
     image = simd.ImageData(width, height, kind, source.tobytes())
     if height < WIDEN_FIRST_BELOW * size[1]:

@@ -28,10 +28,13 @@ _kept = 0
 
 class _InFile:
     def __init__(self, span: Span, read: Read) -> None:
-        self._span, self._read, self.size = span, read, span.size
+        self._span = span
+        self._read = read
+        self.size = span.size
 
     def spans(self, ranges: Sequence[tuple[int, int]]) -> list[Span]:
-        span, base = self._span, self._span.start
+        span = self._span
+        base = self._span.start
         return [span._replace(start=base + start, stop=base + stop) for start, stop in ranges]
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
@@ -62,7 +65,8 @@ def tile_spans(
 def _open_tiff(span: Span, read: Read, options: Options) -> "Tiff | None":
     from forebay.decoders.tiff import HEADER_BLOCK, Layout, Tiff
 
-    source, name = _InFile(span, read), f"{span.entry} {options.resizes}"
+    source = _InFile(span, read)
+    name = f"{span.entry} {options.resizes}"
     if known := _layouts.get(name):
         layout = known[0]
     elif source.read([(0, HEADER_BLOCK)])[0].startswith(TIFF_MAGIC):

@@ -32,8 +32,13 @@ STRIP_BYTES = 256 << 10  # Thin strips are read in runs of this size, and raw th
 READ_BYTES = 32 << 20  # Of tiles held undecoded at once.
 MOST_LEVELS = 16
 SEARCH_BYTES = 256 << 20  # Of pixels, to look through for a bright one before giving up.
-_WHITE_IS_ZERO, _PALETTE, _INKS, _YCBCR = 0, 3, 5, 6
-_RAW, _OLD_JPEG, _JPEG = 1, 6, 7
+_WHITE_IS_ZERO = 0
+_PALETTE = 3
+_INKS = 5
+_YCBCR = 6
+_RAW = 1
+_OLD_JPEG = 6
+_JPEG = 7
 _FAX = (2, 3, 4)
 _APERIO_JPEG_2000 = (33003, 33005)
 # How ImageJ, OME, tifffile and Akoya's scanners say in a description that pages may be channels.
@@ -53,17 +58,22 @@ class Level:
 
     def __init__(self, page: Any, *channels: Any) -> None:
         """`channels` are further pages like `page`, each with one more band."""
-        self.width, self.height = int(page.imagewidth), int(page.imagelength)
+        self.width = int(page.imagewidth)
+        self.height = int(page.imagelength)
         self._pages = 1 + len(channels)
         self.planes = int(page.shaped[0]) * self._pages
         self.bands = int(page.shaped[-1])
         self.dtype = np.dtype(page.dtype)
-        self.bits, self.photometric = page.bitspersample, int(page.photometric)
+        self.bits = page.bitspersample
+        self.photometric = int(page.photometric)
         self.colormap = page.colormap if self.photometric == _PALETTE and not channels else None
         if self.colormap is not None and np.shape(self.colormap) != (3, 1 << self.bits):
             raise ValueError("the TIFF's palette is damaged")
-        self._decode, self._tables, self._header = page.decode, page.jpegtables, page.jpegheader
-        self._jpeg, self._empty = page.compression == _JPEG, page.nodata
+        self._decode = page.decode
+        self._tables = page.jpegtables
+        self._header = page.jpegheader
+        self._jpeg = page.compression == _JPEG
+        self._empty = page.nodata
         self._starts = np.array([each.dataoffsets for each in (page, *channels)], np.int64).ravel()
         sizes = np.array([each.databytecounts for each in (page, *channels)], np.int64).ravel()
         self._stops = self._starts + sizes
@@ -78,7 +88,8 @@ class Level:
         plain = plain and self.bits == 8 * self.dtype.itemsize and self.dtype != bool
         self._raw = self.dtype.newbyteorder(page.parent.byteorder) if plain else None
         self.has_bright_tile: bool | None = None  # None until a dim crop makes it matter.
-        self.end, self._run = int(self._stops.max()), 1
+        self.end = int(self._stops.max())
+        self._run = 1
         if not page.is_tiled and np.array_equal(self._starts[1:], self._stops[:-1]):
             self._regroup_strips()
         self._across = -(-self.width // self.tile[0])
@@ -88,10 +99,8 @@ class Level:
             raise ValueError("the TIFF lists too few tiles for its size")
 
     def _regroup_strips(self) -> None:
-        row, stored = (
-            self.width * self.bands * self.dtype.itemsize,
-            self._stops[-1] - self._starts[0],
-        )
+        row = self.width * self.bands * self.dtype.itemsize
+        stored = self._stops[-1] - self._starts[0]
         if self._raw is None or stored != row * self.height * self.planes:
             self._run = max(1, STRIP_BYTES * len(self._starts) // max(1, int(stored)))
             return
@@ -99,10 +108,12 @@ class Level:
         tops = np.arange(0, self.height, self.tile[1])
         rows = (np.arange(self.planes)[:, None] * self.height + tops).ravel()
         edges = self._starts[0] + np.append(rows, self.height * self.planes) * row
-        self._starts, self._stops = edges[:-1], edges[1:]
+        self._starts = edges[:-1]
+        self._stops = edges[1:]
 
     def under(self, box: Box) -> Iterator[int]:
-        (left, top, width, height), (wide, tall) = box, self.tile
+        (left, top, width, height) = box
+        (wide, tall) = self.tile
         for plane in range(self.planes):
             for row in range(top // tall, -(-(top + height) // tall)):
                 first = plane * self._per_plane + row * self._across
@@ -126,14 +137,17 @@ class Level:
     def paste(self, tile: int, data: bytes, targets: Sequence[tuple[Box, Pixels]]) -> None:
         """Decode a tile from the bytes of its range, into the boxes that it overlaps."""
         plane, place = divmod(tile, self._per_plane)
-        x, y = place % self._across * self.tile[0], place // self._across * self.tile[1]
+        x = place % self._across * self.tile[0]
+        y = place // self._across * self.tile[1]
         start = self.range(tile)[0]
         data = data[self._starts[tile] - start : self._stops[tile] - start]
         pixels = self._pixels(tile, data, min(self.tile[1], self.height - y))
         bands = slice(plane * self.bands, (plane + 1) * self.bands)
         for (left, top, width, height), target in targets:
-            x0, x1 = max(x, left), min(x + self.tile[0], left + width)
-            y0, y1 = max(y, top), min(y + self.tile[1], top + height)
+            x0 = max(x, left)
+            x1 = min(x + self.tile[0], left + width)
+            y0 = max(y, top)
+            y1 = min(y + self.tile[1], top + height)
             part = pixels[y0 - y : y1 - y, x0 - x : x1 - x]
             if part.shape[:2] != (y1 - y0, x1 - x0):
                 raise ValueError("a tile of the TIFF is too small")
@@ -179,8 +193,11 @@ class Tiff(Picture):
     """The first page of a file, or the pages that are the channels of its first image."""
 
     def __init__(self, source: Ranges, layout: Layout, options: Options) -> None:
-        self._source, self._options, base = source, options, layout.levels[0]
-        self.width, self.height = base.width, base.height
+        self._source = source
+        self._options = options
+        base = layout.levels[0]
+        self.width = base.width
+        self.height = base.height
         self.orientation = layout.orientation if options.exif else 1
         self.indexed = options.mode is None and base.colormap is not None
         self._levels = {
@@ -281,7 +298,8 @@ class _Header(io.RawIOBase):
     """A file for tifffile to read tags from, in aligned blocks."""
 
     def __init__(self, source: Ranges) -> None:
-        self._source, self._at = source, 0
+        self._source = source
+        self._at = 0
         self._blocks: dict[int, bytes] = {}
 
     def tell(self) -> int:
@@ -292,8 +310,10 @@ class _Header(io.RawIOBase):
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        target, size = memoryview(buffer).cast("B"), self._source.size
-        skip, stop = self._at % HEADER_BLOCK, min(self._at + len(target), size)
+        target = memoryview(buffer).cast("B")
+        size = self._source.size
+        skip = self._at % HEADER_BLOCK
+        stop = min(self._at + len(target), size)
         starts = range(self._at - skip, stop, HEADER_BLOCK)
         if missing := [start for start in starts if start not in self._blocks]:
             found = self._source.read([(at, min(at + HEADER_BLOCK, size)) for at in missing])
@@ -365,7 +385,8 @@ def _reductions(file: Any, base: Any) -> Iterator[Any]:
             return
         alike = (page.dtype, page.samplesperpixel) == (base.dtype, base.samplesperpixel)
         if alike and page.is_tiled and not page.is_mask and page.imagewidth < last.imagewidth:
-            across, down = base.imagewidth / page.imagewidth, base.imagelength / page.imagelength
+            across = base.imagewidth / page.imagewidth
+            down = base.imagelength / page.imagelength
             marked = page.is_reduced or base.is_svs
             if marked and abs(across / down - 1) < 2 / min(page.imagewidth, page.imagelength):
                 yield (last := page)

@@ -11,8 +11,12 @@ from forebay._errors import UsageError
 from forebay.display.preview import as_array, cell, class_name, thumbnail
 from forebay.samples.collate import is_tensor
 
-SIDE, GAP, LINE, FONT_SIZE = 128, 6, 15, 12
-ACROSS, MOST_IMAGES = 8, 64
+SIDE = 128
+GAP = 6
+LINE = 15
+FONT_SIZE = 12
+ACROSS = 8
+MOST_IMAGES = 64
 PAPER, BLANK, INK = "white", "#e8e8e8", "#202020"
 
 
@@ -54,13 +58,16 @@ def sheet(
 ) -> Image.Image:
     """Each picture fits a square of `SIDE`, and has some lines under it. None leaves a blank."""
     lines = max(len(caption) if any(caption) else 0 for caption in captions)
-    width, height = SIDE + GAP, SIDE + GAP + lines * LINE
+    width = SIDE + GAP
+    height = SIDE + GAP + lines * LINE
     across = min(across, len(pictures))
     down = math.ceil(len(pictures) / across)
     page = Image.new("RGB", (across * width + GAP, down * height + GAP), PAPER)
-    pen, font = ImageDraw.Draw(page), ImageFont.load_default(FONT_SIZE)
+    pen = ImageDraw.Draw(page)
+    font = ImageFont.load_default(FONT_SIZE)
     for at, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
-        left, top = GAP + at % across * width, GAP + at // across * height
+        left = GAP + at % across * width
+        top = GAP + at // across * height
         page.paste(BLANK, (left, top, left + SIDE, top + SIDE))
         if picture is not None:
             corner = left + (SIDE - picture.width) // 2, top + (SIDE - picture.height) // 2

@@ -15,12 +15,16 @@ from forebay.display.preview import Cell, Row, rows
 if TYPE_CHECKING:
     from forebay.dataset.dataset import Dataset
 
-ROWS, SIDE, MOST_COLUMNS, MOST_CLASSES = 5, 96, 30, 10
+ROWS = 5
+SIDE = 96
+MOST_COLUMNS = 30
+MOST_CLASSES = 10
 PATIENCE_S = 3.0  # After which no further sample is read.
 
 
 def as_html(dataset: "Dataset") -> str:
-    found, notes = list[Row](), list[str]()
+    found = list[Row]()
+    notes = list[str]()
     try:
         if _needs_a_scan(dataset._source):
             notes.append("No samples are shown, since choosing them means reading the data.")
@@ -67,7 +71,8 @@ def _needs_a_scan(source: Source) -> bool:
         return not _counted(source)
     if not isinstance(source, Subset) or _counted(source):
         return False
-    rule, whole = source._rule, source._whole
+    rule = source._rule
+    whole = source._whole
     if isinstance(rule, Share) and rule.by is None:
         return not _counted(whole)
     return not isinstance(rule, First) or _needs_a_scan(whole)

@@ -32,7 +32,9 @@ LEAST_SIDE = 8  # A smaller array is likelier to be numbers than a picture.
 BANDS = (1, 3, 4)
 
 _short = reprlib.Repr()
-_short.maxlevel, _short.maxstring, _short.maxother = 2, 40, 40
+_short.maxlevel = 2
+_short.maxstring = 40
+_short.maxother = 40
 
 
 class Cell(NamedTuple):
@@ -49,7 +51,8 @@ class Row(NamedTuple):
 
 def rows(dataset: "Dataset", numbers: Iterable[int], side: int) -> Iterator[Row]:
     """Those of these samples that there are, with pictures that fit a square of `side`."""
-    (source, steps), classes = dataset._plan(), dataset.classes
+    (source, steps) = dataset._plan()
+    classes = dataset.classes
     with closing(Session()) as session, closing(source.reader(session)) as reader:
         for number in numbers:
             if source.count_up_to(number + 1) <= number:
@@ -114,7 +117,8 @@ def thumbnail(array: NDArray[Any], side: int) -> Image.Image:
         finite = values[np.isfinite(values)]
         low, high = (finite.min(), finite.max()) if finite.size else (0.0, 1.0)
         if low >= 0 and high <= 1:
-            low, high = 0.0, 1.0
+            low = 0.0
+            high = 1.0
         scaled = np.nan_to_num((values - low) / (high - low or 1), nan=0, posinf=1, neginf=0)
         array = (scaled * 255).round().astype(np.uint8)
     image = Image.fromarray(np.ascontiguousarray(array))
@@ -148,7 +152,8 @@ def _sample(samples: Samples, steps: tuple[Step, ...], context: Context) -> Any:
                 spans[0], context.session.read_samples, options, spans[0].file.url
             )
             values = samples.columns("a preview") | {"image": [picture]}
-            samples, steps = replace(samples, values=values), ()
+            samples = replace(samples, values=values)
+            steps = ()
     return next(iter(run_steps(steps, samples, context).loaded(context)))
 
 

@@ -91,7 +91,8 @@ class Access:
         if file.place.local:
             yield from map(get, starts)
             return
-        pool, ahead = ThreadPoolExecutor(CHUNKS_AHEAD + 1), deque[Future[Buffer]]()
+        pool = ThreadPoolExecutor(CHUNKS_AHEAD + 1)
+        ahead = deque[Future[Buffer]]()
         try:
             for at in range(len(starts)):
                 wanted = starts[at + len(ahead) : at + 1 + min(at, CHUNKS_AHEAD)]
@@ -104,7 +105,8 @@ class Access:
 
     def remember(self, file: File, name: str, find: Callable[[], bytes]) -> bytes:
         """A small fact about a file, found once a machine. Put a format version in `name`."""
-        cache, entry = self.session.cache, f"{file.id}-{name}"
+        cache = self.session.cache
+        entry = f"{file.id}-{name}"
         if (known := cache.read(entry)) is None:
             with cache.filling(entry, file.size, self.waiting):
                 if (known := cache.read(entry)) is None:
@@ -120,7 +122,8 @@ class Access:
             with self.working():
                 return function(item)
 
-        pool, running = ThreadPoolExecutor(THREADS), deque[Future[R]]()
+        pool = ThreadPoolExecutor(THREADS)
+        running = deque[Future[R]]()
 
         def oldest() -> R:
             with self.waiting():

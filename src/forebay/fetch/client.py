@@ -113,12 +113,14 @@ class _Fetcher:
         raise SourceError(_KEEPS_DYING)
 
     def forget_connections(self) -> None:
-        idle, self._idle = self._idle, []
+        idle = self._idle
+        self._idle = []
         for channel in idle:
             channel.close()
 
     def after_fork(self) -> None:
-        self._lock, self._process = threading.Lock(), None
+        self._lock = threading.Lock()
+        self._process = None
         self.forget_connections()
 
 

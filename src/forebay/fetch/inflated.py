@@ -77,13 +77,16 @@ class _Cursor:
     session: "Session"  # Of whoever is moving it.
 
     def __init__(self, stream: Stream) -> None:
-        self.name, self.next = stream.name, 0
+        self.name = stream.name
+        self.next = 0
         self.entries = self._entries(*stream)
 
     def _entries(self, file: File, codec: Codec | None) -> Iterator[bytes]:
         inflater = Inflater(codec or "gzip", file.url)
         chunks = self._chunks(Span(file, 0, file.size)) if codec else self._as_gzip(file)
-        pending, began, total = bytearray(), 0, 0
+        pending = bytearray()
+        began = 0
+        total = 0
         for number, chunk in enumerate(chunks):
             for data in inflater.feed(chunk):
                 began = began if pending else number
@@ -110,11 +113,15 @@ class _Cursor:
         yield struct.pack("<II", member.crc, file.size % 2**32)
 
     def _chunks(self, span: Span) -> Iterator[bytes]:
-        file, start, stop, count = span.file, span.start, span.stop, 1
+        file = span.file
+        start = span.start
+        stop = span.stop
+        count = 1
         while starts := range(start, stop, CHUNK)[:count]:
             spans = [Span(file, at, min(at + CHUNK, stop)) for at in starts]
             yield from self.session.read(spans, keep=False)
-            start, count = spans[-1].stop, 1 if file.place.local else min(2 * count, CHUNKS_AT_ONCE)
+            start = spans[-1].stop
+            count = 1 if file.place.local else min(2 * count, CHUNKS_AT_ONCE)
 
 
 class _State:

@@ -17,9 +17,11 @@ def merged(file: File, starts: Indices, stops: Indices, gap: int) -> list[Span]:
     if not len(starts):
         return []
     order = np.argsort(starts)
-    starts, reach = starts[order], np.maximum.accumulate(stops[order])
+    starts = starts[order]
+    reach = np.maximum.accumulate(stops[order])
     apart = starts[1:] > reach[:-1] + gap
-    firsts, lasts = starts[np.append(True, apart)], reach[np.append(apart, True)]
+    firsts = starts[np.append(True, apart)]
+    lasts = reach[np.append(apart, True)]
     return [Span(file, *pair) for pair in zip(firsts.tolist(), lasts.tolist(), strict=True)]
 
 
@@ -42,7 +44,9 @@ class RangedFile(io.RawIOBase):
     """A file object that reads past the cache. What `hold` fetched costs no further request."""
 
     def __init__(self, file: File, access: Access) -> None:
-        self._file, self._access, self._at = file, access, 0
+        self._file = file
+        self._access = access
+        self._at = 0
         self._held: list[tuple[Span, bytes]] = []
 
     def hold(self, spans: Sequence[Span]) -> None:

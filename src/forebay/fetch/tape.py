@@ -28,14 +28,18 @@ class Tape:
         most_ahead: int = WALK_AHEAD,
         waiting: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        self._session, self._file, self._waiting = session, file, waiting
+        self._session = session
+        self._file = file
+        self._waiting = waiting
         self._stream = Stream(file, tar_codec(session, file))
         self._size = PIECE if self._stream.codec else CHUNK
         if file.place.local and not self._stream.codec:
             self._size = max(1, file.size)
         self._open: dict[int, tuple[memoryview, int]] = {}
         self._tickets: dict[int, int] = {}
-        self._most_ahead, self._ahead, self._last = most_ahead, 0, -1
+        self._most_ahead = most_ahead
+        self._ahead = 0
+        self._last = -1
 
     def __enter__(self) -> "Tape":
         return self
@@ -68,7 +72,8 @@ class Tape:
         return part
 
     def _load(self, number: int) -> tuple[memoryview, int]:
-        session, file = self._session, self._file
+        session = self._session
+        file = self._file
         if self._stream.codec:
             with nullcontext() if file.place.local else self._waiting():
                 return read_piece(session, self._stream, number)

@@ -127,7 +127,8 @@ def open_parquet(
             parquet = _open(RangedFile(file, access), _read_metadata(file, access))
             return file, parquet.schema_arrow, _cut(parquet, columns)
 
-    cuts, schemas = [], dict[bool, dict[bytes, tuple[File, pa.Schema]]]()
+    cuts = []
+    schemas = dict[bool, dict[bytes, tuple[File, pa.Schema]]]()
     for file, stored, cut in access.each(describe, range(len(listing))):
         cuts.append(cut)
         # A file with no rows has no say: its writer had no values to take the types from.
@@ -186,7 +187,8 @@ def _cut(parquet: pq.ParquetFile, columns: Sequence[str] | None) -> Cut:
     # Asking a footer about each of a thousand plain columns would be slow.
     loose = _leaves(parquet, [name for name, width in widths.items() if width is None])
     width = sum(UNKNOWN_WIDTH if each is None else each for each in widths.values())
-    sizes, rows = [], []
+    sizes = []
+    rows = []
     for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
         size = group.num_rows * width + sum(_decoded(group.column(leaf)) for leaf in loose)
         sizes.append(max(size, 1))

@@ -42,7 +42,8 @@ def part_count(ray: Any) -> int:
 def spread(work: Callable[[int, int], T]) -> list[T]:
     """The results of `work(part, parts)` for every part, each run wherever Ray has a CPU."""
     ray = connect("--ray", "auto")
-    parts, task = part_count(ray), ray.remote(_call).options(scheduling_strategy="SPREAD")
+    parts = part_count(ray)
+    task = ray.remote(_call).options(scheduling_strategy="SPREAD")
     return _results(ray, [task.remote(work, part, parts) for part in range(parts)])
 
 

@@ -64,7 +64,8 @@ class TrainerMixin:
 
     def _gather(self: Any, values: Any) -> Any:
         """A step's loss comes first, repeated for a full batch however short this one is."""
-        samples, self._loader_samples = self._loader_samples, None
+        samples = self._loader_samples
+        self._loader_samples = None
         if samples is not None and isinstance(values, torch.Tensor):
             values = values[:samples]
         return self.accelerator.gather_for_metrics(values, self.args.eval_use_gather_object)

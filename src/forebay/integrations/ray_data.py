@@ -77,7 +77,8 @@ class _Part(Source):
 
     def in_file_order(self, session: Session) -> Route:
         """A table is dealt by blocks, so that nobody has to count its rows."""
-        whole, shares = self.whole, np.array([self.part, self.part + 1])
+        whole = self.whole
+        shares = np.array([self.part, self.part + 1])
         reader = whole.in_file_order(session).reader if isinstance(whole, TableSource) else None
         if not isinstance(reader, LaneReader):
             places = np.arange(*(whole.count() * shares // self.parts))

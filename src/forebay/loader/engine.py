@@ -30,7 +30,9 @@ MOST_DEFAULT_WORKERS = 32
 
 class Engine:
     def __init__(self, dataset: Dataset, options: Options, sampler: UsersSampler) -> None:
-        self.options, self.pid, self.session = options, os.getpid(), Session()
+        self.options = options
+        self.pid = os.getpid()
+        self.session = Session()
         self.pool: Pool | None = None
         self._dataset = dataset
         self._refused = self.session.cache.refused
@@ -79,8 +81,10 @@ class Engine:
             if options.collate_fn is not None or not all(s.bulk for s in self._dataset._steps):
                 self._start_pool()  # It boots while the files are listed.
             k = options.sampler.k if isinstance(options.sampler, PerLabel) else None
-            skip, fill = options.on_error == "skip", not options.in_file_order
-            steps, listed = self._dataset._plan()[1], time.perf_counter()
+            skip = options.on_error == "skip"
+            fill = not options.in_file_order
+            steps = self._dataset._plan()[1]
+            listed = time.perf_counter()
             program = Program(
                 steps, self.session, options.collate_fn, options.output, k, skip, fill
             )
@@ -94,7 +98,8 @@ class Engine:
 
     def schedule(self, ranks: Ranks) -> Schedule:
         """With a torch sampler, this draws an epoch's indices."""
-        options, order = self.options, self.route.order
+        options = self.options
+        order = self.route.order
         steps = options.batches_per_epoch
         if options.foreign_sampler:
             order = Given(self._sampler.draw(order.length()))
@@ -135,7 +140,8 @@ class Engine:
         return self.pool
 
     def _find_route(self) -> Route:
-        options, source = self.options, self._dataset._plan()[0]
+        options = self.options
+        source = self._dataset._plan()[0]
         if options.sampler is not None and source.weighted:
             raise UsageError(
                 "a sampler and a mix's weights would both decide what is drawn. Leave sampler= "

@@ -45,7 +45,9 @@ class _Running:
         self._ending: list[threading.Thread] = []
 
     def stop_stream(self) -> None:
-        stream, self.stream, self.loop = self.stream, None, None
+        stream = self.stream
+        self.stream = None
+        self.loop = None
         self._ending = [thread for thread in self._ending if thread.is_alive()]
         if stream is not None:
             self._ending += stream.close()
@@ -157,7 +159,8 @@ class Loader:
         if options.foreign_sampler:
             full, rest = divmod(len(options.sampler), options.batch_size)  # type: ignore[arg-type]
             return full + bool(rest and not options.drop_last)
-        ranks, started = find_ranks(options), time.perf_counter()
+        ranks = find_ranks(options)
+        started = time.perf_counter()
         if ranks.world_size == 1 and options.sampler is None and options.shuffle != "global":
             len(self._dataset)  # Nothing else needs the count, so it is not worth a long read.
         engine = self._open().engine
@@ -186,7 +189,8 @@ class Loader:
     def _batches(self) -> Iterator[Any]:
         if not self._pending:
             self._read(self._given)
-        started, ranks = time.perf_counter(), find_ranks(self._options)
+        started = time.perf_counter()
+        ranks = find_ranks(self._options)
         running = self._open()
         if running.engine.refresh():
             running.stop_stream()  # Its next batches were made with the old values.
@@ -198,7 +202,9 @@ class Loader:
         if self._agreement.joins(ranks):
             self._announce(schedule, position)
         self._meter.listed(started)
-        loop, cursor, meter = object(), None, self._meter
+        loop = object()
+        cursor = None
+        meter = self._meter
         while True:
             running = self._open()
             try:
@@ -214,8 +220,11 @@ class Loader:
                 raise
             if delivery is None:
                 break
-            position, cursor = delivery.position, delivery.cursor
-            self._position, self._cursor, self._pending = position, cursor, False
+            position = delivery.position
+            cursor = delivery.cursor
+            self._position = position
+            self._cursor = cursor
+            self._pending = False
             meter.batches += 1
             meter.samples += delivery.size
             handed = time.perf_counter()
@@ -278,10 +287,12 @@ class Loader:
 
     def close(self) -> None:
         """Stop the workers and the look-ahead. Another loop would start them again."""
-        running, self._running = self._running, None
+        running = self._running
+        self._running = None
         if running is not None and running.engine.pid == os.getpid():
             try:
-                self._position, self._cursor = self._marked(), None
+                self._position = self._marked()
+                self._cursor = None
                 with suppress(SourceError):  # The fetcher may be what has failed.
                     self._meter.counters += running.engine.counters()
             finally:
@@ -304,7 +315,9 @@ class Loader:
             self._dataset = dataset
 
     def _go_to(self, position: Position) -> None:
-        self._position, self._pending, self._epoch_chosen = position, True, False
+        self._position = position
+        self._pending = True
+        self._epoch_chosen = False
         self._cursor = None
         self._users_sampler.resume({})
 
@@ -346,7 +359,8 @@ class Loader:
 
     def _ended_early(self, position: Position, cursor: Cursor | None, ranks: Ranks) -> None:
         """The epoch has ended without a batch that was known to be its last."""
-        self._position, self._cursor = position._replace(finished=True), cursor
+        self._position = position._replace(finished=True)
+        self._cursor = cursor
         self._pending = False
         if not position.step and not self._options.uneven:
             log.warning(

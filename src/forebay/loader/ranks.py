@@ -35,7 +35,8 @@ def job_ranks(options: Options) -> Ranks:
 def _launched() -> Ranks | None:
     if (distributed := process_group()) is not None:
         return Ranks(distributed.get_rank(), distributed.get_world_size())
-    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    rank = os.environ.get("RANK")
+    size = os.environ.get("WORLD_SIZE")
     if rank and size:
         return Ranks(int(rank), int(size))
     if size and int(size) > 1:

@@ -47,8 +47,11 @@ _BAD = object()  # In place of a batch in which every sample was bad.
 
 class Stream:
     def __init__(self, engine: Engine, schedule: Schedule, start: Position, meter: Meter) -> None:
-        options, self._program = engine.options, engine.program()
-        self.schedule, self._meter, self._pool = schedule, meter, engine.pool
+        options = engine.options
+        self._program = engine.program()
+        self.schedule = schedule
+        self._meter = meter
+        self._pool = engine.pool
         started = time.perf_counter()
         self._device = None if options.device is None else Device(options.device)
         meter.waited(started, {"startup": 1})
@@ -89,7 +92,8 @@ class Stream:
 
     def take(self) -> Delivery | None:
         """The next batch, or None at the epoch's end. After an error the stream is of no use."""
-        at, self._at = self._at, None
+        at = self._at
+        self._at = None
         assert at is not None
         dropped = False
         while not at.finished:
@@ -104,7 +108,8 @@ class Stream:
                 continue
             batch = self._next_good() if delivery.batch is _BAD else delivery.batch
             if self._device is not None:
-                started, batch = time.perf_counter(), self._device.hand_over(batch)
+                started = time.perf_counter()
+                batch = self._device.hand_over(batch)
                 self._meter.waited(started, {"transfer": 1})
             self._at = delivery.position
             return delivery if batch is delivery.batch else delivery._replace(batch=batch)
@@ -120,7 +125,8 @@ class Stream:
             stage.close()
         self._tasks.close()
         self._ready.clear()
-        self._jobs, self._owed = iter(()), None
+        self._jobs = iter(())
+        self._owed = None
         return [*self._tasks.threads, *(stage.thread for stage in self._stages)]
 
     def _behind(self, name: str, jobs: Iterator[Job], load: Callable[[Job], float]) -> None:
@@ -172,7 +178,8 @@ class Stream:
             if job.future is not None:
                 self._owed = job.future
                 result = self._result(job.future)
-                started, batches = time.perf_counter(), device.send(result.batches)
+                started = time.perf_counter()
+                batches = device.send(result.batches)
                 sent: Future[Result] = Future()
                 sent.set_result(result._replace(batches=batches))
                 job = job._replace(future=sent, sent=(started, time.perf_counter()))
@@ -209,18 +216,22 @@ class Stream:
 
     def _await_task(self, ready: Callable[[float], bool]) -> float:
         """Return how much of the wait the CPUs were idle while files were being read."""
-        session, started = self._program.session, time.perf_counter()
-        reading, before = session.read_seconds, resource.getrusage(resource.RUSAGE_SELF)
+        session = self._program.session
+        started = time.perf_counter()
+        reading = session.read_seconds
+        before = resource.getrusage(resource.RUSAGE_SELF)
         self._await(ready)
         after = resource.getrusage(resource.RUSAGE_SELF)
         busy = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-        waited, reading = time.perf_counter() - started, session.read_seconds - reading
+        waited = time.perf_counter() - started
+        reading = session.read_seconds - reading
         # Mapped files are read by page faults.
         faults = waited - busy if after.ru_majflt > before.ru_majflt else 0.0
         return max(0.0, faults, min(reading, waited - busy / self._meter.setup.cpus))
 
     def _await(self, ready: Callable[[float], bool]) -> None:
-        started, seconds = time.monotonic(), FIRST_MESSAGE_S
+        started = time.monotonic()
+        seconds = FIRST_MESSAGE_S
         while not ready(seconds):
             log.warning("Waited %.0f s for %s.", time.monotonic() - started, self._holdup())
             seconds *= 2

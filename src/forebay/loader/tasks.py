@@ -14,12 +14,15 @@ from forebay.samples.samples import Context, Samples
 from forebay.steps.step import spans_needed
 
 # A run is long enough that Python's cost for each one vanishes, and small enough to stay in cache.
-RUN_STEPS, RUN_SAMPLES, RUN_BYTES = 64, 65536, 16 << 20
+RUN_STEPS = 64
+RUN_SAMPLES = 65536
+RUN_BYTES = 16 << 20
 RUNS_AHEAD = 4
 GATHERED_BYTES = 32 << 20
 MOST_TASKS = 512
 # Fetched ahead. It covers a stall of seconds, and keeps a fast link full.
-LEAST_FETCHED_BYTES, FETCHED_BYTES_A_WORKER = 128 << 20, 64 << 20
+LEAST_FETCHED_BYTES = 128 << 20
+FETCHED_BYTES_A_WORKER = 64 << 20
 
 _tickets = itertools.count()
 
@@ -56,8 +59,11 @@ class Tasks:
         program: Program,
         workers: int,
     ) -> None:
-        self._schedule, self._reader, self._program = schedule, reader, program
-        self._session, self._workers = program.session, workers
+        self._schedule = schedule
+        self._reader = reader
+        self._program = program
+        self._session = program.session
+        self._workers = workers
         wanted = max(LEAST_FETCHED_BYTES, FETCHED_BYTES_A_WORKER * workers)
         self._most_fetched = max(1, min(wanted, self._session.settings.memory_limit // 2))
         self._most_gathered = max(1, min(GATHERED_BYTES, self._most_fetched // 2))
@@ -104,7 +110,8 @@ class Tasks:
         return max(1, min(RUN_STEPS, RUN_SAMPLES // samples, room))
 
     def _gather(self) -> Iterator[Task]:
-        program, context = self._program, Context(self._session)
+        program = self._program
+        context = Context(self._session)
         for run, held in self._runs:
             if run is None:
                 yield Task(None, [], [])

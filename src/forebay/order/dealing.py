@@ -73,7 +73,8 @@ class Deal:
     def unmixed(self) -> float:
         """The share of an epoch in which too few lanes are left, with more than a window each."""
         longest = np.argsort(-self.weights, kind="stable")
-        few, others = longest[: ENOUGH_LANES - 1], longest[ENOUGH_LANES - 1 :]
+        few = longest[: ENOUGH_LANES - 1]
+        others = longest[ENOUGH_LANES - 1 :]
         beyond = self.weights[few] - self.weights[others].max(initial=0)
         long = [self._bytes(self.lanes[lane].pieces).sum() > self.window for lane in few]
         return float(beyond[long].sum() / max(1, self.weights.sum()))
@@ -93,7 +94,8 @@ def deal(sizes: Indices, weights: Indices, strands: Indices, budget: int) -> Dea
     order = shuffled(len(strands), derive("deal"))
     lengths = np.diff(strands, append=len(sizes))[order]
     row = _Row(ranges(strands[order], lengths), lengths, np.maximum(weights, 1))
-    total, count = int(sizes.sum()), MOST_LANES
+    total = int(sizes.sum())
+    count = MOST_LANES
 
     def largest(lanes: Sequence[Lane]) -> int:
         return sum(int(sizes[lane.pieces.blocks].max()) for lane in lanes)
@@ -143,7 +145,8 @@ class _Row:
     def _between(self, points: list[int]) -> list[Lane]:
         lanes = []
         for start, stop in pairwise(points):
-            first, last = start // WHOLE, -(-stop // WHOLE) if stop > start else start // WHOLE
+            first = start // WHOLE
+            last = -(-stop // WHOLE) if stop > start else start // WHOLE
             offsets = np.arange(first, last) * WHOLE
             shares = (np.clip(point - offsets, 0, WHOLE) for point in (start, stop))
             inside = slice(*np.searchsorted(self._edges, [first, last]))

@@ -27,7 +27,9 @@ class ByLabel(IndexedOrder):
     """Each label once an epoch, with the next `k` samples of its own endless shuffle."""
 
     def __init__(self, groups: Groups, k: int, seed: int | None) -> None:
-        self._groups, self.group, self._seed = groups, k, seed
+        self._groups = groups
+        self.group = k
+        self._seed = seed
 
     def length(self) -> int:
         return len(self._groups)
@@ -45,7 +47,8 @@ class ByLabel(IndexedOrder):
 
     def _draw(self, labels: Indices, turns: Indices) -> Indices:
         k = self.group
-        sizes, labels = np.repeat(self._groups.sizes(labels), k), np.repeat(labels, k)
+        sizes = np.repeat(self._groups.sizes(labels), k)
+        labels = np.repeat(labels, k)
         places = (turns[:, None] * k + np.arange(k)).ravel()
         if self._seed is None:
             return self._groups.members(labels, places % sizes)
@@ -57,7 +60,8 @@ class Even(IndexedOrder):
     """Single samples, from every label in turn."""
 
     def __init__(self, groups: Groups, length: int, seed: int) -> None:
-        self._labels, self._length = ByLabel(groups, 1, seed), length
+        self._labels = ByLabel(groups, 1, seed)
+        self._length = length
 
     def length(self) -> int:
         return self._length
@@ -70,7 +74,8 @@ class ByWeight(IndexedOrder):
     """Independent draws, with replacement."""
 
     def __init__(self, weights: NDArray[np.float64], seed: int) -> None:
-        self._ends, self._seed = np.cumsum(weights / weights.max()), seed
+        self._ends = np.cumsum(weights / weights.max())
+        self._seed = seed
 
     def length(self) -> int:
         return len(self._ends)
@@ -105,15 +110,19 @@ class Mixed(IndexedOrder):
     def at(self, epoch: int, places: Indices) -> Indices:
         period = min(MIX_PERIOD, self.length())
         numbers, offsets = np.divmod(epoch * self.length() + places, period)
-        parts, turns = np.empty_like(places), np.empty_like(places)
+        parts = np.empty_like(places)
+        turns = np.empty_like(places)
         for number in np.unique(numbers).tolist():
-            before, after = self._drawn(number * period), self._drawn((number + 1) * period)
-            counts, inside = after - before, numbers == number
+            before = self._drawn(number * period)
+            after = self._drawn((number + 1) * period)
+            counts = after - before
+            inside = numbers == number
             slots = np.repeat(np.arange(len(counts)), counts)
             slots = slots[shuffled(period, derive("mix", self._seed or 0, number))]
             earlier = np.argsort(np.argsort(slots, kind="stable"))
             earlier += (before - np.cumsum(counts) + counts)[slots]
-            parts[inside], turns[inside] = slots[offsets[inside]], earlier[offsets[inside]]
+            parts[inside] = slots[offsets[inside]]
+            turns[inside] = earlier[offsets[inside]]
         sizes = self._sizes[parts]
         picks = turns % sizes
         if self._seed is not None:
@@ -176,7 +185,8 @@ def stream(places: Indices, sizes: Indices, keys: Keys, k: int) -> Indices:
             each = np.repeat(sizes[at], count), np.repeat(hash_each(lap, keys[at]), count)
             return permute_each(wanted, *each).reshape(-1, count)
 
-        heads, tails = part(0 * at, 2 * k, laps[at]), part(sizes[at] - k, k, laps[at] - 1)
+        heads = part(0 * at, 2 * k, laps[at])
+        tails = part(sizes[at] - k, k, laps[at] - 1)
         rows = np.arange(len(at))[:, None] * sizes.max()  # Keeps the rows apart in one search.
         again = np.isin(heads + rows, tails + rows)
         heads = np.take_along_axis(heads, np.argsort(again, axis=1, kind="stable"), 1)

@@ -42,7 +42,9 @@ class Counts(Protocol):
 
 class Lanes(Order):
     def __init__(self, deal: Deal, counts: Counts, seed: int | None) -> None:
-        self.deal, self.counts, self.seed = deal, counts, seed
+        self.deal = deal
+        self.counts = counts
+        self.seed = seed
         self.ahead: dict[int, object] = {}  # Holds each lane's first window of the next epoch.
 
     def length(self) -> int:
@@ -62,7 +64,9 @@ class _Lap:
     """One pass over one lane."""
 
     def __init__(self, order: Lanes, lane: int, epoch: int, window: int = 0, row: int = 0) -> None:
-        self._order, self._lane, self._epoch = order, lane, epoch
+        self._order = order
+        self._lane = lane
+        self._epoch = epoch
         self._skipped = window  # A resumed lane never counts the windows before its bookmark.
         self.starts = [row]  # Of each window from there on, as far as they have been counted.
         self._holds: dict[int, object] = {}
@@ -116,7 +120,8 @@ class _Lap:
             return [ids[start - base : stop - base]]
         self._borrowed += few
         borrows = few and self._borrowed <= FEW_BORROWED
-        first, last = bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop) - 1
+        first = bisect_right(self.starts, start) - 1
+        last = bisect_left(self.starts, stop) - 1
         found = []
         for window in range(first, last + 1):
             base, end = self.starts[window : window + 2]
@@ -149,7 +154,8 @@ class _Lap:
         return pieces.take(slice(edges[window], edges[window + 1]))
 
     def _ids(self, window: int, start: int, stop: int) -> Indices:
-        base, length = self.starts[window], self.starts[window + 1] - self.starts[window]
+        base = self.starts[window]
+        length = self.starts[window + 1] - self.starts[window]
         if self._open[0] == base:
             return self._open[1][start:stop]
         pieces = self._pieces(window)
@@ -170,7 +176,8 @@ class _Rounds(Cursor):
     """Turns places into rows of lanes, given how long the lanes are."""
 
     def __init__(self, order: Lanes, epoch: int) -> None:
-        self._order, self._count = order, len(order.deal.lanes)
+        self._order = order
+        self._count = len(order.deal.lanes)
         self._key = order.key("rounds", epoch)
         self._turns = _turns(self._count, self._key or 0)
         self._lengths = np.full(self._count, _NEVER)
@@ -299,10 +306,12 @@ class _Endless(_Rounds):
                     break
                 if not lap.starts[-1] and not self._order.length():
                     raise UsageError("the dataset has no samples.")
-                number, base = number + 1, base + lap.starts[-1]
+                number = number + 1
+                base = base + lap.starts[-1]
                 if not lap.starts[-1]:  # A lane with no rows takes those of the lanes after it.
                     self._empty.add(lane)
-                lap, then = then, self._lap(lane, number + 1)
+                lap = then
+                then = self._lap(lane, number + 1)
             self._tracks[lane] = number, base, lap, then
         return found
 
@@ -326,7 +335,8 @@ def _turns(count: int, key: int) -> Indices:
     So a small batch, too, has a part for each rank's own lanes. This is Owen's scrambling.
     """
     bits = (count - 1).bit_length()
-    turns, lanes = np.arange(1 << bits), np.zeros((ROUND_ORDERS, 1 << bits), np.int64)
+    turns = np.arange(1 << bits)
+    lanes = np.zeros((ROUND_ORDERS, 1 << bits), np.int64)
     for bit in range(bits):
         nodes = (np.arange(ROUND_ORDERS)[:, None] << 8) + (1 << bit) + turns % (1 << bit)
         flips = (hash_each(nodes, key) & np.uint64(1)).view(np.int64)

@@ -79,7 +79,8 @@ class Exact(IndexedOrder):
     """Every sample once: in file order, or with a seed in a new permutation each epoch."""
 
     def __init__(self, count: int, seed: int | None) -> None:
-        self._count, self._seed = count, seed
+        self._count = count
+        self._seed = seed
 
     def length(self) -> int:
         return self._count
@@ -114,7 +115,9 @@ def ranges(starts: Indices, lengths: Indices) -> Indices:
 
 class _IndexedCursor(Cursor):
     def __init__(self, at: Callable[[Indices], Indices], length: int, group: int) -> None:
-        self._at, self._length, self._group = at, length, group
+        self._at = at
+        self._length = length
+        self._group = group
 
     def reach(self, place: int) -> int:
         return min(place, self._length)

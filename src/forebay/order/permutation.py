@@ -13,7 +13,8 @@ _ROUND_KEYS = [np.uint64(derive("round", number)) for number in range(ROUNDS)]
 def shuffled(length: int, key: int) -> Indices:
     """A whole permutation of range(length), for ranges that fit in memory."""
     # Sorting the numbers with a hash in their high bits is several times as fast as argsort.
-    numbers, low = np.arange(length, dtype=np.uint64), np.uint64((1 << length.bit_length()) - 1)
+    numbers = np.arange(length, dtype=np.uint64)
+    low = np.uint64((1 << length.bit_length()) - 1)
     tagged = hash_each(numbers, key) & ~low | numbers
     tagged.sort()
     return (tagged & low).view(np.int64)
@@ -29,7 +30,8 @@ def permute(places: Indices, length: int, key: int) -> Indices:
 def permute_each(places: Indices, lengths: Indices, keys: Keys) -> Indices:
     """The same for many permutations at once: each place has its own length and key."""
     bits = np.maximum(np.frexp(lengths - 1)[1], 2).astype(np.uint64)
-    values, limits = _feistel(places.astype(np.uint64), bits, keys), lengths.astype(np.uint64)
+    values = _feistel(places.astype(np.uint64), bits, keys)
+    limits = lengths.astype(np.uint64)
     # The network permutes 2**bits values: apply it again to those that land outside the range.
     outside = np.flatnonzero(values >= limits)
     while len(outside):
@@ -42,7 +44,8 @@ def _feistel(values: Keys, bits: Keys, keys: Keys) -> Keys:
     low_bits = bits >> np.uint64(1)
     high = values >> low_bits
     low = values - (high << low_bits)
-    drop, next_drop = np.uint64(64) - (bits - low_bits), np.uint64(64) - low_bits
+    drop = np.uint64(64) - (bits - low_bits)
+    next_drop = np.uint64(64) - low_bits
     for round_key in _ROUND_KEYS:  # An even number, so the halves end as wide as they began.
         high, low = low, high ^ (hash_each(low, keys ^ round_key) >> drop)
         drop, next_drop = next_drop, drop

@@ -69,8 +69,10 @@ class Schedule:
             cursor = self.order.open(start.epoch, start.bookmark)
             key = derive("sample", self.seed, start.epoch)
         else:
-            cursor, key = self.order.endless(self.width), derive("sample", self.seed)
-        position, count = start, 1
+            cursor = self.order.endless(self.width)
+            key = derive("sample", self.seed)
+        position = start
+        count = 1
         step = self._step(cursor, position)
         while step is not None:
             steps: list[Step] = []
@@ -89,7 +91,8 @@ class Schedule:
         """The step after `position`, or None where this rank's epoch ends."""
         if self.steps_per_epoch is not None and position.step >= self.steps_per_epoch:
             return None
-        start, ranks = position.place, self.world_size
+        start = position.place
+        ranks = self.world_size
         left = cursor.reach(start + self.width + ranks) - start
         size = min(left, self.width)
         if self.drop_last and size < self.width:

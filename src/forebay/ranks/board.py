@@ -13,8 +13,10 @@ from contextlib import contextmanager
 from typing import Any
 
 FORMAT = 1
-FIRST_POLL_S, LONGEST_POLL_S = 0.005, 0.5
-HEARTBEAT_S, DEAD_S = 5.0, 60.0
+FIRST_POLL_S = 0.005
+LONGEST_POLL_S = 0.5
+HEARTBEAT_S = 5.0
+DEAD_S = 60.0
 
 _inherited: list[Any] = []  # The process group at a fork: its connection is the parent's.
 
@@ -59,17 +61,20 @@ class Board:
 
     def while_alive(self, name: str) -> Iterator[None]:
         """Poll for as long as some rank shows that it is working on this note."""
-        beat, heard = None, 0.0
+        beat = None
+        heard = 0.0
         for waited in self.polls(math.inf):
             yield
             if (latest := self.read(f"{name}/alive")) != beat:
-                beat, heard = latest, waited
+                beat = latest
+                heard = waited
             elif waited - heard > DEAD_S:
                 return
 
     def polls(self, seconds: float) -> Iterator[float]:
         """The time waited so far, at growing intervals, the first at once."""
-        started, pause = time.monotonic(), FIRST_POLL_S
+        started = time.monotonic()
+        pause = FIRST_POLL_S
         yield 0.0
         while (left := started + seconds - time.monotonic()) > 0 and self._store is not None:
             time.sleep(min(pause, left))

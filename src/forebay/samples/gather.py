@@ -86,7 +86,8 @@ def _filled(name: str, column: Column, value: Any) -> Column:
     if isinstance(column, list):
         return type(column)(value if item is None else item for item in column)
     if isinstance(column, np.ma.MaskedArray):
-        nulls, column = np.ma.getmaskarray(column), column.data
+        nulls = np.ma.getmaskarray(column)
+        column = column.data
     elif column.dtype.kind in "fmM":
         nulls = np.isnan(column)
     else:

@@ -69,7 +69,8 @@ class Samples:
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self.values, Loose):
             return iter(self.values)
-        names, columns = list(self.values), map(items, self.values.values())
+        names = list(self.values)
+        columns = map(items, self.values.values())
         return (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
 
     def columns(self, step: str, names: Sequence[str] = ()) -> Columns:
@@ -134,7 +135,8 @@ class Samples:
 
         It raises `SampleError` for a bad sample, with the sample's name in the message.
         """
-        results, good = [], []
+        results = []
+        good = []
         for at in range(len(self)):
             context.working_on(name := self.origins.name(at))
             try:

@@ -54,7 +54,8 @@ def local_path(
 
         video = cv2.VideoCapture(fb.local_path("gs://clips/0001.mp4"))
     """
-    files, source = finder(), absolute([url])[0]
+    files = finder()
+    source = absolute([url])[0]
     try:
         file = files.find(source, storage_options or {})
     except Folder:
@@ -66,5 +67,6 @@ def local_path(
         return file.key
     name = file.key if file.member else bare(file.place, file.key)
     name = (unquote(name) if file.place.scheme in WEB else name).rpartition("/")[2]
-    session, keep = files.session, files.keeper(file)
+    session = files.session
+    keep = files.keeper(file)
     return copy_of(session.cache, file, name, lambda: Ranges(session, file).pieces(), keep)

@@ -45,9 +45,11 @@ class Finder:
     def find(self, source: str, options: Mapping[str, Any]) -> File:
         place, key = Places(options, b"").locate(source)
         path = bare(place, key)
-        parts, query = path.split("/"), key[len(path) :]
+        parts = path.split("/")
+        query = key[len(path) :]
         for at in range(1, len(parts)):
-            outer, inner = "/".join(parts[:at]), "/".join(parts[at:])
+            outer = "/".join(parts[:at])
+            inner = "/".join(parts[at:])
             if suffix(place, outer) and (archive := _stat(place, outer + query, folder_ok=True)):
                 url = source.rstrip("/").removesuffix(f"/{inner}{query}") + query
                 name = unquote(inner) if place.scheme in WEB else inner

@@ -40,7 +40,8 @@ def mount(
             "cannot mount: FUSE's device, /dev/fuse, is missing or closed to this user. Start a "
             f"container with `--device /dev/fuse --cap-add SYS_ADMIN`. {INSTEAD}"
         )
-    sources, folder = absolute(source), os.path.abspath(os.path.expanduser(folder))
+    sources = absolute(source)
+    folder = os.path.abspath(os.path.expanduser(folder))
     if redact_path(folder) != folder:
         raise UsageError(f"cannot mount on {redact_path(folder)}. Give the source, then a folder.")
     with closing(Session()) as session:
@@ -83,7 +84,9 @@ class Tree:
     was_mounted = False
 
     def __init__(self, listing: Listing, session: Session, on_ready: Callable[[int], None]) -> None:
-        self._listing, self._session, self._on_ready = listing, session, on_ready
+        self._listing = listing
+        self._session = session
+        self._on_ready = on_ready
         self._folders: dict[str, dict[str, int | None]] = {"": {}}  # None stands for a folder.
         self._open: dict[int, Ranges] = {}
         self._handles = itertools.count(1)

@@ -22,7 +22,9 @@ class Ranges:
         self, session: Session, file: File, on_store: Callable[[], None] | None = None
     ) -> None:
         """`on_store` is called when a read first puts some of the file in the cache."""
-        self.file, self._session, self._on_store = file, session, on_store
+        self.file = file
+        self._session = session
+        self._on_store = on_store
         self._block = max(file.size, 1) if file.size <= WHOLE else BLOCK
         self._number, self._data = -2, memoryview(b"")  # The block that was read last.
         # A reader may have cached a large file in one entry.
@@ -67,7 +69,8 @@ class Ranges:
     def _get(self, number: int, last: int) -> memoryview:
         if number == self._number:
             return self._data
-        session, span = self._session, self._span(number)
+        session = self._session
+        span = self._span(number)
         if (whole := self._whole) is not None:
             data = whole[span.start : span.stop].data
         else:
@@ -79,7 +82,8 @@ class Ranges:
                 on_store()
             if number in self._tickets:
                 session.release([self._tickets.pop(number)])
-        self._number, self._data = number, data
+        self._number = number
+        self._data = data
         return data
 
     def _look_ahead(self, number: int, last: int) -> None:
@@ -96,8 +100,10 @@ class Ranges:
 
 class Stream(io.RawIOBase):
     def __init__(self, ranges: Ranges) -> None:
-        self._ranges, self._position = ranges, 0
-        self.name, self.mode = ranges.file.url, "rb"
+        self._ranges = ranges
+        self._position = 0
+        self.name = ranges.file.url
+        self.mode = "rb"
 
     def readable(self) -> bool:
         return True

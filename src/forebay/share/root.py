@@ -24,7 +24,8 @@ class Root:
     """Its keys begin with its own name, so that an archive's URL has the archive's ending."""
 
     def __init__(self, path: str) -> None:
-        self.name, self.real = os.path.basename(path), os.path.realpath(path)
+        self.name = os.path.basename(path)
+        self.real = os.path.realpath(path)
         if not self.name or self.real == "/":
             raise SourceError("cannot share the whole disk. Name the folder that has the data.")
         if not (os.path.isdir(path) or os.path.isfile(path)):

@@ -45,7 +45,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 class Server:
     def __init__(self, root: Root, token: str) -> None:
-        self._root, self._expected = root, encode(f"Bearer {token}")
+        self._root = root
+        self._expected = encode(f"Bearer {token}")
         self._sent = 0
 
     async def run(self, listener: socket.socket) -> None:
@@ -71,7 +72,8 @@ class Server:
         if protocol == PROTOCOL:
             if route == "hex":
                 with suppress(ValueError):
-                    route, key = "file", decode(bytes.fromhex(key))
+                    route = "file"
+                    key = decode(bytes.fromhex(key))
             if route == "file":
                 return await self._file(request, key)
             if route == "list" and request.method == "GET":
@@ -81,7 +83,8 @@ class Server:
         return web.Response(status=404)
 
     async def _list(self, request: web.BaseRequest, key: str) -> web.StreamResponse:
-        pages, reply = self._root.pages(key), web.StreamResponse()
+        pages = self._root.pages(key)
+        reply = web.StreamResponse()
         await reply.prepare(request)
         try:
             while page := await asyncio.to_thread(next, pages, None):
@@ -110,7 +113,9 @@ class Server:
             tag = self._root.version(status)
         elif not self._root.has_version(status, tag):
             return web.Response(status=412)
-        headers, start, stop = {"ETag": f'"{tag}"', "Accept-Ranges": "bytes"}, 0, size
+        headers = {"ETag": f'"{tag}"', "Accept-Ranges": "bytes"}
+        start = 0
+        stop = size
         if ranged := "Range" in request.headers:
             try:
                 start, stop, _ = request.http_range.indices(size)
@@ -120,12 +125,14 @@ class Server:
                 return web.Response(status=416, headers={"Content-Range": f"bytes */{size}"})
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
         headers["Content-Length"] = str(stop - start)
-        code, edges = 206 if ranged else 200, range(start, stop, PIECE)
+        code = 206 if ranged else 200
+        edges = range(start, stop, PIECE)
         if request.method == "HEAD" or not edges:
             return web.Response(status=code, headers=headers)
         reply = web.StreamResponse(status=code, headers=headers)
         for at in edges:
-            data, now = await _read(descriptor, at, min(PIECE, stop - at)), os.fstat(descriptor)
+            data = await _read(descriptor, at, min(PIECE, stop - at))
+            now = os.fstat(descriptor)
             if (now.st_size, now.st_mtime_ns) != (size, status.st_mtime_ns):
                 raise ConnectionAbortedError  # The client asks again, and hears of the change.
             self._sent += len(data)

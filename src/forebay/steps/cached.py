@@ -50,7 +50,8 @@ class Cached(Step):
                     f"cache() cannot see the files or services that your function in {step!r} "
                     'reads. Give it a name, as in cache("v1"), and change it when they change.'
                 )
-        self._steps, self._name = tuple(steps), name
+        self._steps = tuple(steps)
+        self._name = name
         self._fingerprint = Fingerprint()
         self._check = RepeatCheck()
         self.stage = "function" if any(step.stage == "function" for step in steps) else "decode"
@@ -122,7 +123,10 @@ class Cached(Step):
         signature = self.signature
         if self.stage == "function":
             signature = xxhash.xxh3_128_hexdigest((signature + fingerprint(self._steps)).encode())
-        origins, digest, names, keys = samples.origins, Digest(), [], []
+        origins = samples.origins
+        digest = Digest()
+        names = []
+        keys = []
         rows = [-1] * len(samples) if origins.rows is None else origins.rows.tolist()
         each = zip(origins.which.tolist(), rows, _inputs(samples), strict=True)
         for which, row, (values, spans) in each:
@@ -146,7 +150,8 @@ class Cached(Step):
         found: dict[int, Columns | Loose],
         context: Context,
     ) -> None:
-        cache, since = context.session.cache, time.monotonic()
+        cache = context.session.cache
+        since = time.monotonic()
         size = sum(span.size for span in _spans(samples)) * CLAIMED_AT_ONCE // len(samples)
         while missing:
             mine: list[int] = []
@@ -166,7 +171,8 @@ class Cached(Step):
             finally:
                 for at in mine:
                     cache.unclaim(names[at])
-            missing, since = [at for at in missing if at not in mine], time.monotonic()
+            missing = [at for at in missing if at not in mine]
+            since = time.monotonic()
 
     def _make(self, samples: Samples, context: Context) -> Samples:
         if self.stage != "function":
@@ -248,13 +254,15 @@ class _Packer(pickle.Pickler):
             return NotImplemented
         order = np.argsort([-stride for stride in value.strides], kind="stable")
         stored = value.transpose(order).copy()
-        memory, strides = stored.data, stored.transpose(np.argsort(order)).strides
+        memory = stored.data
+        strides = stored.transpose(np.argsort(order)).strides
         return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(memory), 0, strides)
 
 
 def _pack(values: Columns | Loose, name: str) -> list[memoryview]:
     """The number of parts and their sizes, then the parts: a pickle and its arrays' memory."""
-    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    stream = io.BytesIO()
+    buffers = list[pickle.PickleBuffer]()
     try:
         _Packer(stream, 5, buffer_callback=buffers.append).dump(_without_our_types(values))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -270,7 +278,8 @@ def _pack(values: Columns | Loose, name: str) -> list[memoryview]:
 
 def _unpack(memory: memoryview) -> Columns | Loose:
     (count,) = _COUNT.unpack_from(memory)
-    parts, end = [], _COUNT.size * (count + 1)
+    parts = []
+    end = _COUNT.size * (count + 1)
     for size in struct.unpack_from(f"<{count}Q", memory, _COUNT.size):
         start = end + -end % _ALIGNMENT
         parts.append(memory[start : (end := start + size)])

@@ -92,7 +92,8 @@ def _side_by_side(columns: Sequence[NDArray[Any]]) -> Iterator[NDArray[Any]]:
     """The columns as matrices, those that are neighbours in memory as one."""
     at = 0
     while at < len(columns):
-        first, width = columns[at], 1
+        first = columns[at]
+        width = 1
         if first.ndim > 1:
             yield first.reshape(len(first), -1)
         else:

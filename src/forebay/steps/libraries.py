@@ -51,7 +51,8 @@ class _Lance(Batched):
 
         from forebay.formats.columns.packed import PackedRows, pack
 
-        table, rows = self.dataset.take(indices, self.columns), np.arange(len(indices))
+        table = self.dataset.take(indices, self.columns)
+        rows = np.arange(len(indices))
         for at, name in enumerate(table.column_names):
             if _is_blob(self.dataset.schema.field(name)):  # `take` tells only where those are.
                 blobs = self.dataset.read_blobs(name, indices=indices, preserve_order=True)
@@ -94,7 +95,8 @@ def _plain(column: Any) -> Sequence[Any]:
 
 def batched(dataset: Any) -> Batched | None:
     """The quick way to read this object, if it is one of theirs. A user's subclass is not."""
-    library, name = type(dataset).__module__.partition(".")[0], type(dataset).__name__
+    library = type(dataset).__module__.partition(".")[0]
+    name = type(dataset).__name__
     if (library, name) == ("datasets", "Dataset") and dataset.format["type"] in _ROW_FORMATS:
         return _HuggingFace(dataset, None)
     if (library, name) == ("lance", "LanceDataset"):

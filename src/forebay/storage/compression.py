@@ -77,7 +77,8 @@ class Inflater:
     """
 
     def __init__(self, codec: Codec, name: str) -> None:
-        self._codec, self._name = codec, name
+        self._codec = codec
+        self._name = name
         self._member: Any = None  # None between members.
         self._allowance = FREE_EXPANSION
 
@@ -100,7 +101,8 @@ class Inflater:
                     "Replace the file."
                 ) from None
             if self._member.eof:
-                rest, self._member = self._member.unused_data, None
+                rest = self._member.unused_data
+                self._member = None
             else:  # Only zlib hands back the input that it has not used yet.
                 rest = getattr(self._member, "unconsumed_tail", b"")
                 if not piece and not rest:

@@ -49,7 +49,9 @@ class Fault(Exception):
 
     def __init__(self, kind: Kind, cause: str, fix: str = "") -> None:
         super().__init__(cause)
-        self.kind, self.cause, self.fix = kind, cause, fix
+        self.kind = kind
+        self.cause = cause
+        self.fix = fix
 
     def __reduce__(self) -> tuple[type[Fault], tuple[Kind, str, str]]:
         return Fault, (self.kind, self.cause, self.fix)

@@ -125,7 +125,10 @@ class Page(NamedTuple):
 
 def pack(entries: Iterable[tuple[str, int, str]], identity: Callable[[str], str]) -> Page:
     """Pack (key, size, version) entries. `identity` gives a key's name across all endpoints."""
-    keys, versions, sizes, ids = [], [], array("q"), []
+    keys = []
+    versions = []
+    sizes = array("q")
+    ids = []
     for key, size, version in entries:
         keys.append(key)
         versions.append(version)

@@ -38,7 +38,8 @@ class Places:
     """
 
     def __init__(self, options: Mapping[str, Any], nonce: bytes) -> None:
-        self._options, self._nonce = dict(options), nonce
+        self._options = dict(options)
+        self._nonce = nonce
         self._variables = {k: v for k, v in os.environ.items() if k.startswith(CLOUD_VARIABLES)}
         self._access: dict[tuple[Address | None, _Login], bytes] = {}
 

@@ -27,7 +27,8 @@ class Subset(Source):
 
     def __init__(self, whole: Source, rule: Callable[[Source], Indices]) -> None:
         self._whole = self._read = whole
-        self._rule, self._memo = rule, Memo()
+        self._rule = rule
+        self._memo = Memo()
         self.weighted = whole.weighted
 
     def __repr__(self) -> str:
@@ -149,7 +150,8 @@ class Share:
             column = Values(source, self.steps, "split").column(self.by)
             values, which = np.unique(column, return_inverse=True)
             return np.flatnonzero(self.holds(list(map(text_of, values.tolist())))[which])
-        count, kept = source.count(), [np.empty(0, np.int64)]
+        count = source.count()
+        kept = [np.empty(0, np.int64)]
         for start in range(0, count, CHUNK):
             indices = np.arange(start, min(start + CHUNK, count))
             kept.append(indices[self._inside(source.identities(indices, self.seed))])

@@ -26,8 +26,11 @@ _FAILED = b"failed"
 
 class Counter:
     def __init__(self, blocks: Blocks, source: str) -> None:
-        self._blocks, self._source = blocks, source
-        self._format, self._layout, self._access = blocks.format, blocks.layout, blocks.access
+        self._blocks = blocks
+        self._source = source
+        self._format = blocks.format
+        self._layout = blocks.layout
+        self._access = blocks.access
         self.lanes: Sequence[Lane] = ()  # If given, a rank counts what it is going to read.
 
     def total(self, quick: bool = False) -> int:
@@ -47,7 +50,8 @@ class Counter:
 
     def owners(self, parts: int) -> Indices:
         """For each block, which of these parts of the work it is in."""
-        layout, listing = self._layout, self._format.listing
+        layout = self._layout
+        listing = self._format.listing
         places = np.zeros(len(layout.sizes))
         rows = [lane.pieces.blocks for lane in self.lanes] or [np.arange(len(places))]
         for number, blocks in enumerate(rows):
@@ -76,7 +80,8 @@ class Counter:
 
     def ends(self, most: int) -> Indices:
         """Where the first blocks end: as many as hold `most` rows, or all."""
-        rows, more = self._layout.rows, 1
+        rows = self._layout.rows
+        more = 1
         while True:
             known = int(np.argmax(rows < 0)) if (rows < 0).any() else len(rows)
             ends = np.cumsum(rows[:known])
@@ -91,7 +96,8 @@ class Counter:
     def _share(self, board: Board) -> None:
         """Count this rank's part, and take the others' from them. What is left, the caller does."""
         parts = min(board.size, MOST_PARTS)
-        owners, own = self.owners(parts), board.rank * parts // board.size
+        owners = self.owners(parts)
+        own = board.rank * parts // board.size
         unknown = self._unknown(np.arange(len(self._format.listing)))
 
         def take_on(part: int) -> None:
@@ -105,7 +111,8 @@ class Counter:
                     board.post(str(part), note)
 
         take_on(own)
-        late, task = time.monotonic() + LATE_S, f"Waiting for other ranks to count {self._source}"
+        late = time.monotonic() + LATE_S
+        task = f"Waiting for other ranks to count {self._source}"
         with Progress(task, "parts", parts) as progress:
             for part in np.roll(np.arange(parts), -own).tolist():
                 blocks = np.flatnonzero(owners == part)

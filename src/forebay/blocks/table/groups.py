@@ -15,14 +15,16 @@ class FolderGroups:
     """The rows of the files that share a value. A file is counted when its label is drawn."""
 
     def __init__(self, values: NDArray[Any], reader: RowReader) -> None:
-        self._reader, self._files = reader, np.argsort(values, kind="stable")
+        self._reader = reader
+        self._files = np.argsort(values, kind="stable")
         ranked = values[self._files]
         self._firsts = np.flatnonzero(np.concatenate([[True], ranked[1:] != ranked[:-1], [True]]))
         self.values = ranked[self._firsts[:-1]]  # Of each label.
         self._sizes = np.zeros(len(self), np.int64)  # 0 until a label is counted.
         # Where each file ends within its label, after its label's number: so these always rise.
         self._labels = np.repeat(np.arange(len(self)), np.diff(self._firsts)) << FILE_ROW_BITS
-        self._ends, self._starts = self._labels.copy(), self._labels.copy()
+        self._ends = self._labels.copy()
+        self._starts = self._labels.copy()
 
     def __len__(self) -> int:
         return len(self._firsts) - 1
@@ -30,7 +32,8 @@ class FolderGroups:
     def sizes(self, labels: Indices) -> Indices:
         if len(new := np.unique(labels[self._sizes[labels] == 0])):
             counts = self._firsts[new + 1] - self._firsts[new]
-            at, lasts = ranges(self._firsts[new], counts), np.cumsum(counts) - 1
+            at = ranges(self._firsts[new], counts)
+            lasts = np.cumsum(counts) - 1
             lengths = self._reader.lengths(self._files[at])
             ends = np.cumsum(lengths)
             sizes = np.diff(ends[lasts], prepend=0)
@@ -38,7 +41,8 @@ class FolderGroups:
                 file = self._reader.table.format.file(self._files[at[lasts[sizes.argmin()]]])
                 raise UsageError(f"{file.url} has no rows, so its label has none. Leave it out.")
             self._ends[at] = self._labels[at] + ends - np.repeat(ends[lasts] - sizes, counts)
-            self._starts[at], self._sizes[new] = self._ends[at] - lengths, sizes
+            self._starts[at] = self._ends[at] - lengths
+            self._sizes[new] = sizes
         return self._sizes[labels]
 
     def members(self, labels: Indices, offsets: Indices) -> Indices:

@@ -41,13 +41,16 @@ class Block(Future[Rows]):
 
 class Blocks:
     def __init__(self, format: Format, layout: Layout, access: Access) -> None:
-        self.format, self.layout, self.access = format, layout, access
+        self.format = format
+        self.layout = layout
+        self.access = access
         self._prefixes: dict[int, tuple[File, str]] = {}
         self.hits = 0
         self._most_bytes = min(MOST_OPENING_BYTES, access.session.settings.memory_limit // 4)
         self._open: WeakValueDictionary[int, Block] = WeakValueDictionary()
         self._changed = threading.Condition()
-        self._soon, self._later = deque[int](), deque[int]()
+        self._soon = deque[int]()
+        self._later = deque[int]()
         self._chains: dict[int, deque[int]] = {}  # For each sequential file that a thread is at.
         self._streams: dict[int, tuple[int, bool, Iterator[Any]]] = {}
         self._threads: set[threading.Thread] = set()
@@ -90,7 +93,8 @@ class Blocks:
         if (known := self._prefixes.get(number)) is None:
             if len(self._prefixes) > MOST_KEPT:
                 self._prefixes.clear()
-            file, key = self.format.file(number), self.layout.key(number, self.format)
+            file = self.format.file(number)
+            key = self.layout.key(number, self.format)
             known = self._prefixes[number] = file, f"{file.id}-rows{packed.FORMAT}-{key}"
         return known
 
@@ -144,7 +148,8 @@ class Blocks:
     def _next_in_chain(self, file: int) -> Block | None:
         """The waiting block that is nearest ahead, since going back may mean starting again."""
         with self._changed:
-            chain, at = self._chains.get(file), self._streams.get(file, (0,))[0]
+            chain = self._chains.get(file)
+            at = self._streams.get(file, (0,))[0]
             here = int(self.layout.firsts[file]) + at
             while chain and not self._closed:
                 chain.remove(number := min(chain, key=lambda n: (n < here, n)))
@@ -164,7 +169,8 @@ class Blocks:
         except Exception as error:
             if not isinstance(error, ForebayError):
                 url = self.format.file(self.layout.locate(block.number)[0]).url
-                cause, error = error, FormatError(f"cannot read {url}: {error!r}")
+                cause = error
+                error = FormatError(f"cannot read {url}: {error!r}")
                 error.__cause__ = cause
             block.failed = True
             block.set_exception(error)
@@ -210,7 +216,8 @@ class Blocks:
         at, decodes, stream = self._streams.pop(file, (-1, False, iter(())))
         # What has to be decompressed from its start is better read on than started again.
         if at != wanted and not (decodes and at < wanted):
-            at, stream = wanted, self.format.blocks(file, wanted, self.access)
+            at = wanted
+            stream = self.format.blocks(file, wanted, self.access)
         for _ in range(wanted - at):
             next(stream)
         found = next(stream)

@@ -145,9 +145,12 @@ class LaneReader(_TableReader):
         return parts, self._open([number for number, _ in parts], True)
 
     def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
-        table, rows = self.table, ids & ((1 << ROW_BITS) - 1)
+        table = self.table
+        rows = ids & ((1 << ROW_BITS) - 1)
         parts, blocks = held or self.hold(ids)
-        which, origins, opened = _which(parts, len(ids)), [], []
+        which = _which(parts, len(ids))
+        origins = []
+        opened = []
         for (number, places), block in zip(parts, blocks, strict=True):
             file, at = table.layout.locate(number)
             source, prefix = table.blocks.file(file)
@@ -184,7 +187,9 @@ class RowReader(_TableReader):
         self._key = xxhash.xxh3_64_hexdigest(kind.encode())
 
     def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
-        table, files, rows = self.table, ids >> FILE_ROW_BITS, ids & ((1 << FILE_ROW_BITS) - 1)
+        table = self.table
+        files = ids >> FILE_ROW_BITS
+        rows = ids & ((1 << FILE_ROW_BITS) - 1)
         which = _which(parts := list(by_value(files)), len(ids))
         opened = self._open([file for file, _ in parts], table.stored)
         found = self._gather(parts, opened, which, rows) if table.stored and parts else {}
@@ -229,7 +234,8 @@ class RowReader(_TableReader):
     def _gather(
         self, parts: list[tuple[int, Indices]], opened: list[_Opened], which: Indices, rows: Indices
     ) -> Columns:
-        table, indexed = self.table, []
+        table = self.table
+        indexed = []
         wanted: list[tuple[int, Indices]] = []  # Blocks, with their rows' places.
         inner = rows.copy()
         for (number, places), (file, _, index) in zip(parts, opened, strict=True):
@@ -238,10 +244,8 @@ class RowReader(_TableReader):
                 continue
             counts = table.layout.rows_of(number)
             ends = np.cumsum(counts[: np.argmax(counts < 0)] if counts.min() < 0 else counts)
-            blocks, first = (
-                np.searchsorted(ends, rows[places], "right"),
-                table.layout.firsts[number],
-            )
+            blocks = np.searchsorted(ends, rows[places], "right")
+            first = table.layout.firsts[number]
             inner[places] -= ends[blocks] - counts[blocks]
             wanted += [(int(first) + at, places[inside]) for at, inside in by_value(blocks)]
         remote = table.format.listing.remote
@@ -258,7 +262,8 @@ class RowReader(_TableReader):
         return merge(chain(each(take, indexed), map(take, self._blocks(wanted))), len(rows))
 
     def _blocks(self, wanted: list[tuple[int, Indices]]) -> Iterator[Part]:
-        table, opening = self.table, list[Block]()
+        table = self.table
+        opening = list[Block]()
         largest = max((int(table.layout.sizes[number]) for number, _ in wanted), default=1)
         ahead = min(max(table.budget // 2 // max(largest, 1), 1), BLOCKS_AHEAD)
         for at, (number, places) in enumerate(wanted):
@@ -291,6 +296,7 @@ class IndexReader(RowReader):
         """Each sample's file, and its row there."""
         if (most := int(indices.max(initial=-1)) + 1) > self._ends[-1]:
             self._ends = np.append(0, self.table.counter.ends(most))
-        starts, layout = self._ends, self.table.layout
+        starts = self._ends
+        layout = self.table.layout
         files = layout.files[np.searchsorted(starts, indices, "right") - 1]
         return files, indices - starts[layout.firsts[files]]

@@ -178,7 +178,8 @@ class TableSource(Source):
 
     def _table(self, session: Session) -> Table:
         self.files.use(session)
-        (format, constants, everything, _), columns = self._opened, self._columns()
+        (format, constants, everything, _) = self._opened
+        columns = self._columns()
         present = set(format.columns)
         stored = [name for name in columns if name in present]
         if stored and len(columns) < len(everything):
@@ -200,7 +201,8 @@ class TableSource(Source):
             format = self.opener.open(listing, None, access)
         found = partitions(format.listing)
         constants = {name: values for name, values in found.items() if name not in format.columns}
-        columns, classes = [*format.columns, *constants], format.classes
+        columns = [*format.columns, *constants]
+        classes = format.classes
         if (labels := self.labelling.find(format.listing, self.files)) is not None:
             if "label" in columns:
                 raise FormatError(

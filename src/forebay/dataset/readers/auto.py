@@ -144,7 +144,8 @@ def _by_contents(file: File, access: Access) -> Read:
 def _is_shard(listing: Listing, access: Access) -> bool:
     """Whether the first tar starts as a WebDataset does: with several members to a key."""
     first = next(at for at, name in enumerate(listing.names) if name.lower().endswith(TARS))
-    fields, file = defaultdict[tuple[str, str], set[str]](set), listing.file(first)
+    fields = defaultdict[tuple[str, str], set[str]](set)
+    file = listing.file(first)
     with Tape(access.session, file) as tape:
         names = (decode(entry.name).removeprefix("./") for entry in tars.walk(tape.read, file.url))
         for name in islice((name for name in names if not is_junk(name)), MEMBERS_SEEN):

@@ -123,12 +123,15 @@ class Downloads:
         self._start_more()
 
     async def _fill(self, download: Download) -> None:
-        cache, span, name = download.cache, download.span, download.span.entry
+        cache = download.cache
+        span = download.span
+        name = download.span.entry
         if download.passing:
             download.counters["cache_misses"] += 1
             download.parts = await self._requests.get(span, download.counters, download.wanted)
             return
-        since, pause = time.monotonic(), FIRST_POLL_S
+        since = time.monotonic()
+        pause = FIRST_POLL_S
         while not cache.claim(name) and not cache.waited_enough(since, span.size):
             await asyncio.sleep(pause)
             pause = min(2 * pause, LAST_POLL_S)

@@ -12,11 +12,15 @@ from forebay.storage.files import Span
 PART_BYTES = 8 << 20  # One connection to S3 carries about 90 MB/s, so this takes 0.1 s.
 PARTS_AT_ONCE = 16  # Of one span.
 WEIGHT_BYTES = 1 << 20  # Towards the limit, a request counts once for each of these.
-FIRST_LIMIT, LEAST_LIMIT, MOST_LIMIT = 64, 32, 1024
+FIRST_LIMIT = 64
+LEAST_LIMIT = 32
+MOST_LIMIT = 1024
 SPARE_DESCRIPTORS = 96
 CONNECTION_RATE = 40e6  # Bytes a second that a healthy connection is sure to reach.
 # A request is repeated after this many typical durations, and only this share of the bytes is.
-STRAGGLER_FACTOR, LEAST_STRAGGLER_S, REPEAT_SHARE = 5.0, 0.3, 0.03
+STRAGGLER_FACTOR = 5.0
+LEAST_STRAGGLER_S = 0.3
+REPEAT_SHARE = 0.03
 MOST_REPEATS = 2
 
 
@@ -78,7 +82,8 @@ class Requests:
 
     async def _race(self, request: Callable[[], Awaitable[memoryview]], size: int) -> memoryview:
         """Make the request, and another beside it if it straggles."""
-        loop, started = asyncio.get_running_loop(), time.monotonic()
+        loop = asyncio.get_running_loop()
+        started = time.monotonic()
         first = asyncio.current_task()
         assert first is not None
         repeats: list[asyncio.Task[None]] = []

@@ -28,7 +28,8 @@ class Connection:
     """Each public method handles the message of its name."""
 
     def __init__(self, server: "Server", writer: asyncio.StreamWriter) -> None:
-        self._server, self._writer = server, writer
+        self._server = server
+        self._writer = writer
         self._tickets: dict[int, list[Download]] = {}
         self._session: bytes | None = None
 
@@ -45,7 +46,8 @@ class Connection:
         self._send(None)
 
     async def want(self, settings: Settings, name: bytes, ticket: int, spans: list[Span]) -> None:
-        cache, counters = open_cache(settings), self._server.counters.setdefault(name, Counter())
+        cache = open_cache(settings)
+        counters = self._server.counters.setdefault(name, Counter())
         if self._session is None:
             self._session = name
             cache.look_for_room()
@@ -59,7 +61,8 @@ class Connection:
             self._server.downloads.release(self._tickets.pop(ticket, []))
 
     async def read(self, settings: Settings, name: bytes, spans: list[Span], delivery: str) -> None:
-        cache, counters = open_cache(settings), self._server.counters.setdefault(name, Counter())
+        cache = open_cache(settings)
+        counters = self._server.counters.setdefault(name, Counter())
         self._server.remotes.use(name, spans)
         found = await self._server.downloads.read(spans, cache, counters, delivery)
         self._send([None if parts is None else sum(map(len, parts)) for parts in found])

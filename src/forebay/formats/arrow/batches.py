@@ -40,7 +40,8 @@ def places(fields: Sequence[pa.Field], node: int = 0, buffer: int = 0) -> list[P
     for field in fields:
         nodes, buffers = _parts(field.type)
         found.append(Place(field.type, range(node, node + nodes), range(buffer, buffer + buffers)))
-        node, buffer = node + nodes, buffer + buffers
+        node = node + nodes
+        buffer = buffer + buffers
     return found
 
 
@@ -107,7 +108,10 @@ def _headers_copied(messages: Sequence[Bytes]) -> Iterator[Bytes]:
 
 class Batches:
     def __init__(self, file: File, layout: Layout, schema: Schema, access: Access) -> None:
-        self.file, self.layout, self.schema, self.access = file, layout, schema, access
+        self.file = file
+        self.layout = layout
+        self.schema = schema
+        self.access = access
         self.stored, found = stored_schema(layout.schema)
         empty = not layout.batches[:, 3].any()
         self.fields = [] if empty else checked_fields(file, layout.schema, schema)
@@ -117,7 +121,8 @@ class Batches:
         self.places: list[Place] | None = None
         counts = layout.nodes.shape[1], layout.buffers.shape[1]
         if found and (found[-1].nodes.stop, found[-1].buffers.stop) == counts:
-            offsets, sizes = layout.buffers[:, :, 0], layout.buffers[:, :, 1]
+            offsets = layout.buffers[:, :, 0]
+            sizes = layout.buffers[:, :, 1]
             room = layout.batches[:, 2:3] - layout.batches[:, 1:2]
             if (layout.buffers < 0).any() or (sizes > room - offsets)[sizes > 0].any():
                 raise Malformed("a batch's buffers lie outside it")
@@ -142,7 +147,9 @@ class Batches:
         self, numbers: Sequence[int], fields: list[int]
     ) -> Iterator[tuple[Span, list[Span]]]:
         """Each message that it takes to open these batches, and the parts of it that are needed."""
-        layout, wanted, since = self.layout, None, -1
+        layout = self.layout
+        wanted = None
+        since = -1
         if self.places and len(fields) < len(self.places) and not self.file.place.local:
             wanted = [at for field in fields or [0] for at in self.places[field].buffers]
         for number in numbers:
@@ -151,7 +158,8 @@ class Batches:
             until = self.file.size if layout.has_footer else start
             for each in needed([one for one in layout.dictionaries if since < one.start < until]):
                 yield (whole := Span(self.file, each.start, each.stop)), [whole]
-            since, whole = until, Span(self.file, start, stop)
+            since = until
+            whole = Span(self.file, start, stop)
             if wanted is None:
                 yield whole, [whole]
                 continue

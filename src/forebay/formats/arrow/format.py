@@ -109,7 +109,8 @@ class Arrow(Format):
         messages = hop(stream.read, 0, file.size)
         if (message := next(messages, None)) is None or message.kind != SCHEMA:
             raise Malformed("it does not start with a schema")
-        schema, fields = bytes(stream.read(0, message.stop)), None
+        schema = bytes(stream.read(0, message.stop))
+        fields = None
         dictionaries: dict[Message, bytes] = {}
         message = next(messages, None)
         for start in range(0, file.size, BLOCK_BYTES):
@@ -120,7 +121,8 @@ class Arrow(Format):
                 parts.append(stream.read(message.start, message.stop))
                 if message.kind != BATCH:
                     dictionaries[message] = bytes(parts[-1])
-                rows, message = rows + message.rows, next(messages, None)
+                rows = rows + message.rows
+                message = next(messages, None)
             if not rows:
                 yield self.schema.conform(file, pa.table({}))
                 continue
@@ -177,7 +179,8 @@ class _Forward:
 
     def __init__(self, file: File, access: Access) -> None:
         self._chunks = access.chunks(file, CHUNK_BYTES, keep=False)
-        self._start, self._data = 0, memoryview(b"")
+        self._start = 0
+        self._data = memoryview(b"")
 
     def read(self, start: int, stop: int) -> memoryview:
         if (end := self._start + len(self._data)) < stop:

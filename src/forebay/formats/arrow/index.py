@@ -46,7 +46,9 @@ class _Direct(NamedTuple):
 
 class ArrowIndex(Rows):
     def __init__(self, batches: Batches) -> None:
-        self._batches, self._file, self._access = batches, batches.file, batches.access
+        self._batches = batches
+        self._file = batches.file
+        self._access = batches.access
         self._counts = batches.layout.batches[:, 3]
         self._ends = np.cumsum(self._counts)
         self._firsts = self._ends - self._counts
@@ -71,7 +73,8 @@ class ArrowIndex(Rows):
         if self._file.place.local:
             self._map = self._access.view(Span(self._file, 0, self._file.size), sparse=True)
             if not self._rest.types and all(column.form != "wide" for column in self._direct):
-                self.kind, self._extent = self._direct, (self._map.ctypes.data, len(self._map))
+                self.kind = self._direct
+                self._extent = (self._map.ctypes.data, len(self._map))
         # The map is left out: a draw touches only a few of its pages, which the kernel can drop.
         layout = batches.layout
         arrays = layout.batches, layout.buffers, layout.nodes, self._places
@@ -106,7 +109,8 @@ class ArrowIndex(Rows):
         self, parts: Sequence[tuple["ArrowIndex", Indices]], which: Indices, rows: Indices
     ) -> Columns | None:
         order = np.concatenate([at for _, at in parts])
-        ranked, lengths = rows[order], [len(at) for _, at in parts]
+        ranked = rows[order]
+        lengths = [len(at) for _, at in parts]
         pieces = zip(parts, pairwise(accumulate(lengths, initial=0)), strict=True)
         places = np.concatenate(
             [
@@ -119,7 +123,8 @@ class ArrowIndex(Rows):
         places[:, :, :2] += np.repeat(addresses - low, lengths)[:, None, None]
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
-        places, columns = places.take(back, 0), Columns()
+        places = places.take(back, 0)
+        columns = Columns()
         try:
             for number, column in enumerate(self._direct):
                 at = places[:, number, 0] + rows * column.step
@@ -145,10 +150,13 @@ class ArrowIndex(Rows):
 
     def _fetch(self, rows: Indices, batch: Indices) -> Fetched:
         """The pages that hold these rows' records, for all columns in one round trip."""
-        starts, stops = [], []
-        firsts, ends = self._firsts[batch], self._ends[batch]
+        starts = []
+        stops = []
+        firsts = self._firsts[batch]
+        ends = self._ends[batch]
         for number, column in enumerate(self._direct):
-            count, origins = max(1, PAGE_BYTES // column.step), self._places[batch, number, 0]
+            count = max(1, PAGE_BYTES // column.step)
+            origins = self._places[batch, number, 0]
             page = rows - (rows - firsts) % count
             last = np.minimum(page + count, ends) - 1
             starts.append(origins + page * column.step)
@@ -168,12 +176,15 @@ class ArrowIndex(Rows):
         self, name: str, place: Place, target: pa.DataType
     ) -> tuple[_Direct, list[Indices]] | None:
         """Where a column's values are, if they are plain numbers, text or bytes with no nulls."""
-        layout, kind = self._batches.layout, place.type
-        nodes, last = list(place.nodes), place.buffers.stop - 1
+        layout = self._batches.layout
+        kind = place.type
+        nodes = list(place.nodes)
+        last = place.buffers.stop - 1
         if is_media(kind) and target == BYTES:
             parts = places(kind, place.nodes.start + 1, place.buffers.start + 1)
             kind, inner, buffers = parts[kind.get_field_index("bytes")]
-            nodes, last = [place.nodes.start, *inner], buffers.stop - 1
+            nodes = [place.nodes.start, *inner]
+            last = buffers.stop - 1
         if layout.nodes[:, nodes, 1].any():
             return None
         if target in (BYTES, TEXT):
@@ -188,7 +199,8 @@ class ArrowIndex(Rows):
             return column, [self._origins(last - 1, column), layout.batches[:, 1] + offsets, sizes]
         if isinstance(kind, pa.FixedShapeTensorType):
             kind = kind.storage_type
-        (item, stored_shape), (wanted, shape) = _unwrap(kind), _unwrap(target)
+        (item, stored_shape) = _unwrap(kind)
+        (wanted, shape) = _unwrap(target)
         count = math.prod(shape)
         if not (kinds.is_integer(item) or kinds.is_floating(item)) or not count:
             return None

@@ -10,7 +10,9 @@ Bytes: TypeAlias = bytes | memoryview
 
 MAGIC = b"ARROW1"
 MARKER = b"\xff\xff\xff\xff"  # Starts each message, since Arrow 0.15.
-SCHEMA, DICTIONARY, BATCH = 1, 2, 3
+SCHEMA = 1
+DICTIONARY = 2
+BATCH = 3
 OLDEST_VERSION = 3  # Arrow 0.14 left it out of footers.
 
 _short, _int, _long = (struct.Struct(f"<{code}").unpack_from for code in "Hiq")
@@ -49,7 +51,8 @@ def parse(header: Bytes, start: int) -> Message:
     try:
         root = _follow(header, 8 if header[:4] == MARKER else 4)
         _, kind_at, content_at, size_at = _fields(header, root, 4)
-        kind, size = header[kind_at], size_at and _long(header, size_at)[0]
+        kind = header[kind_at]
+        size = size_at and _long(header, size_at)[0]
         if not (kind_at and content_at and SCHEMA <= kind <= BATCH and size >= 0):
             raise IndexError
         content = _follow(header, content_at)
@@ -57,13 +60,15 @@ def parse(header: Bytes, start: int) -> Message:
             return Message(kind, start, body, body + size)
         if kind == DICTIONARY:
             id_at, _, delta_at = _fields(header, content, 3)
-            number, delta = id_at and _long(header, id_at)[0], bool(delta_at and header[delta_at])
+            number = id_at and _long(header, id_at)[0]
+            delta = bool(delta_at and header[delta_at])
             return Message(kind, start, body, body + size, dictionary=number, delta=delta)
         rows_at, nodes_at, buffers_at, codec_at = _fields(header, content, 4)
         if (rows := rows_at and _long(header, rows_at)[0]) < 0:
             raise IndexError
         packed = _is_compressed(header, codec_at)
-        nodes, buffers = _vector(header, nodes_at, 16), _vector(header, buffers_at, 16)
+        nodes = _vector(header, nodes_at, 16)
+        buffers = _vector(header, buffers_at, 16)
         return Message(kind, start, body, body + size, rows, packed, 0, False, nodes, buffers)
     except (struct.error, IndexError):
         raise Malformed(f"there is no message at byte {start:,}") from None
@@ -139,12 +144,14 @@ class _Joined:
     closed = False
 
     def __init__(self, messages: Iterator[Bytes]) -> None:
-        self._messages, self._rest = messages, memoryview(b"")
+        self._messages = messages
+        self._rest = memoryview(b"")
 
     def read(self, size: int) -> memoryview:
         if size and not self._rest:
             self._rest = memoryview(next(self._messages, b""))
-        data, self._rest = self._rest[:size], self._rest[size:]
+        data = self._rest[:size]
+        self._rest = self._rest[size:]
         return data
 
     read_buffer = read

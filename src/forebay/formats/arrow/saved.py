@@ -10,7 +10,8 @@ from forebay.fetch.access import Access
 from forebay.storage.files import Span
 from forebay.storage.listing.listing import Listing
 
-STATE, SPLITS = "state.json", "dataset_dict.json"
+STATE = "state.json"
+SPLITS = "dataset_dict.json"
 
 
 def data_files(listing: Listing, access: Access) -> Listing:
@@ -22,7 +23,8 @@ def data_files(listing: Listing, access: Access) -> Listing:
     ):
         folder, _, name = path.rpartition("/")
         folders[origin, folder][name] = number
-    saved, splits = [], defaultdict[tuple[int, str], list[str]](list)
+    saved = []
+    splits = defaultdict[tuple[int, str], list[str]](list)
     for origin, folder in folders:
         parent, _, name = folder.rpartition("/")
         splits[origin, parent] += [name] if name else []

@@ -87,7 +87,8 @@ class Layout:
     def unpack(cls, packed: bytes) -> "Layout":
         data = zlib.decompress(packed)
         has_footer, dictionaries, batches, nodes, buffers = struct.unpack_from("5q", data)
-        arrays, at = [], 40
+        arrays = []
+        at = 40
         for shape in (dictionaries, 8), (batches, 5), (batches, nodes, 2), (batches, buffers, 2):
             arrays.append(np.ndarray(shape, np.int64, data, at))
             at += arrays[-1].nbytes
@@ -125,7 +126,8 @@ def hop(read: Callable[[int, int], Bytes], at: int, size: int) -> Iterator[Messa
 
 class ArrowFile:
     def __init__(self, file: File, access: Access) -> None:
-        self.file, self.access = file, access
+        self.file = file
+        self.access = access
         self._held: tuple[int, bytes] = 0, b""
         self._map = None
         if file.place.local:
@@ -207,7 +209,8 @@ class ArrowFile:
         Scouts start further on, at whatever looks like a message, and hop in step with the walk.
         What they find counts only if the walk lands on it, so a false start does no harm.
         """
-        size, messages = self.file.size, list[Message]()
+        size = self.file.size
+        messages = list[Message]()
         found: dict[int, Message] = {}
         scouts: list[int] = []
         window = 0  # How much to read at each hop, once a batch has been seen.
@@ -228,10 +231,12 @@ class ArrowFile:
 
     def _starts(self, first: Message, window: int) -> list[int]:
         """Likely starts of messages, spread over the file after its first batch."""
-        typical, rest = first.stop - first.start, self.file.size - first.stop
+        typical = first.stop - first.start
+        rest = self.file.size - first.stop
         count = min(MOST_SCOUTS, rest // (HOPS * max(typical, window // 8)))
         guesses = [(first.stop + rest * at // count) // 8 * 8 for at in range(1, count)]
-        mark, starts = MARKER + struct.pack("<i", first.body - first.start - 8), []
+        mark = MARKER + struct.pack("<i", first.body - first.start - 8)
+        starts = []
         # Half of the searches end in their first round. The rounds also bound the memory.
         step = min(typical // 16 * 8 + 8, STRIDE // 2)
         for _ in range(2 * typical // step + 1):

@@ -71,7 +71,8 @@ class PackedRows(DenseRows):
     def __init__(self, buffer: Buffer) -> None:
         at = 8 + int.from_bytes(buffer[:8].tobytes(), "little")
         header = json.loads(buffer[8:at].tobytes())
-        self._length, self.nbytes = int(header["rows"]), len(buffer)
+        self._length = int(header["rows"])
+        self.nbytes = len(buffer)
         sections = []
         for length in header["lengths"]:
             at += -at % ALIGN

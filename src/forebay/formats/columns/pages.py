@@ -33,7 +33,8 @@ class DenseRows(Rows):
             self._offered = list(arrays.values())
             self._extents = np.array([(a.ctypes.data, a.nbytes) for a in self._offered])
             self._forms = tuple((name, a.dtype, a.shape[1:]) for name, a in arrays.items())
-            self.kind, self._sparse = shared(self._forms), sparse
+            self.kind = shared(self._forms)
+            self._sparse = sparse
 
     def gather(
         self, parts: Sequence[tuple["DenseRows", Indices]], which: Indices, rows: Indices
@@ -76,8 +77,10 @@ def mapped_records(data: Buffer, starts: Indices, size: int) -> NDArray[np.void]
 def page_in(data: Buffer, starts: Indices, stops: Indices) -> None:
     """If these ranges of a map are not in memory, have the disk read them all at once."""
     if not (filled := stops > starts).all():
-        starts, stops = starts[filled], stops[filled]
-    address, flag = data.ctypes.data, ctypes.create_string_buffer(1)
+        starts = starts[filled]
+        stops = stops[filled]
+    address = data.ctypes.data
+    flag = ctypes.create_string_buffer(1)
 
     def absent(start: int) -> bool:
         page = (address + start) & -mmap.PAGESIZE
@@ -91,7 +94,8 @@ def page_in(data: Buffer, starts: Indices, stops: Indices) -> None:
 
 def copies(data: Buffer, starts: Indices, stops: Indices) -> list[bytes]:
     page_in(data, starts, stops)
-    view, found = data.data, list[bytes]()
+    view = data.data
+    found = list[bytes]()
     ends = np.column_stack([starts, stops - 1]) * (stops > starts)[:, None]
     ends = ends if len(data) else ends[:0]
     for at in range(0, len(starts), COPIES_AT_ONCE):

@@ -19,7 +19,8 @@ class TableRows(DenseRows):
     """A table's rows. Numbers with no nulls are gathered from its own buffers."""
 
     def __init__(self, table: pa.Table) -> None:
-        self._length, self.nbytes = table.num_rows, table.nbytes
+        self._length = table.num_rows
+        self.nbytes = table.nbytes
         self.arrays, self.others = split_table(table)
         if not self.others:
             self.offer(self.arrays)
@@ -33,7 +34,8 @@ class TableRows(DenseRows):
 
 def split_table(table: pa.Table) -> tuple[dict[str, NDArray[Any]], dict[str, pa.Array]]:
     """The columns that batches hold as arrays, with their masks, and those that they list."""
-    arrays, others = {}, {}
+    arrays = {}
+    others = {}
     for name, chunks in zip(table.column_names, table.columns, strict=True):
         if categories.is_categorical(chunks.type) and chunks.num_chunks:
             single = chunks.num_chunks == 1
@@ -122,7 +124,8 @@ def _plain(array: pa.Array) -> pa.Array:
 
 def _dense(array: pa.Array) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
     """The values, and a mask where nulls have no NaN or NaT to stand for them."""
-    kind, length = array.type, len(array)
+    kind = array.type
+    length = len(array)
     if isinstance(kind, pa.FixedShapeTensorType):
         values, nulls = _dense(array.storage)
         axes = (0, *(axis + 1 for axis in kind.permutation or range(len(kind.shape))))
@@ -148,23 +151,27 @@ def _dense(array: pa.Array) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
         values = values.astype(dtype, copy=False)
     if not array.null_count:
         return values, nulls
-    missing, values = ~_bits(array, 0), values.copy()
+    missing = ~_bits(array, 0)
+    values = values.copy()
     if values.dtype.kind in "fmM":
         values[missing] = np.nan if values.dtype.kind == "f" else "NaT"
         return values, None
     nulls = np.zeros(values.shape, bool) if nulls is None else nulls
-    values[missing], nulls[missing] = 0, True
+    values[missing] = 0
+    nulls[missing] = True
     return values, nulls
 
 
 def _bits(array: pa.Array, buffer: int) -> NDArray[np.bool_]:
-    packed, stop = np.frombuffer(array.buffers()[buffer], np.uint8), array.offset + len(array)
+    packed = np.frombuffer(array.buffers()[buffer], np.uint8)
+    stop = array.offset + len(array)
     bits = np.unpackbits(packed[array.offset // 8 : -(-stop // 8)], bitorder="little")
     return bits[array.offset % 8 :][: len(array)].view(bool)
 
 
 def _listed(array: pa.Array) -> list[Any]:
-    kind, types = array.type, pa.types
+    kind = array.type
+    types = pa.types
     if categories.is_categorical(kind):
         return categories.listed(array)
     if (types.is_list(kind) or types.is_large_list(kind)) and is_dense(kind.value_type):

@@ -18,7 +18,8 @@ from forebay.formats.columns import categories
 from forebay.storage.files import File
 
 VERSION = 1  # Of what `conform` makes of a table, which the cache keeps.
-TEXT, BYTES = pa.large_string(), pa.large_binary()
+TEXT = pa.large_string()
+BYTES = pa.large_binary()
 _PYTHON = {"int": pa.int64(), "float": pa.float64(), "str": TEXT, "bytes": BYTES}
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # Stored only if it is no plain range.
 _NO_PYTHON_VALUE = ("month_interval", "day_time_interval")
@@ -228,7 +229,9 @@ def _types(
     file: File, stored: pa.Schema, columns: Sequence[str] | None, forced: frozenset[str]
 ) -> dict[str, pa.DataType]:
     """The type of the values in each of these columns of one file."""
-    found, counts, features = {}, Counter(stored.names), _features(stored)
+    found = {}
+    counts = Counter(stored.names)
+    features = _features(stored)
     wanted = counts if columns is None else set(columns)
     for field in stored:
         if (name := field.name) not in wanted:
@@ -261,9 +264,11 @@ def _value_type(kind: pa.DataType, feature: Mapping[str, Any]) -> pa.DataType:
     if isinstance(kind, pa.FixedShapeTensorType):
         if kind.permutation and kind.permutation != sorted(kind.permutation):
             return kind
-        shape, kind = kind.shape, kind.value_type
+        shape = kind.shape
+        kind = kind.value_type
     elif str(feature.get("_type")).startswith("Array") and all(feature.get("shape", [None])):
-        shape, kind = feature["shape"], plain(kind)
+        shape = feature["shape"]
+        kind = plain(kind)
         for _ in shape:
             kind = kind.value_type
     for size in reversed(shape):
@@ -357,7 +362,8 @@ def _convert(array: pa.Array, kind: pa.DataType) -> pa.Array:
                 raise pa.ArrowInvalid(f"it holds only the path of {paths[0]}, not its bytes")
         return _convert(parts["bytes" if kind == BYTES else "path"], kind)
     if kinds.is_fixed_size_list(array.type) and _depth(array.type) == 1 < _depth(kind):
-        size, inner = array.type.list_size, kind.value_type
+        size = array.type.list_size
+        inner = kind.value_type
         values = array.values.slice(array.offset * size, len(array) * size)
         rows = pa.FixedSizeListArray.from_arrays(values, size // kind.list_size)
         mask = array.is_null() if array.null_count else None

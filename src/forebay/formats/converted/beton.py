@@ -27,7 +27,8 @@ _HEADER = struct.Struct("<HHIQQ")  # Version, fields, page size, rows, where the
 _FIELD = struct.Struct("<B16s1024s")  # Kind, name, arguments.
 _ARRAY = struct.Struct("<32QQ")  # The shape, and the length of the type's description.
 _HEAD_BYTES = 16 << 10  # The header and 15 fields, in one request.
-_JPEG, _RAW = 0, 1
+_JPEG = 0
+_RAW = 1
 
 # Sizes and pointers are unsigned in the file. Read as signed, an absurd one is negative.
 _SIZED = np.dtype([("at", "<i8"), ("size", "<i8")])
@@ -65,7 +66,8 @@ class _Beton:
     """One file's records."""
 
     def __init__(self, file: File, access: Access) -> None:
-        self.file, source = file, Ranges(file, access, _HEAD_BYTES)
+        self.file = file
+        source = Ranges(file, access, _HEAD_BYTES)
         header = source.get(0, _HEADER.size).tobytes()
         version, count, self._page, rows, self._end = _HEADER.unpack(header)
         if version != VERSION:
@@ -98,7 +100,8 @@ class _Beton:
                 "The writer or the copy may not have finished",
             )
         self.records = source.get(table, self._data).view(record)
-        self._source, self._lock = source, threading.Lock()
+        self._source = source
+        self._lock = threading.Lock()
         self._extents: dict[str, _Extents] = {}
 
     @property
@@ -119,7 +122,9 @@ class _Beton:
         return np.array(entries["at"] if entries.dtype.names else entries, np.int64)
 
     def _measure(self, name: str) -> _Extents:
-        entries, encoding, starts = self.records[name], self.encodings[name], self._starts(name)
+        entries = self.records[name]
+        encoding = self.encodings[name]
+        starts = self._starts(name)
         if encoding.size is not None:
             sizes = np.broadcast_to(np.int64(encoding.size), len(starts))
         elif encoding.name == "image":
@@ -145,7 +150,8 @@ class _Beton:
         table = self._source.get(self._end, end).view(_ALLOCATION)
         if len(table):
             order = np.lexsort([table["size"], table["at"]])  # An empty value shares its place.
-            known, sizes = table["at"][order], table["size"][order]
+            known = table["at"][order]
+            sizes = table["size"][order]
         else:
             # The writer leaves the table out when its workers wrote unequal shares. A value then
             # ends where the next or its page does, and decoders ignore what follows a JPEG.
@@ -185,7 +191,8 @@ class Betons(Format):
     exact = True
 
     def __init__(self, listing: Listing, files: list[_Beton], wanted: Sequence[str] | None) -> None:
-        self.listing, self._files = listing, files
+        self.listing = listing
+        self._files = files
         self.columns = agree({each.file.url: each.layout for each in files}, wanted)
         self._mapped = all(each.file.place.local for each in files)
         parsers: dict[str, Callable[[Any], Any]] = {}
@@ -218,7 +225,9 @@ class _Records(Rows):
     """With `local`, arrays are gathered from the mapped file instead of read one by one."""
 
     def __init__(self, beton: _Beton, columns: list[str], local: Access | None) -> None:
-        self._beton, self._columns, self.nbytes = beton, columns, beton.records.nbytes
+        self._beton = beton
+        self._columns = columns
+        self.nbytes = beton.records.nbytes
         self._mapped = local.view(Span(beton.file, 0, beton.file.size)) if local else None
         pointing = [n for n in columns if beton.encodings[n].name not in ("int", "float")]
         self._extents = {name: beton.extents(name) for name in pointing}
@@ -230,7 +239,8 @@ class _Records(Rows):
         return {name: self._column(name, rows) for name in self._columns}
 
     def _column(self, name: str, rows: Indices) -> Column:
-        file, encoding = self._beton.file, self._beton.encodings[name]
+        file = self._beton.file
+        encoding = self._beton.encodings[name]
         entries: NDArray[Any] = self._beton.records[name][rows]
         if name not in self._extents:
             return entries

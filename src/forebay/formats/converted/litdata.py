@@ -62,7 +62,9 @@ class LitDataOpener(Opener):
     extensions = None
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Shards:
-        finder, found, shards = Finder(listing), list[Found](), list[Shard]()
+        finder = Finder(listing)
+        found = list[Found]()
+        shards = list[Shard]()
         layouts: dict[str, Layout] = {}
         indexes = load_indexes(listing, self.name, access)
         for index in indexes:
@@ -111,7 +113,8 @@ class LitDataOpener(Opener):
 
     def _layout(self, index: Index, wanted: Sequence[str] | None) -> Layout:
         config = index.content["config"]
-        formats, (version, spec) = config["data_format"], json.loads(config["data_spec"])
+        formats = config["data_format"]
+        (version, spec) = json.loads(config["data_spec"])
         if version != 1:
             raise FormatError(
                 f"{index.url} has a data_spec of the unknown version {version!r}. Upgrade Forebay."
@@ -122,9 +125,11 @@ class LitDataOpener(Opener):
         nodes = root.children if root.kind else (root,)
         names = [f"field{at}" for at in range(len(nodes))] if root.kind else ["data"]
         types = _plain_types(config, root)
-        fields, at = {}, 0
+        fields = {}
+        at = 0
         for name, node in zip(map(str, root.keys or names), nodes, strict=True):
-            stored, encodings = formats[at : at + node.leaves], []
+            stored = formats[at : at + node.leaves]
+            encodings = []
             for each in stored:
                 encoding = leaf(each, numpy_types(config))
                 if wanted is None or name in wanted:
@@ -150,8 +155,10 @@ class LitDataOpener(Opener):
         return encoding._replace(late=False) if types else encoding  # Arrow's need no decoding.
 
     def _shard(self, index: Index, chunk: Any, found: Found, layout: Layout) -> Shard:
-        config, file = index.content["config"], found.file
-        items, size = count(chunk["chunk_size"]), count(chunk["chunk_bytes"])
+        config = index.content["config"]
+        file = found.file
+        items = count(chunk["chunk_size"])
+        size = count(chunk["chunk_bytes"])
         codec = "zstd" if f".{config.get('compression')}." in chunk["filename"] else None
         table = 4 * items + 8  # The writers of 2024 left this out of the size.
         if not codec and file.size != size + table:
@@ -160,7 +167,8 @@ class LitDataOpener(Opener):
         rows = count(chunk["dim"]) // self.block_size if self.block_size else items
         if (0 if codec else table) + rows * sum(filter(None, layout.sizes)) > size:
             raise damaged(file, f"{size:,} bytes cannot hold the {rows:,} rows in its index")
-        level, least = config.get("compression_level"), 1
+        level = config.get("compression_level")
+        least = 1
         if config.get("ipc_compression") or level == "batch":  # These are inflated whole.
             least = count(config.get("compression_batch_size") or GROUP_ROWS)
         if (least > 1 or level == "sample") and size < MEDIA_ROW_BYTES * rows:
@@ -228,7 +236,8 @@ def _frames(source: Ranges | Inflated, rows: int, start: int, stop: int) -> Body
             f"{file.url} has frames of an unknown version, {mark!r}. Upgrade Forebay."
         )
     check_count(source, 12, rows)
-    table, frames = 28 + 4 * rows, int(source.get(20, 24).view("<u4")[0])
+    table = 28 + 4 * rows
+    frames = int(source.get(20, 24).view("<u4")[0])
     every = source.get(table, table + _FRAME.itemsize * frames).view(_FRAME)
     used = every[(every["row"] < stop) & (every["row"].astype(np.int64) + every["rows"] > start)]
     if not len(used) or (first := int(used["row"][0])) > start:

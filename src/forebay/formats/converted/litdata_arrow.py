@@ -29,7 +29,8 @@ class ArrowItems(Rows):
     def __init__(
         self, source: Ranges, rows: int, start: int, stop: int, dtypes: Mapping[str, Any]
     ) -> None:
-        self._file, self._dtypes = source.file, dtypes
+        self._file = source.file
+        self._dtypes = dtypes
         try:
             table = _read(source, rows, start, stop)
             if len(table) != stop - start:
@@ -45,7 +46,8 @@ class ArrowItems(Rows):
                     self._columns[name] = self._columns[name].cast(pa.from_numpy_dtype(dtype))
         except (pa.ArrowException, Malformed, EOFError, OSError, ValueError, struct.error) as error:
             raise damaged(source.file, f"its Arrow data cannot be read ({error})") from None
-        self._rows, self.nbytes = len(table), table.nbytes
+        self._rows = len(table)
+        self.nbytes = table.nbytes
 
     def __len__(self) -> int:
         return self._rows

@@ -31,7 +31,8 @@ def _array(types: dict[int, str], orders: str, data: bytes) -> NDArray[Any]:
     for order in orders:
         code, rank = struct.unpack_from(f"{order}II", data)
         if code in types and rank <= 64:
-            dtype, shape = np.dtype(types[code]), struct.unpack_from(f"{order}{rank}I", data, 8)
+            dtype = np.dtype(types[code])
+            shape = struct.unpack_from(f"{order}{rank}I", data, 8)
             if 8 + 4 * rank + dtype.itemsize * math.prod(shape) == len(data):
                 return values.array(dtype, shape, data, 8 + 4 * rank)
     raise ValueError("its type is unknown, or its shape does not fit its size")
@@ -41,7 +42,8 @@ class _Tagged:
     """LitData's compact form of JSON: each value is a byte that tells its kind, and then itself."""
 
     def __init__(self, data: bytes) -> None:
-        self._data, self._at = data, 0
+        self._data = data
+        self._at = 0
 
     def value(self) -> Any:
         match self._number("B"):
@@ -54,7 +56,8 @@ class _Tagged:
             case 5:
                 return {self._text(): self.value() for _ in self._counted()}
             case 6:  # A list of dicts with the same keys.
-                rows, keys = self._counted(), [self._text() for _ in self._counted()]
+                rows = self._counted()
+                keys = [self._text() for _ in self._counted()]
                 return [{key: self.value() for key in keys} for _ in rows]
             case 7 | 17:
                 return self._text()
@@ -137,7 +140,8 @@ class Node(NamedTuple):
 
     @classmethod
     def parse(cls, spec: Any) -> "Node":
-        kind, keys = spec["type"], None
+        kind = spec["type"]
+        keys = None
         if kind in DICTS:
             context = spec["context"]
             keys = json.loads(context) if isinstance(context, str) else context["dict_context"]

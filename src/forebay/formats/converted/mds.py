@@ -89,7 +89,9 @@ class MdsOpener(Opener):
     extensions = None
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Shards:
-        finder, found, shards = Finder(listing), list[Found](), list[Shard]()
+        finder = Finder(listing)
+        found = list[Found]()
+        shards = list[Shard]()
         layouts: dict[str, tuple[str, Layout]] = {}  # Each one once, with a file that has it.
         indexes = load_indexes(listing, self.name, access)
         for index in indexes:
@@ -147,7 +149,8 @@ def _entries(index: Index) -> list[Any]:
 
 
 def _shard(found: Found, entry: Any, layout: Layout, zipped: bool) -> Shard:
-    rows, size = count(entry["samples"]), count(entry["raw_data"]["bytes"])
+    rows = count(entry["samples"])
+    size = count(entry["raw_data"]["bytes"])
     codec = entry["compression"].partition(":")[0] if zipped else None
     if zipped and codec not in STREAMED and codec not in AT_ONCE:
         raise FormatError(

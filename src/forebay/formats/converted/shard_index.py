@@ -68,7 +68,8 @@ def find_indexes(listing: Listing) -> list[Found]:
     folders = {(listing.places[each.origin], _folder(each.file)) for each in found}
 
     def merged(index: Found) -> bool:
-        place, folder = listing.places[index.origin], _folder(index.file)
+        place = listing.places[index.origin]
+        folder = _folder(index.file)
         above = [folder[: at + 1] for at, char in enumerate(folder[:-1]) if char == "/"]
         return bool(folder) and any((place, each) in folders for each in ["", *above])
 
@@ -109,7 +110,8 @@ class Finder:
 
     def find(self, index: Index, shards: Sequence[Sequence[str]]) -> list[tuple[int, Found]]:
         """For each shard, the first of its names that exists, and which one that is."""
-        place, found = self._listing.places[index.found.origin], []
+        place = self._listing.places[index.found.origin]
+        found = []
         keys = [[_key(index, name) for name in names] for names in shards]
         for choice in range(max(map(len, shards), default=0)):
             # The source may be the index alone, as on a web server, which cannot be listed.
@@ -135,7 +137,8 @@ class Finder:
 
     @restarting
     def _look_up(self, index: Found, names: dict[str, str]) -> None:
-        place, keys = index.file.place, list(names)
+        place = index.file.place
+        keys = list(names)
         if place.local:
             each = enumerate(find_local(key, lambda *_: False) for key in keys)
             pages = [(at, named, page) for at, pages in each for named, page in pages]
@@ -166,7 +169,8 @@ def _key(index: Index, name: str) -> str:
             f"{index.url} names the shard {name!r}, which is outside its folder. "
             "Move the shard into the folder, and correct the index."
         )
-    file, name = index.found.file, posixpath.normpath(name)
+    file = index.found.file
+    name = posixpath.normpath(name)
     if file.place.scheme in WEB:  # A token in the index's URL is for its shards too.
         return _folder(file) + quote(name) + "".join(file.key.partition("?")[1:])
     return _folder(file) + name

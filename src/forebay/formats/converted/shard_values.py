@@ -95,7 +95,8 @@ def several(each: Callable[[bytes], Any], at: int, data: bytes) -> list[Any]:
     """A count at `at`, then the items' sizes, then the items."""
     (count,) = struct.unpack_from("<I", data, at)
     sizes = np.frombuffer(data, "<u4", count, at + 4).tolist()
-    at, items = at + 4 + 4 * count, []
+    at = at + 4 + 4 * count
+    items = []
     if at + sum(sizes) != len(data):
         raise ValueError("the sizes of its items do not add up")
     for size in sizes:

@@ -85,7 +85,9 @@ class Ranges:
     """Parts of one file. Its first `head` bytes are fetched together."""
 
     def __init__(self, file: File, access: Access, head: int) -> None:
-        self.file, self.size, self._access = file, file.size, access
+        self.file = file
+        self.size = file.size
+        self._access = access
         self._head = access.view(Span(file, 0, min(head, HEAD_BYTES, file.size)))
 
     def get(self, start: int, stop: int) -> Buffer:
@@ -105,10 +107,13 @@ class Inflated:
     """Parts of a compressed shard's contents: its offsets, and later ones in turn."""
 
     def __init__(self, file: File, access: Access, shard: Shard) -> None:
-        self.file, self.size, self._access = file, shard.size + shard.table, access
+        self.file = file
+        self.size = shard.size + shard.table
+        self._access = access
         check_expansion(file.url, file.size, self.size)
         self._pieces = self._inflate(shard.codec or "", shard.size)
-        self._piece, self._position = memoryview(b""), 0
+        self._piece = memoryview(b"")
+        self._position = 0
         self._head = self._kept(0, shard.table)
         # LitData's indexes of 2024 leave the offsets out of the size.
         if self._head[-4:].view("<u4")[0] != self.size:
@@ -126,7 +131,8 @@ class Inflated:
 
         Otherwise reading blocks in a random order would inflate the file once for each.
         """
-        has, blocks = self._access.session.cache.has, list(pairwise(edges))
+        has = self._access.session.cache.has
+        blocks = list(pairwise(edges))
         if blocks and not has(self._entry(*blocks[-1])):
             for block in blocks[:-1]:
                 if not has(self._entry(*block)):
@@ -137,7 +143,8 @@ class Inflated:
 
     def _kept(self, start: int, stop: int) -> Buffer:
         """From the cache, so that only the machine's first pass has to inflate."""
-        entry, cache = self._entry(start, stop), self._access.session.cache
+        entry = self._entry(start, stop)
+        cache = self._access.session.cache
         if (mapped := cache.view(entry)) is None:
             with cache.filling(entry, stop, self._access.waiting):
                 if (mapped := cache.view(entry)) is None:
@@ -159,7 +166,8 @@ class Inflated:
             used = piece[: stop - self._position]
             if self._position + len(used) > start:
                 parts.append(used[max(0, start - self._position) :])
-            self._piece, self._position = piece[len(used) :], self._position + len(used)
+            self._piece = piece[len(used) :]
+            self._position = self._position + len(used)
         # Going on to the end also has the codec check its checksum.
         if stop == self.size and (self._piece or next(self._pieces, b"")):
             raise damaged(self.file, "it holds more bytes than the index says")
@@ -223,12 +231,18 @@ class Items(Rows):
     def __init__(
         self, source: Ranges | Inflated, body: Body, layout: Layout, shards: "Shards"
     ) -> None:
-        file, (data, offsets, self._span) = source.file, body
-        self._file, self._data, self.nbytes = file, data, len(data)
-        self._at_hand, self._large, self.mapped = source.at_hand, shards.large, bool(body.span)
+        file = source.file
+        (data, offsets, self._span) = body
+        self._file = file
+        self._data = data
+        self.nbytes = len(data)
+        self._at_hand = source.at_hand
+        self._large = shards.large
+        self.mapped = bool(body.span)
         self._fields = {name: layout.fields[name] for name in shards.columns}
         told = [at for at, size in enumerate(layout.sizes) if size is None]
-        header, begins = 4 * len(told), offsets[:-1]
+        header = 4 * len(told)
+        begins = offsets[:-1]
         if (np.diff(offsets) < header).any():
             raise damaged(file, "a row is too short for its fields")
         sizes = np.tile(np.array([header, *(s or 0 for s in layout.sizes)]), (len(begins), 1))
@@ -271,14 +285,19 @@ class Items(Rows):
     def _stored(self, extents: list[list[int]]) -> Stored:
         if (span := self._span) is None or not self._at_hand(span):
             return Stored(self._data[start:stop].tobytes() for start, stop in extents)  # type: ignore[misc]
-        file, base, within = span.file, span.start, None if span.file.place.local else span
+        file = span.file
+        base = span.start
+        within = None if span.file.place.local else span
         return Stored(Span(file, base + a, base + b, within=within) for a, b in extents)
 
 
 class Shards(Format):
     def __init__(self, listing: Listing, shards: list[Shard], columns: list[str]) -> None:
-        self.listing, self.shards, self.columns = listing, shards, columns
-        layout, size = shards[0].layout, sum(shard.size for shard in shards)
+        self.listing = listing
+        self.shards = shards
+        self.columns = columns
+        layout = shards[0].layout
+        size = sum(shard.size for shard in shards)
         large = size >= LARGE_ROW_BYTES * sum(shard.rows for shard in shards) and not layout.arrow
         self.large = {name for name in columns if large and layout.fields[name].stays_bytes}
         fields = [(name, layout.fields[name].encoding) for name in columns]

@@ -55,7 +55,8 @@ class Numpy(Format):
     def cut(self, access: Access) -> list[Cut]:
         cuts = []
         for number, each in enumerate(self.contents):
-            rows, width = self.count(number, access), sum(a.row_bytes for a in each.arrays.values())
+            rows = self.count(number, access)
+            width = sum(a.row_bytes for a in each.arrays.values())
             cuts.append(Cut([max(1, count * width) for count in rows], rows, each.sequential))
         return cuts
 
@@ -64,7 +65,9 @@ class Numpy(Format):
         return [min(step, rows - start) for start in range(0, rows, step)] or [0]
 
     def index(self, file: int, access: Access) -> Rows | None:
-        stored, rows, chosen = self.file(file), self.contents[file].rows, self._chosen(file)
+        stored = self.file(file)
+        rows = self.contents[file].rows
+        chosen = self._chosen(file)
         if any(array.start is None or array.dtype.hasobject for array in chosen.values()):
             return None
         if stored.place.local:
@@ -78,11 +81,13 @@ class Numpy(Format):
         return RemoteRows(stored, chosen, rows, self.types, access)
 
     def blocks(self, file: int, first: int, access: Access) -> Iterator["pa.Table | Rows"]:
-        stored, chosen = self.file(file), self._chosen(file)
+        stored = self.file(file)
+        chosen = self._chosen(file)
         _, rows, step, _ = self.contents[file]
         streams: dict[str, IO[bytes]] = {}
         for start in range(first * step, max(rows, 1), step):
-            stop, found = min(start + step, rows), {}
+            stop = min(start + step, rows)
+            found = {}
             with numpy_errors(stored):
                 for name, array in chosen.items():
                     if array.start is not None and not array.dtype.hasobject:
@@ -199,7 +204,8 @@ def _view(
     first, last = (0, array.shape[0]) if array.whole else (start, stop)
     at = array.start or 0
     span = Span(file, at + first * array.row_bytes, at + last * array.row_bytes)
-    shape, data = (last - first, *array.shape[1:]), access.view(span, sparse)
+    shape = (last - first, *array.shape[1:])
+    data = access.view(span, sparse)
     view = np.ndarray(shape, array.dtype, data, order="F" if array.fortran else "C")
     return view[start - first : stop - first]
 

@@ -30,7 +30,10 @@ class ArrayRows(DenseRows):
         types: Types,
         sparse: bool = False,
     ) -> None:
-        self._file, self._arrays, self._count, self._types = file, arrays, count, types
+        self._file = file
+        self._arrays = arrays
+        self._count = count
+        self._types = types
         self.nbytes = sum(array.nbytes for array in arrays.values())
         if all(a.dtype == types[name] and a.dtype.kind in "biufcmM" for name, a in arrays.items()):
             self.offer(arrays, sparse)
@@ -51,7 +54,10 @@ class RemoteRows(Rows):
     def __init__(
         self, file: File, arrays: Mapping[str, Array], count: int, types: Types, access: Access
     ) -> None:
-        self._file, self._arrays, self._count, self._types = file, arrays, count, types
+        self._file = file
+        self._arrays = arrays
+        self._count = count
+        self._types = types
         self._access = access
 
     def __len__(self) -> int:
@@ -62,7 +68,8 @@ class RemoteRows(Rows):
         starts = {name: (each.start or 0) + rows * each.row_bytes for name, each in arrays.items()}
         stops = [starts[name] + each.row_bytes for name, each in arrays.items()]
         begins, ends = (np.concatenate([rows[:0], *each]) for each in (starts.values(), stops))
-        fetched, columns = Fetched(self._access, self._file, begins, ends), {}
+        fetched = Fetched(self._access, self._file, begins, ends)
+        columns = {}
         for name, array in arrays.items():
             found = np.empty(0, array.dtype)
             if len(rows) and array.row_bytes:

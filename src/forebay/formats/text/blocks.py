@@ -24,9 +24,11 @@ from forebay.storage.listing.listing import Listing
 VERSION = 1  # Of what a block holds, for the cache.
 BLOCK = 1 << 20  # Worth a request, and soon enough for the first batch.
 # A small dataset has smaller blocks, so that lanes and nodes can share it,
-FEWEST_BLOCKS, SMALLEST_BLOCK = 512, 64 << 10
+FEWEST_BLOCKS = 512
+SMALLEST_BLOCK = 64 << 10
 # and a huge one has larger blocks, so that the list of them stays small.
-MOST_BLOCKS, LARGEST_BLOCK = 1 << 18, 8 << 20
+MOST_BLOCKS = 1 << 18
+LARGEST_BLOCK = 8 << 20
 EXPANSION = 4  # Of typical text.
 LEAST_MARGIN = 512  # Fetched past a block's end, in the hope that its last row ends there.
 # A multiline file with more than this share of the data is scanned for its cuts. Read in turn, it
@@ -44,7 +46,8 @@ class TextFormat(Format):
     multiline = False
 
     def __init__(self, listing: Listing, encoding: str, sample: Sequence[Excerpt]) -> None:
-        self.listing, self.encoding = listing, encoding
+        self.listing = listing
+        self.encoding = encoding
         self._total = int(listing.sizes.sum())
         self._block = min(max(self._total // FEWEST_BLOCKS, SMALLEST_BLOCK), BLOCK)
         self._block = min(max(self._total // MOST_BLOCKS, self._block), LARGEST_BLOCK)
@@ -68,7 +71,9 @@ class TextFormat(Format):
         raise NotImplementedError
 
     def settle(self, kinds: dict[str, Kind], options: object) -> None:
-        self.kinds, self.columns, self._options = kinds, list(kinds), options
+        self.kinds = kinds
+        self.columns = list(kinds)
+        self._options = options
         facts = VERSION, options, kinds, self.usual, self.multiline, self._block, self._all_packed
         self.signature = xxhash.xxh3_64_hexdigest(ascii((facts, self._scanned_size)).encode())
 
@@ -157,7 +162,8 @@ class TextFormat(Format):
             yield from (Lines(text, layout) for text in islice(texts, first, None))
             return
         for block in range(first, count):
-            start, stop = max(block * step - 1, 0), (block + 1) * step
+            start = max(block * step - 1, 0)
+            stop = (block + 1) * step
             ranges = [] if self.multiline else [(start, stop + self._margin)]
             if not (known := file.id in self._layouts):  # In the same round trip.
                 ranges.append((0, max(len(self.usual.top), MAGIC_BYTES)))

@@ -49,7 +49,8 @@ class Kind(NamedTuple):
 
 class Misfit(Exception):
     def __init__(self, value: str, mend: str = "str") -> None:
-        self.value, self.mend = value, mend
+        self.value = value
+        self.mend = mend
 
     def error(self, url: str, name: str, kind: Kind) -> FormatError:
         origin = "as types= says" if kind.declared else "judging by a sample of the dataset"
@@ -215,7 +216,8 @@ def _has_codes(text: pa.Array, values: pa.Array) -> bool:
     if not len(text) or not data or not data.size:
         return False
     bounds = np.frombuffer(edges, np.int32, len(text) + 1, 4 * text.offset)
-    codes, starts = np.frombuffer(data, np.uint8), bounds[:-1].astype(np.intp)
+    codes = np.frombuffer(data, np.uint8)
+    starts = bounds[:-1].astype(np.intp)
     sign = codes.take(starts, mode="clip")
     starts += (sign == ord("-")) | (plus := sign == ord("+"))
     second = codes.take(starts + 1, mode="clip")

@@ -64,7 +64,9 @@ class CsvFormat(TextFormat):
         self.above = options.header if isinstance(options.header, int) else 0
         sample = read_sample(listing, options.encoding, self.above, access)
         super().__init__(listing, options.encoding, sample)
-        self._csv, self._chosen, self.multiline = options, columns is not None, options.multiline
+        self._csv = options
+        self._chosen = columns is not None
+        self.multiline = options.multiline
         layouts = (self.read_layout(excerpt.head, excerpt.file) for excerpt in sample)
         self.usual = next((layout for layout in layouts if layout.names), Layout())
         if not self.usual.names:
@@ -209,9 +211,11 @@ class CsvFormat(TextFormat):
         return Lines(end.data[: row.start], end.layout)
 
     def _parse_sample(self, sample: Sequence[Excerpt], access: Access) -> list["_Piece"]:
-        starts, others = [], []
+        starts = []
+        others = []
         for excerpt in sample:
-            file, layout = excerpt.file, self.layout(excerpt.head, excerpt.file)
+            file = excerpt.file
+            layout = self.layout(excerpt.head, excerpt.file)
             if not layout.names:
                 continue
             text = Lines(excerpt.start[len(layout.top) :], layout)
@@ -298,7 +302,8 @@ class CsvFormat(TextFormat):
         names = list(self._matched(layout))
         while len(names) > len(self._all_names) and not names[-1]:
             names.pop()
-        counts, places = Counter(names), {name: place for place, name in enumerate(names)}
+        counts = Counter(names)
+        places = {name: place for place, name in enumerate(names)}
         for name in wanted:
             if counts[name] > 1:
                 raise FormatError(
@@ -361,7 +366,8 @@ def _read(text: Lines, types: dict[int, pa.DataType], **conversion: Any) -> pa.T
 def _codes(text: Lines, digits: NDArray[np.bool_], decimal: str) -> Indices:
     """Where something like `007`, `0x1f` or `+49` begins. `1e+05` is not like them."""
     codes = text.codes
-    hits, inside = codes == ord("0"), codes == ord(decimal)
+    hits = codes == ord("0")
+    inside = codes == ord(decimal)
     inside |= digits
     np.greater(hits[1:], inside[:-1], out=hits[1:])
     if b"x" in text.data or b"X" in text.data:

@@ -44,10 +44,8 @@ def read_layout(head: bytes, file: File, options: Csv) -> Layout:
     if isinstance(options.header, int):
         start += sum(map(len, head[start:].splitlines(keepends=True)[: options.header]))
     if hint := _EXCEL_HINT.match(head, start):
-        start, delimiter = (
-            hint.end(),
-            delimiter or (hint[1].decode() if hint[1].isascii() else None),
-        )
+        start = hint.end()
+        delimiter = delimiter or (hint[1].decode() if hint[1].isascii() else None)
     body = head[start:]
     delimiter = delimiter or delimiters.sniff(body, file, options)
     layout = Layout(head[:start], (), delimiter, options.quote, escape=options.escape)

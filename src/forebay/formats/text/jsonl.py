@@ -56,7 +56,8 @@ class JsonlFormat(TextFormat):
         records = [record for _, some in pieces for record in some]
         if not records:
             raise FormatError(f"{listing.file(0).url} is empty: it has no rows.")
-        names, declared = dict.fromkeys(chain.from_iterable(records)), dict(options.types)
+        names = dict.fromkeys(chain.from_iterable(records))
+        declared = dict(options.types)
         whole = sum(excerpt.file.size for excerpt in sample if excerpt.whole) == listing.sizes.sum()
         for name in declared.keys() - names.keys():
             # A key that the sample lacks may still come, so only a likely slip is refused.

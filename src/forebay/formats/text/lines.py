@@ -124,10 +124,12 @@ class Lines:
         An even run of quotes changes nothing. An odd one after a delimiter or a line break opens
         a field or closes one. Any other odd one closes a field or is text: we are outside after it.
         """
-        codes, delimiter = self.codes, ord(self.layout.delimiter)
+        codes = self.codes
+        delimiter = ord(self.layout.delimiter)
         quotes = np.flatnonzero(codes == quote)
         apart = np.diff(quotes) != 1
-        starts, stops = quotes[np.append(True, apart)], quotes[np.append(apart, True)] + 1
+        starts = quotes[np.append(True, apart)]
+        stops = quotes[np.append(apart, True)] + 1
         edge = _table(bytes([delimiter, _LF, _CR]) + (FILLER if self.layout.separator else b""))
         leading = edge[codes[starts - 1]]  # Position -1 holds the last line break.
         if self.layout.padded:
@@ -135,8 +137,10 @@ class Lines:
         odd = ((stops - starts) & 1).astype(bool)
         flips = np.cumsum(odd & leading)
         after = ((flips - np.maximum.accumulate(flips * (odd & ~leading))) & 1).astype(bool)
-        self._runs, self._inside = starts, np.append(False, after)
-        counted, trailing = self._inside[:-1] | leading, edge[codes[stops]]
+        self._runs = starts
+        self._inside = np.append(False, after)
+        counted = self._inside[:-1] | leading
+        trailing = edge[codes[stops]]
         self.stray = bool((odd & ~counted & trailing).any())
         if len(early := stops[counted & ~after & ~trailing]):
             spaced = (codes[early] == _SPACE) & edge[codes[early + 1]]
@@ -144,7 +148,8 @@ class Lines:
         if after[-1]:
             self.unclosed = int(starts[~self._inside[:-1]][-1])
         ends = self.unquoted(self.ends)
-        self.multiline, self.ends = len(ends) < len(self.ends), ends
+        self.multiline = len(ends) < len(self.ends)
+        self.ends = ends
 
     def _check_quotes(self, url: str) -> None:
         fix = (

@@ -15,7 +15,8 @@ from forebay.storage.listing.listing import Listing
 SMALL_BYTES, SMALL_FILES = 8 << 20, 512  # A dataset within both is read whole,
 SMALL_EXPANSION = 8  # unless that means more text than this many times its size.
 # Otherwise a few files are read at a few places, all at once, which costs one round trip.
-FILES, PLACES = 8, 16
+FILES = 8
+PLACES = 16
 LEAST, MOST = 32 << 10, 64 << 10  # Bytes at each place.
 ROWS, ROWS_BYTES = 16, 1 << 20  # Where rows are long, a file's start grows until it has either.
 _STEP = 4 << 10  # Of compressed bytes at a time, so as to stop soon after there is enough.
@@ -38,7 +39,8 @@ def read_sample(listing: Listing, encoding: str, above: int, access: Access) -> 
     filled = np.flatnonzero(listing.sizes)
     total = int(listing.sizes.sum())
     if total <= SMALL_BYTES and len(filled) <= SMALL_FILES:
-        size, places = SMALL_BYTES, 1
+        size = SMALL_BYTES
+        places = 1
     else:
         size = min(max(total // 1024, LEAST), MOST)
         files = min(max(PLACES * size * len(filled) // total, FILES), SMALL_FILES // 4, len(filled))
@@ -55,12 +57,14 @@ def _excerpt(
     number: int, file: File, size: int, places: int, encoding: str, above: int, access: Access
 ) -> Excerpt:
     if file.size <= places * size:
-        size, places = file.size, 1
+        size = file.size
+        places = 1
     elif codec_of_name(file.key):
         places = 1
     starts = [(file.size - size) * place // max(places - 1, 1) for place in range(places)]
     first, *others = access.read([Span(file, start, start + size) for start in starts])
-    unpacker, text = Unpacker(file, encoding), bytearray()
+    unpacker = Unpacker(file, encoding)
+    text = bytearray()
 
     def unpack() -> Iterator[bytes]:
         stored = first

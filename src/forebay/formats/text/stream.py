@@ -31,7 +31,8 @@ class Unpacker:
     """Inflates a file whose first bytes say so, whatever its name: stores unpack and pack files."""
 
     def __init__(self, file: File, encoding: str) -> None:
-        self._file, self._encoding = file, encoding
+        self._file = file
+        self._encoding = encoding
         self._decoder = None if cuttable(encoding) else codecs.getincrementaldecoder(encoding)()
         self.inflater: Inflater | None = None
         self.taken = 0
@@ -51,7 +52,9 @@ class Unpacker:
             raise _undecodable(self._file.url, self._encoding, error) from None
 
     def _inflate(self, inflater: Inflater, stored: bytes, last: bool) -> bytes:
-        pieces, size, unbroken = [], 0, 0
+        pieces = []
+        size = 0
+        unbroken = 0
         for piece in inflater.feed(stored):
             pieces.append(piece)
             size += len(piece)
@@ -81,7 +84,8 @@ def to_utf8(data: bytes, encoding: str, url: str) -> bytes:
 
 def find_head(texts: Iterable[bytes], url: str, above: int = 0) -> bytes:
     """A file's first lines, past `above` of them: the same ones however its text arrives."""
-    text, size = bytearray(), HEAD_BYTES
+    text = bytearray()
+    size = HEAD_BYTES
     for piece in texts:
         text += piece
         _refuse_other_formats(bytes(text[:8]), url)
@@ -97,7 +101,8 @@ def find_head(texts: Iterable[bytes], url: str, above: int = 0) -> bytes:
 
 def whole_rows(texts: Iterable[bytes], count: int, layout: Layout, url: str) -> Iterator[bytes]:
     """For each of a file's `count` texts, the rows that it completes."""
-    pending, skip = bytearray(), len(layout.top)
+    pending = bytearray()
+    skip = len(layout.top)
     quoted = 0  # How much of what is pending is known to end inside quotes.
     for number, text in enumerate(texts, 1):
         text, skip = text[skip:], max(skip - len(text), 0)

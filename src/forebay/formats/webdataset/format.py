@@ -46,10 +46,8 @@ class WebDatasets(Opener):
     extensions = TARS
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> "Shards":
-        rule, files = (
-            Rule(self.key_dot == "last", self.fields),
-            listing.files(np.arange(len(listing))),
-        )
+        rule = Rule(self.key_dot == "last", self.fields)
+        files = listing.files(np.arange(len(listing)))
         small = listing.sizes.sum() <= SMALL_DATASET
         if small:
             found = access.each(lambda file: Shard(file, rule, access).samples(), files)
@@ -140,8 +138,11 @@ class Shards(Format):
     def __init__(
         self, listing: Listing, rule: Rule, fields: list[str], integers: list[str], pickles: bool
     ) -> None:
-        self.listing, self.columns = listing, [KEY, *fields]
-        self.fields, self.integers, self._rule = set(fields), integers, rule
+        self.listing = listing
+        self.columns = [KEY, *fields]
+        self.fields = set(fields)
+        self.integers = integers
+        self._rule = rule
         self.signature = repr((rule, fields, integers, pickles))
         parsers = {name: values.parser(name, pickles) for name in fields if name not in integers}
         self.parser = parsers.get if any(parsers.values()) else None
@@ -190,9 +191,11 @@ class _Samples(Rows):
         for sample in samples:
             if not sample.fields.keys() <= shards.fields:
                 raise _new_field(tar, sample, shards.fields)
-        self._columns, self._data = shards.columns, data
+        self._columns = shards.columns
+        self._data = data
         self._contents = contents_file(access.session, tar)
-        self._keys, self._count = Strings([sample.key for sample in samples]), len(samples)
+        self._keys = Strings([sample.key for sample in samples])
+        self._count = len(samples)
         self._numbers: dict[str, Indices] = {}
         self._extents: dict[str, Indices] = {}
         for name in shards.columns:

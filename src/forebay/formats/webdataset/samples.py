@@ -77,7 +77,9 @@ def whole_samples(
     tape: Tape, url: str, rule: Rule, passed: Callable[[int], object]
 ) -> list[Sample]:
     """All of a tar's samples, however far apart their members are, in the order that they begin."""
-    entries, blocks, extents = [], [], {}
+    entries = []
+    blocks = []
+    extents = {}
     for entry in walk(tape.read, url):
         passed(1)
         entries.append(entry)

@@ -21,7 +21,8 @@ FORMAT = 1
 BLOCKS_AHEAD = 2  # Each lane has a tape, so the link is full with few.
 # A compressed tar's end is out of reach. One of up to so many bytes is walked whole to find its
 # fields, which takes a second or two. In a larger one, so many blocks show them.
-COMPRESSED_WALK, COMPRESSED_HEAD = 256 << 20, 16
+COMPRESSED_WALK = 256 << 20
+COMPRESSED_HEAD = 16
 _END = -1
 
 # A block's samples, and the bytes of their wanted fields by where those start.
@@ -35,7 +36,9 @@ def count_blocks(size: int) -> int:
 
 class Shard:
     def __init__(self, file: File, rule: Rule, access: Access) -> None:
-        self._file, self._rule, self._access = file, rule, access
+        self._file = file
+        self._rule = rule
+        self._access = access
         self._cache = access.session.cache
 
     def is_compressed(self, from_start: bool = True) -> bool:
@@ -142,7 +145,9 @@ class Shard:
         with self._tape() as tape:
             for block in range(first, count_blocks(self._file.size)):
                 self._access.check(self._file)
-                samples, data, far = groups.pop(block, []), {}, []
+                samples = groups.pop(block, [])
+                data = {}
+                far = []
                 extents = [
                     s.fields[name][:2] for s in samples for name in wanted if name in s.fields
                 ]

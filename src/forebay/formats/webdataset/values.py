@@ -32,7 +32,8 @@ def integer(data: memoryview) -> int | None:
 
 def parser(field: str, allow_pickle: bool) -> Callable[[bytes | None], Any] | None:
     """None for a field that stays as it is."""
-    ending, zipped = field.removesuffix(".gz").rpartition(".")[2], field.endswith(".gz")
+    ending = field.removesuffix(".gz").rpartition(".")[2]
+    zipped = field.endswith(".gz")
     decode = _DECODERS.get(ending)
     if ending in INTEGERS:  # Those that hold integers were read with the headers, unless zipped.
         decode = int if zipped else _text

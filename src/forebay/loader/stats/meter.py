@@ -41,14 +41,16 @@ class Meter:
 
     def listed(self, since: float) -> None:
         """Since then the loader has been finding its files, and importing what it needs."""
-        starting, spent.starting = spent.starting, 0.0
+        starting = spent.starting
+        spent.starting = 0.0
         listing = max(0.0, perf_counter() - since - starting)
         self.waited(since, {"listing": listing, "startup": starting})
 
     def waited(self, since: float, shares: Mapping[str, float], until: float | None = None) -> None:
         """Divide the time from `since` among the stages, in these proportions."""
         until = perf_counter() if until is None else until
-        seconds, total = until - since, sum(shares.values())
+        seconds = until - since
+        total = sum(shares.values())
         if seconds > 0 and total:
             for stage, share in shares.items():
                 self.waits[stage] += seconds * share / total
@@ -57,7 +59,8 @@ class Meter:
 
     def received(self, since: float, result: Result, sent: tuple[float, float] | None) -> None:
         """Charge the wait for a task to whatever was being done to that task at the time."""
-        seconds, now = result.seconds, perf_counter()
+        seconds = result.seconds
+        now = perf_counter()
         if result.pid not in self._workers:
             self._workers.add(result.pid)
             self.waited(since, {"startup": 1}, result.started)
@@ -84,7 +87,8 @@ class Meter:
             skipped=self.skipped.count,
         )
         stats.skipped_samples = dict(self.skipped.reasons)
-        stats._setup, stats._events = self.setup, self._events
+        stats._setup = self.setup
+        stats._events = self._events
         return stats
 
 

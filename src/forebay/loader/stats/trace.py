@@ -12,7 +12,8 @@ LOOP, TRANSFER = -1, -2  # Any other track is the id of the process that made a 
 
 
 def write_trace(events: Sequence[Event], path: str | os.PathLike[str]) -> None:
-    pid, zero = os.getpid(), min((event[2] for event in events), default=0.0)
+    pid = os.getpid()
+    zero = min((event[2] for event in events), default=0.0)
     names = {LOOP: "training loop", TRANSFER: "copy to the device", pid: "making batches"}
     tracks = list(dict.fromkeys([LOOP, *(event[0] for event in events)]))
     numbers = {track: number for number, track in enumerate(tracks, 1)}

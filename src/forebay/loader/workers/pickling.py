@@ -128,12 +128,14 @@ def anonymous_file(size: int = 0) -> int:
 
 def write_parts(descriptor: int, parts: Sequence[memoryview]) -> Extents:
     """Unlike a store through a map, a write that finds no room is an error and not a SIGBUS."""
-    extents, at = [], 0
+    extents = []
+    at = 0
     for part in parts:
         extents.append((at, at + len(part)))
         while part:
             written = os.pwrite(descriptor, part, at)
-            part, at = part[written:], at + written
+            part = part[written:]
+            at = at + written
         at += -at % _ALIGNMENT
     return extents
 

@@ -67,7 +67,8 @@ class _Worker:
 
 class Pool:
     def __init__(self, size: int, settings: Settings) -> None:
-        self.size, self.in_flight = size, 2 * size + 2
+        self.size = size
+        self.in_flight = 2 * size + 2
         self.batch_bytes = 0  # Of the latest.
         self._workers = [_Worker(number) for number in range(size)]
         self._slots = Slots(self.in_flight + 2)
@@ -154,7 +155,8 @@ class Pool:
             with theirs, suppress(EOFError):  # A dead parent shows as a lost worker.
                 descriptors = [theirs.fileno(), worker.page, self._ledger, *fetcher_door()]
                 self._parent.send(("fork", worker.number), descriptors)
-            worker.channel, worker.parent = Channel(ours), self._parent
+            worker.channel = Channel(ours)
+            worker.parent = self._parent
             worker.code = None
         worker.thread = threading.Thread(
             target=self._receive, args=[worker, worker.channel], name="forebay-worker", daemon=True
@@ -204,7 +206,8 @@ class Pool:
             job.future.set_result(result)
 
     def _replace(self, worker: _Worker) -> None:
-        how, note = self._how_it_ended(worker), worker.note()
+        how = self._how_it_ended(worker)
+        note = worker.note()
         if worker.jobs and not self._closed:
             (job := worker.jobs[0]).crashes += 1
             what = f"{how} while working on {note}" if note else how

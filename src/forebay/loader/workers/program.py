@@ -54,14 +54,17 @@ class Program:
 
     def run(self, samples: Samples, sizes: list[int], context: Context | None = None) -> Result:
         context = context or Context(self.session, self.skip)
-        started, fetching, function = time.perf_counter(), spent.fetching, spent.function
+        started = time.perf_counter()
+        fetching = spent.fetching
+        function = spent.function
         samples = run_steps(self.steps, replace(samples, places=np.arange(len(samples))), context)
         samples = samples.loaded(context)
         if self.fill and 0 < len(samples) < sum(sizes):
             samples = samples.take(fillers(samples.places, sum(sizes), self.k or 1))
             samples = samples.holding(own_copy(samples.values))  # Some are there twice.
         batches = self._batches(samples, sizes, context) if len(samples) else []
-        fetching, function = spent.fetching - fetching, spent.function - function
+        fetching = spent.fetching - fetching
+        function = spent.function - function
         decoding = max(0.0, time.perf_counter() - started - fetching - function)
         seconds = {"fetching": fetching, "decoding": decoding, "function": function}
         return Result(batches, context.skipped, seconds, started, os.getpid())

@@ -50,7 +50,8 @@ class _Noting(Context):
 
 
 def main(connection: socket.socket) -> None:
-    channel, children = Channel(connection), dict[int, int]()
+    channel = Channel(connection)
+    children = dict[int, int]()
     with suppress(EOFError):
         while True:
             (kind, *arguments), descriptors = channel.receive()
@@ -101,7 +102,8 @@ def _fork(channel: Channel, descriptors: list[int]) -> int:
 
 
 def _serve(ours: int, page: int, ledger: int, *door: int) -> None:
-    channel, note = Channel(socket.socket(fileno=ours)), mmap.mmap(page, NOTE_BYTES)
+    channel = Channel(socket.socket(fileno=ours))
+    note = mmap.mmap(page, NOTE_BYTES)
     share_ledger(ledger)
     if door:
         use_fetcher(*door)

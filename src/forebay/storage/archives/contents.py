@@ -42,7 +42,8 @@ class Contents(NamedTuple):
 
 def tabulate(members: Iterable[tuple[bytes, tuple[int, ...]]]) -> Contents:
     """Of members with one name the last counts, as it would if they were unpacked."""
-    rows, numbers = {}, array("q")
+    rows = {}
+    numbers = array("q")
     for at, (name, row) in enumerate(members):
         rows[name] = at
         numbers.extend(row)
@@ -100,11 +101,13 @@ def select(url: str, contents: Contents, inner: str, wanted: tuple[str, ...] | N
         fixed -= 1
     base = "".join(f"{part}/" for part in parts[:fixed])
     if inner and inner in names:
-        rows, base = [names.index(inner)], inner[: inner.rfind("/") + 1]
+        rows = [names.index(inner)]
+        base = inner[: inner.rfind("/") + 1]
     elif fixed == len(parts):
         rows = under(base, Filter(wanted))
     else:
-        rows, numbers = [], {name: at for at, name in enumerate(names)}
+        rows = []
+        numbers = {name: at for at, name in enumerate(names)}
         for rest in expand_braces("/".join(parts[fixed:])):
             if base + rest in numbers:
                 rows.append(numbers[base + rest])

@@ -16,9 +16,13 @@ MOST_LINKS = 8  # From a link to its file.
 Read: TypeAlias = Callable[[int, int], memoryview]  # Gives fewer bytes where the tar ends.
 
 _ZEROS = bytes(RECORD)
-_FILES, _HARD_LINK, _SOFT_LINK, _WITHOUT_DATA = b"0\07", ord("1"), ord("2"), b"123456"
+_FILES = b"0\07"
+_HARD_LINK = ord("1")
+_SOFT_LINK = ord("2")
+_WITHOUT_DATA = b"123456"
 _LONG_NAMES = {ord("L"): b"path", ord("K"): b"linkpath"}
-_EXTENDED, _SPARSE = b"xX", ord("S")
+_EXTENDED = b"xX"
+_SPARSE = ord("S")
 
 
 class Entry(NamedTuple):
@@ -129,7 +133,8 @@ def _notes(kind: int, data: bytes) -> dict[bytes, bytes]:
     """What a record says about the member after it."""
     if kind in _LONG_NAMES:
         return {_LONG_NAMES[kind]: data.partition(b"\0")[0]}
-    notes, at = {}, 0
+    notes = {}
+    at = 0
     while at < len(data) and data[at]:  # Each is "LENGTH KEY=VALUE\n".
         space = data.index(b" ", at)
         if (at := at + int(data[at:space])) <= space:

@@ -20,7 +20,8 @@ HEADER = struct.Struct("<4s22xHH")  # A member's own: a mark, and the lengths of
 LONGEST_HEADER = HEADER.size + 2 * 0xFFFF
 TAIL_BYTES = 1 << 17  # Holds the end records whatever the comment, and a small directory too.
 LONGEST_PATH = 4096
-_ENCRYPTED_FLAG, _UTF8_FLAG = 1, 1 << 11
+_ENCRYPTED_FLAG = 1
+_UTF8_FLAG = 1 << 11
 _BACKSLASH_AFTER_ASCII = re.compile(rb"(?<![\x80-\xff])\\")
 _SHIFT_JIS_PAIR = re.compile(rb"[\x81-\x9f\xe0-\xfc].")
 
@@ -107,7 +108,8 @@ def _members(file: File, infos: list[Any], end: int) -> Iterator[tuple[bytes, tu
         raise damaged(file, "its members overlap")
     names = _with_slashes(list(map(_stored_name, infos)))
     for info, name in zip(infos, map(archives.tidy, names), strict=True):
-        start, packed = info.header_offset, info.compress_size
+        start = info.header_offset
+        packed = info.compress_size
         if start + HEADER.size + packed > following[start]:
             raise damaged(file, "its members overlap")
         if name and not name.endswith(b"/"):
@@ -176,7 +178,9 @@ class _Ranges(io.BytesIO):
     """A file for `zipfile`, whose several small reads near the end take one request."""
 
     def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
-        self._size, self._read, self._at = size, read, 0
+        self._size = size
+        self._read = read
+        self._at = 0
         self._tail_start = max(0, size - TAIL_BYTES)
         self._tail = read(self._tail_start, size)
 
@@ -192,6 +196,7 @@ class _Ranges(io.BytesIO):
     def read(self, size: int | None = -1) -> bytes:
         start = min(self._at, self._size)
         stop = self._size if size is None or size < 0 else min(start + size, self._size)
-        self._at, edge = stop, self._tail_start
+        self._at = stop
+        edge = self._tail_start
         head = self._read(start, min(stop, edge)) if start < edge else b""
         return head + self._tail[max(0, start - edge) : max(0, stop - edge)]

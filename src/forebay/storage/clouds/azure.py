@@ -144,7 +144,8 @@ def _named(options: dict[str, Any], who: str) -> dict[str, dict[str, Any]]:
     """The login that `options` name, if any."""
     if is_true(options.get("skip_signature")):
         return {ANONYMOUS: {"skip_signature": True}}
-    provider, credential = options.get("credential_provider"), options.get("credential")
+    provider = options.get("credential_provider")
+    credential = options.get("credential")
     if isinstance(credential, str):
         options = {"sas_key" if "sig=" in credential else "account_key": credential}
     elif credential:

@@ -100,7 +100,8 @@ class Renewing:
                 self._failure = summary(error)
                 if self._rejected:  # Otherwise the old ones may well outlast the trouble.
                     self._credentials = {}
-            self._asked_at, self._rejected = time.monotonic(), False
+            self._asked_at = time.monotonic()
+            self._rejected = False
         if not self._credentials:
             raise Fault(Kind.SIGN_IN, f"signing in failed ({self._failure})")
         return {**self._credentials, "expires_at": datetime.now(UTC) + self.LOAN}

@@ -61,7 +61,8 @@ class FileSystem(Cloud):
         except ValueError:
             fix = "Use a local path, s3://, gs://, az://, https://, hf:// or a scheme of fsspec's."
             raise Fault(Kind.OTHER, f"{scheme}:// is no known scheme", fix) from None
-        self._root, self._options = f"{scheme}://{bucket}", dict(options)
+        self._root = f"{scheme}://{bucket}"
+        self._options = dict(options)
         self.endpoint = f"{scheme}://{bucket.rpartition('@')[2]}"
         # Any option may choose the server, so they all count; they may be secret, so as a hash.
         self._choice = xxhash.xxh3_128_hexdigest(repr((bucket, sorted(options.items()))).encode())

@@ -88,7 +88,8 @@ class GCS(Bucket):
         # Unless we accept gzip, GCS unpacks gzip-encoded files on the fly and ignores ranges. But
         # obstore cannot parse a packed listing, so files are read through stores of their own.
         # Nor can it parse a packed token, so no login leaves a token request to obstore.
-        self.logins, self._readers = [], {}
+        self.logins = []
+        self._readers = {}
         for who, way in _ways_in(options, client, bool(emulator)).items():
             self.logins.append(login(who, way, headers))
             reader = login(who, way, {**headers, "Accept-Encoding": "gzip"})
@@ -182,7 +183,9 @@ def _with_key(key: Any, client: Mapping[str, Any]) -> dict[str, Any]:
 
 def _gcloud(tool: str) -> Renewing:
     """The account of a plain `gcloud auth login`, which only the tool itself can read."""
-    env, token, asked_at = dict(os.environ), "", 0.0
+    env = dict(os.environ)
+    token = ""
+    asked_at = 0.0
 
     def fetch(rejected: bool) -> dict[str, Any]:
         nonlocal token, asked_at
@@ -193,7 +196,8 @@ def _gcloud(tool: str) -> Renewing:
             )
             if run.returncode:
                 raise RuntimeError(run.stderr)
-            token, asked_at = run.stdout.strip(), time.monotonic()
+            token = run.stdout.strip()
+            asked_at = time.monotonic()
         return {"token": token}
 
     return Renewing(fetch)

@@ -222,7 +222,8 @@ class Web(Cloud):
                 return Entry(key, copy.size, copy.version)
 
     def _read(self, entry: Entry, start: int, stop: int) -> bytes:
-        key, whole = entry.key, stop - start == entry.size
+        key = entry.key
+        whole = stop - start == entry.size
         copy = self.copies.find(key)
         if copy is None or not copy.holds(entry):
             with self._get(key, start, None if whole else stop) as reply:

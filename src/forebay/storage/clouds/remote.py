@@ -194,10 +194,12 @@ class Remote:
         on_retry: Callable[[], None] | None = None,
     ) -> T:
         """Run `request(store)` until it works or its fault has outlasted our patience."""
-        cloud, pause = self._cloud, FIRST_PAUSE
+        cloud = self._cloud
+        pause = FIRST_PAUSE
         since: dict[Kind, float] = {}
         while True:
-            logins, tried = cloud.logins, self._login
+            logins = cloud.logins
+            tried = self._login
             self._requests += 1
             self.connections = max(self.connections, self._requests)
             try:
@@ -225,7 +227,8 @@ class Remote:
                             self._login = index
                             break
                     else:
-                        self._login, self._has_answered = index, True
+                        self._login = index
+                        self._has_answered = True
                         return result
             if self._login != tried:
                 continue
@@ -251,13 +254,16 @@ class Remote:
         return seconds
 
     def _explain(self, verb: str, key: str, fault: Fault, waited: float) -> SourceError:
-        cloud, cause, fix = self._cloud, fault.cause, fault.fix
+        cloud = self._cloud
+        cause = fault.cause
+        fix = fault.fix
         if fault.kind is Kind.MISSING and verb == "read":
             cause = "the file has been deleted since it was listed"
             fix = "Restore it, or make the dataset again."
         elif fault.kind in REFUSALS:
             who = cloud.logins[self._login].who
-            cause, fix = f"{cause}, using {who}" if who else cause, cloud.how_to_sign_in
+            cause = f"{cause}, using {who}" if who else cause
+            fix = cloud.how_to_sign_in
         elif fault.kind is Kind.NETWORK and isinstance(cloud, Share):
             fix = cloud.how_to_connect
         elif (

@@ -234,7 +234,8 @@ class S3(Bucket):
         if "sse_customer_key_base64" in options:  # obstore ignores the key without this.
             options.setdefault("server_side_encryption", "sse-c")
 
-        self.bucket, self.seeks = bucket, not is_true(options.get("s3_express"))
+        self.bucket = bucket
+        self.seeks = not is_true(options.get("s3_express"))
         self._client = take_client_options(options)
         super().__init__(self._client)
         self._ways = self._ways_in(options, profile)
@@ -249,7 +250,8 @@ class S3(Bucket):
         """The settings of each login to try, by name. Takes what it uses out of `options`."""
         env = os.environ.get
         keys = [options.pop(name, None) for name in KEYS]
-        named, provider = options.pop("profile", None), options.pop("credential_provider", None)
+        named = options.pop("profile", None)
+        provider = options.pop("credential_provider", None)
         anonymous = {ANONYMOUS: {"skip_signature": True}}
         if options.pop("skip_signature"):
             return anonymous
@@ -257,7 +259,8 @@ class S3(Bucket):
             return {GIVEN: {"credential_provider": provider}}
         who = GIVEN
         if not any(keys) and not named:
-            keys, who = [env(f"AWS_{name.upper()}") for name in KEYS], "AWS_ACCESS_KEY_ID"
+            keys = [env(f"AWS_{name.upper()}") for name in KEYS]
+            who = "AWS_ACCESS_KEY_ID"
         if keys[0] and keys[1]:
             provider = Fixed(access_key_id=keys[0], secret_access_key=keys[1], token=keys[2])
             return {who: {"credential_provider": provider}}

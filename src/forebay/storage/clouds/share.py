@@ -33,7 +33,8 @@ class Share(Cloud):
 
     def __init__(self, server: str, given: Mapping[str, Any]) -> None:
         options = normalize(given, ("token", "shared_from"), {})
-        self.endpoint, self._name = checked_endpoint(server, "http"), f"{SCHEME}://{server}"
+        self.endpoint = checked_endpoint(server, "http")
+        self._name = f"{SCHEME}://{server}"
         if not TOKEN.fullmatch(token := str(options.pop("token", ""))):
             raise Fault(Kind.DENIED, "the URL holds no valid token", self.how_to_sign_in)
         host = server.rpartition(":")[0] or server

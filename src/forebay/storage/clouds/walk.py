@@ -55,7 +55,10 @@ class Walk:
         seeks: bool,
         passed: set[int],
     ) -> None:
-        self._call, self._exists, self._on_page, self._seeks = call, exists, on_page, seeks
+        self._call = call
+        self._exists = exists
+        self._on_page = on_page
+        self._seeks = seeks
         self._passed = passed
         self._name_after: dict[str, str | None] = {}  # For each cut, the name that follows it.
         self._slots = asyncio.Semaphore(AT_ONCE)
@@ -317,7 +320,8 @@ def _extrapolate(first: str, keys: list[str], stride: float, count: int, fixed: 
     step = int((number(last) - number(first)) * stride)
     guesses = []
     for index in range(1, count + 1 if step > 0 else 0):
-        value, chars = number(last) + index * step, list(last[: places[-1] + 1])
+        value = number(last) + index * step
+        chars = list(last[: places[-1] + 1])
         for at in reversed(places):
             value, digit = divmod(value, len(alphabet))
             chars[at] = alphabet[digit]

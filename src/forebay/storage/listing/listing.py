@@ -30,7 +30,8 @@ class Strings:
         return strings
 
     def clear(self) -> None:
-        self.buffer, self._edges = bytearray(), array("q", [0])
+        self.buffer = bytearray()
+        self._edges = array("q", [0])
 
     def append(self, item: bytes | bytearray) -> None:
         self.buffer += item
@@ -44,12 +45,14 @@ class Strings:
         return np.frombuffer(self._edges, np.int64)
 
     def encoded(self, indices: Indices | None = None) -> Iterator[bytearray]:
-        buffer, edges = self.buffer, self._edges
+        buffer = self.buffer
+        edges = self._edges
         numbers = range(len(self)) if indices is None else np.ascontiguousarray(indices).data
         return (buffer[edges[at] : edges[at + 1]] for at in numbers)
 
     def take(self, indices: Indices) -> list[str]:
-        starts, stops = self.offsets[indices].tolist(), self.offsets[indices + 1].tolist()
+        starts = self.offsets[indices].tolist()
+        stops = self.offsets[indices + 1].tolist()
         return [decode(self.buffer[start:stop]) for start, stop in zip(starts, stops, strict=True)]
 
     def subset(self, indices: Indices) -> "Strings":

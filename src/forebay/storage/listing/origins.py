@@ -54,15 +54,18 @@ class Origin:
         if not numbers:
             return []
         gone = np.array(numbers)
-        sizes, ids = np.frombuffer(self.sizes, np.int64), np.frombuffer(self.ids, _ID)
+        sizes = np.frombuffer(self.sizes, np.int64)
+        ids = np.frombuffer(self.ids, _ID)
         files = zip(self.keys.take(gone), sizes[gone], self.versions.take(gone), strict=True)
         removed = [
             File(self.place, key, int(size), version, id.tobytes().hex())
             for (key, size, version), id in zip(files, ids[gone], strict=True)
         ]
         rest = np.delete(np.arange(len(sizes)), gone)
-        self.keys, self.versions = self.keys.subset(rest), self.versions.subset(rest)
-        self.sizes, self.ids = bytearray(sizes[rest].tobytes()), bytearray(ids[rest].tobytes())
+        self.keys = self.keys.subset(rest)
+        self.versions = self.versions.subset(rest)
+        self.sizes = bytearray(sizes[rest].tobytes())
+        self.ids = bytearray(ids[rest].tobytes())
         self.asked_by = array("i", np.array(self.asked_by)[rest].tolist())
         return removed
 

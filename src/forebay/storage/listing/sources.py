@@ -115,8 +115,10 @@ class _Search:
 
     def around(self, origin: Origin) -> Origin:
         """For a path such as `data.zip/train`, the archives that it leads into."""
-        place, path = origin.place, bare(origin.place, origin.key)
-        parts, query = path.split("/"), origin.key[len(path) :]
+        place = origin.place
+        path = bare(origin.place, origin.key)
+        parts = path.split("/")
+        query = origin.key[len(path) :]
         for at in range(1, len(parts)):
             if suffix(place, parts[at - 1]):
                 key = "/".join(parts[:at]) + query
@@ -147,10 +149,12 @@ class _Search:
         return list(zip(origin.remove(archives), requests, strict=True))
 
     def _members(self, outer: Origin, archive: File, request: int, contents: Contents) -> Origin:
-        place, path = outer.place, bare(outer.place, archive.key)
+        place = outer.place
+        path = bare(outer.place, archive.key)
         inner = unquote(outer.inner) if place.scheme in WEB else outer.inner
         rows, base, passed_over = select(archive.url, contents, inner, self.extensions)
-        names, table = [contents.names[at] for at in rows], contents.table[rows]
+        names = [contents.names[at] for at in rows]
+        table = contents.table[rows]
         top = base if inner or not names else wrapper(list(map(decode, names)))
         key = f"{path}/{inner}".rstrip("/")
         origin = Origin(place, key, outer.number, f"{path}/{base}"[:-1], passed_over)
@@ -164,12 +168,14 @@ class _Search:
             origin.base = outer.base
             if not any(b"/" in name[len(encode(top)) :] for name in names):
                 origin.folder = outer.base
-        prefix, salt = encode(f"{path}/"), archive.id.encode()
+        prefix = encode(f"{path}/")
+        salt = archive.id.encode()
         origin.keys = Strings(prefix + name for name in names)
         origin.versions = Strings(b"" for _ in names)
         origin.ids += b"".join(xxhash.xxh3_128_digest(salt + name) for name in names)
         origin.sizes += table[:, 0].tobytes()
-        origin.archive, origin.members = archive, table[:, 1:].tobytes()
+        origin.archive = archive
+        origin.members = table[:, 1:].tobytes()
         return origin
 
     def _search_of_members(
@@ -273,7 +279,8 @@ class _Search:
 
 def _find_here(origin: Origin, key: str, wanted: Filter) -> Iterator[tuple[bool, Page]]:
     """In a share on its own node, the files that its server would list."""
-    root, links = origin.place.bucket, list[str]()
+    root = origin.place.bucket
+    links = list[str]()
 
     def keep(path: str, is_folder: bool) -> bool:
         if root and not is_listed(root, key, links, path, is_folder):
