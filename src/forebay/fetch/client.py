@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from forebay._budget import Budget
 from forebay._clock import spent
 from forebay._errors import FormatError, SourceError
 from forebay._mapping import Buffer
@@ -158,6 +159,7 @@ class Session:
 
     def __init__(self, settings: Settings | None = None, name: bytes | None = None) -> None:
         self.settings = settings or current_settings()
+        self.budget = Budget.of(self.settings.memory_limit)
         self._name = os.urandom(8) if name is None else name
         self._original = name is None
         self._leases: dict[Listing, Lease | None] = {}

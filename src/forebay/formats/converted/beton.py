@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
-from forebay.formats import shard_values as values
 from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
+from forebay.formats.converted import shard_values as values
 from forebay.formats.converted.shard_values import DAMAGE, Encoding
 from forebay.formats.converted.shards import Field, Layout, Ranges, agree, damaged
 from forebay.order.hashing import Indices

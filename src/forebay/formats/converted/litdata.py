@@ -11,8 +11,8 @@ import numpy as np
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
-from forebay.formats import shard_values as values
 from forebay.formats.base import Opener, Rows
+from forebay.formats.converted import shard_values as values
 from forebay.formats.converted.litdata_values import (
     LEAVES,
     Node,

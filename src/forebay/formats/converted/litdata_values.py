@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay.formats import shard_values as values
+from forebay.formats.converted import shard_values as values
 from forebay.formats.converted.shard_values import Encoding
 
 _REALS = dict(enumerate(("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")))

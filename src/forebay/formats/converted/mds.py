@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
-from forebay.formats import shard_values as values
 from forebay.formats.base import Opener
+from forebay.formats.converted import shard_values as values
 from forebay.formats.converted.shard_index import Finder, Found, Index, count, load_indexes
 from forebay.formats.converted.shard_values import Encoding
 from forebay.formats.converted.shards import (
