@@ -68,6 +68,7 @@ class Store(socketserver.ThreadingTCPServer):
         self.lock = threading.Lock()
         self.counts: Counter[str] = Counter()
         self.link_free_at = 0.0
+        self.walking = threading.Lock()
         self.listings: dict[Path, tuple[float, list[str]]] = {}
 
     def count(self, name: str, amount: int = 1) -> None:
@@ -83,12 +84,17 @@ class Store(socketserver.ThreadingTCPServer):
 
     def keys(self, bucket: Path, continuing: bool) -> list[str]:
         """The bucket's sorted keys. Later pages, and a burst of requests, reuse one walk."""
-        walked_at, keys = self.listings.get(bucket, (0.0, []))
-        if not keys or not (continuing or time.monotonic() - walked_at < 0.5):
-            skip = len(str(bucket)) + 1
-            walk = os.walk(bucket, followlinks=True)
-            keys = sorted(f"{top}/{name}"[skip:] for top, _, names in walk for name in names)
-            self.listings[bucket] = (time.monotonic(), keys)
+        with self.walking:
+            fresh_until, keys = self.listings.get(bucket, (0.0, []))
+            if not keys or not (continuing or time.monotonic() < fresh_until):
+                began = time.monotonic()
+                skip = len(str(bucket)) + 1
+                walk = os.walk(bucket, followlinks=True)
+                keys = sorted(f"{top}/{name}"[skip:] for top, _, names in walk for name in names)
+                ended = time.monotonic()
+                # A huge bucket takes long to walk, and its listing is a long burst too.
+                lasts = 0.5 if ended - began < 0.5 else 100 * (ended - began)
+                self.listings[bucket] = (ended + lasts, keys)
         return keys
 
     def handle_error(self, request: object, client_address: object) -> None:
