@@ -32,6 +32,8 @@ from forebay.storage.patterns import CACHE_FOLDER
 if TYPE_CHECKING:
     from forebay._mapping import Buffer
 
+Parts = Sequence[bytes | memoryview]  # An entry's bytes, in pieces.
+
 FORMAT = 1
 _MARK = b"forebay%d" % FORMAT
 _TRAILER = struct.Struct("<8sQQ")
@@ -135,6 +137,33 @@ class Cache:
         self.discard(name)
         return None
 
+    def get_or_fill(
+        self,
+        name: str,
+        fill: Callable[[], Parts | None],
+        size: int,
+        waiting: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> "Buffer | None":
+        """The entry, read-only. If it is missing, one process of the machine calls `fill`.
+
+        `fill` gives the entry's parts, or None to store nothing, and then the result is None.
+        `size` is how many bytes it works through, which says how long to wait for another process.
+        That wait is made inside `waiting()`. The entry is mapped, unless the cache has no room
+        for it: `is_mapped` tells which.
+        """
+        import numpy as np
+
+        if (found := self.view(name)) is not None:
+            return found
+        with self.filling(name, size, waiting):
+            if (found := self.view(name)) is not None:
+                return found
+            if (parts := fill()) is None:
+                return None
+            if self.write(name, parts) and (found := self.view(name)) is not None:
+                return found
+        return np.frombuffer(b"".join(parts), np.uint8)
+
     @contextmanager
     def filling(
         self,
@@ -159,7 +188,7 @@ class Cache:
             os.unlink(self.path(name))
             self._space.release(size)
 
-    def write(self, name: str, parts: Sequence[bytes | memoryview], warn: bool = True) -> bool:
+    def write(self, name: str, parts: Parts, warn: bool = True) -> bool:
         """Store an entry if there is room. A cache that fails is no reason to stop training."""
         stored = False
         try:
@@ -212,7 +241,7 @@ class Cache:
             self._complain(error)
             return None
 
-    def _write(self, name: str, parts: Sequence[bytes | memoryview]) -> bool:
+    def _write(self, name: str, parts: Parts) -> bool:
         size = sum(map(len, parts)) + _TRAILER.size
         if not self._space.reserve(size):
             return False
@@ -272,6 +301,11 @@ class Cache:
         self._complained = True
 
 
+def is_mapped(buffer: "Buffer") -> bool:
+    """Whether a result of `get_or_fill` is shared with other processes, or is private memory."""
+    return not isinstance(buffer.base, bytes)
+
+
 @functools.cache
 def open_cache(settings: Settings) -> Cache:
     return Cache(settings)
@@ -285,7 +319,7 @@ def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def _trailer(name: str, parts: Sequence[bytes | memoryview]) -> bytes:
+def _trailer(name: str, parts: Parts) -> bytes:
     checksum = xxhash.xxh3_64(name.encode())  # With the name, so that a swapped entry fails too.
     for part in parts:
         checksum.update(part)
