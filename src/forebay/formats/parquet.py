@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from forebay._kept import Kept
 from forebay.fetch.access import Access
 from forebay.fetch.ranged import RangedFile, merged
 from forebay.formats.base import Cut, Format
 from forebay.formats.columns.categories import is_categorical
 from forebay.formats.columns.schema import Schema, damaged, reading, settle
 from forebay.formats.expansion import check_expansion
-from forebay.formats.kept import Kept
 from forebay.storage.compression import FREE_EXPANSION
 from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing

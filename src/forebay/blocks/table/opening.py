@@ -11,11 +11,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from forebay._errors import ForebayError, FormatError
+from forebay._kept import MOST_KEPT
 from forebay._settings import usable_cpus
 from forebay.fetch.access import THREADS, Access
 from forebay.formats.base import Format, Rows
 from forebay.formats.columns import packed
-from forebay.formats.kept import MOST_KEPT
 from forebay.formats.layout import Layout
 from forebay.storage.files import File
 

@@ -11,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError
+from forebay._kept import Kept
 from forebay._memo import Memo
 from forebay._progress import Progress
 from forebay.blocks.source import Reader, by_value
@@ -18,7 +19,6 @@ from forebay.blocks.table.counting import Counter
 from forebay.blocks.table.opening import Block, Blocks
 from forebay.fetch.access import Access
 from forebay.formats.base import Columns, Format, Rows
-from forebay.formats.kept import Kept
 from forebay.formats.layout import Layout
 from forebay.order.hashing import Indices, Keys
 from forebay.order.lanes import ROW_BITS
