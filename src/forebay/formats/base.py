@@ -1,7 +1,7 @@
 """What a format of many samples a file must offer. It reads only through an `Access`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -62,6 +62,8 @@ class Cut(NamedTuple):
 class Format:
     """The files of one dataset, and their one schema. Many threads call it at once."""
 
+    # The format's name in the names of cache entries. Changing it makes them all again.
+    stored_name: ClassVar[str]
     listing: Listing  # The files that hold samples, in order.
     columns: list[str]
     signature: str = ""  # Stands for all that decides a decoded block, besides its file.

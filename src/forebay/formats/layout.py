@@ -45,7 +45,7 @@ class Layout:
     def key(self, file: int, format: Format) -> str:
         """Stands for how the file is cut and read, in the names of cache entries."""
         digest = xxhash.xxh3_64(self.sizes[self.firsts[file] : self.firsts[file + 1]].data)
-        digest.update(f"{type(format).__name__} {format.signature}".encode())
+        digest.update(f"{format.stored_name} {format.signature}".encode())
         return digest.hexdigest()
 
     def learn(self, block: int, rows: int, format: Format) -> None:

@@ -36,6 +36,7 @@ _BLOBS = {pa.string(), pa.large_string(), pa.binary(), pa.large_binary()}
 
 @dataclass(eq=False)
 class Parquet(Format):
+    stored_name = "Parquet"
     listing: Listing
     schema: Schema
     cuts: list[Cut]

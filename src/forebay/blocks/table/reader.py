@@ -183,7 +183,7 @@ class RowReader(_TableReader):
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
-        kind = f"{type(table.format).__name__} {table.format.signature}"
+        kind = f"{table.format.stored_name} {table.format.signature}"
         self._key = xxhash.xxh3_64_hexdigest(kind.encode())
 
     def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:

@@ -40,6 +40,7 @@ class Summary(NamedTuple):
 
 @dataclass(eq=False)
 class Arrow(Format):
+    stored_name = "Arrow"
     listing: Listing
     schema: Schema
     footers: bool  # Whether to look for them. Streams have none, and then the listing is enough.

@@ -188,6 +188,7 @@ def _image(stored: Any) -> bytes | NDArray[np.uint8]:
 
 
 class Betons(Format):
+    stored_name = "Betons"
     exact = True
 
     def __init__(self, listing: Listing, files: list[_Beton], wanted: Sequence[str] | None) -> None:

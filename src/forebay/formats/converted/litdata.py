@@ -199,6 +199,8 @@ def _refuse(url: str, column: str, _: object) -> None:
 class _Chunks(Shards):
     """One dataset may mix the kinds, so each chunk is told by its own first bytes."""
 
+    stored_name = "_Chunks"
+
     def head(self, shard: Shard) -> int:
         return 28 + 4 * shard.rows + _FRAME.itemsize * (shard.rows // GROUP_ROWS + 1)
 
@@ -252,6 +254,8 @@ def _frames(source: Ranges | Inflated, rows: int, start: int, stop: int) -> Body
 
 class _Tokens(Shards):
     """A chunk is one run of tokens, cut into samples of one length. The rest is dropped."""
+
+    stored_name = "_Tokens"
 
     def head(self, shard: Shard) -> int:
         return 4

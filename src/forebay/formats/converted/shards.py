@@ -292,6 +292,8 @@ class Items(Rows):
 
 
 class Shards(Format):
+    stored_name = "Shards"
+
     def __init__(self, listing: Listing, shards: list[Shard], columns: list[str]) -> None:
         self.listing = listing
         self.shards = shards

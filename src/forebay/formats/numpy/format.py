@@ -37,6 +37,7 @@ class Contents(NamedTuple):
 
 @dataclass(eq=False)
 class Numpy(Format):
+    stored_name = "Numpy"
     listing: Listing
     types: dict[str, np.dtype[Any]]
     contents: list[Contents]

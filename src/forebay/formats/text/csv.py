@@ -56,6 +56,7 @@ def open_csv(
 
 
 class CsvFormat(TextFormat):
+    stored_name = "CsvFormat"
     _gaps = False  # Whether some block has had a missing number.
 
     def __init__(

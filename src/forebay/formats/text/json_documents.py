@@ -38,6 +38,8 @@ _large_turn = threading.Lock()
 class JsonFormat(JsonlFormat):
     """A file's records are shared out evenly among the blocks that its stored size gives it."""
 
+    stored_name = "JsonFormat"
+
     def __init__(
         self, options: Json, listing: Listing, columns: Sequence[str] | None, access: Access
     ) -> None:

@@ -37,6 +37,7 @@ def open_lines(
 
 
 class JsonlFormat(TextFormat):
+    stored_name = "JsonlFormat"
     usual = Layout()
 
     def __init__(

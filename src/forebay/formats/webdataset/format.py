@@ -135,6 +135,8 @@ def _never_found(names: set[str], files: Sequence[File], rule: Rule, access: Acc
 
 
 class Shards(Format):
+    stored_name = "Shards"
+
     def __init__(
         self, listing: Listing, rule: Rule, fields: list[str], integers: list[str], pickles: bool
     ) -> None:

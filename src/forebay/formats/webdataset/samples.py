@@ -30,6 +30,10 @@ class Rule:
     last_dot: bool = False
     fields: tuple[str, ...] | None = None
 
+    def __repr__(self) -> str:
+        """This text is in the names of cache entries, so changing it makes them all again."""
+        return f"Rule(last_dot={self.last_dot!r}, fields={self.fields!r})"
+
     def split(self, name: bytes) -> tuple[bytes, str] | None:
         """A member's key and field, or None if it belongs to no sample."""
         dot = (name.rfind if self.last_dot else name.find)(b".", name.rfind(b"/") + 1)
