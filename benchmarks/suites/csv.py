@@ -78,7 +78,7 @@ def forebay(job: Job, *, scheme: str = "s3", cache_share: float = 0, **loop: Any
         os.environ["FOREBAY_CACHE_LIMIT"] = str(round(cache_share * workloads.size(job.folder)))
     import torch  # noqa: F401
 
-    import forebay.formats.text.csv  # noqa: F401  (it would be imported after the clock starts)
+    import forebay.formats.text.csv.format  # noqa: F401  (it would be imported after the clock starts)
     from forebay import Loader, read_csv
 
     def build() -> Iterable[Any]:

@@ -30,7 +30,7 @@ from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.columnar import PARQUET_WITH_CODEC
 from forebay.fetch.client import Session
 from forebay.fetch.listings import list_files
-from forebay.formats.text.json_openers import Jsonl
+from forebay.formats.text.json.openers import Jsonl
 from forebay.steps.cached import Cached
 from forebay.steps.step import Step
 from forebay.storage.listing.listing import Listing

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import forebay as fb
-from forebay.formats.text import json_documents
+from forebay.formats.text.json import documents
 
 RECORDS = [{"id": n, "text": f"Zürich\n{n}", "tags": ["a"] * n} for n in range(3)]
 ARRAY = json.dumps(RECORDS, indent=2, ensure_ascii=False)
@@ -84,13 +84,13 @@ def test_what_holds_no_records_is_refused_with_the_cause(write, text, message):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_file_past_the_limit_is_refused(write, monkeypatch, pack):
-    monkeypatch.setattr(json_documents, "MAX_DOCUMENT", 1 << 20)
+    monkeypatch.setattr(documents, "MAX_DOCUMENT", 1 << 20)
     with pytest.raises(fb.FormatError, match=r"a\.json holds more than 1 MiB.*read_jsonl"):
         list(fb.read_json(write(pack(b"[" + b" " * (1 << 20) + b"]"), "a.json")))
 
 
 def test_a_rare_key_of_a_large_file_is_a_column(write, monkeypatch):
-    monkeypatch.setattr(json_documents, "SAMPLED_BYTES", 1000)
+    monkeypatch.setattr(documents, "SAMPLED_BYTES", 1000)
     records = [{"id": n} for n in range(1000)]
     records[777] |= {"rare": "x"}
     assert fb.read_json(write(json.dumps({"data": records}), "a.json"))[777] == records[777]

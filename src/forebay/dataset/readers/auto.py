@@ -21,8 +21,8 @@ from forebay.dataset.readers.webdataset import read_webdataset
 from forebay.fetch.access import Access
 from forebay.fetch.listings import list_files
 from forebay.fetch.tape import Tape
-from forebay.formats.text import Csv
-from forebay.formats.text.json_openers import JSON, JSON_LINES
+from forebay.formats.text.csv.opener import Csv
+from forebay.formats.text.json.openers import JSON, JSON_LINES
 from forebay.storage.archives import tars
 from forebay.storage.archives.contents import TARS
 from forebay.storage.files import File, Span, decode
@@ -114,7 +114,7 @@ def _choose(listing: Listing, access: Access, source: str) -> Read:
 
 def _json_reader(listing: Listing, largest: int, access: Access) -> Read:
     """`read_jsonl` for files of lines, which it streams, and `read_json` for all others."""
-    from forebay.formats.text.json_records import read_opening, record_lists
+    from forebay.formats.text.json.records import read_opening, record_lists
 
     try:
         opening = read_opening(listing.file(largest), "utf-8", access)

@@ -7,7 +7,7 @@ from forebay._errors import UsageError
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.tables import read_table
 from forebay.dataset.readers.text_options import declared_types, text_encoding
-from forebay.formats.text.json_openers import Json, Jsonl
+from forebay.formats.text.json.openers import Json, Jsonl
 
 
 def read_jsonl(

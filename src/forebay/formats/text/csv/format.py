@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
-from forebay.formats.text import Csv, header, totals
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import (
     MISSING,
@@ -28,7 +27,9 @@ from forebay.formats.text.cells import (
     matches,
     tidy,
 )
-from forebay.formats.text.guess import guess_kinds, holds
+from forebay.formats.text.csv import header, totals
+from forebay.formats.text.csv.guess import guess_kinds, holds
+from forebay.formats.text.csv.opener import Csv
 from forebay.formats.text.lines import BOM, UNIT, Layout, Lines, RowError, shown
 from forebay.formats.text.sample import Excerpt, read_sample
 from forebay.formats.text.stream import cuttable, to_utf8

@@ -4,8 +4,8 @@ import csv
 import re
 
 from forebay._errors import FormatError
-from forebay.formats.text import Csv
 from forebay.formats.text.cells import spells_number
+from forebay.formats.text.csv.opener import Csv
 from forebay.formats.text.lines import SPACES, shown
 from forebay.storage.files import File
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
-from forebay.formats.text.json_records import Opening, read_opening
+from forebay.formats.text.json.records import Opening, read_opening
 from forebay.storage.listing.listing import Listing
 
 _ENDINGS = re.compile(r"\.(jsonl?|ndjson|jsonlines)(\.\w+)?$", re.IGNORECASE)

@@ -16,9 +16,9 @@ import numpy as np
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
 from forebay.formats.text.blocks import BLOCK
-from forebay.formats.text.json_openers import Json
-from forebay.formats.text.json_records import Record, Where, choose_list, records_of
-from forebay.formats.text.jsonl import JsonlFormat, nested_too_deeply
+from forebay.formats.text.json.format import JsonlFormat, nested_too_deeply
+from forebay.formats.text.json.openers import Json
+from forebay.formats.text.json.records import Record, Where, choose_list, records_of
 from forebay.formats.text.lines import Lines, shown
 from forebay.formats.text.sample import Excerpt
 from forebay.storage.compression import Inflater, codec_of_magic

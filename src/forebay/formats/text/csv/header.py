@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from forebay._errors import FormatError
-from forebay.formats.text import Csv, delimiters
 from forebay.formats.text.cells import MISSING, is_number, spells_number
+from forebay.formats.text.csv import delimiters
+from forebay.formats.text.csv.opener import Csv
 from forebay.formats.text.lines import BOM, FILLER, UNIT, Layout, Lines, shown
 from forebay.formats.text.stream import to_utf8
 from forebay.storage.files import File

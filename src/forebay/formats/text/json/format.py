@@ -16,9 +16,9 @@ from forebay._errors import FormatError
 from forebay.fetch.access import Access
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import Kind, Misfit, convert, has_huge_floats
-from forebay.formats.text.json_openers import JSON, Json, Jsonl
-from forebay.formats.text.json_records import Record, may_be_shards, record_lists
-from forebay.formats.text.json_values import MAX_DEPTH, build, build_sparse, common_type, too_deep
+from forebay.formats.text.json.openers import JSON, Json, Jsonl
+from forebay.formats.text.json.records import Record, may_be_shards, record_lists
+from forebay.formats.text.json.values import MAX_DEPTH, build, build_sparse, common_type, too_deep
 from forebay.formats.text.lines import BOM, Layout, Lines, shown
 from forebay.formats.text.sample import Excerpt, read_sample
 from forebay.formats.text.stream import to_utf8

@@ -8,7 +8,7 @@ import numpy as np
 
 from forebay.fetch.access import Access
 from forebay.formats.base import Format, Opener
-from forebay.formats.text import Types
+from forebay.formats.text.csv.opener import Types
 from forebay.storage.compression import with_compressed
 from forebay.storage.listing.listing import Listing
 
@@ -28,13 +28,13 @@ class Jsonl(Opener):
     extensions = JSON_LINES + JSON
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
-        from forebay.formats.text.jsonl import open_lines
+        from forebay.formats.text.json.format import open_lines
 
         return open_lines(self, self._without_notes(listing, access), columns, access)
 
     def _without_notes(self, listing: Listing, access: Access) -> Listing:
         """Where a source has .jsonl files, its .json files mostly describe the data."""
-        from forebay.formats.text.json_shards import shards_among
+        from forebay.formats.text.json.shards import shards_among
 
         names = [name.lower() for name in listing.names]
         lines = np.array([name.endswith(JSON_LINES) for name in names], bool)
@@ -59,6 +59,6 @@ class Json(Opener):
     extensions = JSON
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
-        from forebay.formats.text.json_documents import JsonFormat
+        from forebay.formats.text.json.documents import JsonFormat
 
         return JsonFormat(self, listing, columns, access)
