@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import forebay as fb
-from forebay.storage.clouds.signing import Request, sign_for_s3
+from forebay.storage.clouds.buckets.signing import Request, sign_for_s3
 from tests.servers import AZURE_KEY, KEY, REGION, SECRET, failure, load, read
 
 KEYS = {"d/a": b"1", "d/b//c d+é": b"2", "d/tab\t%41": b"3", "d/Icon\r": b""}

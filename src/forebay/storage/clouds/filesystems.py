@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import xxhash
 
 from forebay._extras import require
-from forebay.storage.clouds.base import (
+from forebay.storage.clouds.common.base import (
     Cloud,
     Entry,
     Fixed,

@@ -15,16 +15,16 @@ from typing import Any, TypeVar
 import obstore
 
 from forebay._errors import ForebayError, SourceError
-from forebay.storage.clouds.azure import Azure
-from forebay.storage.clouds.base import ANONYMOUS, Cloud, Entry, Fixed, Renewing, summary
-from forebay.storage.clouds.bucket import Bucket, is_odd
+from forebay.storage.clouds.buckets.azure import Azure
+from forebay.storage.clouds.buckets.bucket import Bucket, is_odd
+from forebay.storage.clouds.buckets.gcs import GCS
+from forebay.storage.clouds.buckets.s3 import S3
+from forebay.storage.clouds.buckets.walk import CannotSeek, Walk, walk_directly
+from forebay.storage.clouds.common.base import ANONYMOUS, Cloud, Entry, Fixed, Renewing, summary
 from forebay.storage.clouds.filesystems import FileSystem
-from forebay.storage.clouds.gcs import GCS
-from forebay.storage.clouds.http import Web
-from forebay.storage.clouds.hub import Hub
-from forebay.storage.clouds.s3 import S3
+from forebay.storage.clouds.hub.hub import Hub
 from forebay.storage.clouds.share import Share
-from forebay.storage.clouds.walk import CannotSeek, Walk, walk_directly
+from forebay.storage.clouds.web import Web
 from forebay.storage.compression import Codec
 from forebay.storage.faults import PATIENCE, REFUSALS, Fault, Kind, diagnose
 from forebay.storage.files import Place

@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 from obstore.store import HTTPStore
 
-from forebay.storage.clouds.base import NO_RETRIES, Cloud, Entry, Fixed, Login
-from forebay.storage.clouds.options import (
+from forebay.storage.clouds.common.base import NO_RETRIES, Cloud, Entry, Fixed, Login
+from forebay.storage.clouds.common.options import (
     CONNECT_SECONDS,
     checked_endpoint,
     normalize,

@@ -23,8 +23,8 @@ from typing import Any
 
 import obstore
 
-from forebay.storage.clouds.base import Entry, entry_of
-from forebay.storage.clouds.bucket import Bucket
+from forebay.storage.clouds.buckets.bucket import Bucket
+from forebay.storage.clouds.common.base import Entry, entry_of
 
 PAGE = 1000
 AT_ONCE = 32  # Parsing this many pages keeps a core busy for longer than a round trip takes.

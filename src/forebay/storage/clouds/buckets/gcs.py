@@ -16,7 +16,10 @@ from obstore.store import GCSStore
 
 from forebay._errors import ForebayError
 from forebay._extras import require
-from forebay.storage.clouds.base import (
+from forebay.storage.clouds.buckets.bucket import Bucket, parse_listing
+from forebay.storage.clouds.buckets.google_tokens import machine_tokens, user_tokens
+from forebay.storage.clouds.buckets.signing import Request
+from forebay.storage.clouds.common.base import (
     ANONYMOUS,
     GIVEN,
     NO_RETRIES,
@@ -24,10 +27,12 @@ from forebay.storage.clouds.base import (
     Login,
     Renewing,
 )
-from forebay.storage.clouds.bucket import Bucket, parse_listing
-from forebay.storage.clouds.google_tokens import machine_tokens, user_tokens
-from forebay.storage.clouds.options import checked_endpoint, is_true, normalize, take_client_options
-from forebay.storage.clouds.signing import Request
+from forebay.storage.clouds.common.options import (
+    checked_endpoint,
+    is_true,
+    normalize,
+    take_client_options,
+)
 from forebay.storage.faults import REFUSALS, Fault
 
 NAMES = (

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
 
-from forebay.storage.clouds.base import Renewing
-from forebay.storage.clouds.http import Client
+from forebay.storage.clouds.common.base import Renewing
+from forebay.storage.clouds.web import Client
 
 LOGIN_SERVER = "https://oauth2.googleapis.com/token"
 METADATA_PATH = "/computeMetadata/v1/instance/service-accounts/default/token"

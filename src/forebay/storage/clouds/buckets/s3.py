@@ -16,7 +16,9 @@ from obstore.store import S3Store
 
 from forebay._errors import ForebayError
 from forebay._extras import require
-from forebay.storage.clouds.base import (
+from forebay.storage.clouds.buckets.bucket import Bucket
+from forebay.storage.clouds.buckets.signing import Request, sign_for_s3
+from forebay.storage.clouds.common.base import (
     ANONYMOUS,
     GIVEN,
     NO_RETRIES,
@@ -25,16 +27,14 @@ from forebay.storage.clouds.base import (
     Renewing,
     summary,
 )
-from forebay.storage.clouds.bucket import Bucket
-from forebay.storage.clouds.http import Client
-from forebay.storage.clouds.options import (
+from forebay.storage.clouds.common.options import (
     CONNECT_SECONDS,
     checked_endpoint,
     is_true,
     normalize,
     take_client_options,
 )
-from forebay.storage.clouds.signing import Request, sign_for_s3
+from forebay.storage.clouds.web import Client
 from forebay.storage.faults import Fault, Kind
 
 KEYS = ("access_key_id", "secret_access_key", "session_token")

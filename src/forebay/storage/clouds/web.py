@@ -24,7 +24,7 @@ import obstore
 import xxhash
 from obstore.store import HTTPStore
 
-from forebay.storage.clouds.base import (
+from forebay.storage.clouds.common.base import (
     NO_RETRIES,
     SETTLED_SECONDS,
     Cloud,
@@ -35,8 +35,13 @@ from forebay.storage.clouds.base import (
     timed_version,
     version_of,
 )
-from forebay.storage.clouds.copies import Copies, Copy, unpacked
-from forebay.storage.clouds.options import checked_endpoint, is_true, normalize, take_client_options
+from forebay.storage.clouds.common.copies import Copies, Copy, unpacked
+from forebay.storage.clouds.common.options import (
+    checked_endpoint,
+    is_true,
+    normalize,
+    take_client_options,
+)
 from forebay.storage.compression import (
     ENCODINGS,
     FREE_EXPANSION,

@@ -21,10 +21,17 @@ from xml.etree import ElementTree
 import obstore
 
 from forebay._errors import ForebayError
-from forebay.storage.clouds.base import ANONYMOUS, Cloud, Entry, check_version, entry_of, version_of
-from forebay.storage.clouds.copies import Copies, Copy, unpacked
-from forebay.storage.clouds.http import THREADS, Client
-from forebay.storage.clouds.signing import Request
+from forebay.storage.clouds.buckets.signing import Request
+from forebay.storage.clouds.common.base import (
+    ANONYMOUS,
+    Cloud,
+    Entry,
+    check_version,
+    entry_of,
+    version_of,
+)
+from forebay.storage.clouds.common.copies import Copies, Copy, unpacked
+from forebay.storage.clouds.web import THREADS, Client
 from forebay.storage.compression import Codec, codec_of_encoding
 from forebay.storage.faults import Fault, Kind, changed, diagnose, from_reply
 from forebay.storage.files import DETAIL

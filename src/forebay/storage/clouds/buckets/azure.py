@@ -13,10 +13,23 @@ from urllib.parse import unquote
 from obstore.store import AzureStore
 
 from forebay._extras import require
-from forebay.storage.clouds.base import ANONYMOUS, GIVEN, NO_RETRIES, Entry, Fixed, Login, Renewing
-from forebay.storage.clouds.bucket import Bucket, parse_listing
-from forebay.storage.clouds.options import checked_endpoint, is_true, normalize, take_client_options
-from forebay.storage.clouds.signing import Request, sign_for_azure
+from forebay.storage.clouds.buckets.bucket import Bucket, parse_listing
+from forebay.storage.clouds.buckets.signing import Request, sign_for_azure
+from forebay.storage.clouds.common.base import (
+    ANONYMOUS,
+    GIVEN,
+    NO_RETRIES,
+    Entry,
+    Fixed,
+    Login,
+    Renewing,
+)
+from forebay.storage.clouds.common.options import (
+    checked_endpoint,
+    is_true,
+    normalize,
+    take_client_options,
+)
 from forebay.storage.faults import Fault, Kind
 
 SECRETS = ("account_key", "sas_key", "token")

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import IO
 
 from forebay._errors import FormatError
-from forebay.storage.clouds.base import Entry
+from forebay.storage.clouds.common.base import Entry
 from forebay.storage.compression import Codec, Inflater
 from forebay.storage.faults import Fault, Kind
 

@@ -6,7 +6,7 @@ import threading
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
-from forebay.storage.clouds.hub_client import HubClient
+from forebay.storage.clouds.hub.client import HubClient
 from forebay.storage.faults import Fault, Kind
 
 

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from forebay._extras import require
-from forebay.storage.clouds.base import Entry, Fixed, Login, check_version
+from forebay.storage.clouds.common.base import Entry, Fixed, Login, check_version
+from forebay.storage.clouds.common.options import checked_endpoint, normalize, take_client_options
 from forebay.storage.clouds.filesystems import FileSystem
-from forebay.storage.clouds.http import THREADS
-from forebay.storage.clouds.hub_client import HubClient, Throttled
-from forebay.storage.clouds.hub_tree import Tree
-from forebay.storage.clouds.options import checked_endpoint, normalize, take_client_options
+from forebay.storage.clouds.hub.client import HubClient, Throttled
+from forebay.storage.clouds.hub.tree import Tree
+from forebay.storage.clouds.web import THREADS
 from forebay.storage.faults import Fault, Kind
 
 T = TypeVar("T")

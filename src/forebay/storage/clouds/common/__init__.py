@@ -1,0 +1,1 @@
+"""What every kind of store is built from: requests, credentials and options."""
