@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import forebay as fb
-from forebay.storage.clouds.buckets.signing import Request, sign_for_s3
+from forebay.storage.clouds.buckets.signing import BucketRequest, sign_for_s3
 from tests.servers import AZURE_KEY, KEY, REGION, SECRET, failure, load, read
 
 KEYS = {"d/a": b"1", "d/b//c d+é": b"2", "d/tab\t%41": b"3", "d/Icon\r": b""}
@@ -52,7 +52,9 @@ def test_a_signature_with_a_session_token_is_the_one_that_botocore_makes():
     from botocore.credentials import Credentials
 
     keys = {"access_key_id": KEY, "secret_access_key": SECRET, "token": "session"}
-    ours = sign_for_s3(Request("GET", "https://host/b", "a//./b", {}, {}), keys, REGION).headers
+    ours = sign_for_s3(
+        BucketRequest("GET", "https://host/b", "a//./b", {}, {}), keys, REGION
+    ).headers
     headers = {name: value for name, value in ours.items() if name != "authorization"}
     theirs = AWSRequest("GET", "https://host/b/a//./b", headers)
     theirs.context["timestamp"] = ours["x-amz-date"]

@@ -10,7 +10,7 @@ import xxhash
 
 from forebay._errors import SourceError
 from forebay._memo import Memo
-from forebay.catalog.index import Index, read_index
+from forebay.catalog.index import IndexFile, read_index
 from forebay.fetch.client import UNCOUNTED, Session
 from forebay.fetch.listings import list_files
 from forebay.storage.listing.listing import Listing
@@ -49,7 +49,7 @@ class Files:
         return self._memo.get("listing", self._list)
 
     @property
-    def indexed(self) -> Index | None:
+    def indexed(self) -> IndexFile | None:
         if (index := self.index) is None:
             return None
         return self._memo.get("index", lambda: read_index(index, self.options, self.session))

@@ -20,7 +20,7 @@ from forebay.order.hashing import Indices
 from forebay.order.orders import ranges
 from forebay.storage.files import ID_BYTES, WEB, Span, encode
 from forebay.storage.listing.listing import Listing, Strings
-from forebay.storage.listing.searches import Search
+from forebay.storage.listing.searches import SearchNotes
 from forebay.storage.listing.sources import describe, list_sources
 
 FORMAT = 1
@@ -45,7 +45,7 @@ _AGAIN = "Write it again with `forebay index`"
 
 
 @dataclass(frozen=True, eq=False)
-class Index:
+class IndexFile:
     url: str
     id: str  # Of the index file itself.
     head: dict[str, Any]
@@ -81,7 +81,7 @@ class Index:
         places = found.places[:1] * len(folders)
         bases = tuple(self.head["bases"])
         by_name = self.head["by_name"]
-        searches = tuple(map(Search, self.head.get("kinds", ())))
+        searches = tuple(map(SearchNotes, self.head.get("kinds", ())))
         return Listing(
             names, keys, versions, sizes, ids, origins, places, folders, bases, by_name,
             searches=searches,
@@ -213,7 +213,7 @@ def pack_index(
     return contents + xxhash.xxh3_64_digest(contents)
 
 
-def read_index(path: str, options: Mapping[str, Any], session: Session) -> Index:
+def read_index(path: str, options: Mapping[str, Any], session: Session) -> IndexFile:
     url = describe([path])
     listing = list_sources([path], None, options, find_remote)
     file = listing.file(0)
@@ -239,7 +239,7 @@ def read_index(path: str, options: Mapping[str, Any], session: Session) -> Index
     for name, size in head["arrays"].items():
         arrays[name] = body[at : at + size]
         at = at + size
-    return Index(url, file.id, head, arrays)
+    return IndexFile(url, file.id, head, arrays)
 
 
 def _check_size(url: str, size: int) -> None:

@@ -9,7 +9,7 @@ from forebay._errors import FormatError, SourceError
 from forebay.fetch.client import find_remote
 from forebay.storage.files import WEB, Place, decode
 from forebay.storage.listing.listing import Listing
-from forebay.storage.listing.searches import TABLE_MARK, Search
+from forebay.storage.listing.searches import TABLE_MARK, SearchNotes
 from forebay.storage.local import find_local
 
 _CURRENT_FILES = {
@@ -68,7 +68,7 @@ def _logs_above(folder: str) -> list[str]:
 
 
 def _tables_in(place: Place, folder: str) -> dict[str, str]:
-    search = Search()
+    search = SearchNotes()
     with suppress(SourceError):  # A user may be allowed to list only the source itself.
         if place.local:
             pages = [page for _, page in find_local(folder, lambda *_: True)]

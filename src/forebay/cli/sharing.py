@@ -44,7 +44,7 @@ def serve(
 
     from forebay.share.root import Root
     from forebay.share.server import Server, listen
-    from forebay.storage.shares import TOKEN, Address, join_port
+    from forebay.storage.shares import TOKEN, ShareAddress, join_port
 
     root = Root(os.path.abspath(os.path.expanduser(path)))
     if token is None:
@@ -60,7 +60,7 @@ def serve(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         typer.echo(f"Serving {root.real} read-only on {server} until Ctrl-C. Its URL:", err=True)
-        typer.echo(os.fsencode(Address(server, token).url(root.name)))
+        typer.echo(os.fsencode(ShareAddress(server, token).url(root.name)))
         asyncio.run(Server(root, token).run(listener))
 
 

@@ -62,7 +62,7 @@ class Store(socketserver.ThreadingTCPServer):
     request_queue_size = 4096
 
     def __init__(self, root: Path, port: int, network: Network) -> None:
-        super().__init__(("127.0.0.1", port), Connection)
+        super().__init__(("127.0.0.1", port), SlowConnection)
         self.root = root
         self.network = network
         self.lock = threading.Lock()
@@ -105,7 +105,7 @@ def etag(stat: os.stat_result) -> str:
     return f'"{stat.st_mtime_ns:016x}{stat.st_size:016x}"'
 
 
-class Connection(socketserver.StreamRequestHandler):
+class SlowConnection(socketserver.StreamRequestHandler):
     server: Store
     disable_nagle_algorithm = True
 

@@ -14,7 +14,7 @@ from forebay.fetch.client import Session, find_remote
 from forebay.fetch.tape import Tape
 from forebay.fetch.tar_codecs import tar_codec
 from forebay.storage.archives import tars, zips
-from forebay.storage.archives.contents import LINK, Contents, suffix, tabulate, without_links
+from forebay.storage.archives.contents import LINK, ArchiveMembers, suffix, tabulate, without_links
 from forebay.storage.archives.links import follow_links
 from forebay.storage.files import COMPRESSED_TAR, MEMBER_NUMBERS, TAR, File, Span, encode
 from forebay.storage.listing.listing import Listing
@@ -45,7 +45,7 @@ def list_files(
     and those to folders, as the listings in states of format 1 do.
     """
 
-    def read_archives(archives: Sequence[File]) -> list[Contents]:
+    def read_archives(archives: Sequence[File]) -> list[ArchiveMembers]:
         if not archives:
             return []
         label = describe(sources)
@@ -61,7 +61,7 @@ def list_files(
             if lease is not None:
                 lease.close()
 
-    def members(archives: Sequence[File]) -> Iterable[Contents]:
+    def members(archives: Sequence[File]) -> Iterable[ArchiveMembers]:
         found = read_archives(archives)
         if links == "follow":
             return found
@@ -75,7 +75,7 @@ def list_files(
     return listing
 
 
-def _contents(session: Session, archive: File, progress: Progress) -> Contents:
+def _contents(session: Session, archive: File, progress: Progress) -> ArchiveMembers:
     """Found once a machine for each version of an archive."""
     cache = session.cache
     if (contents := _recall(cache, archive)) is None:
@@ -95,12 +95,12 @@ def _contents(session: Session, archive: File, progress: Progress) -> Contents:
     return contents
 
 
-def _recall(cache: Cache, archive: File) -> Contents | None:
+def _recall(cache: Cache, archive: File) -> ArchiveMembers | None:
     for kind in (OTHER_ENCODING, PLAIN, WITH_LINKS):
         if (stored := cache.read(f"{archive.id}-{kind}")) is not None:
             names, table, *linked = marshal.loads(stored)
             numbers = np.frombuffer(table, np.int64).reshape(-1, 1 + MEMBER_NUMBERS)
-            contents = Contents(names, numbers, frozenset(linked))
+            contents = ArchiveMembers(names, numbers, frozenset(linked))
             if kind != OTHER_ENCODING and _has_other_encoding(archive, contents):
                 return None
             if kind != PLAIN or not _has_links(contents):
@@ -108,20 +108,20 @@ def _recall(cache: Cache, archive: File) -> Contents | None:
     return None
 
 
-def _has_other_encoding(archive: File, contents: Contents) -> bool:
+def _has_other_encoding(archive: File, contents: ArchiveMembers) -> bool:
     is_zip = suffix(archive.place, archive.key) == ".zip"
     return is_zip and not zips.is_text(b"/".join(contents.names), "utf-8")
 
 
-def _has_links(contents: Contents) -> bool:
+def _has_links(contents: ArchiveMembers) -> bool:
     return bool((contents.table[:, 1] == LINK).any())
 
 
-def _read_contents(session: Session, archive: File, progress: Progress) -> Contents:
+def _read_contents(session: Session, archive: File, progress: Progress) -> ArchiveMembers:
     def read(ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         return session.read([Span(archive, start, stop) for start, stop in ranges], keep=False)
 
-    def entries(tape: Tape) -> Iterator[tars.Entry]:
+    def entries(tape: Tape) -> Iterator[tars.TarEntry]:
         for entry in tars.walk(tape.read, archive.url):
             progress.add(1)
             yield entry

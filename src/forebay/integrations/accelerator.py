@@ -11,7 +11,7 @@ from forebay._errors import UsageError
 from forebay.loader.loader import Loader
 
 
-class Prepared:
+class PreparedLoader:
     """A loader whose batches are on the device, and whose last batch Accelerate knows of."""
 
     remainder = 0  # No sample is repeated, so there is none to trim.
@@ -58,11 +58,11 @@ class AcceleratorMixin:
             if data_loader not in self._custom_objects:
                 self.register_for_checkpointing(data_loader)
             moves = self.device_placement and data_loader._options.device is None
-            return Prepared(data_loader, self.device if moves else None)
+            return PreparedLoader(data_loader, self.device if moves else None)
         return super().prepare_data_loader(data_loader, *arguments, **options)  # type: ignore[misc]
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        if not isinstance(dataloader, Prepared):
+        if not isinstance(dataloader, PreparedLoader):
             return super().skip_first_batches(dataloader, num_batches)  # type: ignore[misc]
         position = dataloader.loader._position
         if num_batches != position.step and not (position.finished and num_batches == 0):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from forebay._errors import ForebayError, SourceError
 from forebay._extras import require
 from forebay._process import ray_node
-from forebay.storage.shares import Address, join_port
+from forebay.storage.shares import ShareAddress, join_port
 
 T = TypeVar("T")
 
@@ -78,7 +78,9 @@ def _start(ray: Any, path: str, port: int | None) -> tuple[str, Any]:
     actor = _pinned(ray, ShareServer, node, max_restarts=-1).remote(path, host, port, token)
     _results(ray, [actor.check.remote()])
     parent, name = os.path.split(path)
-    return Address(join_port(host, port), token, parent=parent.rstrip("/")).url(name, node), actor
+    return ShareAddress(join_port(host, port), token, parent=parent.rstrip("/")).url(
+        name, node
+    ), actor
 
 
 class ShareServer:

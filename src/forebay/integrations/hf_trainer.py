@@ -7,7 +7,7 @@ from accelerate.utils import find_batch_size
 from transformers import DataCollatorWithPadding, default_data_collator
 
 from forebay._errors import StateError, UsageError
-from forebay.integrations.accelerator import Prepared
+from forebay.integrations.accelerator import PreparedLoader
 from forebay.loader.loader import Loader
 from forebay.loader.ranks import find_ranks
 from forebay.steps.functions import name_of
@@ -39,12 +39,12 @@ class TrainerMixin:
         return self._prepared(test_dataset)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, Prepared):
+        if not isinstance(dataloader, PreparedLoader):
             return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
         return dataloader  # Its state has been loaded.
 
     def num_examples(self, dataloader: Any) -> int:
-        if not isinstance(dataloader, Prepared):
+        if not isinstance(dataloader, PreparedLoader):
             return int(super().num_examples(dataloader))  # type: ignore[misc]
         loader = dataloader.loader
         if loader._options.sampler is None and loader._options.batches_per_epoch is None:
@@ -52,7 +52,7 @@ class TrainerMixin:
         return len(loader) * _global_batch(loader)
 
     def evaluation_loop(self: Any, dataloader: Any, *arguments: Any, **options: Any) -> Any:
-        if isinstance(dataloader, Prepared):
+        if isinstance(dataloader, PreparedLoader):
             self.gather_function = self._gather  # The loop puts its own back when it ends.
         return super().evaluation_loop(dataloader, *arguments, **options)  # type: ignore[misc]
 
@@ -70,13 +70,13 @@ class TrainerMixin:
             values = values[:samples]
         return self.accelerator.gather_for_metrics(values, self.args.eval_use_gather_object)
 
-    def _prepared(self: Any, loader: Loader) -> Prepared:
+    def _prepared(self: Any, loader: Loader) -> PreparedLoader:
         if loader._options.uneven:
             raise UsageError(
                 "Trainer needs the same number of steps on every rank. Leave out uneven=True: with "
                 "a batch_size of 2 or more, each sample still comes once."
             )
-        return Prepared(loader, None, self._collator_for(loader))  # Trainer moves each batch.
+        return PreparedLoader(loader, None, self._collator_for(loader))  # Trainer moves each batch.
 
     def _collator_for(self: Any, loader: Loader) -> Any:
         """What the loader must collate with, or None if it does the right thing as it is."""

@@ -10,7 +10,7 @@ import re
 from enum import Enum, auto
 
 
-class Kind(Enum):
+class FaultKind(Enum):
     MISSING = auto()
     NO_BUCKET = auto()
     CHANGED = auto()
@@ -25,7 +25,7 @@ class Kind(Enum):
     OTHER = auto()
 
 
-REFUSALS = (Kind.DENIED, Kind.EXPIRED, Kind.SIGN_IN)
+REFUSALS = (FaultKind.DENIED, FaultKind.EXPIRED, FaultKind.SIGN_IN)
 
 SIGNING_IN = (
     r"Error performing token request|External \w+ credential provider"
@@ -36,30 +36,33 @@ SIGNING_IN = (
 # At first a fault is most likely a mistake in the URL or the keys, and someone is waiting to hear.
 # Later it is most likely passing, and giving up would end a training run.
 PATIENCE = {
-    Kind.NETWORK: (1.5, 180.0),
-    Kind.BUSY: (90.0, 180.0),  # Something does answer there, and a job may start in an outage.
-    Kind.SIGN_IN: (0.0, 180.0),
-    Kind.EXPIRED: (2.0, 180.0),
-    Kind.DENIED: (0.0, 8.0),  # Stores deny falsely under load, but one file may be truly private.
+    FaultKind.NETWORK: (1.5, 180.0),
+    FaultKind.BUSY: (90.0, 180.0),  # Something does answer there, and a job may start in an outage.
+    FaultKind.SIGN_IN: (0.0, 180.0),
+    FaultKind.EXPIRED: (2.0, 180.0),
+    FaultKind.DENIED: (
+        0.0,
+        8.0,
+    ),  # Stores deny falsely under load, but one file may be truly private.
 }
 
 
 class Fault(Exception):
     """A failed request. `cause` and `fix` are safe to show; `Remote` adds the URL."""
 
-    def __init__(self, kind: Kind, cause: str, fix: str = "") -> None:
+    def __init__(self, kind: FaultKind, cause: str, fix: str = "") -> None:
         super().__init__(cause)
         self.kind = kind
         self.cause = cause
         self.fix = fix
 
-    def __reduce__(self) -> tuple[type[Fault], tuple[Kind, str, str]]:
+    def __reduce__(self) -> tuple[type[Fault], tuple[FaultKind, str, str]]:
         return Fault, (self.kind, self.cause, self.fix)
 
 
 def changed() -> Fault:
     return Fault(
-        Kind.CHANGED,
+        FaultKind.CHANGED,
         "the file has changed since it was listed",
         "Make the dataset again to read the new version.",
     )
@@ -71,37 +74,37 @@ def from_reply(status: int, body: str = "") -> Fault:
     code = found[1] if found else ""
     reply = f"HTTP {status} {code}".strip()
     if code in ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName", "InvalidResourceName"):
-        return Fault(Kind.NO_BUCKET, "the bucket does not exist", "Check its name in the URL.")
+        return Fault(FaultKind.NO_BUCKET, "the bucket does not exist", "Check its name in the URL.")
     if status in (404, 410):
-        return Fault(Kind.MISSING, f"it was not found ({reply})", "Check the URL.")
+        return Fault(FaultKind.MISSING, f"it was not found ({reply})", "Check the URL.")
     if status in (412, 416):
         return changed()
     if code in ("InvalidObjectState", "BlobArchived"):
-        return Fault(Kind.OTHER, f"the file is archived ({reply})", "Restore it first.")
+        return Fault(FaultKind.OTHER, f"the file is archived ({reply})", "Restore it first.")
     if code == "RequestTimeTooSkewed":
-        return Fault(Kind.OTHER, f"this machine's clock is wrong ({reply})", "Set the clock.")
+        return Fault(FaultKind.OTHER, f"this machine's clock is wrong ({reply})", "Set the clock.")
     if status in (301, 307) or re.search("HeaderMalformed|IllegalLocation|InvalidRegion", code):
         return Fault(
-            Kind.REGION,
+            FaultKind.REGION,
             f"the bucket is in another region ({reply})",
             'Name it in storage_options={"region": ...}.',
         )
     if status in (408, 429) or code == "RequestTimeout" or (status >= 500 and status != 501):
-        return Fault(Kind.BUSY, f"the store is busy or failing ({reply})", "Try again later.")
+        return Fault(FaultKind.BUSY, f"the store is busy or failing ({reply})", "Try again later.")
     if status in (400, 401, 403) and re.search("(?i)expired|TokenRefreshRequired", body):
-        return Fault(Kind.EXPIRED, f"the credentials have expired ({reply})")
+        return Fault(FaultKind.EXPIRED, f"the credentials have expired ({reply})")
     if status in (400, 401, 403) or code == "PublicAccessNotPermitted":
         wrong_keys = re.search("Signature|AccessKey|Token|Authentication(Failed|Info)", code)
         cause = "the credentials were rejected" if wrong_keys else "access was denied"
-        return Fault(Kind.DENIED, f"{cause} ({reply})")
-    return Fault(Kind.OTHER, f"the store answered {reply}", "Check the URL and the endpoint.")
+        return Fault(FaultKind.DENIED, f"{cause} ({reply})")
+    return Fault(FaultKind.OTHER, f"the store answered {reply}", "Check the URL and the endpoint.")
 
 
 def from_connection(text: str) -> Fault:
     """The fault that a client library's account of a failed connection stands for."""
     if re.search("(?i)InvalidCertificate|certificate.verify", text):
         return Fault(
-            Kind.OTHER,
+            FaultKind.OTHER,
             "the server's TLS certificate is not trusted",
             'Pass its authority\'s PEM file as storage_options={"verify": path}.',
         )
@@ -113,7 +116,7 @@ def from_connection(text: str) -> Fault:
         "tls handshake|InvalidMessage|SSLError": "the TLS handshake failed",
     }
     cause = next((say for sign, say in causes.items() if re.search(sign, text, re.I)), None)
-    return Fault(Kind.NETWORK, cause or "the connection failed")
+    return Fault(FaultKind.NETWORK, cause or "the connection failed")
 
 
 def diagnose(error: Exception) -> Fault:
@@ -123,9 +126,11 @@ def diagnose(error: Exception) -> Fault:
     text, _, debug = str(error).partition("\n\nDebug source:")
     status = re.search(r"status code: (\d{3})", text)
     if found := re.search(r"credential provider: Fault: (.*)", text):
-        return Fault(Kind.SIGN_IN, found[1])
+        return Fault(FaultKind.SIGN_IN, found[1])
     if re.search(SIGNING_IN, text) or "source: AzureCli" in debug:
-        return Fault(Kind.SIGN_IN, "signing in failed" + (f" (HTTP {status[1]})" if status else ""))
+        return Fault(
+            FaultKind.SIGN_IN, "signing in failed" + (f" (HTTP {status[1]})" if status else "")
+        )
     if status:
         return from_reply(int(status[1]), text[status.end() :])
     if "redirect without LOCATION" in text:
@@ -133,12 +138,12 @@ def diagnose(error: Exception) -> Fault:
     if re.search("[-:] HTTP error", text):
         return from_connection(re.sub(r"https?://\S+", "", debug))
     if re.search(r'(?s)Path ".*?"( contained|:)|invalid list response', text):
-        return Fault(Kind.ODD_KEY, "a name in the reply cannot be read", "Check the endpoint.")
+        return Fault(FaultKind.ODD_KEY, "a name in the reply cannot be read", "Check the endpoint.")
     if re.search("Requested .* got |Wanted range", text):
         return changed()
     unsized = re.search("(?i)Content-Length header missing|non-partial response", text)
     return Fault(
-        Kind.UNSIZED if unsized else Kind.OTHER,
+        FaultKind.UNSIZED if unsized else FaultKind.OTHER,
         f"the reply was not that of an object store ({type(error).__name__})",
         "Check the endpoint and storage_options.",
     )

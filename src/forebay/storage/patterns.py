@@ -30,7 +30,7 @@ _PLAIN_EXTENSION = re.compile(r"\.\w+$")
 
 
 @dataclass(frozen=True)
-class Filter:
+class PathFilter:
     """Accepts paths relative to the folder that is listed."""
 
     extensions: tuple[str, ...] | None

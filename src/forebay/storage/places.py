@@ -12,7 +12,7 @@ from forebay._errors import SourceError
 from forebay._process import ray_node
 from forebay.storage.files import CLOUD_VARIABLES, Place
 from forebay.storage.redaction import redact
-from forebay.storage.shares import SCHEME, Address
+from forebay.storage.shares import SCHEME, ShareAddress
 
 URL = re.compile(r"([A-Za-z][\w+.-]+)://([^/]*)/?(.*)", re.DOTALL)
 _S3 = ("s3", "s3a")
@@ -27,7 +27,7 @@ def split(source: str) -> tuple[Place, str]:
     if not (match := URL.match(source)):
         return Place("file"), source.rstrip("/")
     scheme = match[1].lower()
-    bucket = Address.parse(match[2]).server if scheme == SCHEME else match[2]
+    bucket = ShareAddress.parse(match[2]).server if scheme == SCHEME else match[2]
     return Place(scheme, bucket), match[3].rstrip("/")
 
 
@@ -41,7 +41,7 @@ class Places:
         self._options = dict(options)
         self._nonce = nonce
         self._variables = {k: v for k, v in os.environ.items() if k.startswith(CLOUD_VARIABLES)}
-        self._access: dict[tuple[Address | None, _Login], bytes] = {}
+        self._access: dict[tuple[ShareAddress | None, _Login], bytes] = {}
 
     def locate(self, source: str) -> tuple[Place, str]:
         """On its own Ray node a share is a local place, whose `bucket` is the share's root."""
@@ -49,7 +49,7 @@ class Places:
         place, key = split(source)
         if place.local:
             return place, key
-        address = Address.parse(source.split("/")[2]) if place.scheme == SCHEME else None
+        address = ShareAddress.parse(source.split("/")[2]) if place.scheme == SCHEME else None
         if address is not None and address.is_here(name := key.partition("/")[0]):
             root = os.path.realpath(f"{address.parent}/{name}")
             return Place("file", root), f"{address.parent}/{key}"

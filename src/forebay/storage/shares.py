@@ -28,7 +28,7 @@ LINK_VERSION = "link out of the share"
 TOKEN = re.compile(r"[\w.~-]+", re.ASCII)
 
 
-class Address(NamedTuple):
+class ShareAddress(NamedTuple):
     """What stands between the scheme and the name."""
 
     server: str  # HOST:PORT
@@ -37,7 +37,7 @@ class Address(NamedTuple):
     parent: str = ""
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, text: str) -> "ShareAddress":
         login, _, server = text.rpartition("@")
         coded, _, token = login.rpartition(":")
         home = ""
@@ -59,7 +59,7 @@ class Address(NamedTuple):
         return xxhash.xxh3_64_hexdigest(encode(f"{node} {self.token} {self.parent}/{name}"))
 
     def __repr__(self) -> str:
-        return f"Address({self.server!r})"
+        return f"ShareAddress({self.server!r})"
 
 
 def join_port(host: str, port: int) -> str:

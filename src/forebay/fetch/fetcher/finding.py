@@ -10,7 +10,7 @@ from zlib_ng import zlib_ng
 
 from forebay._errors import SourceError
 from forebay.cache.cache import Cache
-from forebay.storage.clouds.remote import Entry, Remote
+from forebay.storage.clouds.remote import FileVersion, Remote
 from forebay.storage.files import WEB, Page, Place, encode, pack
 
 KEYS_AT_ONCE = 64
@@ -52,14 +52,14 @@ async def find(
 async def _find_one(
     remote: Remote, place: Place, key: str, number: int, asked: float, cache: Cache, send: Send
 ) -> None:
-    async def file() -> Entry | None:
+    async def file() -> FileVersion | None:
         return await remote.stat(key) if key else None
 
     async def folder() -> bool:
         return await _list(remote, key, asked, cache, lambda page: send((number, False, page)))
 
     listed: bool | BaseException = False
-    entry: Entry | BaseException | None
+    entry: FileVersion | BaseException | None
     if place.scheme in WEB:
         entry = await file()
     elif "." in key.rpartition("/")[2] and (entry := await _or_none(remote, key)) and entry.size:
@@ -69,7 +69,7 @@ async def _find_one(
         entry, listed = await asyncio.gather(file(), folder(), return_exceptions=True)
     if listed is True:
         return
-    if isinstance(entry, Entry):
+    if isinstance(entry, FileVersion):
         send((number, True, pack([entry], remote.identity)))
     elif isinstance(listed, BaseException):
         raise listed
@@ -77,7 +77,7 @@ async def _find_one(
         raise entry
 
 
-async def _or_none(remote: Remote, key: str) -> Entry | None:
+async def _or_none(remote: Remote, key: str) -> FileVersion | None:
     try:
         return await remote.stat(key)
     except SourceError:
@@ -104,7 +104,7 @@ async def _list(
                     send(pack(entries, remote.identity))
                 return True
 
-        def add(entries: list[Entry]) -> None:
+        def add(entries: list[FileVersion]) -> None:
             if entries:
                 pages.append(zlib_ng.compress(marshal.dumps(list(map(tuple, entries))), 1))
                 send(pack(entries, remote.identity))

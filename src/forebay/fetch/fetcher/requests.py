@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from forebay.fetch.fetcher.remotes import Remotes
-from forebay.storage.clouds.remote import Entry
+from forebay.storage.clouds.remote import FileVersion
 from forebay.storage.files import Span
 
 PART_BYTES = 8 << 20  # One connection to S3 carries about 90 MB/s, so this takes 0.1 s.
@@ -46,7 +46,7 @@ class Requests:
         self, span: Span, counters: Counter[str], wanted: Callable[[], bool]
     ) -> list[memoryview]:
         remote = await self._remotes.get(span.file.place)
-        entry = Entry(span.file.key, span.file.size, span.file.version)
+        entry = FileVersion(span.file.key, span.file.size, span.file.version)
 
         def retried() -> None:
             if not wanted():

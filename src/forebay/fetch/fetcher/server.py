@@ -17,7 +17,7 @@ from forebay.cache.cache import open_cache
 from forebay.fetch.fetcher.downloads import Download, Downloads
 from forebay.fetch.fetcher.finding import find
 from forebay.fetch.fetcher.remotes import Remotes
-from forebay.storage.clouds.remote import Entry
+from forebay.storage.clouds.remote import FileVersion
 from forebay.storage.files import File, Place, Span
 from forebay.storage.redaction import redact_message
 
@@ -73,7 +73,7 @@ class Connection:
 
     async def encoding(self, file: File) -> None:
         remote = await self._server.remotes.get(file.place)
-        self._send(await remote.encoding(Entry(file.key, file.size, file.version)))
+        self._send(await remote.encoding(FileVersion(file.key, file.size, file.version)))
 
     async def counters(self, name: bytes) -> None:
         self._send(dict(self._server.counters.get(name, {})))

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from forebay._errors import FormatError
 from forebay.fetch.tape import Tape
 from forebay.formats.webdataset.values import LONGEST_INTEGER, integer, is_integer
-from forebay.storage.archives.tars import RECORD, Entry, follow_links, walk
+from forebay.storage.archives.tars import RECORD, TarEntry, follow_links, walk
 from forebay.storage.files import decode
 from forebay.storage.patterns import is_junk
 
@@ -112,7 +112,7 @@ def whole_samples(
     return samples
 
 
-def _extent(tape: Tape, entry: Entry, field: str) -> Extent:
+def _extent(tape: Tape, entry: TarEntry, field: str) -> Extent:
     if entry.link is not None:
         return UNRESOLVED
     if entry.size <= LONGEST_INTEGER and is_integer(field):

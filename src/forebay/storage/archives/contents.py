@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from forebay._errors import FormatError, SourceError
 from forebay.storage.compression import MAX_EXPANSION, SUFFIXES, with_compressed
 from forebay.storage.files import DEFLATED, MEMBER_NUMBERS, WEB, File, Place, decode
-from forebay.storage.patterns import GLOB, Filter, expand_braces
+from forebay.storage.patterns import GLOB, PathFilter, expand_braces
 
 _SHORT_SUFFIXES = (".tgz", ".tbz2", ".txz", ".tzst")
 TARS = (*with_compressed([".tar"]), *_SHORT_SUFFIXES)
@@ -31,7 +31,7 @@ _REFUSALS = {
 _LEADING = re.compile(rb"(\.{0,2}/)*")
 
 
-class Contents(NamedTuple):
+class ArchiveMembers(NamedTuple):
     """An archive's members."""
 
     names: list[bytes]
@@ -40,7 +40,7 @@ class Contents(NamedTuple):
     linked: frozenset[bytes] = frozenset()
 
 
-def tabulate(members: Iterable[tuple[bytes, tuple[int, ...]]]) -> Contents:
+def tabulate(members: Iterable[tuple[bytes, tuple[int, ...]]]) -> ArchiveMembers:
     """Of members with one name the last counts, as it would if they were unpacked."""
     rows = {}
     numbers = array("q")
@@ -48,16 +48,16 @@ def tabulate(members: Iterable[tuple[bytes, tuple[int, ...]]]) -> Contents:
         rows[name] = at
         numbers.extend(row)
     table = np.frombuffer(numbers, np.int64).reshape(-1, 1 + MEMBER_NUMBERS)
-    return Contents(list(rows), table[list(rows.values())])
+    return ArchiveMembers(list(rows), table[list(rows.values())])
 
 
-def without_links(contents: Contents, followed: bool) -> Contents:
+def without_links(contents: ArchiveMembers, followed: bool) -> ArchiveMembers:
     """Without the links that lead to nothing in the archive, and if asked the `followed` ones."""
     kept = contents.table[:, 1] != LINK
     if followed and contents.linked:
         kept &= [name not in contents.linked for name in contents.names]
     rows = np.flatnonzero(kept)
-    return Contents([contents.names[at] for at in rows.tolist()], contents.table[rows])
+    return ArchiveMembers([contents.names[at] for at in rows.tolist()], contents.table[rows])
 
 
 def tidy(name: bytes) -> bytes:
@@ -81,18 +81,20 @@ def is_named_as_compressed(tar: File) -> bool:
     return bare(tar.place, tar.key).lower().endswith((*SUFFIXES, *_SHORT_SUFFIXES))
 
 
-class Selection(NamedTuple):
+class ChosenMembers(NamedTuple):
     rows: list[int]
     base: str  # The folder that their names are relative to, "" or ending in "/".
     passed_over: str
 
 
-def select(url: str, contents: Contents, inner: str, wanted: tuple[str, ...] | None) -> Selection:
+def select(
+    url: str, contents: ArchiveMembers, inner: str, wanted: tuple[str, ...] | None
+) -> ChosenMembers:
     """The members that `inner` stands for: a file, a folder or a pattern, as outside an archive."""
     names = list(map(decode, contents.names))
     parts = inner.split("/") if inner else []
 
-    def under(folder: str, takes: Filter) -> list[int]:
+    def under(folder: str, takes: PathFilter) -> list[int]:
         _check_folder_links(url, contents, folder, takes)
         return _under(names, folder, takes)
 
@@ -104,7 +106,7 @@ def select(url: str, contents: Contents, inner: str, wanted: tuple[str, ...] | N
         rows = [names.index(inner)]
         base = inner[: inner.rfind("/") + 1]
     elif fixed == len(parts):
-        rows = under(base, Filter(wanted))
+        rows = under(base, PathFilter(wanted))
     else:
         rows = []
         numbers = {name: at for at, name in enumerate(names)}
@@ -112,13 +114,13 @@ def select(url: str, contents: Contents, inner: str, wanted: tuple[str, ...] | N
             if base + rest in numbers:
                 rows.append(numbers[base + rest])
             elif GLOB.search(rest):
-                rows += under(base, Filter(wanted, tuple(rest.split("/"))))
-            elif found := under(f"{base}{rest}/", Filter(wanted)):
+                rows += under(base, PathFilter(wanted, tuple(rest.split("/"))))
+            elif found := under(f"{base}{rest}/", PathFilter(wanted)):
                 rows += found
             else:
                 raise SourceError(f"found no file at {url}/{base}{rest}. Check its spelling.")
     passed_over = next((name for name in names if name.startswith(base)), "")
-    return Selection(_readable(url, contents, rows), base, passed_over[len(base) :])
+    return ChosenMembers(_readable(url, contents, rows), base, passed_over[len(base) :])
 
 
 def wrapper(names: list[str]) -> str:
@@ -138,18 +140,20 @@ def _is_pattern(parts: list[str], names: list[str]) -> bool:
     return bool(odd) and not any(name.startswith(path) for name in names)
 
 
-def _under(names: list[str], folder: str, wanted: Filter) -> list[int]:
+def _under(names: list[str], folder: str, wanted: PathFilter) -> list[int]:
     skip = len(folder)
     return [at for at, name in enumerate(names) if name.startswith(folder) and wanted(name[skip:])]
 
 
-def _readable(url: str, contents: Contents, rows: list[int]) -> list[int]:
+def _readable(url: str, contents: ArchiveMembers, rows: list[int]) -> list[int]:
     for at in np.array(rows, np.int64)[contents.table[rows, 1] > DEFLATED].tolist():
         raise _refusal(url, contents, at)
     return rows
 
 
-def _check_folder_links(url: str, contents: Contents, folder: str, wanted: Filter) -> None:
+def _check_folder_links(
+    url: str, contents: ArchiveMembers, folder: str, wanted: PathFilter
+) -> None:
     """A link out of the archive whose name has no ending may stand for a folder of samples."""
     for at in np.flatnonzero(contents.table[:, 1] == LINK).tolist():
         name = decode(contents.names[at])
@@ -159,7 +163,7 @@ def _check_folder_links(url: str, contents: Contents, folder: str, wanted: Filte
             raise _refusal(url, contents, at)
 
 
-def _refusal(url: str, contents: Contents, at: int) -> FormatError:
+def _refusal(url: str, contents: ArchiveMembers, at: int) -> FormatError:
     return FormatError(
         f"{url}/{decode(contents.names[at])} {_REFUSALS[int(contents.table[at, 1])]}"
     )

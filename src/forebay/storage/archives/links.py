@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Iterator, Mapping
 
 from forebay._errors import FormatError
-from forebay.storage.archives.contents import Contents
+from forebay.storage.archives.contents import ArchiveMembers
 
 MOST_HOPS = 40  # From a link to its file, as on Linux.
 DEEPEST = 256  # Of folders within folders.
@@ -17,7 +17,9 @@ def link_target(name: bytes, path: bytes) -> bytes:
     return posixpath.normpath(posixpath.join(posixpath.dirname(name), path))
 
 
-def follow_links(url: str, contents: Contents, targets: Mapping[bytes, bytes]) -> Contents:
+def follow_links(
+    url: str, contents: ArchiveMembers, targets: Mapping[bytes, bytes]
+) -> ArchiveMembers:
     """Replace each link by the file or files that it leads to. One that leads nowhere stays."""
     rows = {name: at for at, name in enumerate(contents.names)}
     children: dict[bytes, dict[bytes, None]] = {}  # Each folder's names, in order.
@@ -64,4 +66,4 @@ def follow_links(url: str, contents: Contents, targets: Mapping[bytes, bytes]) -
         for reached, row in files(name, name, above):
             found.setdefault(reached, row)
     linked = frozenset(name for name in found if name in targets or name not in rows)
-    return Contents(list(found), contents.table[list(found.values())], linked)
+    return ArchiveMembers(list(found), contents.table[list(found.values())], linked)

@@ -25,7 +25,7 @@ _EXTENDED = b"xX"
 _SPARSE = ord("S")
 
 
-class Entry(NamedTuple):
+class TarEntry(NamedTuple):
     name: bytes
     header: int  # Where to start walking in order to meet it.
     start: int
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
     link: bytes | None = None  # The name that it points to.
 
 
-def walk(read: Read, url: str, at: int = 0) -> Iterator[Entry]:
+def walk(read: Read, url: str, at: int = 0) -> Iterator[TarEntry]:
     """The files and links from the header at `at` on. Tars that were joined are read through."""
     first = at
     zeros = 0  # Records of them in a row. Two are the end mark.
@@ -65,12 +65,14 @@ def walk(read: Read, url: str, at: int = 0) -> Iterator[Entry]:
         if kind == _SPARSE or b"GNU.sparse.size" in notes or b"GNU.sparse.major" in notes:
             raise FormatError(f"{url} holds a sparse file. Make it again without `tar --sparse`.")
         if kind in _FILES and not name.endswith(b"/"):
-            yield Entry(tidy(name), first, start, size)
+            yield TarEntry(tidy(name), first, start, size)
         elif kind in (_HARD_LINK, _SOFT_LINK):
             target = notes.get(b"linkpath") or header[157:257].partition(b"\0")[0]
             if kind == _SOFT_LINK:
                 target = link_target(tidy(name), target)
-            yield Entry(tidy(name), first, start, 0, tidy(target) if kind == _HARD_LINK else target)
+            yield TarEntry(
+                tidy(name), first, start, 0, tidy(target) if kind == _HARD_LINK else target
+            )
         at = first = start if kind in _WITHOUT_DATA else start + size + -size % RECORD
         if notes:
             notes = {}
@@ -78,7 +80,7 @@ def walk(read: Read, url: str, at: int = 0) -> Iterator[Entry]:
         raise _not_a_header(url, at) if at == 0 and header else cut_short(url)
 
 
-def follow_links(entries: Iterable[Entry]) -> list[Entry]:
+def follow_links(entries: Iterable[TarEntry]) -> list[TarEntry]:
     """Give each link the data of its file. One that leads to no file in the tar stays a link."""
     found = list(entries)
     links = [at for at, entry in enumerate(found) if entry.link is not None]

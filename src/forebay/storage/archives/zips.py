@@ -32,7 +32,7 @@ class DamagedMember(FormatError, SampleError):
     """The other members may be sound, so one that is a whole sample can be skipped."""
 
 
-def read_directory(file: File, read: ReadRanges) -> archives.Contents:
+def read_directory(file: File, read: ReadRanges) -> archives.ArchiveMembers:
     import zipfile
 
     try:
@@ -49,8 +49,8 @@ def read_directory(file: File, read: ReadRanges) -> archives.Contents:
 
 
 def _with_links_followed(
-    file: File, contents: archives.Contents, starts: set[int], read: ReadRanges
-) -> archives.Contents:
+    file: File, contents: archives.ArchiveMembers, starts: set[int], read: ReadRanges
+) -> archives.ArchiveMembers:
     """In a zip, a link is a member whose data is the path that it points to."""
     links = {}
     for at in np.flatnonzero(np.isin(contents.table[:, 2], list(starts))).tolist():

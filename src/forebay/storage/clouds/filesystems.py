@@ -16,15 +16,15 @@ import xxhash
 from forebay._extras import require
 from forebay.storage.clouds.common.base import (
     Cloud,
-    Entry,
-    Fixed,
+    FileVersion,
+    FixedCredentials,
     Login,
     check_version,
     summary,
     timed_version,
     unknown_version,
 )
-from forebay.storage.faults import Fault, Kind, from_connection, from_reply
+from forebay.storage.faults import Fault, FaultKind, from_connection, from_reply
 from forebay.storage.files import DETAIL
 
 T = TypeVar("T")
@@ -53,37 +53,39 @@ class FileSystem(Cloud):
         self._fsspec = require("fsspec", "fsspec", f"{scheme}://")
         if scheme == "memory":
             fix = "Write its files to a folder, or use from_sequence."
-            raise Fault(Kind.OTHER, "other processes cannot see this one's memory", fix)
+            raise Fault(FaultKind.OTHER, "other processes cannot see this one's memory", fix)
         try:
             self._fsspec.get_filesystem_class(scheme)
         except ImportError as error:
-            raise Fault(Kind.OTHER, "fsspec lacks a package for it", f"{summary(error)}.") from None
+            raise Fault(
+                FaultKind.OTHER, "fsspec lacks a package for it", f"{summary(error)}."
+            ) from None
         except ValueError:
             fix = "Use a local path, s3://, gs://, az://, https://, hf:// or a scheme of fsspec's."
-            raise Fault(Kind.OTHER, f"{scheme}:// is no known scheme", fix) from None
+            raise Fault(FaultKind.OTHER, f"{scheme}:// is no known scheme", fix) from None
         self._root = f"{scheme}://{bucket}"
         self._options = dict(options)
         self.endpoint = f"{scheme}://{bucket.rpartition('@')[2]}"
         # Any option may choose the server, so they all count; they may be secret, so as a hash.
         self._choice = xxhash.xxh3_128_hexdigest(repr((bucket, sorted(options.items()))).encode())
-        self.logins = [Login("", None, Fixed())]
+        self.logins = [Login("", None, FixedCredentials())]
         self._pool = ThreadPoolExecutor(self.threads, "forebay-fsspec")
         self._local = threading.local()
 
     def identity(self, key: str) -> str:
         return f"{self.endpoint}/{self._choice}/{key}"
 
-    async def head(self, store: Any, key: str) -> Entry:
+    async def head(self, store: Any, key: str) -> FileVersion:
         return await self._run(self._head, key)
 
-    async def find(self, prefix: str) -> list[Entry]:
+    async def find(self, prefix: str) -> list[FileVersion]:
         """Every file under this folder."""
         return await self._run(self._find, prefix)
 
-    async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+    async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
         data = await self._run(self._read, entry, start, stop)
         if len(data) != stop - start:
-            raise Fault(Kind.NETWORK, "the reply was cut short")
+            raise Fault(FaultKind.NETWORK, "the reply was cut short")
         return memoryview(data)
 
     async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -91,7 +93,7 @@ class FileSystem(Cloud):
             try:
                 return function(*arguments)
             except Exception as error:
-                if (fault := _fault(error)).kind is not Kind.MISSING:
+                if (fault := _fault(error)).kind is not FaultKind.MISSING:
                     self._local.system = None  # Its connection may be broken.
                 raise fault from None
 
@@ -106,13 +108,13 @@ class FileSystem(Cloud):
         self._local.system.invalidate_cache()
         return self._local.system, self._local.system._strip_protocol(url)
 
-    def _head(self, key: str) -> Entry:
+    def _head(self, key: str) -> FileVersion:
         system, path = self._locate(key)
         if (info := system.info(path))["type"] == "directory":
             raise FileNotFoundError
         return _entry(key, info)
 
-    def _find(self, prefix: str) -> list[Entry]:
+    def _find(self, prefix: str) -> list[FileVersion]:
         system, path = self._locate(prefix)
         try:
             found = system.find(path, detail=True)
@@ -125,19 +127,21 @@ class FileSystem(Cloud):
             if name.lstrip("/").startswith(folder) and info["type"] != "directory"
         ]
 
-    def _read(self, entry: Entry, start: int, stop: int) -> bytes:
+    def _read(self, entry: FileVersion, start: int, stop: int) -> bytes:
         system, path = self._locate(entry.key)
         data: bytes = system.cat_file(path, start=start, end=stop)
         check_version(entry, *self._head(entry.key)[1:])
         return data
 
 
-def _entry(key: str, info: Mapping[str, Any]) -> Entry:
+def _entry(key: str, info: Mapping[str, Any]) -> FileVersion:
     """With nothing to tell a version by, one that is never used again: the cache is not reused."""
     if info.get("size") is None:
-        raise Fault(Kind.OTHER, "its file system does not tell sizes", "Copy the files elsewhere.")
+        raise Fault(
+            FaultKind.OTHER, "its file system does not tell sizes", "Copy the files elsewhere."
+        )
     known = {name.lower(): value for name, value in info.items() if value is not None}
-    return Entry(key, int(info["size"]), _version(known))
+    return FileVersion(key, int(info["size"]), _version(known))
 
 
 def _version(known: Mapping[str, Any]) -> str:
@@ -170,12 +174,12 @@ def _fault(error: Exception) -> Fault:
     if isinstance(error, Fault):
         return error
     if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return Fault(Kind.MISSING, "it was not found", "Check the URL.")
+        return Fault(FaultKind.MISSING, "it was not found", "Check the URL.")
     if isinstance(error, PermissionError):
-        return Fault(Kind.DENIED, "access was denied")
+        return Fault(FaultKind.DENIED, "access was denied")
     reply = getattr(error, "response", None)
     if isinstance(status := getattr(reply, "status_code", getattr(error, "status", None)), int):
         return from_reply(status)
     if _NETWORK & {kind.__name__ for kind in type(error).__mro__}:
         return from_connection(repr(error))
-    return Fault(Kind.OTHER, summary(error), "Check the URL and storage_options.")
+    return Fault(FaultKind.OTHER, summary(error), "Check the URL and storage_options.")

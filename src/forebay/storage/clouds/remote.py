@@ -19,18 +19,25 @@ from forebay.storage.clouds.buckets.azure import Azure
 from forebay.storage.clouds.buckets.bucket import Bucket, is_odd
 from forebay.storage.clouds.buckets.gcs import GCS
 from forebay.storage.clouds.buckets.s3 import S3
-from forebay.storage.clouds.buckets.walk import CannotSeek, Walk, walk_directly
-from forebay.storage.clouds.common.base import ANONYMOUS, Cloud, Entry, Fixed, Renewing, summary
+from forebay.storage.clouds.buckets.walk import CannotSeek, ParallelListing, walk_directly
+from forebay.storage.clouds.common.base import (
+    ANONYMOUS,
+    Cloud,
+    FileVersion,
+    FixedCredentials,
+    RenewedCredentials,
+    summary,
+)
 from forebay.storage.clouds.filesystems import FileSystem
 from forebay.storage.clouds.hub.hub import Hub
-from forebay.storage.clouds.share import Share
-from forebay.storage.clouds.web import Web
+from forebay.storage.clouds.share import ShareClient
+from forebay.storage.clouds.web import WebServer
 from forebay.storage.compression import Codec
-from forebay.storage.faults import PATIENCE, REFUSALS, Fault, Kind, diagnose
+from forebay.storage.faults import PATIENCE, REFUSALS, Fault, FaultKind, diagnose
 from forebay.storage.files import Place
 from forebay.storage.redaction import redact, redact_message, secrets_in
 
-__all__ = ["Entry", "Remote"]
+__all__ = ["FileVersion", "Remote"]
 
 T = TypeVar("T")
 
@@ -38,10 +45,10 @@ CLOUDS: dict[str, Callable[[str, Mapping[str, Any]], Cloud]] = {
     **dict.fromkeys(("s3", "s3a"), S3),
     **dict.fromkeys(("gs", "gcs"), GCS),
     **dict.fromkeys(("az", "abfs", "abfss"), Azure),
-    "http": partial(Web, "http"),
-    "https": partial(Web, "https"),
+    "http": partial(WebServer, "http"),
+    "https": partial(WebServer, "https"),
     "hf": Hub,
-    "forebay": Share,
+    "forebay": ShareClient,
 }
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 3.0  # Seconds between tries.
 UNPROVEN_SECONDS = 3.0  # Patience with a denial until a read has worked: listing is another right.
@@ -87,9 +94,9 @@ class Remote:
         """A name for the file that no other endpoint's file shares, and that holds no secret."""
         return self._cloud.identity(key)
 
-    async def stat(self, key: str) -> Entry | None:
+    async def stat(self, key: str) -> FileVersion | None:
         """The file at `key`, or None if there is none, as when `key` is a folder."""
-        if isinstance(self._cloud, Web | FileSystem | Share):
+        if isinstance(self._cloud, WebServer | FileSystem | ShareClient):
             return await self._head(key)
         if not key or key.endswith("/"):
             return None
@@ -98,7 +105,7 @@ class Remote:
             entry = await self._head(key)
         except SourceError as error:
             # One who may only list a folder is denied its name, and HEAD never says why.
-            if _kind(error) is Kind.DENIED and await self._is_folder(key):
+            if _kind(error) is FaultKind.DENIED and await self._is_folder(key):
                 return None
             raise
         if entry is None and self._may_be_hidden():
@@ -111,14 +118,14 @@ class Remote:
                 return None if await self._is_folder(key) else entry
         return entry
 
-    async def list(self, prefix: str, on_page: Callable[[list[Entry]], None]) -> None:
+    async def list(self, prefix: str, on_page: Callable[[list[FileVersion]], None]) -> None:
         """Pass every file under the folder `prefix` to `on_page`, once each, in any order."""
-        if isinstance(self._cloud, Web):
+        if isinstance(self._cloud, WebServer):
             raise SourceError(
                 f"cannot list {self._url(prefix)}: a web server has no listing. Give a list of "
                 "URLs, or a brace pattern such as https://host/data/{000..099}.jpg."
             )
-        if isinstance(cloud := self._cloud, FileSystem | Share):
+        if isinstance(cloud := self._cloud, FileSystem | ShareClient):
             return on_page(await self._call("list", prefix, lambda _: cloud.find(prefix)))
 
         async def exists(key: str) -> bool:
@@ -126,7 +133,7 @@ class Remote:
 
         passed = array("q")  # The keys' hashes, which take less room.
 
-        def pass_on(entries: Sequence[Entry]) -> None:
+        def pass_on(entries: Sequence[FileVersion]) -> None:
             passed.extend(hash(entry.key) for entry in entries)
             on_page([*entries])
 
@@ -134,16 +141,18 @@ class Remote:
         try:
             if not is_odd(prefix):
                 with suppress(CannotSeek):
-                    return await Walk(call, exists, pass_on, cloud.seeks, set()).run(prefix)
-                return await Walk(call, exists, pass_on, False, set(passed)).run(prefix)
+                    return await ParallelListing(call, exists, pass_on, cloud.seeks, set()).run(
+                        prefix
+                    )
+                return await ParallelListing(call, exists, pass_on, False, set(passed)).run(prefix)
         except SourceError as error:
-            if _kind(error) is not Kind.ODD_KEY:
+            if _kind(error) is not FaultKind.ODD_KEY:
                 raise
         assert isinstance(cloud, Bucket)
         await walk_directly(call, cloud, prefix, set(passed), on_page)
 
     async def get(
-        self, entry: Entry, start: int, stop: int, on_retry: Callable[[], None]
+        self, entry: FileVersion, start: int, stop: int, on_retry: Callable[[], None]
     ) -> memoryview:
         """Exactly those bytes of exactly that version."""
         if start >= stop:
@@ -155,17 +164,17 @@ class Remote:
         self._has_read = True
         return data
 
-    async def encoding(self, entry: Entry) -> Codec | None:
+    async def encoding(self, entry: FileVersion) -> Codec | None:
         """The Content-Encoding that `get` leaves in this file's bytes, if any."""
         if not isinstance(cloud := self._cloud, Bucket):
             return None
         return await self._call("read", entry.key, lambda store: cloud.encoding(store, entry))
 
-    async def _head(self, key: str) -> Entry | None:
+    async def _head(self, key: str) -> FileVersion | None:
         try:
             return await self._call("open", key, lambda store: self._cloud.head(store, key))
         except SourceError as error:
-            if _kind(error) is Kind.MISSING:
+            if _kind(error) is FaultKind.MISSING:
                 return None
             raise
 
@@ -175,7 +184,7 @@ class Remote:
                 if not is_odd(key):
                     return bool(await anext(obstore.list(store, key, chunk_size=1), None))
             except Exception as error:
-                if diagnose(error).kind is not Kind.ODD_KEY:
+                if diagnose(error).kind is not FaultKind.ODD_KEY:
                     raise
             assert isinstance(self._cloud, Bucket)
             return bool((await self._cloud.list_directly(store, f"{key}/", ""))[0])
@@ -196,7 +205,7 @@ class Remote:
         """Run `request(store)` until it works or its fault has outlasted our patience."""
         cloud = self._cloud
         pause = FIRST_PAUSE
-        since: dict[Kind, float] = {}
+        since: dict[FaultKind, float] = {}
         while True:
             logins = cloud.logins
             tried = self._login
@@ -210,10 +219,12 @@ class Remote:
                 fault = diagnose(error)
             finally:
                 self._requests -= 1
-            if fault.kind is Kind.MISSING and verb != "open" and self._may_be_hidden():
-                fault = Fault(Kind.DENIED, "it is private or does not exist")
+            if fault.kind is FaultKind.MISSING and verb != "open" and self._may_be_hidden():
+                fault = Fault(FaultKind.DENIED, "it is private or does not exist")
             # A HEAD in the wrong region gets a bare 400.
-            if fault.kind is Kind.REGION or (fault.kind is Kind.DENIED and not self._has_answered):
+            if fault.kind is FaultKind.REGION or (
+                fault.kind is FaultKind.DENIED and not self._has_answered
+            ):
                 with suppress(Fault):
                     if await cloud.relocate() and cloud.logins is not logins:
                         continue
@@ -223,7 +234,7 @@ class Remote:
                         result = await request(logins[index].store)
                     except Exception as error:
                         other = diagnose(error)
-                        if other.kind is not Kind.SIGN_IN:  # It did reach the store.
+                        if other.kind is not FaultKind.SIGN_IN:  # It did reach the store.
                             self._login = index
                             break
                     else:
@@ -232,7 +243,9 @@ class Remote:
                         return result
             if self._login != tried:
                 continue
-            if fault.kind in REFUSALS and isinstance(provider := logins[tried].provider, Renewing):
+            if fault.kind in REFUSALS and isinstance(
+                provider := logins[tried].provider, RenewedCredentials
+            ):
                 provider.reject()
             now = time.monotonic()
             waited = now - since.setdefault(fault.kind, now)
@@ -244,12 +257,14 @@ class Remote:
             await asyncio.sleep(pause * random.uniform(0.5, 1.0))
             pause = min(1.5 * pause, LONGEST_PAUSE)
 
-    def _patience(self, kind: Kind, verb: str) -> float:
-        if kind is Kind.EXPIRED and isinstance(self._cloud.logins[self._login].provider, Fixed):
-            kind = Kind.DENIED  # Nothing will renew them.
+    def _patience(self, kind: FaultKind, verb: str) -> float:
+        if kind is FaultKind.EXPIRED and isinstance(
+            self._cloud.logins[self._login].provider, FixedCredentials
+        ):
+            kind = FaultKind.DENIED  # Nothing will renew them.
         # What is read has been listed, if only by a process that has since been replaced.
         seconds = PATIENCE.get(kind, (0.0, 0.0))[self._has_answered or verb == "read"]
-        if kind is Kind.DENIED and not self._has_read:
+        if kind is FaultKind.DENIED and not self._has_read:
             return min(seconds, UNPROVEN_SECONDS)
         return seconds
 
@@ -257,22 +272,22 @@ class Remote:
         cloud = self._cloud
         cause = fault.cause
         fix = fault.fix
-        if fault.kind is Kind.MISSING and verb == "read":
+        if fault.kind is FaultKind.MISSING and verb == "read":
             cause = "the file has been deleted since it was listed"
             fix = "Restore it, or make the dataset again."
         elif fault.kind in REFUSALS:
             who = cloud.logins[self._login].who
             cause = f"{cause}, using {who}" if who else cause
             fix = cloud.how_to_sign_in
-        elif fault.kind is Kind.NETWORK and isinstance(cloud, Share):
+        elif fault.kind is FaultKind.NETWORK and isinstance(cloud, ShareClient):
             fix = cloud.how_to_connect
         elif (
-            fault.kind is Kind.NETWORK
-            and isinstance(cloud, Web | FileSystem)
+            fault.kind is FaultKind.NETWORK
+            and isinstance(cloud, WebServer | FileSystem)
             and not isinstance(cloud, Hub)
         ):
             fix = "Check the network, and the host in the URL."
-        elif fault.kind is Kind.NETWORK:
+        elif fault.kind is FaultKind.NETWORK:
             fix = f"Check the network, and that {cloud.endpoint} is the right endpoint."
         if waited > 5:
             cause += f", and retrying for {waited:.0f} s did not help"
@@ -282,5 +297,5 @@ class Remote:
         return self._place.url(key)
 
 
-def _kind(error: SourceError) -> Kind | None:
+def _kind(error: SourceError) -> FaultKind | None:
     return error.__cause__.kind if isinstance(error.__cause__, Fault) else None

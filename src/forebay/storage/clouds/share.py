@@ -10,21 +10,27 @@ from urllib.parse import quote
 
 from obstore.store import HTTPStore
 
-from forebay.storage.clouds.common.base import NO_RETRIES, Cloud, Entry, Fixed, Login
+from forebay.storage.clouds.common.base import (
+    NO_RETRIES,
+    Cloud,
+    FileVersion,
+    FixedCredentials,
+    Login,
+)
 from forebay.storage.clouds.common.options import (
     CONNECT_SECONDS,
     checked_endpoint,
     normalize,
     take_client_options,
 )
-from forebay.storage.faults import Fault, Kind, from_connection, from_reply
+from forebay.storage.faults import Fault, FaultKind, from_connection, from_reply
 from forebay.storage.files import encode
 from forebay.storage.shares import LINK_VERSION, PROTOCOL, SCHEME, TOKEN
 
 PAGE_SECONDS = 120  # For the server to find 5,000 files on a slow disk.
 
 
-class Share(Cloud):
+class ShareClient(Cloud):
     how_to_sign_in = "Use the whole URL, token included, that the running server gave."
     how_to_connect = (
         "Check that `forebay serve`, or the job that called forebay.ray.share, is still running, "
@@ -36,7 +42,7 @@ class Share(Cloud):
         self.endpoint = checked_endpoint(server, "http")
         self._name = f"{SCHEME}://{server}"
         if not TOKEN.fullmatch(token := str(options.pop("token", ""))):
-            raise Fault(Kind.DENIED, "the URL holds no valid token", self.how_to_sign_in)
+            raise Fault(FaultKind.DENIED, "the URL holds no valid token", self.how_to_sign_in)
         host = server.rpartition(":")[0] or server
         # Each Ray job serves on a new port, and finds what the last one left in the nodes' caches.
         parent = options.pop("shared_from", None)
@@ -46,25 +52,25 @@ class Share(Cloud):
         # Naming a proxy that is never used is the one way to keep the token from HTTP_PROXY.
         client |= {"proxy_url": self.endpoint, "proxy_excludes": host.strip("[]")}
         store = HTTPStore(self.endpoint, client_options=client, retry_config=NO_RETRIES)
-        self.logins = [Login("the share's token", store, Fixed())]
+        self.logins = [Login("the share's token", store, FixedCredentials())]
 
     def identity(self, key: str) -> str:
         return f"{self._identity}/{key}"
 
-    async def head(self, store: Any, key: str) -> Entry:
+    async def head(self, store: Any, key: str) -> FileVersion:
         return (await super().head(store, _path(key)))._replace(key=key)
 
-    async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+    async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
         return await super().read(store, entry._replace(key=_path(entry.key)), start, stop)
 
-    async def find(self, prefix: str) -> list[Entry]:
+    async def find(self, prefix: str) -> list[FileVersion]:
         """Every file under this folder."""
         return await asyncio.to_thread(self._find, prefix)
 
-    def _find(self, prefix: str) -> list[Entry]:
+    def _find(self, prefix: str) -> list[FileVersion]:
         import urllib3
 
-        entries: list[Entry] = []
+        entries: list[FileVersion] = []
         timeout = urllib3.Timeout(CONNECT_SECONDS, PAGE_SECONDS)
         try:
             with urllib3.connection_from_url(self.endpoint, timeout=timeout, retries=False) as pool:
@@ -74,12 +80,12 @@ class Share(Cloud):
                     raise from_reply(reply.status)
                 for page in map(json.loads, reply):
                     if "error" in page:
-                        raise Fault(Kind.OTHER, "its server failed", f"It {page['error']}")
-                    entries += map(Entry._make, page["files"])
-                    entries += [Entry(link, 0, LINK_VERSION) for link in page["links"]]
+                        raise Fault(FaultKind.OTHER, "its server failed", f"It {page['error']}")
+                    entries += map(FileVersion._make, page["files"])
+                    entries += [FileVersion(link, 0, LINK_VERSION) for link in page["links"]]
                     for link in page.get("folder_links", ()):
                         cause = f"{link} is a link to a folder outside the share"
-                        raise Fault(Kind.OTHER, cause, "Share a folder that holds both.")
+                        raise Fault(FaultKind.OTHER, cause, "Share a folder that holds both.")
         except urllib3.exceptions.HTTPError as error:
             raise from_connection(repr(error)) from None
         return entries

@@ -28,14 +28,14 @@ from forebay.storage.clouds.common.base import (
     NO_RETRIES,
     SETTLED_SECONDS,
     Cloud,
-    Entry,
-    Fixed,
+    FileVersion,
+    FixedCredentials,
     Login,
     check_version,
     timed_version,
     version_of,
 )
-from forebay.storage.clouds.common.copies import Copies, Copy, unpacked
+from forebay.storage.clouds.common.copies import WholeCopies, WholeCopy, unpacked
 from forebay.storage.clouds.common.options import (
     checked_endpoint,
     is_true,
@@ -50,7 +50,7 @@ from forebay.storage.compression import (
     codec_of_encoding,
     is_named_as_packed,
 )
-from forebay.storage.faults import Fault, Kind, changed, diagnose, from_connection, from_reply
+from forebay.storage.faults import Fault, FaultKind, changed, diagnose, from_connection, from_reply
 from forebay.storage.files import stated_version
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ SIGNATURE = re.compile(  # The query fields of S3, CloudFront, GCS and Azure sig
 )
 
 
-class Client:
+class HttpClient:
     """A blocking HTTP client for one host, set up from obstore's client options."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
@@ -96,7 +96,7 @@ class Client:
         proxy = self._proxy if "://" in self._proxy else f"http://{self._proxy}"
         if proxy.startswith("socks"):
             if find_spec("socks") is None:
-                raise Fault(Kind.OTHER, "the proxy speaks SOCKS", "Run `pip install PySocks`.")
+                raise Fault(FaultKind.OTHER, "the proxy speaks SOCKS", "Run `pip install PySocks`.")
             from urllib3.contrib.socks import SOCKSProxyManager
 
             return SOCKSProxyManager(proxy, **self._settings)
@@ -131,7 +131,7 @@ class Client:
                 reply.close()  # A reply that was read to its end has given its connection back.
                 reply.release_conn()
         except DecodeError:
-            raise Fault(Kind.OTHER, "its Content-Encoding is damaged", "Replace it.") from None
+            raise Fault(FaultKind.OTHER, "its Content-Encoding is damaged", "Replace it.") from None
         except HTTPError as error:
             raise from_connection(repr(getattr(error, "reason", error))) from None
 
@@ -144,7 +144,7 @@ def _proxy_for(url: str) -> str | None:
     return None if proxy_bypass(parts.netloc) else proxies.get(parts.scheme, proxies.get("all"))
 
 
-class Web(Cloud):
+class WebServer(Cloud):
     how_to_sign_in = (
         'Check that the link is still valid, or pass storage_options={"headers": {...}}.'
     )
@@ -157,10 +157,10 @@ class Web(Cloud):
         if user:
             headers["Authorization"] = "Basic " + base64.b64encode(unquote(user).encode()).decode()
         store = HTTPStore(self.endpoint, client_options=options, retry_config=NO_RETRIES)
-        self.logins = [Login("", store, Fixed())]
-        self._client = Client(self.endpoint, options)
+        self.logins = [Login("", store, FixedCredentials())]
+        self._client = HttpClient(self.endpoint, options)
         self._threads = ThreadPoolExecutor(THREADS, "forebay-http")
-        self.copies = Copies()
+        self.copies = WholeCopies()
         self._awkward = False  # Set once this server has done something that obstore cannot take.
 
     def identity(self, key: str) -> str:
@@ -172,7 +172,7 @@ class Web(Cloud):
         rest = "?" + xxhash.xxh3_128_hexdigest(repr(fields).encode()) if fields else ""
         return f"{self.endpoint}/{path}{rest}"
 
-    async def head(self, store: Any, key: str) -> Entry:
+    async def head(self, store: Any, key: str) -> FileVersion:
         if not self._awkward and SIMPLE.fullmatch(key):
             with self._noticing_quirks():
                 reply = await obstore.get_async(store, key, options={"head": True})
@@ -181,10 +181,10 @@ class Web(Cloud):
                     self._awkward = bool(meta["size"])
                 elif meta["size"] and not _may_be_unsettled(meta["e_tag"], meta["last_modified"]):
                     version = version_of(meta["e_tag"], meta["last_modified"])
-                    return Entry(key, meta["size"], version)
+                    return FileVersion(key, meta["size"], version)
         return await self._in_thread(self._probe, key)
 
-    async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+    async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
         if not self._awkward and SIMPLE.fullmatch(entry.key):
             with self._noticing_quirks():
                 return await super().read(store, entry, start, stop)
@@ -196,7 +196,7 @@ class Web(Cloud):
         try:
             yield
         except Exception as error:
-            if diagnose(error).kind in (Kind.NETWORK, Kind.BUSY):
+            if diagnose(error).kind in (FaultKind.NETWORK, FaultKind.BUSY):
                 raise
             self._awkward = True
 
@@ -211,22 +211,22 @@ class Web(Cloud):
                 raise from_reply(reply.status, reply.read(4096).decode(errors="replace"))
             yield reply
 
-    def _probe(self, key: str) -> Entry:
+    def _probe(self, key: str) -> FileVersion:
         """Ask for one byte, since a signed URL is good for GET alone."""
         with self._get(key, 0, 1) as reply:
             if reply.status == 416:
-                return Entry(key, 0, _version(reply))
+                return FileVersion(key, 0, _version(reply))
             size = _size(key, reply)
             if size is not None:
                 if reply.status == 206:
                     reply.drain_conn()
-                return Entry(key, size, _version(reply))
+                return FileVersion(key, size, _version(reply))
             copy = self.copies.of(key)
             with copy.lock:
                 self._fill(copy, key, reply)
-                return Entry(key, copy.size, copy.version)
+                return FileVersion(key, copy.size, copy.version)
 
-    def _read(self, entry: Entry, start: int, stop: int) -> bytes:
+    def _read(self, entry: FileVersion, start: int, stop: int) -> bytes:
         key = entry.key
         whole = stop - start == entry.size
         copy = self.copies.find(key)
@@ -242,7 +242,7 @@ class Web(Cloud):
                     check_version(entry, size, _version(reply))
                     data = reply.read(decode_content=False)
                     if len(data) != stop - start:
-                        raise Fault(Kind.NETWORK, "the reply was cut short")
+                        raise Fault(FaultKind.NETWORK, "the reply was cut short")
                     return data
                 copy = self.copies.of(key)
                 with copy.lock:  # The other ranges of this file wait here for the one download.
@@ -254,7 +254,7 @@ class Web(Cloud):
             check_version(entry, copy.size, copy.version)
             return copy.read(start, stop)
 
-    def _fill(self, copy: Copy, key: str, reply: BaseHTTPResponse) -> None:
+    def _fill(self, copy: WholeCopy, key: str, reply: BaseHTTPResponse) -> None:
         if reply.status == 200:
             return copy.fill(_body(key, reply), _version(reply))
         with self._get(key, 0, None) as whole:
@@ -275,7 +275,7 @@ def _body(key: str, reply: BaseHTTPResponse) -> Iterator[bytes]:
         size += len(piece)
         if size > FREE_EXPANSION + MAX_EXPANSION * reply.tell():
             cause = f"its Content-Encoding expands to more than {MAX_EXPANSION} times its size"
-            raise Fault(Kind.OTHER, cause, "If you trust it, download it first.")
+            raise Fault(FaultKind.OTHER, cause, "If you trust it, download it first.")
         yield piece
 
 
@@ -286,7 +286,7 @@ def _encoded(key: str, reply: BaseHTTPResponse) -> bool:
         return False
     if encoding not in (*reply.CONTENT_DECODERS, *ENCODINGS):
         fix = "Store the file without it."
-        raise Fault(Kind.OTHER, f"its Content-Encoding, {encoding!r}, cannot be unpacked", fix)
+        raise Fault(FaultKind.OTHER, f"its Content-Encoding, {encoding!r}, cannot be unpacked", fix)
     return True
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from forebay.order.hashing import Indices
 from forebay.storage.files import ID_BYTES, MEMBER_NUMBERS, File, Member, Place, decode, encode
-from forebay.storage.listing.searches import Search
+from forebay.storage.listing.searches import SearchNotes
 
 
 class Strings:
@@ -85,7 +85,7 @@ class Listing:
     by_name: bool
     archives: tuple[File | None, ...] = ()  # If any source is an archive: one for each source,
     members: NDArray[np.int64] | None = None  # and for each file a row of `Member`'s numbers.
-    searches: tuple[Search, ...] = ()  # One for each source, or none if that is not known.
+    searches: tuple[SearchNotes, ...] = ()  # One for each source, or none if that is not known.
 
     def __len__(self) -> int:
         return len(self.sizes)

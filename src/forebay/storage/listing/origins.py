@@ -18,14 +18,14 @@ from forebay.order.hashing import Indices
 from forebay.storage.archives.contents import bare
 from forebay.storage.files import ID_BYTES, MEMBER_NUMBERS, WEB, File, Page, Place, decode, encode
 from forebay.storage.listing.listing import Listing, Strings, sort_key
-from forebay.storage.listing.searches import Search
-from forebay.storage.patterns import Filter
+from forebay.storage.listing.searches import SearchNotes
+from forebay.storage.patterns import PathFilter
 
 _ID = np.dtype(f"V{ID_BYTES}")
 
 
 @dataclass
-class Origin:
+class SourceFiles:
     """One of the user's sources, and the files found for it."""
 
     place: Place
@@ -33,7 +33,7 @@ class Origin:
     number: int  # Its place in the user's list.
     base: str = ""  # The folder that its names are relative to.
     passed_over: str = ""  # One file that was left out, for the error message.
-    search: Search = field(default_factory=Search)
+    search: SearchNotes = field(default_factory=SearchNotes)
     keys: Strings = field(default_factory=Strings)
     versions: Strings = field(default_factory=Strings)
     sizes: bytearray = field(default_factory=bytearray)
@@ -69,7 +69,7 @@ class Origin:
         self.asked_by = array("i", np.array(self.asked_by)[rest].tolist())
         return removed
 
-    def add(self, page: Page, folder: str, wanted: Filter | None, request: int) -> None:
+    def add(self, page: Page, folder: str, wanted: PathFilter | None, request: int) -> None:
         """Add those of a page's files that are `wanted`. With None, the page is a named file."""
         self.requests[request] = "" if wanted is None else "/".join([folder, *wanted.glob, ""])
         skip = len(folder) + bool(folder or self.place.local)
@@ -88,7 +88,7 @@ class Origin:
                 self.search.note_file(decode(key)[:skip], self.passed_over, wanted)
 
 
-def as_listing(origins: list[Origin]) -> Listing:
+def as_listing(origins: list[SourceFiles]) -> Listing:
     """Name files relative to the sources' common folder, and order them. Empties the origins."""
     bases: dict[Place, list[list[str]]] = {}
     for origin in origins:
@@ -96,7 +96,7 @@ def as_listing(origins: list[Origin]) -> Listing:
     roots = {place: "/".join(posixpath.commonprefix(each)) for place, each in bases.items()}
     counts = [len(origin.keys) for origin in origins]
 
-    def prefix(origin: Origin, folder: str | None) -> str:
+    def prefix(origin: SourceFiles, folder: str | None) -> str:
         key = encode(f"{origin.base if folder is None else folder}/")
         return decode(next(_relative(origin, roots, iter([key])))).lstrip("/")
 
@@ -125,7 +125,9 @@ def as_listing(origins: list[Origin]) -> Listing:
     )
 
 
-def _relative(origin: Origin, roots: dict[Place, str], keys: Iterator[bytes]) -> Iterator[bytes]:
+def _relative(
+    origin: SourceFiles, roots: dict[Place, str], keys: Iterator[bytes]
+) -> Iterator[bytes]:
     root = roots[origin.place]
     skip = len(encode(root)) + bool(root or origin.place.local)
     names = (key[skip:] for key in keys)
@@ -138,7 +140,7 @@ def _relative(origin: Origin, roots: dict[Place, str], keys: Iterator[bytes]) ->
 
 
 def _in_order(
-    origins: list[Origin], roots: dict[Place, str], ids: NDArray[np.void]
+    origins: list[SourceFiles], roots: dict[Place, str], ids: NDArray[np.void]
 ) -> tuple[Indices, Strings, bool]:
     """The files' order, their names in that order, and whether that is each once by name."""
     each = (_relative(origin, roots, map(bytes, origin.keys.encoded())) for origin in origins)
@@ -163,7 +165,7 @@ def _any_repeated(ids: NDArray[np.void]) -> bool:
 
 
 def _not_overlapping(
-    origins: list[Origin], ids: NDArray[np.void], order: Indices
+    origins: list[SourceFiles], ids: NDArray[np.void], order: Indices
 ) -> NDArray[np.bool_]:
     """Which places of `order` stay, where a file was found more than once.
 

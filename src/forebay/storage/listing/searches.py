@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from forebay.storage.archives.contents import ARCHIVES
-from forebay.storage.patterns import Filter, is_junk
+from forebay.storage.patterns import PathFilter, is_junk
 
 # Photos that no installed decoder reads: HEIF, JPEG XL, and the raw formats of cameras.
 UNDECODABLE_PHOTOS = (
@@ -31,7 +31,7 @@ FOLDER_LEVELS = 3  # How far below a source class folders are looked for.
 
 
 @dataclass
-class Search:
+class SearchNotes:
     """How one source asked for files, and what was seen but not taken. Paths are whole keys."""
 
     kind: Literal["file", "folder", "pattern"] = "file"
@@ -45,7 +45,7 @@ class Search:
         if not is_junk(path):
             self.folders.add(folder + "/".join(path.split("/")[:FOLDER_LEVELS]))
 
-    def note_file(self, folder: str, path: str, wanted: Filter) -> None:
+    def note_file(self, folder: str, path: str, wanted: PathFilter) -> None:
         """Note a file that `wanted` does not take."""
         self.note_table(folder + path)
         parent = path.rpartition("/")[0]
@@ -56,7 +56,7 @@ class Search:
         is_wrapped = wrapping and name[: wrapping.start()].endswith(wanted.extensions or ())
         is_numbered = name[-1:].isdigit() and "." not in name[len(parent) :]
         is_suspect = is_wrapped or is_numbered or name.endswith(_SUSPECT_ENDINGS)
-        if is_suspect and Filter(None, wanted.glob)(path):
+        if is_suspect and PathFilter(None, wanted.glob)(path):
             self.suspects.append(folder + path)
 
     def note_table(self, key: str) -> None:

@@ -16,7 +16,7 @@ import xxhash
 
 from forebay._errors import SourceError
 from forebay._progress import Progress
-from forebay.storage.archives.contents import Contents, bare, select, suffix, wrapper
+from forebay.storage.archives.contents import ArchiveMembers, bare, select, suffix, wrapper
 from forebay.storage.files import (
     WEB,
     File,
@@ -26,10 +26,10 @@ from forebay.storage.files import (
     encode,
 )
 from forebay.storage.listing.listing import Listing, Strings
-from forebay.storage.listing.origins import Origin, as_listing
-from forebay.storage.listing.searches import Search
+from forebay.storage.listing.origins import SourceFiles, as_listing
+from forebay.storage.listing.searches import SearchNotes
 from forebay.storage.local import find_local
-from forebay.storage.patterns import GLOB, PART_FILES, Filter, expand_braces
+from forebay.storage.patterns import GLOB, PART_FILES, PathFilter, expand_braces
 from forebay.storage.places import Places, missing, split
 from forebay.storage.shares import is_listed, link_error, resolve_within
 from forebay.storage.spelling import respell
@@ -37,7 +37,7 @@ from forebay.storage.spelling import respell
 SourceLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 # Given keys, yields (the key's number, whether it names a file, some of the files found).
 FindRemote: TypeAlias = Callable[[Place, Sequence[str]], Iterator[tuple[int, bool, Page]]]
-ReadArchives: TypeAlias = Callable[[Sequence[File]], Iterable[Contents]]
+ReadArchives: TypeAlias = Callable[[Sequence[File]], Iterable[ArchiveMembers]]
 
 
 P = ParamSpec("P")
@@ -89,9 +89,9 @@ def list_sources(
     With `read_archives`, an archive that is named, and is not of `extensions`, is like a folder.
     """
     places = Places(options, os.urandom(8))
-    origins = [Origin(*places.locate(source), number) for number, source in enumerate(sources)]
+    origins = [SourceFiles(*places.locate(source), number) for number, source in enumerate(sources)]
     with Progress(f"Listing {describe(sources)}", "files") as progress:
-        search = _Search(extensions, find_remote, progress)
+        search = _SourceFinder(extensions, find_remote, progress)
         if read_archives is not None:
             origins = [search.around(origin) for origin in origins]
         unresolved = [origin for origin in origins if not origin.keys]
@@ -101,19 +101,19 @@ def list_sources(
 
 
 @dataclass
-class _Search:
+class _SourceFinder:
     extensions: tuple[str, ...] | None
     find_remote: FindRemote
     progress: Progress
 
-    def resolve(self, origins: list[Origin]) -> None:
+    def resolve(self, origins: list[SourceFiles]) -> None:
         """Find the files of sources in one place."""
         self._search(origins)
         for origin in origins:
             if not origin.keys:
                 raise self._nothing(origin, origin.key)
 
-    def around(self, origin: Origin) -> Origin:
+    def around(self, origin: SourceFiles) -> SourceFiles:
         """For a path such as `data.zip/train`, the archives that it leads into."""
         place = origin.place
         path = bare(origin.place, origin.key)
@@ -122,13 +122,13 @@ class _Search:
         for at in range(1, len(parts)):
             if suffix(place, parts[at - 1]):
                 key = "/".join(parts[:at]) + query
-                outer = Origin(place, key, origin.number, inner="/".join(parts[at:]))
+                outer = SourceFiles(place, key, origin.number, inner="/".join(parts[at:]))
                 self._search([outer])
                 if outer.keys and len(outer.named) == len(outer.keys):
                     return outer
         return origin
 
-    def unpack(self, origins: list[Origin], read_archives: ReadArchives) -> list[Origin]:
+    def unpack(self, origins: list[SourceFiles], read_archives: ReadArchives) -> list[SourceFiles]:
         """Replace each archive by an origin of its own."""
         taken = [self._take_archives(origin) for origin in origins]
         contents = iter(read_archives([archive for archives in taken for archive, _ in archives]))
@@ -140,7 +140,7 @@ class _Search:
             found += filled
         return found
 
-    def _take_archives(self, origin: Origin) -> list[tuple[File, int]]:
+    def _take_archives(self, origin: SourceFiles) -> list[tuple[File, int]]:
         """Remove the archives from an origin. Each comes with the request that found it."""
         kept = (None,) if origin.inner else (None, *(self.extensions or ()))
         named = zip(origin.named, origin.keys.take(np.array(origin.named, np.int64)), strict=True)
@@ -148,7 +148,9 @@ class _Search:
         requests = [origin.asked_by[at] for at in archives]
         return list(zip(origin.remove(archives), requests, strict=True))
 
-    def _members(self, outer: Origin, archive: File, request: int, contents: Contents) -> Origin:
+    def _members(
+        self, outer: SourceFiles, archive: File, request: int, contents: ArchiveMembers
+    ) -> SourceFiles:
         place = outer.place
         path = bare(outer.place, archive.key)
         inner = unquote(outer.inner) if place.scheme in WEB else outer.inner
@@ -157,7 +159,7 @@ class _Search:
         table = contents.table[rows]
         top = base if inner or not names else wrapper(list(map(decode, names)))
         key = f"{path}/{inner}".rstrip("/")
-        origin = Origin(place, key, outer.number, f"{path}/{base}"[:-1], passed_over)
+        origin = SourceFiles(place, key, outer.number, f"{path}/{base}"[:-1], passed_over)
         origin.requests[request] = outer.requests[request] + inner
         origin.asked_by = array("i", [request]) * len(names)
         origin.folder = f"{path}/{top}"[:-1]
@@ -179,15 +181,15 @@ class _Search:
         return origin
 
     def _search_of_members(
-        self, archive: str, contents: Contents, rows: list[int], base: str, inner: str
-    ) -> Search:
+        self, archive: str, contents: ArchiveMembers, rows: list[int], base: str, inner: str
+    ) -> SearchNotes:
         """What an archive holds besides `rows`, the members that `inner` stands for."""
         rest = inner[len(base) :]
-        search = Search("pattern" if rest else "folder")
+        search = SearchNotes("pattern" if rest else "folder")
         if len(rows) == 1 and decode(contents.names[rows[0]]) == inner:
-            return Search("file")
+            return SearchNotes("file")
         globs = [tuple(each.split("/")) for each in expand_braces(rest)] if rest else [()]
-        wanted = Filter(self.extensions, globs[0])
+        wanted = PathFilter(self.extensions, globs[0])
         for at in np.delete(np.arange(len(contents.names)), rows).tolist():
             name = decode(contents.names[at])
             if name.startswith(base):
@@ -196,9 +198,11 @@ class _Search:
                 search.note_table(archive + name)
         return search
 
-    def _search(self, origins: list[Origin]) -> None:
+    def _search(self, origins: list[SourceFiles]) -> None:
         """A literal path wins over a pattern."""
-        kinds = self._collect([(origin, origin.key, Filter(self.extensions)) for origin in origins])
+        kinds = self._collect(
+            [(origin, origin.key, PathFilter(self.extensions)) for origin in origins]
+        )
         for number, origin in enumerate(origins):
             if number in kinds:
                 origin.base = _parent(origin.place, origin.key) if kinds[number] else origin.key
@@ -207,7 +211,7 @@ class _Search:
                 self._expand(origin)
                 origin.search.kind = "pattern" if any(origin.requests.values()) else "file"
 
-    def _expand(self, origin: Origin) -> None:
+    def _expand(self, origin: SourceFiles) -> None:
         parts = origin.key.split("/")
         fixed = self._literal_parts(origin.place, parts)
         if fixed == len(parts):
@@ -219,7 +223,7 @@ class _Search:
             plain = [_is_glob(origin.place, level) for level in levels] + [True]
             key = "/".join(parts[:fixed] + levels[: plain.index(True)])
             glob = tuple(levels[plain.index(True) :])
-            targets.append((origin, key, Filter(self.extensions, glob)))
+            targets.append((origin, key, PathFilter(self.extensions, glob)))
         kinds = self._collect(targets)
         for number, (_, key, wanted) in enumerate(targets):
             if number not in kinds and not wanted.glob:  # A missing shard must not go unnoticed.
@@ -239,7 +243,7 @@ class _Search:
                     return at
         return len(parts)
 
-    def _collect(self, targets: list[tuple[Origin, str, Filter]]) -> dict[int, bool]:
+    def _collect(self, targets: list[tuple[SourceFiles, str, PathFilter]]) -> dict[int, bool]:
         """Add the targets' files to their origins. For those found, tell which name a file."""
         kinds = {}
         for number, named, page in self._find(targets):
@@ -250,7 +254,9 @@ class _Search:
             self.progress.add(page.files)
         return kinds
 
-    def _find(self, targets: list[tuple[Origin, str, Filter]]) -> Iterator[tuple[int, bool, Page]]:
+    def _find(
+        self, targets: list[tuple[SourceFiles, str, PathFilter]]
+    ) -> Iterator[tuple[int, bool, Page]]:
         place = targets[0][0].place
         if not place.local:
             yield from self.find_remote(place, [key for _, key, _ in targets])
@@ -259,7 +265,7 @@ class _Search:
             for named, page in _find_here(origin, key, wanted):
                 yield number, named, page
 
-    def _nothing(self, origin: Origin, key: str) -> SourceError:
+    def _nothing(self, origin: SourceFiles, key: str) -> SourceError:
         url = origin.place.url(key)
         if origin.place.scheme in WEB and origin.archive is None:
             return SourceError(
@@ -277,7 +283,7 @@ class _Search:
         )
 
 
-def _find_here(origin: Origin, key: str, wanted: Filter) -> Iterator[tuple[bool, Page]]:
+def _find_here(origin: SourceFiles, key: str, wanted: PathFilter) -> Iterator[tuple[bool, Page]]:
     """In a share on its own node, the files that its server would list."""
     root = origin.place.bucket
     links = list[str]()

@@ -14,15 +14,15 @@ from obstore.store import AzureStore
 
 from forebay._extras import require
 from forebay.storage.clouds.buckets.bucket import Bucket, parse_listing
-from forebay.storage.clouds.buckets.signing import Request, sign_for_azure
+from forebay.storage.clouds.buckets.signing import BucketRequest, sign_for_azure
 from forebay.storage.clouds.common.base import (
     ANONYMOUS,
     GIVEN,
     NO_RETRIES,
-    Entry,
-    Fixed,
+    FileVersion,
+    FixedCredentials,
     Login,
-    Renewing,
+    RenewedCredentials,
 )
 from forebay.storage.clouds.common.options import (
     checked_endpoint,
@@ -30,7 +30,7 @@ from forebay.storage.clouds.common.options import (
     normalize,
     take_client_options,
 )
-from forebay.storage.faults import Fault, Kind
+from forebay.storage.faults import Fault, FaultKind
 
 SECRETS = ("account_key", "sas_key", "token")
 IDENTITY = (  # obstore signs in with these by itself, from the options or the environment.
@@ -82,7 +82,7 @@ class Azure(Bucket):
         account = account or ambient.get("account_name") or (EMULATOR_ACCOUNT if emulated else "")
         if not account and "endpoint" not in place:
             raise Fault(
-                Kind.OTHER,
+                FaultKind.OTHER,
                 "no storage account is named",
                 'Set AZURE_STORAGE_ACCOUNT, or pass storage_options={"account_name": ...}.',
             )
@@ -113,14 +113,16 @@ class Azure(Bucket):
             Login.of(who, AzureStore, self.bucket, settings | way) for who, way in ways.items()
         ]
 
-    def sign(self, request: Request, credentials: Mapping[str, Any] | None) -> Request:
+    def sign(self, request: BucketRequest, credentials: Mapping[str, Any] | None) -> BucketRequest:
         return sign_for_azure(request, credentials or {}, self._account)
 
-    def machine_provider(self) -> Renewing:
+    def machine_provider(self) -> RenewedCredentials:
         identity = require("azure.identity", "azure", "Reading this name from Azure")
         return _renewing(identity.DefaultAzureCredential())
 
-    async def list_directly(self, store: Any, prefix: str, marker: str) -> tuple[list[Entry], str]:
+    async def list_directly(
+        self, store: Any, prefix: str, marker: str
+    ) -> tuple[list[FileVersion], str]:
         query = {"restype": "container", "comp": "list", "prefix": prefix}
         query |= {"marker": marker} if marker else {}
         _, body = await self.request(store, "GET", "", query)
@@ -131,7 +133,9 @@ class Azure(Bucket):
             name = name if blob.find("Name[@Encoded='true']") is None else unquote(name)
             size = int(blob.findtext("Properties/Content-Length", "0"))
             if blob.findtext("Properties/ResourceType") != "directory":
-                entries.append(Entry(name, size, blob.findtext("Properties/Etag", "").strip('"')))
+                entries.append(
+                    FileVersion(name, size, blob.findtext("Properties/Etag", "").strip('"'))
+                )
         return entries, page.findtext("NextMarker", "")
 
 
@@ -165,7 +169,7 @@ def _named(options: dict[str, Any], who: str) -> dict[str, dict[str, Any]]:
         provider = _renewing(credential)
     for name, field in zip(SECRETS, ("access_key", "sas_token", "token"), strict=True):
         if name in options and not provider:
-            provider = Fixed(**{field: options[name].lstrip("?")})
+            provider = FixedCredentials(**{field: options[name].lstrip("?")})
     if provider:
         return {who: {"credential_provider": provider}}
     return {who: {}} if options.keys() & IDENTITY else {}
@@ -186,7 +190,7 @@ def _found() -> dict[str, dict[str, Any]]:
     return {**ways, "this machine's managed identity": {}}
 
 
-def _renewing(credential: Any) -> Renewing:
+def _renewing(credential: Any) -> RenewedCredentials:
     """A provider around an azure-identity credential, some of which keep no cache."""
     token = None
 
@@ -196,4 +200,4 @@ def _renewing(credential: Any) -> Renewing:
             token = credential.get_token(SCOPE)
         return {"token": token.token}
 
-    return Renewing(fetch)
+    return RenewedCredentials(fetch)

@@ -21,19 +21,19 @@ from xml.etree import ElementTree
 import obstore
 
 from forebay._errors import ForebayError
-from forebay.storage.clouds.buckets.signing import Request
+from forebay.storage.clouds.buckets.signing import BucketRequest
 from forebay.storage.clouds.common.base import (
     ANONYMOUS,
     Cloud,
-    Entry,
+    FileVersion,
     check_version,
     entry_of,
     version_of,
 )
-from forebay.storage.clouds.common.copies import Copies, Copy, unpacked
-from forebay.storage.clouds.web import THREADS, Client
+from forebay.storage.clouds.common.copies import WholeCopies, WholeCopy, unpacked
+from forebay.storage.clouds.web import THREADS, HttpClient
 from forebay.storage.compression import Codec, codec_of_encoding
-from forebay.storage.faults import Fault, Kind, changed, diagnose, from_reply
+from forebay.storage.faults import Fault, FaultKind, changed, diagnose, from_reply
 from forebay.storage.files import DETAIL
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class Bucket(Cloud):
 
     def __init__(self, client_options: Mapping[str, Any]) -> None:
         self._client_options = client_options
-        self._copies = Copies()
+        self._copies = WholeCopies()
         # Two pools, since a thread that unpacks waits for requests that may need a thread.
         self._senders = ThreadPoolExecutor(THREADS, "forebay-request")
         self._unpackers = ThreadPoolExecutor(THREADS, "forebay-unpack")
@@ -68,7 +68,7 @@ class Bucket(Cloud):
         """The obstore store through which this login reads files."""
         return store
 
-    def sign(self, request: Request, credentials: Mapping[str, Any] | None) -> Request:
+    def sign(self, request: BucketRequest, credentials: Mapping[str, Any] | None) -> BucketRequest:
         """`credentials` are as an obstore provider gives them, or None for a stranger."""
         raise NotImplementedError
 
@@ -80,7 +80,7 @@ class Bucket(Cloud):
         """A query that gets the current version from a store that may answer from a cache."""
         return {}
 
-    async def head(self, store: Any, key: str) -> Entry:
+    async def head(self, store: Any, key: str) -> FileVersion:
         stored, codec = await self._stat(store, key)
         if codec is None or not stored.size:
             return stored
@@ -88,7 +88,7 @@ class Bucket(Cloud):
         loop = asyncio.get_running_loop()
         return await self._with_copy(self._unpack, store, stored, codec, copy, loop)
 
-    async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+    async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
         if not entry.version.endswith(UNPACKED):
             return await self._read_stored(store, entry, start, stop)
         copy = self._copies.of(entry.key)
@@ -107,14 +107,16 @@ class Bucket(Cloud):
             raise changed()
         return memoryview(data)
 
-    async def encoding(self, store: Any, entry: Entry) -> Codec | None:
+    async def encoding(self, store: Any, entry: FileVersion) -> Codec | None:
         if entry.version.endswith(UNPACKED):
             return None
         stored, codec = await self._stat(store, entry.key)
         check_version(entry, stored.size, stored.version)
         return codec
 
-    async def list_directly(self, store: Any, prefix: str, marker: str) -> tuple[list[Entry], str]:
+    async def list_directly(
+        self, store: Any, prefix: str, marker: str
+    ) -> tuple[list[FileVersion], str]:
         """One page of the keys that begin with `prefix`, and the marker of the next, if any."""
         query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
         query |= {"continuation-token": marker} if marker else {}
@@ -122,7 +124,7 @@ class Bucket(Cloud):
         page = parse_listing(body)
         spell = unquote_plus if page.findtext("{*}EncodingType") == "url" else str
         entries = [
-            Entry(
+            FileVersion(
                 spell(each.findtext("{*}Key", "")),
                 int(each.findtext("{*}Size", "0")),
                 version_of(each.findtext("{*}ETag"), None),
@@ -140,7 +142,7 @@ class Bucket(Cloud):
         headers: Mapping[str, str] | None = None,
     ) -> tuple[Mapping[str, str], bytes]:
         """A direct request as the login that owns `store`: the reply's headers and its body."""
-        plain = Request(method, self.address(), key, query or {}, headers or {})
+        plain = BucketRequest(method, self.address(), key, query or {}, headers or {})
         signed = self.sign(plain, await self._credentials(store))
         # Some stores unpack an encoded object unless gzip is accepted. Google rewrites this header
         # before it checks a signature, so it is not signed.
@@ -160,8 +162,8 @@ class Bucket(Cloud):
         return await loop.run_in_executor(self._unpackers, function, *arguments)
 
     @cached_property
-    def _http(self) -> Client:
-        return Client(self.endpoint, self._client_options)
+    def _http(self) -> HttpClient:
+        return HttpClient(self.endpoint, self._client_options)
 
     @cached_property
     def _machine(self) -> Any:
@@ -172,7 +174,7 @@ class Bucket(Cloud):
                 "the store encodes it, or its name has an empty part, a . or .. part, "
                 "or a control character"
             )
-            raise Fault(Kind.OTHER, cause, str(error)) from None
+            raise Fault(FaultKind.OTHER, cause, str(error)) from None
 
     async def _credentials(self, store: Any) -> Mapping[str, Any] | None:
         login = next((each for each in self.logins if each.store is store), self.logins[0])
@@ -182,7 +184,7 @@ class Bucket(Cloud):
         found = provider()
         return dict(await found if inspect.isawaitable(found) else found)
 
-    async def _stat(self, store: Any, key: str) -> tuple[Entry, Codec | None]:
+    async def _stat(self, store: Any, key: str) -> tuple[FileVersion, Codec | None]:
         """The file as it is stored, and its Content-Encoding."""
         directly = partial(self._stat_directly, store, key)
         if not is_odd(key):
@@ -195,7 +197,7 @@ class Bucket(Cloud):
                 return stored._replace(key=key), codec
             raise
 
-    async def _stat_with_obstore(self, store: Any, key: str) -> tuple[Entry, Codec | None]:
+    async def _stat_with_obstore(self, store: Any, key: str) -> tuple[FileVersion, Codec | None]:
         reply = await obstore.get_async(self.reader(store), key, options={"head": True})
         entry = entry_of(reply.meta)._replace(key=key)
         unpacked_by_store = entry.version.startswith("W/")
@@ -204,11 +206,11 @@ class Bucket(Cloud):
             try:
                 return await self._stat_directly(store, key)
             except Fault as fault:
-                if fault.kind is not Kind.OTHER:  # Such as a login that only obstore can use.
+                if fault.kind is not FaultKind.OTHER:  # Such as a login that only obstore can use.
                     raise
         return entry, codec_of_encoding(key, reply.attributes.get("Content-Encoding"))
 
-    async def _stat_directly(self, store: Any, key: str) -> tuple[Entry, Codec | None]:
+    async def _stat_directly(self, store: Any, key: str) -> tuple[FileVersion, Codec | None]:
         query = await self.past_caches(store, key)
         headers, _ = await self.request(store, "HEAD", key, query)
         if "Content-Length" in headers:
@@ -216,26 +218,28 @@ class Bucket(Cloud):
         else:
             headers, body = await self.request(store, "GET", key, query, {"Range": "bytes=0-0"})
             size = _whole_size(headers, body)
-        entry = Entry(key, size, version_of(headers.get("ETag"), None))
+        entry = FileVersion(key, size, version_of(headers.get("ETag"), None))
         return entry, codec_of_encoding(key, headers.get("Content-Encoding"))
 
-    async def _read_stored(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+    async def _read_stored(
+        self, store: Any, entry: FileVersion, start: int, stop: int
+    ) -> memoryview:
         """obstore lists `/a` as `a`, and a URL may spell `a` as `/a`, so both are tried."""
         try:
             return await self._read_key(store, entry, start, stop)
         except Exception as error:
-            if diagnose(error).kind is Kind.MISSING or entry.key.startswith("/"):
+            if diagnose(error).kind is FaultKind.MISSING or entry.key.startswith("/"):
                 other = entry.key[1:] if entry.key.startswith("/") else f"/{entry.key}"
                 with suppress(Exception):
                     return await self._read_key(store, entry._replace(key=other), start, stop)
             raise
 
-    async def _read_key(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+    async def _read_key(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
         async def directly() -> memoryview:
             try:
                 return await self._read_directly(store, entry, start, stop, {})
             except Fault as fault:
-                if fault.kind is not Kind.CHANGED or not self.caches:
+                if fault.kind is not FaultKind.CHANGED or not self.caches:
                     raise
             query = await self.past_caches(store, entry.key)
             return await self._read_directly(store, entry, start, stop, query)
@@ -245,19 +249,24 @@ class Bucket(Cloud):
         return await _or_directly(super().read(self.reader(store), entry, start, stop), directly)
 
     async def _read_directly(
-        self, store: Any, entry: Entry, start: int, stop: int, query: Mapping[str, str]
+        self, store: Any, entry: FileVersion, start: int, stop: int, query: Mapping[str, str]
     ) -> memoryview:
         wanted = {"Range": f"bytes={start}-{stop - 1}"}
         headers, body = await self.request(store, "GET", entry.key, query, wanted)
         check_version(entry, _whole_size(headers, body), version_of(headers.get("ETag"), None))
         data = memoryview(body) if "Content-Range" in headers else memoryview(body)[start:stop]
         if len(data) != stop - start:
-            raise Fault(Kind.NETWORK, "the reply was cut short")
+            raise Fault(FaultKind.NETWORK, "the reply was cut short")
         return data
 
     def _unpack(
-        self, store: Any, stored: Entry, codec: Codec, copy: Copy, loop: asyncio.AbstractEventLoop
-    ) -> Entry:
+        self,
+        store: Any,
+        stored: FileVersion,
+        codec: Codec,
+        copy: WholeCopy,
+        loop: asyncio.AbstractEventLoop,
+    ) -> FileVersion:
         """In a thread: make the copy hold this version, and describe it."""
 
         def pieces() -> Iterator[bytes]:
@@ -274,7 +283,7 @@ class Bucket(Cloud):
         with copy.lock:
             if copy.size < 0 or copy.version != version:
                 copy.fill(unpacked(pieces(), codec), version)
-            return Entry(stored.key, copy.size, version)
+            return FileVersion(stored.key, copy.size, version)
 
 
 async def _or_directly(with_obstore: Awaitable[T], directly: Callable[[], Awaitable[T]]) -> T:
@@ -283,12 +292,15 @@ async def _or_directly(with_obstore: Awaitable[T], directly: Callable[[], Awaita
         return await with_obstore
     except Exception as error:
         first = diagnose(error)
-        if first.kind not in (Kind.UNSIZED, Kind.CHANGED):
+        if first.kind not in (FaultKind.UNSIZED, FaultKind.CHANGED):
             raise
     try:
         return await directly()
     except Fault as fault:
-        if first.kind is Kind.CHANGED and fault.kind not in (Kind.BUSY, Kind.NETWORK):
+        if first.kind is FaultKind.CHANGED and fault.kind not in (
+            FaultKind.BUSY,
+            FaultKind.NETWORK,
+        ):
             raise first from None
         raise
 
@@ -305,4 +317,4 @@ def parse_listing(body: bytes) -> ElementTree.Element:
         return ElementTree.fromstring(body)
     except ElementTree.ParseError:
         cause = "the reply was not a listing"
-        raise Fault(Kind.OTHER, cause, "Check the endpoint and storage_options.") from None
+        raise Fault(FaultKind.OTHER, cause, "Check the endpoint and storage_options.") from None

@@ -18,14 +18,14 @@ from forebay._errors import ForebayError
 from forebay._extras import require
 from forebay.storage.clouds.buckets.bucket import Bucket, parse_listing
 from forebay.storage.clouds.buckets.google_tokens import machine_tokens, user_tokens
-from forebay.storage.clouds.buckets.signing import Request
+from forebay.storage.clouds.buckets.signing import BucketRequest
 from forebay.storage.clouds.common.base import (
     ANONYMOUS,
     GIVEN,
     NO_RETRIES,
-    Fixed,
+    FixedCredentials,
     Login,
-    Renewing,
+    RenewedCredentials,
 )
 from forebay.storage.clouds.common.options import (
     checked_endpoint,
@@ -57,7 +57,9 @@ SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 GCLOUD_SECONDS = 240  # The tool hands out a cached token only while it has longer than this left.
 
 # The provider is never called. It keeps obstore from reading a key file that it cannot parse.
-UNSIGNED = {ANONYMOUS: {"skip_signature": True, "credential_provider": Fixed(token="none")}}
+UNSIGNED = {
+    ANONYMOUS: {"skip_signature": True, "credential_provider": FixedCredentials(token="none")}
+}
 
 
 class GCS(Bucket):
@@ -103,7 +105,7 @@ class GCS(Bucket):
     def reader(self, store: Any) -> Any:
         return self._readers[id(store)]
 
-    def sign(self, request: Request, credentials: Mapping[str, Any] | None) -> Request:
+    def sign(self, request: BucketRequest, credentials: Mapping[str, Any] | None) -> BucketRequest:
         headers = dict(request.headers)
         if credentials is not None:
             headers["Authorization"] = f"Bearer {credentials['token']}"
@@ -139,7 +141,7 @@ def _ways_in(
     if "credential_provider" in options:
         return {GIVEN: {"credential_provider": options["credential_provider"]}}
     if "bearer_token" in options:
-        return {GIVEN: {"credential_provider": Fixed(token=options["bearer_token"])}}
+        return {GIVEN: {"credential_provider": FixedCredentials(token=options["bearer_token"])}}
     if token not in (None, "google_default", "cloud"):
         return {GIVEN: _with_key(token, client)}
     if emulated or is_true(env("GOOGLE_SKIP_SIGNATURE")):
@@ -161,7 +163,7 @@ def _ways_in(
 def _with_key(key: Any, client: Mapping[str, Any]) -> dict[str, Any]:
     """Settings for a key file, its contents, an access token or google-auth credentials."""
     if isinstance(key, str) and key.startswith("ya29."):
-        return {"credential_provider": Fixed(token=key)}
+        return {"credential_provider": FixedCredentials(token=key)}
     if isinstance(key, str) and key.lstrip().startswith("{"):
         key = json.loads(key)
     elif isinstance(key, str | os.PathLike):
@@ -183,10 +185,10 @@ def _with_key(key: Any, client: Mapping[str, Any]) -> dict[str, Any]:
             key.refresh(request)
         return {"token": key.token}
 
-    return {"credential_provider": Renewing(fetch)}
+    return {"credential_provider": RenewedCredentials(fetch)}
 
 
-def _gcloud(tool: str) -> Renewing:
+def _gcloud(tool: str) -> RenewedCredentials:
     """The account of a plain `gcloud auth login`, which only the tool itself can read."""
     env = dict(os.environ)
     token = ""
@@ -205,4 +207,4 @@ def _gcloud(tool: str) -> Renewing:
             asked_at = time.monotonic()
         return {"token": token}
 
-    return Renewing(fetch)
+    return RenewedCredentials(fetch)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
 
-from forebay.storage.clouds.common.base import Renewing
-from forebay.storage.clouds.web import Client
+from forebay.storage.clouds.common.base import RenewedCredentials
+from forebay.storage.clouds.web import HttpClient
 
 LOGIN_SERVER = "https://oauth2.googleapis.com/token"
 METADATA_PATH = "/computeMetadata/v1/instance/service-accounts/default/token"
@@ -18,10 +18,10 @@ METADATA_READ_SECONDS = 15
 RENEW_SECONDS_EARLY = 240  # The metadata service has a new token five minutes before the expiry.
 
 
-def user_tokens(login: Mapping[str, Any], client_options: Mapping[str, Any]) -> Renewing:
+def user_tokens(login: Mapping[str, Any], client_options: Mapping[str, Any]) -> RenewedCredentials:
     """For the file that `gcloud auth application-default login` writes."""
     url = login.get("token_uri", LOGIN_SERVER)
-    client = Client(url, client_options)
+    client = HttpClient(url, client_options)
     fields = {name: login[name] for name in ("client_id", "client_secret", "refresh_token")}
     form = urlencode({"grant_type": "refresh_token", **fields})
     headers = {"Content-Type": "application/x-www-form-urlencoded"}
@@ -33,7 +33,7 @@ def user_tokens(login: Mapping[str, Any], client_options: Mapping[str, Any]) -> 
     return _renewing(ask)
 
 
-def machine_tokens() -> Renewing:
+def machine_tokens() -> RenewedCredentials:
     """From the metadata service, which is never behind a proxy: by its name, or its address."""
     env = os.environ.get
     name = env("GCE_METADATA_HOST") or env("GCE_METADATA_ROOT") or "metadata.google.internal"
@@ -61,7 +61,7 @@ def machine_tokens() -> Renewing:
     return _renewing(ask)
 
 
-def _renewing(ask: Callable[[], tuple[int, bytes]]) -> Renewing:
+def _renewing(ask: Callable[[], tuple[int, bytes]]) -> RenewedCredentials:
     """`ask` gives the status and the body of a reply that grants a token."""
     token = ""
     renew_at = 0.0
@@ -77,4 +77,4 @@ def _renewing(ask: Callable[[], tuple[int, bytes]]) -> Renewing:
             renew_at = time.time() + granted.get("expires_in", 0) - RENEW_SECONDS_EARLY
         return {"token": token}
 
-    return Renewing(fetch)
+    return RenewedCredentials(fetch)

@@ -17,14 +17,14 @@ from obstore.store import S3Store
 from forebay._errors import ForebayError
 from forebay._extras import require
 from forebay.storage.clouds.buckets.bucket import Bucket
-from forebay.storage.clouds.buckets.signing import Request, sign_for_s3
+from forebay.storage.clouds.buckets.signing import BucketRequest, sign_for_s3
 from forebay.storage.clouds.common.base import (
     ANONYMOUS,
     GIVEN,
     NO_RETRIES,
-    Fixed,
+    FixedCredentials,
     Login,
-    Renewing,
+    RenewedCredentials,
     summary,
 )
 from forebay.storage.clouds.common.options import (
@@ -34,8 +34,8 @@ from forebay.storage.clouds.common.options import (
     normalize,
     take_client_options,
 )
-from forebay.storage.clouds.web import Client
-from forebay.storage.faults import Fault, Kind
+from forebay.storage.clouds.web import HttpClient
+from forebay.storage.faults import Fault, FaultKind
 
 KEYS = ("access_key_id", "secret_access_key", "session_token")
 ROLE = (
@@ -77,7 +77,7 @@ class Profile:
             session.full_config, self.settings, "s3"
         ).provide()
 
-    def sign_in(self) -> Renewing | None:
+    def sign_in(self) -> RenewedCredentials | None:
         from botocore.config import Config
         from botocore.utils import JSONFileCache
 
@@ -103,7 +103,7 @@ class Profile:
             return None
         # Roles and SSO read the environment when first used, so use them now.
         found.get_frozen_credentials()
-        return Renewing(fetch)
+        return RenewedCredentials(fetch)
 
 
 def _keys_of(credentials: Any) -> dict[str, Any]:
@@ -124,7 +124,7 @@ def _role(load: Callable[[], Any]) -> dict[str, Any]:
             raise RuntimeError("the metadata service gave no role")
         return _keys_of(found)
 
-    return {"credential_provider": Renewing(fetch)}
+    return {"credential_provider": RenewedCredentials(fetch)}
 
 
 def _container_role(options: dict[str, Any]) -> dict[str, Any] | None:
@@ -262,17 +262,21 @@ class S3(Bucket):
             keys = [env(f"AWS_{name.upper()}") for name in KEYS]
             who = "AWS_ACCESS_KEY_ID"
         if keys[0] and keys[1]:
-            provider = Fixed(access_key_id=keys[0], secret_access_key=keys[1], token=keys[2])
+            provider = FixedCredentials(
+                access_key_id=keys[0], secret_access_key=keys[1], token=keys[2]
+            )
             return {who: {"credential_provider": provider}}
         if keys[0] or keys[1]:
-            raise Fault(Kind.OTHER, "only half of an access key is set", "Give its ID and secret.")
+            raise Fault(
+                FaultKind.OTHER, "only half of an access key is set", "Give its ID and secret."
+            )
         if profile:
             who = f"the AWS profile {profile.name!r}"
             try:
                 provider = profile.sign_in()
             except Exception as error:
                 cause = f"signing in failed ({summary(error)}), using {who}"
-                raise Fault(Kind.SIGN_IN, cause, S3.how_to_sign_in) from None
+                raise Fault(FaultKind.SIGN_IN, cause, S3.how_to_sign_in) from None
             if provider:
                 return {who: {"credential_provider": provider}}
         if (container := _container_role(options)) is not None:
@@ -304,7 +308,7 @@ class S3(Bucket):
     def address(self) -> str:
         return self._address() if self._virtual else f"{self._address()}/{self.bucket}"
 
-    def sign(self, request: Request, credentials: Mapping[str, Any] | None) -> Request:
+    def sign(self, request: BucketRequest, credentials: Mapping[str, Any] | None) -> BucketRequest:
         headers = dict(request.headers)
         if is_true(self._options.get("request_payer")):
             headers["x-amz-request-payer"] = "requester"
@@ -317,14 +321,14 @@ class S3(Bucket):
         request = request._replace(headers=headers)
         return request if credentials is None else sign_for_s3(request, credentials, self._region)
 
-    def machine_provider(self) -> Renewing:
+    def machine_provider(self) -> RenewedCredentials:
         botocore = require("botocore.session", "s3", "Reading this name with a machine's role")
         session = botocore.Session()
 
         def fetch(rejected: bool) -> dict[str, Any]:
             return _keys_of(session.get_credentials())
 
-        return Renewing(fetch)
+        return RenewedCredentials(fetch)
 
     async def relocate(self) -> bool:
         async with self._moving:
@@ -335,7 +339,7 @@ class S3(Bucket):
     def _move(self) -> bool:
         """obstore drops the header that names the region, so ask once more without it."""
         url = self.address()
-        with Client(url, self._client).open("HEAD", url, {}, redirect=False) as reply:
+        with HttpClient(url, self._client).open("HEAD", url, {}, redirect=False) as reply:
             region = reply.headers.get("x-amz-bucket-region", "")
         if region == self._region or not re.fullmatch(r"[\w-]+", region):
             return False

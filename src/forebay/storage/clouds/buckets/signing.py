@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 AZURE_VERSION = "2023-11-03"
 
 
-class Request(NamedTuple):
+class BucketRequest(NamedTuple):
     """A request with no body. With no `key` it is about the bucket itself."""
 
     method: str
@@ -34,7 +34,9 @@ class Request(NamedTuple):
         return f"{url}?{self.query_text}" if self.query else url
 
 
-def sign_for_s3(request: Request, credentials: Mapping[str, Any], region: str) -> Request:
+def sign_for_s3(
+    request: BucketRequest, credentials: Mapping[str, Any], region: str
+) -> BucketRequest:
     """Signature Version 4."""
     address = urlsplit(request.address)
     now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
@@ -59,7 +61,9 @@ def sign_for_s3(request: Request, credentials: Mapping[str, Any], region: str) -
     return request._replace(headers=headers)
 
 
-def sign_for_azure(request: Request, credentials: Mapping[str, Any], account: str) -> Request:
+def sign_for_azure(
+    request: BucketRequest, credentials: Mapping[str, Any], account: str
+) -> BucketRequest:
     """With a token, a shared access signature, the account's key, or nothing."""
     own = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": AZURE_VERSION}
     headers = {**request.headers, **own}

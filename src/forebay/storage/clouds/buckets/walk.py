@@ -24,7 +24,7 @@ from typing import Any
 import obstore
 
 from forebay.storage.clouds.buckets.bucket import Bucket
-from forebay.storage.clouds.common.base import Entry, entry_of
+from forebay.storage.clouds.common.base import FileVersion, entry_of
 
 PAGE = 1000
 AT_ONCE = 32  # Parsing this many pages keeps a core busy for longer than a round trip takes.
@@ -34,14 +34,14 @@ MANY = 4 * AT_ONCE  # More sub-folders than this are worth a request each only i
 # Ends every cut, so that it is no folder's name: SeaweedFS skips a folder named by `start-after`.
 CUT_END = "0~"
 
-Request = Callable[[Any], Awaitable[Any]]
+StoreCall = Callable[[Any], Awaitable[Any]]
 
 
 class CannotSeek(Exception):
     """The store's replies show that a listing cut into spans may miss keys."""
 
 
-class Walk:
+class ParallelListing:
     """One listing. `call(request)` runs `request(store)` with retries.
 
     `seeks` allows cuts. `passed` has the hashes of keys that `on_page` has been given already.
@@ -49,9 +49,9 @@ class Walk:
 
     def __init__(
         self,
-        call: Callable[[Request], Awaitable[Any]],
+        call: Callable[[StoreCall], Awaitable[Any]],
         exists: Callable[[str], Awaitable[bool]],
-        on_page: Callable[[list[Entry]], None],
+        on_page: Callable[[list[FileVersion]], None],
         seeks: bool,
         passed: set[int],
     ) -> None:
@@ -64,7 +64,7 @@ class Walk:
         self._slots = asyncio.Semaphore(AT_ONCE)
         self._running = self._kept = self._wasted = 0
         self._folders: set[str] = set()
-        self._empty: dict[str, dict[str, Entry]] = defaultdict(dict)
+        self._empty: dict[str, dict[str, FileVersion]] = defaultdict(dict)
 
     async def run(self, prefix: str) -> None:
         try:
@@ -180,7 +180,7 @@ class Walk:
     async def _level(self, folder: str) -> Any:
         return await self._call(lambda store: obstore.list_with_delimiter_async(store, folder))
 
-    def _emit(self, entries: list[Entry]) -> None:
+    def _emit(self, entries: list[FileVersion]) -> None:
         self._kept += len(entries)
         self._folders.update({entry.key.rpartition("/")[0] for entry in entries})
         if self._passed:
@@ -193,7 +193,7 @@ class Walk:
         if files:
             self._on_page(files)
 
-    async def _sift(self, folder: str, unsure: list[Entry]) -> None:
+    async def _sift(self, folder: str, unsure: list[FileVersion]) -> None:
         """Tell empty files from the markers of empty folders, whose final slash obstore drops."""
         if len(unsure) > FEW:
             markers = set((await self._level(folder))["common_prefixes"])
@@ -205,19 +205,19 @@ class Walk:
 
 
 async def walk_directly(
-    call: Callable[[Request], Awaitable[Any]],
+    call: Callable[[StoreCall], Awaitable[Any]],
     bucket: Bucket,
     folder: str,
     passed: Container[int],
-    on_page: Callable[[list[Entry]], None],
+    on_page: Callable[[list[FileVersion]], None],
 ) -> None:
     """List page by page a folder with a key that obstore refuses.
 
-    `passed` has the hashes of the keys that a `Walk` gave before it met that key.
+    `passed` has the hashes of the keys that a `ParallelListing` gave before it met that key.
     """
     prefix = f"{folder}/" if folder else ""
     marker = ""
-    empty: list[Entry] = []
+    empty: list[FileVersion] = []
     folders: set[str] = set()
     while True:
         entries, marker = await call(partial(bucket.list_directly, prefix=prefix, marker=marker))
@@ -256,7 +256,7 @@ class _Pages:
         self._restart = cut
         self._pages = 0
 
-    async def next(self, store: Any) -> list[Entry]:
+    async def next(self, store: Any) -> list[FileVersion]:
         stream = self._stream
         self._stream = None
         self.is_new = stream is None

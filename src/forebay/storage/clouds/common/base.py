@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import obstore
 
-from forebay.storage.faults import Fault, Kind, changed
+from forebay.storage.faults import Fault, FaultKind, changed
 from forebay.storage.files import DETAIL, stated_version
 from forebay.storage.redaction import redact_message
 
@@ -26,7 +26,7 @@ NO_RETRIES: RetryConfig = {"max_retries": 0}
 SETTLED_SECONDS = 2  # FAT keeps times to two seconds, and most servers to one.
 
 
-class Entry(NamedTuple):
+class FileVersion(NamedTuple):
     """One version of one file."""
 
     key: str
@@ -56,11 +56,11 @@ def timed_version(stated: str, modified: float, now: float) -> str:
     return f"{stated}{DETAIL}{'settled' if settled else uuid.uuid4().hex}"
 
 
-def entry_of(meta: ObjectMeta) -> Entry:
-    return Entry(meta["path"], meta["size"], version_of(meta["e_tag"], meta["last_modified"]))
+def entry_of(meta: ObjectMeta) -> FileVersion:
+    return FileVersion(meta["path"], meta["size"], version_of(meta["e_tag"], meta["last_modified"]))
 
 
-def check_version(entry: Entry, size: int, version: str) -> None:
+def check_version(entry: FileVersion, size: int, version: str) -> None:
     """Raise unless a reply is of the listed version. Not every server honours If-Match."""
     if size != entry.size:
         raise changed()
@@ -70,7 +70,7 @@ def check_version(entry: Entry, size: int, version: str) -> None:
             raise changed()
 
 
-class Renewing:
+class RenewedCredentials:
     """An obstore credential provider around a blocking credential library.
 
     obstore cannot be told to forget credentials, so it borrows them for a moment at a time.
@@ -103,7 +103,7 @@ class Renewing:
             self._asked_at = time.monotonic()
             self._rejected = False
         if not self._credentials:
-            raise Fault(Kind.SIGN_IN, f"signing in failed ({self._failure})")
+            raise Fault(FaultKind.SIGN_IN, f"signing in failed ({self._failure})")
         return {**self._credentials, "expires_at": datetime.now(UTC) + self.LOAN}
 
 
@@ -114,7 +114,7 @@ def summary(error: Exception) -> str:
     return line[:200].rstrip(". ") or type(error).__name__
 
 
-class Fixed:
+class FixedCredentials:
     """A provider of plain keys. Given as settings, obstore would mix the environment's in."""
 
     def __init__(self, **credentials: str | None) -> None:
@@ -157,10 +157,10 @@ class Cloud:
         """Point `logins` at the bucket's true region, and say whether that is a known move."""
         return False
 
-    async def head(self, store: Any, key: str) -> Entry:
+    async def head(self, store: Any, key: str) -> FileVersion:
         return entry_of(await obstore.head_async(store, key))._replace(key=key)
 
-    async def read(self, store: Any, entry: Entry, start: int, stop: int) -> memoryview:
+    async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
         options: GetOptions = {}
         if not entry.version.startswith(("@", "?", "W/")):
             options["if_match"] = f'"{stated_version(entry.version)}"'
@@ -171,5 +171,5 @@ class Cloud:
         check_version(entry, meta["size"], version_of(meta["e_tag"], meta["last_modified"]))
         data = memoryview(await reply.buffer_async())
         if len(data) != stop - start:
-            raise Fault(Kind.NETWORK, "the reply was cut short")
+            raise Fault(FaultKind.NETWORK, "the reply was cut short")
         return data

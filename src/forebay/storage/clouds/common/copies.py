@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import IO
 
 from forebay._errors import FormatError
-from forebay.storage.clouds.common.base import Entry
+from forebay.storage.clouds.common.base import FileVersion
 from forebay.storage.compression import Codec, Inflater
-from forebay.storage.faults import Fault, Kind
+from forebay.storage.faults import Fault, FaultKind
 
 KEPT_COPIES = 32  # Each holds a descriptor.
 
 
-class Copy:
+class WholeCopy:
     """One version of one file. Hold `lock` to fill or read it."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class Copy:
     def _file(self) -> IO[bytes]:
         return tempfile.TemporaryFile()
 
-    def holds(self, entry: Entry) -> bool:
+    def holds(self, entry: FileVersion) -> bool:
         return self.size == entry.size and self.version == entry.version
 
     def fill(self, pieces: Iterable[bytes], version: str) -> None:
@@ -37,7 +37,7 @@ class Copy:
             self._file.flush()
         except OSError as error:
             raise Fault(
-                Kind.OTHER,
+                FaultKind.OTHER,
                 f"the server only sends it whole, and saving it failed ({error.strerror})",
                 "Point TMPDIR at a disk with room.",
             ) from None
@@ -52,20 +52,20 @@ class Copy:
         return self._file.read(stop - start)
 
 
-class Copies:
+class WholeCopies:
     """The copies of the files that were used last."""
 
     def __init__(self) -> None:
-        self._copies: dict[str, Copy] = {}
+        self._copies: dict[str, WholeCopy] = {}
         self._lock = threading.Lock()
 
-    def find(self, key: str) -> Copy | None:
+    def find(self, key: str) -> WholeCopy | None:
         return self._copies.get(key)
 
-    def of(self, key: str) -> Copy:
+    def of(self, key: str) -> WholeCopy:
         """The file's copy, which may be empty or of another version."""
         with self._lock:
-            copy = self._copies.pop(key, None) or Copy()
+            copy = self._copies.pop(key, None) or WholeCopy()
             self._copies[key] = copy
             if len(self._copies) > KEPT_COPIES:
                 del self._copies[next(iter(self._copies))]
@@ -81,4 +81,4 @@ def unpacked(pieces: Iterable[bytes], codec: Codec) -> Iterator[bytes]:
         inflater.finish()
     except FormatError as error:
         cause, _, fix = str(error).rpartition(". ")
-        raise Fault(Kind.OTHER, cause, fix) from None
+        raise Fault(FaultKind.OTHER, cause, fix) from None

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urljoin
 
 from forebay._progress import log
-from forebay.storage.clouds.web import Client
-from forebay.storage.faults import Fault, Kind, from_reply
+from forebay.storage.clouds.web import HttpClient
+from forebay.storage.faults import Fault, FaultKind, from_reply
 from forebay.storage.redaction import redact
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Throttled(Fault):
     """A request that the Hub will not take before the time `until`, by `time.monotonic`."""
 
     def __init__(self, until: float) -> None:
-        super().__init__(Kind.OTHER, "the Hub's rate limit does not lift", HOW_TO_ASK_LESS)
+        super().__init__(FaultKind.OTHER, "the Hub's rate limit does not lift", HOW_TO_ASK_LESS)
         self.until = until
 
 
@@ -72,7 +72,7 @@ class HubClient:
     def __init__(self, endpoint: str, token: str, client_options: Mapping[str, Any]) -> None:
         self.endpoint = endpoint
         self._token = token
-        self._client = Client(endpoint, client_options)
+        self._client = HttpClient(endpoint, client_options)
 
     @contextmanager
     def open(
@@ -109,7 +109,7 @@ class HubClient:
                 return url, reply, seen
             else:
                 raise from_reply(reply.status, data[:4096].decode(errors="replace"))
-        raise Fault(Kind.OTHER, "the Hub redirects without end", "Check the endpoint.")
+        raise Fault(FaultKind.OTHER, "the Hub redirects without end", "Check the endpoint.")
 
     def ask(self, url: str, body: str | None = None, body_type: str = "") -> tuple[Any, str | None]:
         """An API call's result, and the URL of its next page, if any."""
@@ -119,4 +119,6 @@ class HubClient:
         try:
             return json.loads(reply.data), urljoin(url, link[1]) if link else None
         except ValueError:
-            raise Fault(Kind.OTHER, "the reply was not the Hub's", "Check the endpoint.") from None
+            raise Fault(
+                FaultKind.OTHER, "the reply was not the Hub's", "Check the endpoint."
+            ) from None

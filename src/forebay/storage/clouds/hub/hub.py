@@ -16,13 +16,13 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from forebay._extras import require
-from forebay.storage.clouds.common.base import Entry, Fixed, Login, check_version
+from forebay.storage.clouds.common.base import FileVersion, FixedCredentials, Login, check_version
 from forebay.storage.clouds.common.options import checked_endpoint, normalize, take_client_options
 from forebay.storage.clouds.filesystems import FileSystem
 from forebay.storage.clouds.hub.client import HubClient, Throttled
-from forebay.storage.clouds.hub.tree import Tree
+from forebay.storage.clouds.hub.tree import HubTree
 from forebay.storage.clouds.web import THREADS
-from forebay.storage.faults import Fault, Kind
+from forebay.storage.faults import Fault, FaultKind
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ _ADDRESS = re.compile(
 )
 
 
-class Address(NamedTuple):
+class HubAddress(NamedTuple):
     """The parts of an `hf://` URL. `repository` is like "datasets/OWNER/NAME"."""
 
     repository: str
@@ -66,13 +66,17 @@ class Hub(FileSystem):
         super().__init__("hf", bucket, {})
         self.endpoint = checked_endpoint(endpoint)
         self.bucket = bucket
-        self.logins = [Login("your token" if token else "no token", None, Fixed())]
+        self.logins = [Login("your token" if token else "no token", None, FixedCredentials())]
         self._client = HubClient(self.endpoint, token, take_client_options(options))
         self._follows = options.get("follow_commits", False)
         self._lock = threading.Lock()
-        self._trees: dict[tuple[str, str], Tree] = {}  # By repository and revision.
-        self._commits: dict[Entry, str | None] = {}  # Of looked-up files, which may still be open.
-        self._links: dict[Entry, str] = {}  # Kept, since a request to one counts towards no limit.
+        self._trees: dict[tuple[str, str], HubTree] = {}  # By repository and revision.
+        self._commits: dict[
+            FileVersion, str | None
+        ] = {}  # Of looked-up files, which may still be open.
+        self._links: dict[
+            FileVersion, str
+        ] = {}  # Kept, since a request to one counts towards no limit.
 
     def identity(self, key: str) -> str:
         return f"{self.endpoint}/{self.bucket}/{key}"
@@ -88,22 +92,24 @@ class Hub(FileSystem):
                     raise
                 await asyncio.sleep(limit.until - time.monotonic())
 
-    def _head(self, key: str) -> Entry:
+    def _head(self, key: str) -> FileVersion:
         address = self._address(key)
         tree = self._tree(address, renew=self._follows)
-        entry = Entry(key, *tree.existing(address.path))
+        entry = FileVersion(key, *tree.existing(address.path))
         self._commits[entry] = tree.commit
         return entry
 
-    def _find(self, prefix: str) -> list[Entry]:
+    def _find(self, prefix: str) -> list[FileVersion]:
         address = self._address(prefix)
         files = self._tree(address).files_in(address.path)
         return [
-            Entry(f"{prefix}/{path.removeprefix(address.path).lstrip('/')}".lstrip("/"), *blob)
+            FileVersion(
+                f"{prefix}/{path.removeprefix(address.path).lstrip('/')}".lstrip("/"), *blob
+            )
             for path, blob in files.items()
         ]
 
-    def _read(self, entry: Entry, start: int, stop: int) -> bytes:
+    def _read(self, entry: FileVersion, start: int, stop: int) -> bytes:
         headers = {"Accept-Encoding": "identity", "Range": f"bytes={start}-{stop - 1}"}
         reply = None
         if link := self._links.get(entry):
@@ -116,7 +122,7 @@ class Hub(FileSystem):
             url = self._download_url(address, self._commit_with(address, entry))
             link, reply, seen = self._client.follow(url, headers)
             if address.in_bucket and seen.get("x-xet-hash") != entry.version:
-                bucket_now = Tree(self._client, address.repository, None)
+                bucket_now = HubTree(self._client, address.repository, None)
                 check_version(entry, *bucket_now.existing(address.path))
             elif stop - start < entry.size:
                 if len(self._links) >= KEPT_LINKS:
@@ -124,7 +130,7 @@ class Hub(FileSystem):
                 self._links[entry] = link
         return reply.data if reply.status == 206 else reply.data[start:stop]
 
-    def _commit_with(self, address: Address, entry: Entry) -> str | None:
+    def _commit_with(self, address: HubAddress, entry: FileVersion) -> str | None:
         """A commit that holds this version. Another process may have listed an earlier one."""
         if address.in_bucket:
             return None
@@ -134,34 +140,34 @@ class Hub(FileSystem):
         check_version(entry, *tree.existing(address.path))
         return tree.commit
 
-    def _address(self, key: str) -> Address:
+    def _address(self, key: str) -> HubAddress:
         match = _ADDRESS.fullmatch(f"{self.bucket}/{key}".rstrip("/"))
         if match is None:
             raise self._no_repository()
         kind, name, revision, path = match.groups()
-        return Address(f"{kind or 'models'}/{name}", unquote(revision or "main"), path or "")
+        return HubAddress(f"{kind or 'models'}/{name}", unquote(revision or "main"), path or "")
 
-    def _download_url(self, address: Address, revision: str | None) -> str:
+    def _download_url(self, address: HubAddress, revision: str | None) -> str:
         root = f"{self.endpoint}/{address.repository.removeprefix('models/')}/resolve"
         if revision is None:
             return f"{root}/{quote(address.path, safe='')}"
         return f"{root}/{quote(revision, safe='')}/{quote(address.path)}"
 
-    def _tree(self, address: Address, renew: bool = False) -> Tree:
+    def _tree(self, address: HubAddress, renew: bool = False) -> HubTree:
         name = (address.repository, address.revision)
         with self._lock:
             if name not in self._trees:
-                self._trees[name] = Tree(self._client, address.repository, self._commit(address))
+                self._trees[name] = HubTree(self._client, address.repository, self._commit(address))
                 return self._trees[name]
             tree = self._trees[name]
         if renew and not _COMMIT.fullmatch(address.revision):
             commit = None if address.in_bucket else self._commit_cheaply(address)
             if commit is None or commit != tree.commit:
-                tree = Tree(self._client, address.repository, commit)
+                tree = HubTree(self._client, address.repository, commit)
                 self._trees[name] = tree
         return tree
 
-    def _commit(self, address: Address) -> str | None:
+    def _commit(self, address: HubAddress) -> str | None:
         """The revision's commit now. A bucket has none, and is only checked to be there."""
         url = f"{self.endpoint}/api/{address.repository}"
         if not address.in_bucket:
@@ -169,12 +175,14 @@ class Hub(FileSystem):
         try:
             found, _ = self._client.ask(url)
         except Fault as fault:
-            if fault.kind is Kind.MISSING or "HTTP 401" in fault.cause:  # As it tells a stranger.
+            if (
+                fault.kind is FaultKind.MISSING or "HTTP 401" in fault.cause
+            ):  # As it tells a stranger.
                 raise self._no_repository() from None
             raise
         return None if address.in_bucket else str(found["sha"])
 
-    def _commit_cheaply(self, address: Address) -> str | None:
+    def _commit_cheaply(self, address: HubAddress) -> str | None:
         """The head of a download names the commit, and downloads have the larger quota."""
         with self._client.open("HEAD", self._download_url(address, address.revision), {}) as reply:
             reply.drain_conn()
@@ -182,7 +190,7 @@ class Hub(FileSystem):
 
     def _no_repository(self) -> Fault:
         return Fault(
-            Kind.NO_BUCKET,
+            FaultKind.NO_BUCKET,
             "the repository or its revision does not exist, or is private",
             f"Write a dataset's URL as hf://datasets/OWNER/NAME. {self.how_to_sign_in}",
         )

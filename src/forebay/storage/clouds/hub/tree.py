@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 from forebay.storage.clouds.hub.client import HubClient
-from forebay.storage.faults import Fault, Kind
+from forebay.storage.faults import Fault, FaultKind
 
 
 class Blob(NamedTuple):
@@ -17,7 +17,7 @@ class Blob(NamedTuple):
     version: str
 
 
-class Tree:
+class HubTree:
     """A repository at a commit, or a bucket, which has none. It remembers what it is told.
 
     `repository` is like "datasets/OWNER/NAME". Pages that have come survive a failed call.
@@ -79,7 +79,7 @@ class Tree:
         try:
             items, following = self._client.ask(url)
         except Fault as fault:
-            if fault.kind is not Kind.MISSING or folder in self._next_pages:
+            if fault.kind is not FaultKind.MISSING or folder in self._next_pages:
                 raise
             self._next_pages[folder] = None
         else:
