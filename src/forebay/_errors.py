@@ -8,6 +8,10 @@ class ForebayError(Exception):
 class SourceError(ForebayError):
     """Files cannot be listed or fetched: a missing bucket, no permission, a changed file."""
 
+    def __init__(self, *message: object, out_of_reach: bool = False) -> None:
+        super().__init__(*message)
+        self.out_of_reach = out_of_reach  # The files are not there, or this user may not read them.
+
 
 class FormatError(ForebayError):
     """A file is not in the format that its reader expects."""

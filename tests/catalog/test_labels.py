@@ -178,3 +178,21 @@ def test_a_class_has_one_number_however_its_accents_are_stored(tmp_path):
     both = fb.read_images([tmp_path / "linux", tmp_path / "mac"])
     assert both.classes == fb.read_images(tmp_path / "mac").classes == ["fox", joined]
     assert labels(tmp_path / "linux", classes=[apart, "fox"]) == [1, 0]
+
+
+@pytest.mark.parametrize("code", ["AccessDenied", "NotImplemented"])
+def test_a_training_split_is_passed_over_only_if_it_is_out_of_reach(store, serve, code):
+    """The folder's name holds a word that the message of a refusal also holds."""
+
+    def refuse_training(request):
+        if "train" in request.path.lower():
+            return request.refuse(403 if code == "AccessDenied" else 501, code)
+        request.forward(store.url)
+
+    write(store.root / "pets", folders("denied/train", "abc") | folders("denied/val", "bc"))
+    options = {"endpoint": serve(refuse_training), "anon": True}
+    if code == "AccessDenied":
+        assert labels("s3://pets/denied/val", storage_options=options) == [0, 1]
+    else:
+        with pytest.raises(fb.SourceError, match="HTTP 501"):
+            labels("s3://pets/denied/val", storage_options=options)

@@ -204,3 +204,13 @@ def test_the_python_runs_on_folders_of_tables(forebay, tmp_path, monkeypatch, na
     assert report["balance"] is None
     assert 'fb.read_csv("shop' in report["python"]
     assert len(first_batch(report["python"])["price"]) == samples
+
+
+@pytest.mark.parametrize("name", ["{}/a/1.png", "{}.csv"])
+def test_the_main_split_is_found_whatever_its_folder_is_called(forebay, tmp_path, name):
+    body = encode(photo(8, 8)) if name.endswith(".png") else b"x\n1\n"
+    folder = tmp_path / "cats, or dogs"
+    write(folder, {name.format(split): body for split in ("train", "test")})
+    report = forebay("inspect", folder, "--json").report
+    assert report["source"].startswith(f"{folder}/train")
+    assert report["samples"] == 1

@@ -16,6 +16,7 @@ from forebay.catalog.split_folders import (
     HELD_OUT,
     TRAINING,
     SplitFolder,
+    SplitFoldersError,
     splits_among,
 )
 from forebay.order.hashing import Indices
@@ -107,10 +108,12 @@ def _check_are_classes(folders: list[str], listing: Listing, files: Files) -> No
     path = listing.file(folders.index(parts[0])).url.split("/")
     depth = max(at for at, name in enumerate(path[:-1]) if composed(name) == parts[0])
     source = "/".join(path[: depth + 1])
-    raise SourceError(
+    raise SplitFoldersError.of(
         f"{files} has the folders {', '.join(filter(None, present))}, which are parts of a "
-        f"dataset and not its classes. Read one of them, such as fb.read_images({source!r}), or "
-        'read all with labels=None. If they are classes, pass labels="folder".'
+        "dataset and not its classes.",
+        source,
+        f"fb.read_images({source!r})",
+        'read all with labels=None. If they are classes, pass labels="folder".',
     )
 
 

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
-from forebay._errors import SourceError
+from forebay._errors import ForebayError, FormatError, SourceError
 from forebay.catalog.files import Files
 from forebay.storage.archives.contents import ARCHIVES
 from forebay.storage.listing.listing import Listing
@@ -21,8 +22,28 @@ _NAME = re.compile(
 )
 _INNER_FOLDERS = ("images", "imgs")  # As in val/images/cat.
 _ANY_CLASS = re.compile(r"\*+(\.[\w.]+)?")
-# A sibling that is not there, or that this user may not read and so cannot be training on.
-_OUT_OF_REACH = re.compile(r"found no |denied|HTTP 40[0134]|no listing")
+
+
+class SeveralSplitsError(ForebayError):
+    """A source holds several splits of a dataset, which would be mixed if it were read whole."""
+
+    problem: str  # The sentence that says which splits it holds.
+    main_split: str  # The source to read in its place.
+
+    @classmethod
+    def of(cls, problem: str, main_split: str, example: str, alternative: str) -> Self:
+        error = cls(f"{problem} Read one of them, such as {example}, or {alternative}")
+        error.problem = problem
+        error.main_split = main_split
+        return error
+
+
+class SplitFoldersError(SeveralSplitsError, SourceError):
+    """The folders that would name the classes are splits."""
+
+
+class SplitTablesError(SeveralSplitsError, FormatError):
+    """The files that would make one table belong to several splits."""
 
 
 def splits_among(names: Collection[str]) -> list[str]:
@@ -75,7 +96,7 @@ class SplitFolder:
                 try:
                     listing = sibling.listing
                 except SourceError as error:
-                    if not _OUT_OF_REACH.search(str(error)):
+                    if not error.out_of_reach:  # Nobody trains on a split they cannot read.
                         raise
                 else:
                     yield str(sibling), listing

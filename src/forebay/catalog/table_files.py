@@ -15,7 +15,7 @@ from forebay._errors import FormatError
 from forebay.catalog.files import Files
 from forebay.catalog.lake_tables import refuse_lake_tables
 from forebay.catalog.left_out import check_passed_over
-from forebay.catalog.split_folders import HELD_OUT, TRAINING
+from forebay.catalog.split_folders import HELD_OUT, TRAINING, SplitTablesError
 from forebay.fetch.access import Access
 from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing
@@ -148,10 +148,12 @@ def _check_splits(listing: Listing) -> None:
             example = min(paths)
             if len(paths) > 1:
                 example = posixpath.join(posixpath.dirname(example), f"*{word}*")
-            raise FormatError(
-                f"{folder} holds the splits {', '.join(sorted(splits))}, which would be mixed. "
-                f"Read one of them, such as {folder}{example}, or ask for all with the pattern "
-                f"{folder}*."
+            main_split = folder + example
+            raise SplitTablesError.of(
+                f"{folder} holds the splits {', '.join(sorted(splits))}, which would be mixed.",
+                main_split,
+                main_split,
+                f"ask for all with the pattern {folder}*.",
             )
 
 

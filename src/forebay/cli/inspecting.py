@@ -2,7 +2,6 @@
 
 import json
 import keyword
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +18,7 @@ from forebay._progress import Progress
 from forebay.blocks.files import FileSource
 from forebay.blocks.selections.values import Values
 from forebay.blocks.table.counting import QUICK_BYTES
+from forebay.catalog.split_folders import SeveralSplitsError
 from forebay.cli import checking
 from forebay.cli.options import Wanted
 from forebay.cli.output import Report, counted, table
@@ -42,8 +42,6 @@ SAMPLE_COLUMNS = 8
 SAMPLE_CHARACTERS = 40
 BAR = 30
 SHEET_MARK = "forebay inspect"
-# How the readers' errors name the part to read of a folder of splits.
-_ADVISED = re.compile(r"Read one of them, such as (?:fb\.read_images\(.)?(.+?)(?:['\"]\))?, or ")
 
 
 def inspect(wanted: Wanted, check: bool, sheet: Path | None, label: str | None) -> Report:
@@ -102,14 +100,14 @@ def _open_one_split(wanted: Wanted) -> tuple[Wanted, str, Dataset, list[str]]:
     try:
         source_of(dataset).columns()
     except ForebayError as error:  # Any other is raised again, or listed, where it is read.
-        if len(wanted.sources) == 1 and (advice := _ADVISED.search(str(error))):
+        if isinstance(error, SeveralSplitsError) and len(wanted.sources) == 1:
             whole = describe(wanted.sources).rstrip("/")
-            part = advice[1]
+            part = error.main_split
             inside = wanted.typed[0].rstrip("/") + part.removeprefix(whole)
             typed = inside if part.startswith(whole) else part
             one = replace(wanted, typed=(typed,), sources=(part,), format=format)
             one, format, dataset, notes = _open_one_split(one)
-            return one, format, dataset, [str(error)[: advice.start()].strip(), *notes]
+            return one, format, dataset, [error.problem, *notes]
     return wanted, format, dataset, []
 
 

@@ -90,7 +90,8 @@ class Server:
             while page := await asyncio.to_thread(next, pages, None):
                 await reply.write(json.dumps(page).encode() + b"\n")
         except SourceError as error:
-            await reply.write(json.dumps({"error": str(error)}).encode() + b"\n")
+            failure = {"error": str(error), "denied": error.out_of_reach}
+            await reply.write(json.dumps(failure).encode() + b"\n")
         return reply
 
     async def _file(self, request: web.BaseRequest, key: str) -> web.StreamResponse:

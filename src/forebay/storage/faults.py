@@ -16,6 +16,7 @@ class FaultKind(Enum):
     CHANGED = auto()
     DENIED = auto()
     EXPIRED = auto()
+    UNREADABLE = auto()  # A share's server may not read the files itself.
     SIGN_IN = auto()  # Credentials could not be had, so the store was never asked.
     REGION = auto()
     BUSY = auto()
@@ -26,6 +27,14 @@ class FaultKind(Enum):
 
 
 REFUSALS = (FaultKind.DENIED, FaultKind.EXPIRED, FaultKind.SIGN_IN)
+# The faults that show that the files are not there, or that this user may not read them.
+OUT_OF_REACH = (
+    FaultKind.MISSING,
+    FaultKind.NO_BUCKET,
+    FaultKind.DENIED,
+    FaultKind.EXPIRED,
+    FaultKind.UNREADABLE,
+)
 
 SIGNING_IN = (
     r"Error performing token request|External \w+ credential provider"
@@ -49,6 +58,8 @@ PATIENCE = {
 
 class Fault(Exception):
     """A failed request. `cause` and `fix` are safe to show; `Remote` adds the URL."""
+
+    status = 0  # Of the HTTP reply, where the caller has to tell refusals apart.
 
     def __init__(self, kind: FaultKind, cause: str, fix: str = "") -> None:
         super().__init__(cause)

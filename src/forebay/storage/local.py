@@ -123,5 +123,6 @@ def _walk(
 def _unreadable(path: str, error: OSError) -> SourceError:
     return SourceError(
         f"cannot read {redact_path(path)}: {error.strerror}. Check that it exists and that you "
-        "may read it."
+        "may read it.",
+        out_of_reach=isinstance(error, PermissionError),
     )

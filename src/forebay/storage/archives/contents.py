@@ -118,7 +118,8 @@ def select(
             elif found := under(f"{base}{rest}/", PathFilter(wanted)):
                 rows += found
             else:
-                raise SourceError(f"found no file at {url}/{base}{rest}. Check its spelling.")
+                message = f"found no file at {url}/{base}{rest}. Check its spelling."
+                raise SourceError(message, out_of_reach=True)
     passed_over = next((name for name in names if name.startswith(base)), "")
     return ChosenMembers(_readable(url, contents, rows), base, passed_over[len(base) :])
 

@@ -33,7 +33,7 @@ from forebay.storage.clouds.hub.hub import Hub
 from forebay.storage.clouds.share import ShareClient
 from forebay.storage.clouds.web import WebServer
 from forebay.storage.compression import Codec
-from forebay.storage.faults import PATIENCE, REFUSALS, Fault, FaultKind, diagnose
+from forebay.storage.faults import OUT_OF_REACH, PATIENCE, REFUSALS, Fault, FaultKind, diagnose
 from forebay.storage.files import Place
 from forebay.storage.redaction import redact, redact_message, secrets_in
 
@@ -291,7 +291,8 @@ class Remote:
             fix = f"Check the network, and that {cloud.endpoint} is the right endpoint."
         if waited > 5:
             cause += f", and retrying for {waited:.0f} s did not help"
-        return SourceError(f"cannot {verb} {self._url(key)}: {cause}. {fix}")
+        message = f"cannot {verb} {self._url(key)}: {cause}. {fix}"
+        return SourceError(message, out_of_reach=fault.kind in OUT_OF_REACH)
 
     def _url(self, key: str) -> str:
         return self._place.url(key)

@@ -80,7 +80,8 @@ class ShareClient(Cloud):
                     raise from_reply(reply.status)
                 for page in map(json.loads, reply):
                     if "error" in page:
-                        raise Fault(FaultKind.OTHER, "its server failed", f"It {page['error']}")
+                        kind = FaultKind.UNREADABLE if page.get("denied") else FaultKind.OTHER
+                        raise Fault(kind, "its server failed", f"It {page['error']}")
                     entries += map(FileVersion._make, page["files"])
                     entries += [FileVersion(link, 0, LINK_VERSION) for link in page["links"]]
                     for link in page.get("folder_links", ()):

@@ -266,21 +266,24 @@ class _SourceFinder:
                 yield number, named, page
 
     def _nothing(self, origin: SourceFiles, key: str) -> SourceError:
+        """The error for a source, or one name in its braces, that gave no file."""
         url = origin.place.url(key)
         if origin.place.scheme in WEB and origin.archive is None:
-            return SourceError(
+            message = (
                 f"found no file at {url}. Check its spelling. A web server has no listing, so "
                 "for many files give a list of URLs, or a brace pattern such as {000..099}.jpg."
             )
-        if key != origin.key or not origin.passed_over:
-            return SourceError(missing(origin.place, key))
-        endings = [ending for ending in self.extensions or () if ending != PART_FILES]
-        kinds = f"files that end in {', '.join(endings)}" if endings else "files"
-        return SourceError(
-            f"found no matching file at {url}, only others such as {origin.passed_over}. In a "
-            f"folder this reader takes {kinds}, unless hidden. Name others with a pattern such "
-            "as folder/*.ext."
-        )
+        elif key != origin.key or not origin.passed_over:
+            message = missing(origin.place, key)
+        else:
+            endings = [ending for ending in self.extensions or () if ending != PART_FILES]
+            kinds = f"files that end in {', '.join(endings)}" if endings else "files"
+            message = (
+                f"found no matching file at {url}, only others such as {origin.passed_over}. In a "
+                f"folder this reader takes {kinds}, unless hidden. Name others with a pattern such "
+                "as folder/*.ext."
+            )
+        return SourceError(message, out_of_reach=True)
 
 
 def _find_here(origin: SourceFiles, key: str, wanted: PathFilter) -> Iterator[tuple[bool, Page]]:

@@ -108,7 +108,9 @@ class HubClient:
             elif reply.status in (200, 206):
                 return url, reply, seen
             else:
-                raise from_reply(reply.status, data[:4096].decode(errors="replace"))
+                fault = from_reply(reply.status, data[:4096].decode(errors="replace"))
+                fault.status = reply.status
+                raise fault
         raise Fault(FaultKind.OTHER, "the Hub redirects without end", "Check the endpoint.")
 
     def ask(self, url: str, body: str | None = None, body_type: str = "") -> tuple[Any, str | None]:

@@ -175,9 +175,8 @@ class Hub(FileSystem):
         try:
             found, _ = self._client.ask(url)
         except Fault as fault:
-            if (
-                fault.kind is FaultKind.MISSING or "HTTP 401" in fault.cause
-            ):  # As it tells a stranger.
+            # The Hub answers 401 to a stranger who asks for a repository that is not there.
+            if fault.kind is FaultKind.MISSING or fault.status == 401:
                 raise self._no_repository() from None
             raise
         return None if address.in_bucket else str(found["sha"])
