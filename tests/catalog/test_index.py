@@ -174,3 +174,21 @@ def test_the_command_replaces_an_index_and_nothing_else(tmp_path, index, capsys)
     for out in data, tmp_path, tmp_path / "missing/x", "s3://bucket/x":
         assert main(["index", str(tmp_path / "a"), "--out", str(out)]) == 1
     assert data.read_bytes() == before
+
+
+CSV_OPTIONS = {"encoding": "utf-8", "multiline": False, "quote": '"'}
+CSV_OPTIONS |= dict.fromkeys(["delimiter", "header", "totals", "units", "escape"])
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "stored"),
+    [
+        ("a.csv", b"x,y\n1,2\n", CSV_OPTIONS),
+        ("a.jsonl", b'{"x": 1}\n', {"encoding": "utf-8"}),
+        ("a.json", b'[{"x": 1}]', {"encoding": "utf-8", "records": None}),
+    ],
+)
+def test_an_index_stores_the_options_that_cut_rows(tmp_path, index, name, body, stored):
+    write(tmp_path / "data", {name: body})
+    head = index(tmp_path / "data").read_bytes().partition(b"\n")[0]
+    assert json.loads(head)["options"] == stored

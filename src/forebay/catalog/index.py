@@ -27,20 +27,19 @@ FORMAT = 1
 MAGIC = b'{"forebay_index": '
 SPOT_CHECKS = 32  # Files of a snapshot that are looked up, to see that it is of this source.
 MOST_BYTES = 8 << 30  # Unpacked. Room for tens of millions of files.
-# The options of readers that decide where rows begin and end.
-ROW_OPTIONS = (
-    "encoding",
-    "delimiter",
-    "multiline",
-    "header",
-    "quote",
-    "totals",
-    "units",
-    "escape",
-    "records",
-    "key_dot",
-    "block_size",
-)
+# For each reader, the options that decide where rows begin and end. Index files and states store
+# these names, and the reader's `Opener` must have an attribute for each.
+ROW_OPTIONS = {
+    "read_csv": (
+        "encoding", "delimiter", "multiline", "header", "quote", "totals", "units", "escape"
+    ),
+    "read_json": ("encoding", "records"),
+    "read_jsonl": ("encoding",),
+    "read_litdata": ("block_size",),
+    "read_webdataset": ("key_dot",),
+}  # fmt: skip
+# These values give the same rows as the option's default, None.
+_LIKE_DEFAULT = (("key_dot", "first"), ("totals", "keep"), ("units", "keep"))
 _AGAIN = "Write it again with `forebay index`"
 
 
@@ -151,12 +150,11 @@ class IndexFile:
 
 
 def row_options(opener: Opener) -> dict[str, Any]:
-    options = {name: getattr(opener, name) for name in ROW_OPTIONS if hasattr(opener, name)}
-    if options.get("key_dot") == "first":  # It gives the same rows as the default.
-        options["key_dot"] = None
-    for name in ("totals", "units"):
-        if options.get(name) == "keep":
-            options[name] = None
+    """The reader's options that decide where rows begin and end, as plain JSON."""
+    options = {}
+    for name in ROW_OPTIONS.get(opener.name, ()):
+        value = getattr(opener, name)
+        options[name] = None if (name, value) in _LIKE_DEFAULT else value
     return dict(json.loads(json.dumps(options)))
 
 
