@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from forebay._errors import UsageError
-from forebay.formats.text.csv.opener import Types
+from forebay.formats.text.signatures import Types
 
 
 def declared_types(types: Mapping[str, Any] | None, json: bool) -> Types:

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import accumulate, chain, islice
 
 import pyarrow as pa
-import xxhash
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
@@ -16,6 +15,7 @@ from forebay.formats.text import lines
 from forebay.formats.text.cells import Kind
 from forebay.formats.text.lines import Layout, Lines, RowError, after_next_break, too_long
 from forebay.formats.text.sample import Excerpt
+from forebay.formats.text.signatures import describe_dialect, describe_kind, digest
 from forebay.formats.text.stream import HEAD_BYTES, Unpacker, cuttable, find_head, whole_rows
 from forebay.storage.compression import MAGIC_BYTES, codec_of_magic, codec_of_name
 from forebay.storage.files import File, Span
@@ -74,8 +74,10 @@ class TextFormat(Format):
         self.kinds = kinds
         self.columns = list(kinds)
         self._options = options
-        facts = VERSION, options, kinds, self.usual, self.multiline, self._block, self._all_packed
-        self.signature = xxhash.xxh3_64_hexdigest(ascii((facts, self._scanned_size)).encode())
+        described = {name: describe_kind(kind) for name, kind in kinds.items()}
+        usual = describe_dialect(self.usual)
+        facts = VERSION, options, described, usual, self.multiline, self._block, self._all_packed
+        self.signature = digest(facts, self._scanned_size)
 
     def only(self, columns: Sequence[str]) -> Format:
         fewer = copy.copy(self)
@@ -251,12 +253,8 @@ class TextFormat(Format):
             layout, texts = self._from_start(file, access)
             return array("q", accumulate(map(len, texts), initial=len(layout.top))).tobytes()
 
-        return memoryview(access.remember(file, f"cuts-{self._cuts_key}", scan)).cast("q")
-
-    @property
-    def _cuts_key(self) -> str:
-        facts = VERSION, self._options, self.usual, self._block
-        return xxhash.xxh3_64_hexdigest(ascii(facts).encode())
+        name = digest(VERSION, self._options, describe_dialect(self.usual), self._block)
+        return memoryview(access.remember(file, f"cuts-{name}", scan)).cast("q")
 
     def _reread(self, file: File, block: int, count: int, access: Access) -> Lines:
         if count > REREAD_BLOCKS:

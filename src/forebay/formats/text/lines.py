@@ -1,7 +1,7 @@
 """Find where rows end, and which of them hold nothing, without a loop over the rows."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,9 +33,8 @@ class Layout:
     quote: str | None = None
     padded: bool = False  # Whether a space follows each delimiter.
     repeat: bytes = b""  # The header, if a copy of it further down cannot be a row.
-    # Names in the cache are made from the repr. These two reach them through the options.
-    separator: str | None = field(default=None, repr=False)  # The text that UNIT stands for.
-    escape: str | None = field(default=None, repr=False)
+    separator: str | None = None  # The delimiter of several characters that UNIT stands for.
+    escape: str | None = None
 
 
 class Lines:

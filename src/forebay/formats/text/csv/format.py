@@ -104,7 +104,7 @@ class CsvFormat(TextFormat):
             f"escape {options.escape}": options.escape,
             "strict": self._shared_mark or titled or unseen_tabs,
         }
-        self.settle(kinds, (options, self._chosen, *filter(notes.get, notes)))
+        self.settle(kinds, (options.describe(), self._chosen, *filter(notes.get, notes)))
 
     def revision(self, file: File, block: int) -> str:
         """A last block that was cached with no look for totals must not stand in for that look."""

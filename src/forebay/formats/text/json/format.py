@@ -77,7 +77,7 @@ class JsonlFormat(TextFormat):
             )
         by_key = [(file, _values_by_key(some)) for file, some in pieces]
         kinds = {name: declared.get(name) or _guess(name, by_key) for name in wanted}
-        self.settle(kinds, (options, self._chosen))
+        self.settle(kinds, (options.describe(), self._chosen))
         if loose := frozenset(name for name, kind in kinds.items() if kind.json):
             self.parser = partial(_parser, loose)
 

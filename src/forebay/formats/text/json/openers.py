@@ -1,14 +1,14 @@
 """JSON: the readers' options. pyarrow is imported only when a dataset is opened."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from forebay.fetch.access import Access
 from forebay.formats.base import Format, Opener
-from forebay.formats.text.csv.opener import Types
+from forebay.formats.text.signatures import Described, Types, describe_types
 from forebay.storage.compression import with_compressed
 from forebay.storage.listing.listing import Listing
 
@@ -18,14 +18,18 @@ JSON = with_compressed((".json",))  # Also what Spark and many corpora call thei
 
 @dataclass(frozen=True)
 class Jsonl(Opener):
-    """The options of `read_jsonl`. Names in the cache are made from its repr."""
+    """The options of `read_jsonl`."""
 
     types: Types = ()
     encoding: str = "utf-8"
-    json_shards: bool = field(default=True, repr=False)  # Whether to seek them beside .jsonl files.
+    json_shards: bool = True  # Whether .json files beside .jsonl ones may be shards too.
 
     name = "read_jsonl"
     extensions = JSON_LINES + JSON
+
+    def describe(self) -> Described:
+        """The options that are in the name of every cached block."""
+        return Described("Jsonl", types=describe_types(self.types), encoding=self.encoding)
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
         from forebay.formats.text.json.format import open_lines
@@ -49,7 +53,7 @@ class Jsonl(Opener):
 
 @dataclass(frozen=True)
 class Json(Opener):
-    """The options of `read_json`. Names in the cache are made from its repr."""
+    """The options of `read_json`."""
 
     types: Types = ()
     encoding: str = "utf-8"
@@ -57,6 +61,11 @@ class Json(Opener):
 
     name = "read_json"
     extensions = JSON
+
+    def describe(self) -> Described:
+        """The options that are in the name of every cached block."""
+        types = describe_types(self.types)
+        return Described("Json", types=types, encoding=self.encoding, records=self.records)
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
         from forebay.formats.text.json.documents import JsonFormat
