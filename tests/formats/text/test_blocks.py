@@ -124,3 +124,16 @@ def test_a_server_that_ignores_ranges_or_stores_gzip_gives_the_rows_in_one_downl
     with fb.Loader(dataset, 50_000, output="numpy") as loader:
         assert [n for batch in loader for n in batch["n"].tolist()] == list(range(rows))
     assert sum(sent) <= (1.2 if form == "gzip" else 2) * len(packed if "gzip" in form else data)
+
+
+@pytest.mark.parametrize("cache_limit", ["1GB", "1KB"])
+def test_a_multiline_file_is_scanned_for_its_cuts_once(store, large, monkeypatch, cache_limit):
+    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", cache_limit)
+    data = "n,a\n" + "".join(f'{n},"{"word " * 9}\n{"more " * 9}"\n' for n in range(2000))
+    (store.root / "data").mkdir()
+    (store.root / "data" / "a.csv").write_text(data)
+    store.set(latency_ms=20)
+    dataset = fb.read_csv("s3://data", multiline=True)
+    with fb.Loader(dataset, 500, shuffle=True, num_workers=0, output="numpy") as loader:
+        assert sorted(n for batch in loader for n in batch["n"].tolist()) == list(range(2000))
+    assert store.count("bytes") < 2.5 * len(data)

@@ -9,6 +9,7 @@ from itertools import accumulate, chain, islice
 import pyarrow as pa
 
 from forebay._errors import FormatError
+from forebay._memo import Memo
 from forebay.fetch.access import Access
 from forebay.formats.base import Cut, Format
 from forebay.formats.text import lines
@@ -62,6 +63,7 @@ class TextFormat(Format):
         self._margin = min(max(3 * len(text) // rows, LEAST_MARGIN), self._block // 4)
         self._held = {e.file.id: e.stored for e in sample if e.stored and not e.file.place.local}
         self._layouts: dict[str, Layout] = {}
+        self._scans: dict[str, Memo] = {}  # By file, so that files are scanned side by side.
         self._options: object = None
 
     def read_layout(self, head: bytes, file: File) -> Layout:
@@ -253,8 +255,13 @@ class TextFormat(Format):
             layout, texts = self._from_start(file, access)
             return array("q", accumulate(map(len, texts), initial=len(layout.top))).tobytes()
 
-        name = digest(VERSION, self._options, describe_dialect(self.usual), self._block)
-        return memoryview(access.remember(file, f"cuts-{name}", scan)).cast("q")
+        def recall() -> Sequence[int]:
+            name = digest(VERSION, self._options, describe_dialect(self.usual), self._block)
+            return memoryview(access.remember(file, f"cuts-{name}", scan)).cast("q")
+
+        # The file's blocks are opened by many threads at once, and the cache may have no room.
+        with access.waiting():
+            return self._scans.setdefault(file.id, Memo()).get("cuts", recall)
 
     def _reread(self, file: File, block: int, count: int, access: Access) -> Lines:
         if count > REREAD_BLOCKS:
