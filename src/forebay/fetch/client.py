@@ -6,27 +6,25 @@ it to fetch ahead is only a hint: `read` gives the right bytes whatever was or w
 
 import itertools
 import os
-import socket
-import subprocess
 import threading
 import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from forebay._budget import Budget
 from forebay._clock import spent
-from forebay._errors import FormatError, SourceError
+from forebay._errors import FormatError
 from forebay._mapping import Buffer
-from forebay._process import Channel, spawn
+from forebay._process import Channel
 from forebay._settings import Settings, current_settings
 from forebay.cache.cache import Cache, open_cache
 from forebay.cache.space import Lease
 from forebay.fetch import members
+from forebay.fetch.link import KEEPS_DYING, fetcher
 from forebay.storage.compression import (
     ENCODED_STARTS,
     ENCODINGS,
@@ -41,11 +39,6 @@ from forebay.storage.local import check_unchanged, map_local, read_local
 
 T = TypeVar("T")
 
-_KEEPS_DYING = (
-    "the process that fetches files keeps dying. Look for its message above; if there is none, "
-    "the machine may be out of memory, so lower FOREBAY_MEMORY_LIMIT."
-)
-
 # Files that are read in parts, which cannot be unpacked one by one.
 _READ_IN_PARTS = (
     *(".parquet", ".parq", ".pq", ".arrow", ".feather", ".ipc", ".npy", ".npz"),
@@ -58,100 +51,19 @@ UNCOUNTED = b""
 _own_tickets = itertools.count(-2, -1)  # Callers number theirs from 0.
 
 
-class _Fetcher:
-    """The way to the fetcher. A connection is made by sending it one end of a socket pair."""
-
-    def __init__(self) -> None:
-        self.door: socket.socket | None = None
-        self._process: subprocess.Popen[bytes] | None = None
-        self._lock = threading.Lock()
-        self._idle: list[Channel] = []
-
-    def connect(self) -> Channel:
-        ours, theirs = socket.socketpair()
-        with suppress(OSError):  # So that a block goes in one send. macOS may refuse.
-            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
-        with self._lock, theirs:
-            if self.door is not None:
-                with suppress(ConnectionError):
-                    socket.send_fds(self.door, [b"c"], [theirs.fileno()])
-                    return Channel(ours)
-                self.door.close()
-            if self._process is not None:
-                self._process.poll()
-            self._process, self.door = spawn("forebay.fetch.fetcher.server")
-            socket.send_fds(self.door, [b"c"], [theirs.fileno()])
-        return Channel(ours)
-
-    @contextmanager
-    def borrow(self) -> Iterator[Channel]:
-        """A connection for one exchange. After an exception it may be in mid-message: drop it."""
-        try:
-            channel = self._idle.pop()
-        except IndexError:
-            channel = self.connect()
-        try:
-            yield channel
-        except BaseException:
-            channel.close()
-            raise
-        self._idle.append(channel)
-
-    def call(self, *request: object) -> Any:
-        for _ in range(RESTARTS + 1):
-            try:
-                with self.borrow() as channel:
-                    channel.send(request)
-                    reply = channel.receive()[0]
-                    if request[0] == "read" and isinstance(reply, list):  # Sizes; the bytes follow.
-                        reply = [None if size is None else channel.read(size) for size in reply]
-            except EOFError:
-                self.forget_connections()
-                continue
-            if isinstance(reply, Exception):
-                raise reply
-            return reply
-        raise SourceError(_KEEPS_DYING)
-
-    def forget_connections(self) -> None:
-        idle = self._idle
-        self._idle = []
-        for channel in idle:
-            channel.close()
-
-    def after_fork(self) -> None:
-        self._lock = threading.Lock()
-        self._process = None
-        self.forget_connections()
-
-
-_fetcher = _Fetcher()
-os.register_at_fork(after_in_child=_fetcher.after_fork)
-
-
-def fetcher_door() -> list[int]:
-    """The descriptor, if any, with which a worker can use this process's fetcher."""
-    return [] if _fetcher.door is None else [_fetcher.door.fileno()]
-
-
-def use_fetcher(door: int) -> None:
-    _fetcher.door = socket.socket(fileno=door)
-    _fetcher.door.setblocking(True)
-
-
 def find_remote(place: Place, keys: Sequence[str]) -> Iterator[tuple[int, bool, Page]]:
     """Yield (the key's number, whether it names a file, page), with empty pages while waiting."""
     asked = time.time()
-    _fetcher.call("ping")  # Replaces a fetcher that has died.
+    fetcher.call("ping")  # Replaces a fetcher that has died.
     try:
-        with _fetcher.borrow() as channel:
+        with fetcher.borrow() as channel:
             channel.send(("find", current_settings(), place, list(keys), asked))
             while (reply := channel.receive()[0]) is not None:
                 if isinstance(reply, Exception):
                     raise reply
                 yield reply
     except EOFError:
-        raise Interrupted(_KEEPS_DYING) from None
+        raise Interrupted(KEEPS_DYING) from None
 
 
 class Session:
@@ -179,7 +91,7 @@ class Session:
         if listing not in self._leases:
             self._leases[listing] = self.cache.lease(label, listing.cache_ids)
             if listing.remote and self._leases[listing] is None:
-                _fetcher.call("silence", self.settings)
+                fetcher.call("silence", self.settings)
 
     def read(self, spans: Sequence[Span], keep: bool = True) -> list[bytes]:
         """Without `keep`, what has to be fetched is not put in the cache."""
@@ -221,7 +133,7 @@ class Session:
             return None
         entry = f"{file.id}-encoding1"
         if (stored := self.cache.read(entry)) is None:
-            stored = (_fetcher.call("encoding", file) or "").encode()
+            stored = (fetcher.call("encoding", file) or "").encode()
             self.cache.write(entry, [stored])
         return ENCODINGS.get(stored.decode())
 
@@ -265,7 +177,7 @@ class Session:
             self._hint("release", tickets)
 
     def counters(self) -> Counter[str]:
-        return Counter(_fetcher.call("counters", self._name) if self._hints else {})
+        return Counter(fetcher.call("counters", self._name) if self._hints else {})
 
     def close(self) -> None:
         for lease in self._leases.values():
@@ -298,7 +210,7 @@ class Session:
             if missing := [at for at, data in enumerate(found) if data is None]:
                 self._open_hints()  # The fetcher counts for a session while that connection lasts.
                 wanted = [spans[at] for at in missing]
-                replies = _fetcher.call("read", self.settings, self._name, wanted, delivery)
+                replies = fetcher.call("read", self.settings, self._name, wanted, delivery)
                 for at, data in zip(missing, replies, strict=True):
                     found[at] = cached(spans[at].entry) if data is None else data
         spent.fetching += (seconds := time.perf_counter() - started)
@@ -314,7 +226,7 @@ class Session:
         with self._lock:
             for _ in range(RESTARTS):
                 if self._hints is None:
-                    self._hints = _fetcher.connect()
+                    self._hints = fetcher.connect()
                     weakref.finalize(self, self._hints.close).atexit = False  # Loaders end first.
                 try:
                     return self._hints.send(message)

@@ -19,7 +19,7 @@ from forebay._process import Channel, spawn
 from forebay._progress import log
 from forebay._settings import Settings
 from forebay.decoders.ledger import LEDGER_BYTES
-from forebay.fetch.client import fetcher_door
+from forebay.fetch.link import fetcher_door
 from forebay.loader.workers.pickling import anonymous_file, imported_by, load, write_parts
 from forebay.loader.workers.program import Result
 from forebay.loader.workers.slots import Slot, Slots

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from forebay._errors import ForebayError
 from forebay._process import Channel, follow, restore_signals
 from forebay.decoders.ledger import share_ledger
-from forebay.fetch.client import use_fetcher
+from forebay.fetch.link import use_fetcher
 from forebay.loader.workers.pickling import LEAST_APART, Extents, dump, load, write_parts
 from forebay.loader.workers.program import Program
 from forebay.loader.workers.snapshot import load_program
