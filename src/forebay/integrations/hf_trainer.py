@@ -9,7 +9,7 @@ from transformers import DataCollatorWithPadding, default_data_collator
 from forebay._errors import StateError, UsageError
 from forebay.integrations.accelerator import PreparedLoader
 from forebay.loader.loader import Loader
-from forebay.loader.ranks import find_ranks
+from forebay.ranks.world import find_ranks
 from forebay.steps.functions import name_of
 
 KEY = "forebay"  # Of the loader's state, among the callbacks' in trainer_state.json.

@@ -14,16 +14,16 @@ from forebay.blocks.source import Reader, Route
 from forebay.dataset.dataset import Dataset
 from forebay.fetch.client import Session
 from forebay.loader.options import Options
-from forebay.loader.ranks import Ranks
 from forebay.loader.sampling import UsersSampler
 from forebay.loader.workers.pool import Pool
 from forebay.loader.workers.program import Program
-from forebay.loader.workers.snapshot import Snapshot
 from forebay.order.orders import Exact, Given, Order
 from forebay.order.schedule import Schedule
 from forebay.plan.samplers import PerLabel, Sampler
+from forebay.ranks.world import Ranks
 from forebay.steps.lookup import Lookup
 from forebay.steps.step import Step
+from forebay.usercode.snapshot import Snapshot
 
 MOST_DEFAULT_WORKERS = 32
 

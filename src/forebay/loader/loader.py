@@ -17,11 +17,9 @@ from forebay._settings import parse_size
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.files import from_sequence
 from forebay.loader import state
-from forebay.loader.agreement import Agreement, loader_name
 from forebay.loader.engine import Engine
 from forebay.loader.hosts import allow_uneven_gathers, check_dataloader_worker
 from forebay.loader.options import Options
-from forebay.loader.ranks import Ranks, find_ranks
 from forebay.loader.sampling import UsersSampler
 from forebay.loader.stats.meter import Meter
 from forebay.loader.stats.report import Stats
@@ -31,6 +29,8 @@ from forebay.order.lanes import Lanes
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Schedule
 from forebay.plan.samplers import Sampler, whole_number
+from forebay.ranks.agreement import Agreement, loader_name
+from forebay.ranks.world import Ranks, find_ranks
 
 CLOSING_S = 2.0  # How long `close` waits for threads that are in the middle of a read.
 

@@ -12,13 +12,13 @@ import numpy as np
 import xxhash
 
 from forebay._errors import StateError, UsageError
-from forebay.loader.agreement import GRACE_S
 from forebay.loader.options import Options
-from forebay.loader.ranks import Ranks, job_ranks
-from forebay.loader.redrawing import recording
 from forebay.order.hashing import Indices, derive, hash_each
 from forebay.plan.samplers import whole_number
+from forebay.ranks.agreement import GRACE_S
 from forebay.ranks.board import Board, find_board, process_group
+from forebay.ranks.world import Ranks, job_ranks
+from forebay.usercode.redrawing import recording
 
 ENDLESS_AFTER = 10_000_000  # Indices from a sampler that has no length.
 COMPARED = 2048  # Ranks compare this many indices each: those with the lowest hashes.

@@ -20,11 +20,11 @@ from forebay._progress import log
 from forebay._settings import Settings
 from forebay.decoders.ledger import LEDGER_BYTES
 from forebay.fetch.link import fetcher_door
-from forebay.loader.workers.pickling import anonymous_file, imported_by, load, write_parts
 from forebay.loader.workers.program import Result
 from forebay.loader.workers.slots import Slot, Slots
 from forebay.loader.workers.worker import NOTE_BYTES, Failure
 from forebay.samples.samples import Samples
+from forebay.usercode.pickling import anonymous_file, imported_by, load, write_parts
 
 MOST_CRASHES = 3  # On one batch. Fewer may be bad luck, such as the kernel short of memory.
 _SHARED_IMPORTS = ("forebay.", "torch.", "torchvision.", "PIL.")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from forebay._mapping import Buffer, Memory, map_file
-from forebay.loader.workers.pickling import Extents, anonymous_file, load
+from forebay.usercode.pickling import Extents, anonymous_file, load
 
 MOST_LENT = 8  # Past it the user is keeping batches, and gets copies, which hold no descriptor.
 

@@ -23,10 +23,10 @@ from forebay._errors import ForebayError
 from forebay._process import Channel, follow, restore_signals
 from forebay.decoders.ledger import share_ledger
 from forebay.fetch.link import use_fetcher
-from forebay.loader.workers.pickling import LEAST_APART, Extents, dump, load, write_parts
 from forebay.loader.workers.program import Program
-from forebay.loader.workers.snapshot import load_program
 from forebay.samples.samples import Context
+from forebay.usercode.pickling import LEAST_APART, Extents, dump, load, write_parts
+from forebay.usercode.snapshot import load_program
 
 NOTE_BYTES = 1024  # Of the page on which a worker says what it is working on.
 NICENESS = 4  # The training loop goes first, and yet other programs cannot starve the workers.

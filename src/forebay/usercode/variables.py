@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from forebay.loader.workers.pickling import importable
+from forebay.usercode.pickling import importable
 
 
 class Variable(NamedTuple):

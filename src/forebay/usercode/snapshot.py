@@ -15,16 +15,16 @@ import xxhash
 
 from forebay._errors import UsageError
 from forebay.dataset.dataset import Dataset
-from forebay.loader.workers.pickling import dump, dump_code, load, number_classes
 from forebay.loader.workers.program import Program
-from forebay.loader.workers.variables import (
+from forebay.samples.collate import is_tensor
+from forebay.usercode.pickling import dump, dump_code, load, number_classes
+from forebay.usercode.variables import (
     Variable,
     code_within,
     is_users,
     pickled_by_name,
     variables_of,
 )
-from forebay.samples.collate import is_tensor
 
 MOST_OBJECTS = 1000  # Files that are opened later are looked for in this many objects' attributes.
 LEAST_LONG = 1024  # Items in a container that is worth hashing in the quicker way.

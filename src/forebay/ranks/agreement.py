@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from forebay._errors import StateError
-from forebay.loader.ranks import Ranks
 from forebay.ranks.board import Board, find_board
+from forebay.ranks.world import Ranks
 
 GRACE_S = 1.0  # For a neighbour's note, so that both ranks are told and not just the later one.
 LOOPS_KEPT = 16
