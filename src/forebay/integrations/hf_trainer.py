@@ -9,7 +9,6 @@ from transformers import DataCollatorWithPadding, default_data_collator
 from forebay._errors import StateError, UsageError
 from forebay.integrations.accelerator import PreparedLoader
 from forebay.loader.loader import Loader
-from forebay.ranks.world import find_ranks
 from forebay.steps.functions import name_of
 
 KEY = "forebay"  # Of the loader's state, among the callbacks' in trainer_state.json.
@@ -121,4 +120,4 @@ class TrainerMixin:
 
 
 def _global_batch(loader: Loader) -> int:
-    return loader.batch_size * find_ranks(loader._options).world_size
+    return loader.batch_size * loader._options.ranks().world_size

@@ -30,7 +30,7 @@ from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Schedule
 from forebay.plan.samplers import Sampler, whole_number
 from forebay.ranks.agreement import Agreement, loader_name
-from forebay.ranks.world import Ranks, find_ranks
+from forebay.ranks.world import Ranks
 
 CLOSING_S = 2.0  # How long `close` waits for threads that are in the middle of a read.
 
@@ -159,7 +159,7 @@ class Loader:
         if options.foreign_sampler:
             full, rest = divmod(len(options.sampler), options.batch_size)  # type: ignore[arg-type]
             return full + bool(rest and not options.drop_last)
-        ranks = find_ranks(options)
+        ranks = options.ranks()
         started = time.perf_counter()
         if ranks.world_size == 1 and options.sampler is None and options.shuffle != "global":
             len(self._dataset)  # Nothing else needs the count, so it is not worth a long read.
@@ -190,7 +190,7 @@ class Loader:
         if not self._pending:
             self._read(self._given)
         started = time.perf_counter()
-        ranks = find_ranks(self._options)
+        ranks = self._options.ranks()
         running = self._open()
         if running.engine.refresh():
             running.stop_stream()  # Its next batches were made with the old values.
@@ -328,7 +328,7 @@ class Loader:
         options = self._options
         if options.batches_per_epoch is None or options.foreign_sampler:
             return Position(epoch)
-        schedule = self._open().engine.schedule(find_ranks(options))
+        schedule = self._open().engine.schedule(options.ranks())
         return schedule.start_of(epoch, self._position)
 
     def _start(self, schedule: Schedule) -> Position | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from forebay._errors import UsageError
 from forebay.plan.samplers import Sampler, whole_number
+from forebay.ranks.world import Ranks, find_ranks
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ class Options:
     @property
     def in_file_order(self) -> bool:
         return not self.shuffle and self.sampler is None
+
+    def ranks(self) -> Ranks:
+        """The ranks among which the loader splits its order. A user's sampler splits its own."""
+        return Ranks(0, 1) if self.foreign_sampler else find_ranks(self.rank, self.world_size)
 
     def _one_of(self, name: str, *allowed: object) -> None:
         if (value := getattr(self, name)) not in allowed:

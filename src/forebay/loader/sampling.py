@@ -17,7 +17,7 @@ from forebay.order.hashing import Indices, derive, hash_each
 from forebay.plan.samplers import whole_number
 from forebay.ranks.agreement import GRACE_S
 from forebay.ranks.board import Board, find_board, process_group
-from forebay.ranks.world import Ranks, job_ranks
+from forebay.ranks.world import Ranks, find_ranks
 from forebay.usercode.redrawing import recording
 
 ENDLESS_AFTER = 10_000_000  # Indices from a sampler that has no length.
@@ -140,7 +140,7 @@ class UsersSampler:
             if board is not None and board.size == replicas:
                 self._compare(board, epoch)
             return
-        ranks = job_ranks(self._options)
+        ranks = find_ranks(self._options.rank, self._options.world_size)
         if ranks.world_size == 1:
             return
         if board is not None and ranks != (board.rank, board.size):

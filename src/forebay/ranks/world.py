@@ -4,27 +4,24 @@ import os
 from typing import NamedTuple
 
 from forebay._errors import UsageError
-from forebay.loader.options import Options
 from forebay.ranks.board import process_group
 
 
 class Ranks(NamedTuple):
+    """This process's rank, and how many ranks share the dataset."""
+
     rank: int
     world_size: int
 
 
-def find_ranks(options: Options) -> Ranks:
-    """The ranks among which the loader splits its order. A user's sampler has split it already."""
-    return Ranks(0, 1) if options.foreign_sampler else job_ranks(options)
-
-
-def job_ranks(options: Options) -> Ranks:
-    """The ranks that share the dataset: from the options, the process group or the environment."""
-    if options.world_size == 1 and not options.rank:
+def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
+    """Take what is not given from the process group, or else from the environment."""
+    if world_size == 1 and not rank:
         return Ranks(0, 1)
     found = _launched()
-    rank = options.rank if options.rank is not None else found and found.rank
-    size = options.world_size or (found.world_size if found else 1)
+    if rank is None and found:
+        rank = found.rank
+    size = world_size or (found.world_size if found else 1)
     if rank is None and size > 1:
         raise UsageError(f"world_size is {size}, but nothing says which rank this is. Pass rank=.")
     if (rank or 0) >= size:

@@ -33,9 +33,11 @@ from forebay.usercode.reach import (
     attributes_of,
     counters_of,
     is_counter,
+    is_dataset,
     is_library,
     is_plain,
     members_of,
+    parts_of_dataset,
     read_by,
 )
 
@@ -296,8 +298,8 @@ class _Walk:
                     return ("a log",)
         if is_tensor(value) and value.is_sparse:
             return value.shape, value.coalesce().indices(), value.coalesce().values()
-        if kind.__module__ == "forebay.dataset.dataset":  # It pickles as opaque bytes.
-            return value._source, value._steps
+        if is_dataset(value):
+            return parts_of_dataset(value)
         return self._pickled_parts(value)
 
     def _pickled_parts(self, value: Any) -> Iterable[Any]:

@@ -242,6 +242,15 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
+def is_dataset(value: Any) -> bool:
+    """Whether it is a `Dataset`, whose own pickle is opaque bytes that hide its functions."""
+    return type(value).__module__ == "forebay.dataset.dataset"
+
+
+def parts_of_dataset(dataset: Any) -> tuple[Any, ...]:
+    return dataset._source, dataset._steps
+
+
 def is_plain(values: Iterable[Any], atoms: frozenset[type] = ATOMS) -> bool:
     """Whether these are only atoms, and lists, tuples and dicts of them. It runs at C's speed."""
     level = list(values)

@@ -14,10 +14,9 @@ import numpy as np
 import xxhash
 
 from forebay._errors import UsageError
-from forebay.dataset.dataset import Dataset
-from forebay.loader.workers.program import Program
 from forebay.samples.collate import is_tensor
 from forebay.usercode.pickling import dump, dump_code, load, number_classes
+from forebay.usercode.reach import is_dataset, parts_of_dataset
 from forebay.usercode.variables import (
     Variable,
     code_within,
@@ -34,7 +33,7 @@ MOST_ITEM_BYTES = 1024  # On average. Past it, the items may be sharing somethin
 class Snapshot:
     """A program, with the variables that its code reads, as they are at one moment."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: object) -> None:
         self._program = program
         self._seen = _Seen()
         self._variables: list[Variable] = []
@@ -102,7 +101,7 @@ class Snapshot:
         return [(variable.name, digests[key]) for key, variable in sent.items()]
 
 
-def load_program(parts: Sequence[memoryview]) -> tuple[Program, dict[type, int]]:
+def load_program(parts: Sequence[memoryview]) -> tuple[Any, dict[type, int]]:
     """In a worker: assign the variables, and return the program and its classes' numbers."""
     _, program, class_numbers = load(parts)
     return program, class_numbers
@@ -192,8 +191,8 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, ModuleType | CodeType) or _is_constant(value):
             self._seen.pinned.append(value)
             return str, (id(value),)
-        elif isinstance(value, Dataset):  # Its own pickle would hide its functions from us.
-            return str, (), (value._source, value._steps)
+        elif is_dataset(value):
+            return str, (), parts_of_dataset(value)
         elif is_tensor(value) and value.is_cpu:
             with suppress(TypeError, RuntimeError):  # NumPy lacks some types and layouts.
                 return str, (value.numpy(force=True),)
