@@ -3,6 +3,7 @@ from ._errors import FormatError as FormatError
 from ._errors import SampleError as SampleError
 from ._errors import SourceError as SourceError
 from ._errors import StateError as StateError
+from ._errors import UsageError as UsageError
 from ._settings import configure as configure
 from .dataset.dataset import Dataset as Dataset
 from .dataset.dataset import concat as concat

@@ -11,6 +11,8 @@ from pathlib import Path
 import humanfriendly
 import platformdirs
 
+from forebay._errors import UsageError
+
 MOST_DEFAULT_MEMORY = 8 * 10**9
 
 _configured: dict[str, str] = {}
@@ -82,8 +84,8 @@ def _inherited() -> dict[str, str]:
 def parse_size(size: int | str, name: str) -> int:
     try:
         return int(humanfriendly.parse_size(size if isinstance(size, str) else str(int(size))))
-    except humanfriendly.InvalidSize:
-        raise ValueError(f'{name} is {size!r}. Give bytes or a size such as "50GB".') from None
+    except (humanfriendly.InvalidSize, TypeError, ValueError, OverflowError):
+        raise UsageError(f'{name} is {size!r}. Give bytes or a size such as "50GB".') from None
 
 
 def usable_cpus() -> int:

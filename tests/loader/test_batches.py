@@ -162,3 +162,11 @@ def test_batches_arrive_when_shared_memory_has_no_room_for_them():
         print([int(b.sum()) for b in fb.Loader(ds, 2, output="numpy", num_workers=1)])
     """
     assert finish(start(code))[0] == "[100000, 500000, 900000]\n"
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"batch_size": 0}, {"shuffle_bytes": "plenty"}, {"shuffle_bytes": None}]
+)
+def test_a_wrong_argument_raises_a_public_error(wrong):
+    with pytest.raises(fb.UsageError, match=next(iter(wrong))):
+        loader(range(4), **wrong)

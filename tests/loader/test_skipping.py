@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import forebay as fb
-from tests.data import epoch, flat, loader, photos
+from tests.data import blobs, epoch, flat, loader, photos
 
 
 def without(bad, count=20):
@@ -85,3 +85,17 @@ def test_a_file_that_cannot_be_fetched_is_never_skipped(store):
     (store.root / "pets" / "a" / "003.jpg").unlink()
     with pytest.raises(fb.SourceError, match=r"003\.jpg"):
         epoch(loader(ds, on_error="skip"), "path")
+
+
+def test_a_file_that_fb_open_does_not_find_is_a_bad_sample(store):
+    blobs(store.root / "data", 8)
+    (store.root / "data" / "0005.bin").unlink()
+
+    def read(number):
+        fb.open(f"s3://data/{number:04}.bin").close()
+        return number
+
+    ds = fb.from_sequence(range(8)).map(read)
+    assert epoch(loader(ds, on_error="skip")) == [[0, 1, 2, 3], [4, 6, 7]]
+    with pytest.raises(fb.SampleError, match=r'(?s)0005\.bin.*on_error="skip"'):
+        epoch(loader(ds))

@@ -58,7 +58,7 @@ class Stream:
         self._one_epoch = options.foreign_sampler
         alone = schedule.world_size == 1 or schedule.uneven
         self._drops_bad = alone and options.in_file_order
-        self._memory = max(1, engine.session.settings.memory_limit // 4)
+        self._memory = engine.session.budget.ready
         self._at: Position | None = start  # After what has been handed out.
         self._ready: deque[Delivery | None] = deque()  # None ends an epoch.
         self._owed: Future[Result] | None = None
@@ -171,7 +171,7 @@ class Stream:
         size = job.task.fetched + job.task.gathered
         if self._pool is None:
             return max(1 / READY_TASKS, size / self._memory)
-        return max(1 / self._pool.in_flight, (size + self._pool.batch_bytes) / (2 * self._memory))
+        return max(1 / self._pool.in_flight, (size + self._pool.batch_bytes) / self._memory)
 
     def _transfer(self, jobs: Iterator[Job], device: Device) -> Iterator[Job]:
         for job in jobs:

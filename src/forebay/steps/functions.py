@@ -51,7 +51,7 @@ class Caller:
 
 def blame(error: Exception, what: str, in_loader: bool = True) -> ForebayError:
     """An error that may be skipped only if it looks like the data's fault, not the program's."""
-    if isinstance(error, ForebayError) and not isinstance(error, SampleError):
+    if isinstance(error, ForebayError) and not isinstance(error, SampleError | OSError):
         return type(error)(f"{what}: {error}")
     if isinstance(error, OSError):
         library = type(error).__module__.partition(".")[0]
