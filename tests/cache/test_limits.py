@@ -1,38 +1,89 @@
+import fcntl
 import subprocess
 
+import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import forebay as fb
+from forebay.cache import locks
 from tests.cache.test_sharing import READ, digest, results, together
 from tests.data import blobs, entries, finish, loader, start
 from tests.servers import read, write
 
+THREE_BLOCKS = 12_200  # With its trailer, an entry of this size all but fills three disk blocks.
+
 
 def used(cache_dir):
-    return sum(path.stat().st_size for path in entries(cache_dir))
+    return sum(512 * path.stat().st_blocks for path in entries(cache_dir))
 
 
 def test_a_cache_of_half_the_data_gives_half_of_each_later_epoch(store, cache_dir, monkeypatch):
-    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "1MB")
-    monkeypatch.setenv("FOREBAY_MEMORY_LIMIT", "200KB")
-    blobs(store.root / "data", 200, 10_000)
+    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "1220KB")
+    monkeypatch.setenv("FOREBAY_MEMORY_LIMIT", "244KB")
+    blobs(store.root / "data", 200, THREE_BLOCKS)
     with loader(fb.read_files("s3://data"), shuffle=True) as batches:
         for _ in range(4):
             assert sum(len(batch["path"]) for batch in batches) == 200
-    assert 1 + 3 * 0.4 < store.count("bytes") / 2e6 < 1 + 3 * 0.55
-    assert 0.95e6 < used(cache_dir) <= 1e6
+    assert 1 + 3 * 0.4 < store.count("bytes") / 2.44e6 < 1 + 3 * 0.55
+    assert 0.95 < used(cache_dir) / 1.22e6 <= 1
 
 
 def test_the_limit_holds_with_four_jobs(store, cache_dir):
-    files = blobs(store.root / "data", 200, 10_000)
+    files = blobs(store.root / "data", 200, THREE_BLOCKS)
     assert results(together(4, FOREBAY_CACHE_LIMIT="500KB")) == {digest(files)}
     assert 450_000 < used(cache_dir) <= 500_000
 
 
+def test_small_files_count_for_the_disk_blocks_that_they_take(store, cache_dir, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "100KB")
+    assert blobs(store.root / "data", 100, 10) == read("s3://data")
+    assert 90_000 < used(cache_dir) <= 100_000
+
+
+def test_cached_rows_keep_to_the_cache_limit(tmp_path, cache_dir, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "400KB")
+    parquet.write_table(pa.table({"id": np.arange(4000)}), tmp_path / "rows.parquet")
+    dataset = fb.read_parquet(tmp_path).map(lambda row: 2 * row["id"]).cache("v1")
+    for _ in range(2):
+        assert np.concatenate(list(loader(dataset, 500))).tolist() == list(range(0, 8000, 2))
+    assert 360_000 < used(cache_dir) <= 400_000
+
+
+def test_a_held_cache_lock_does_not_stall_fetching(store, cache_dir):
+    blobs(store.root / "first", 1)
+    files = blobs(store.root / "data", 300)
+    read("s3://first")
+    (usage,) = cache_dir.glob("*/v1/usage")
+    with usage.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert read("s3://data") == read("s3://data") == files
+    assert store.count("bytes") == 301_000  # The files went into room that was reserved before.
+
+
+def test_a_job_with_no_room_reserved_waits_once_for_a_held_lock(cache_dir, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "1MB")
+    numbers = fb.from_sequence(range(100)).map(float).cache("v1")
+    assert numbers[0] == 0
+    (usage,) = cache_dir.glob("*/v1/usage")
+    waits = []
+
+    def noting(path, wait_s):
+        waits.append(wait_s)
+        return locks.open_locked(path, wait_s=0)
+
+    monkeypatch.setattr("forebay.cache.space.open_locked", noting)
+    with usage.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert list(numbers) == list(range(100))
+    assert len(waits) > 10 and sum(waits) == locks.LOCK_WAIT_S
+
+
 def test_an_idle_dataset_gives_way_and_one_in_use_does_not(store, monkeypatch):
-    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "450KB")
+    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "550KB")
     for name in ("old", "new"):
-        blobs(store.root / name, 40, 10_000)
+        blobs(store.root / name, 40, THREE_BLOCKS)
 
     def fetched(source):
         store.reset()
@@ -44,7 +95,7 @@ def test_an_idle_dataset_gives_way_and_one_in_use_does_not(store, monkeypatch):
         read("s3://new")
         assert fetched("s3://old") == 0
     read("s3://new")
-    assert fetched("s3://new") == 0 and fetched("s3://old") > 300_000
+    assert fetched("s3://new") == 0 and fetched("s3://old") > 366_000
 
 
 def test_a_tiny_cache_in_the_data_folder_leaves_the_data_alone(store, tmp_path, monkeypatch):

@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 import forebay as fb
+from forebay._settings import current_settings
+from forebay.cache.cache import open_cache
 from forebay.cli.slowstore import serving
 from tests.data import alive, blobs, entries, finish, helpers, loader, start, until
 from tests.servers import load, read, write
@@ -110,6 +112,17 @@ def test_damaged_entries_are_fetched_again(store, cache_dir):
     for _ in range(2):
         assert read("s3://data") == files
         assert store.count("bytes") == 44_000
+
+
+def test_members_that_another_python_stored_are_read_again(tmp_path, cache_dir):
+    files = blobs(tmp_path / "data", 3)
+    archive = shutil.make_archive(tmp_path / "data", "zip", tmp_path / "data")
+    assert read(archive) == files
+    (entry,) = cache_dir.glob("*/*/entries/*/*-members*")
+    sound = entry.read_bytes()
+    open_cache(current_settings()).write(entry.name, [b"\x01 is no code of marshal's"])
+    assert read(archive) == files
+    assert len(entry.read_bytes()) == len(sound)
 
 
 def test_deleting_the_cache_at_every_step_changes_nothing(store, cache_dir):

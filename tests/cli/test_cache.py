@@ -92,12 +92,12 @@ def test_the_cache_is_listed_and_cleared_by_dataset(forebay, store, monkeypatch)
 
     def listed():
         datasets = forebay("cache", "--json").report["datasets"]
-        return [(each["source"], round(each["bytes"], -3)) for each in datasets]
+        return [(each["source"], each["bytes"]) for each in datasets]
 
-    assert listed() == [("s3://b/train", 10**6), ("s3://b/train2", 10**5)]
+    assert listed() == [("s3://b/train", 245 * 4096), ("s3://b/train2", 25 * 4096)]
     assert "its limit is 3 MB" in forebay("cache").out
     assert "Freed 1 MB" in forebay("cache", "--clear", "s3://b/train/").out
-    assert listed() == [("s3://b/train2", 10**5)]
+    assert listed() == [("s3://b/train2", 25 * 4096)]
     write(store.root, {"c/more/a": bytes(25 * 10**5)})  # It fits only in the room that was freed.
     ran = forebay("warm", "s3://c/more")
     assert ran.status == 0, ran.err

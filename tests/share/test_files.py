@@ -136,7 +136,7 @@ def test_a_copy_is_stored_once_and_made_again_if_damaged_or_deleted(store, bucke
 
 
 def test_copies_keep_to_the_limit_and_evict_nothing_in_use(bucket, cache_dir, monkeypatch):
-    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "100KB")
+    monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "155KB")  # A copy and its checksum take 16 KiB.
     write(bucket, files := {f"many/{n}.bin": bytes([n]) * 10_000 for n in range(60)})
     paths = []
     for name, data in files.items():

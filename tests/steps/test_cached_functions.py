@@ -29,7 +29,8 @@ def loaded(dataset, workers=0):
 
 
 def entries(cache_dir):
-    return len(list(cache_dir.glob("*/*/entries/*/*")))
+    """How many entries there are, in packs or alone. Each ends in a trailer with this mark."""
+    return sum(path.read_bytes().count(b"forebay1") for path in cache_dir.glob("*/*/entries/*/*"))
 
 
 class Scale:

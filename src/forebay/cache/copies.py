@@ -1,7 +1,7 @@
 """Whole files with no trailer, for code that needs a path. Their checksums are entries."""
 
 import errno
-import fcntl
+import hashlib
 import os
 import shutil
 import tempfile
@@ -16,14 +16,15 @@ import xxhash
 from forebay._errors import SourceError
 from forebay._progress import log
 from forebay.cache.cache import Cache
-from forebay.cache.space import try_lock
+from forebay.cache.locks import try_lock
 from forebay.storage.files import File, encode
 
 FORMAT = 1
 NAME_BYTES = 150  # Of the end of a file's own name. File systems allow 255 in all.
 MOST_SPARE = 32
 
-# Copies that the cache had no room for. Each is deleted as it leaves, or swept if we are killed.
+# Copies that the cache had no room for. Each is deleted when it leaves this queue, or by a sweep
+# if the process is killed.
 _spare: deque[tuple[str, IO[bytes]]] = deque(maxlen=MOST_SPARE)
 _inherited: list[object] = []
 
@@ -39,14 +40,14 @@ def copy_of(
     entry = f"{file.id}-copy{FORMAT}"
     name = encode(name)[-NAME_BYTES:].decode(errors="ignore")
     path = cache.path(f"{entry}-{name}")
-    if _is_sound(path, cache.read(entry)):
-        return path
-    for spare, stream in list(_spare):
-        if spare == path and os.path.exists(stream.name):
-            return stream.name
-    with cache.filling(entry, file.size):
+
+    def find() -> str | None:
         if _is_sound(path, cache.read(entry)):
             return path
+        spares = (stream.name for spare, stream in list(_spare) if spare == path)
+        return next(filter(os.path.exists, spares), None)
+
+    def make() -> str:
         try:
             written = _write(cache, entry, name, file.size, pieces)
         except OSError as error:
@@ -54,9 +55,11 @@ def copy_of(
                 f"cannot make a local copy of {file.url}: {error.strerror}. Point "
                 "FOREBAY_CACHE_DIR or TMPDIR at a folder with room."
             ) from None
-    if written == path:
-        on_store()
-    return written
+        if written == path:
+            on_store()
+        return written
+
+    return cache.find_or_make(entry, find, make, file.size)
 
 
 def _write(
@@ -64,17 +67,17 @@ def _write(
 ) -> str:
     path = cache.path(f"{entry}-{name}")
     try:
-        cache._prepare()
+        cache.prepare()
         if shutil.disk_usage(cache.root).free < size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         stream, checksum = _write_temporary(f"{cache.root}/tmp", name, pieces())
-    except OSError:  # The cache's disk is full or closed to us.
+    except OSError:  # The cache's disk is full, or closed to this user.
         stream, _ = _write_temporary(None, name, pieces())
         has_room = False
     else:
         cache.discard(entry)
         has_room = cache.write(entry, [checksum])
-    if has_room and (os.path.exists(path) or cache._space.reserve(size)):
+    if has_room and (os.path.exists(path) or cache.space.reserve(size)):
         os.rename(stream.name, path)
         with suppress(FileNotFoundError):  # Closing it deletes the old name.
             stream.close()
@@ -97,7 +100,7 @@ def _write_temporary(
         stream = on_failure.enter_context(
             tempfile.NamedTemporaryFile(dir=folder, suffix=f"-{name}")
         )
-        try_lock(stream.fileno(), fcntl.LOCK_EX)  # Tells a sweep that we are alive.
+        try_lock(stream.fileno())  # The lock tells a sweep that the writer is alive.
         checksum = xxhash.xxh3_64()
         for piece in pieces:
             stream.write(piece)
@@ -118,15 +121,13 @@ def _is_sound(path: str, checksum: bytes | None) -> bool:
 
 @lru_cache(1024)
 def _checksum(path: str, *version: int) -> bytes:
-    checksum = xxhash.xxh3_64()
+    """`version` is only part of the key under which the result is remembered."""
     with open(path, "rb", buffering=0) as stream:
-        while piece := stream.read(1 << 20):
-            checksum.update(piece)
-    return checksum.digest()
+        return hashlib.file_digest(stream, xxhash.xxh3_64).digest()  # type: ignore[arg-type]
 
 
 def _after_fork() -> None:
-    """The parent's copies are not the child's to delete."""
+    """Keep the parent's spare copies open for ever in a fork: closing one would delete it."""
     _inherited.extend(_spare)
     _spare.clear()
 

@@ -7,9 +7,7 @@ least-recently-used would throw out each entry shortly before it is needed again
 import fcntl
 import io
 import json
-import math
 import os
-import re
 import shutil
 import sys
 import threading
@@ -17,46 +15,40 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import xxhash
 
-from forebay.storage.files import ID_BYTES
+from forebay.cache import scan
+from forebay.cache.locks import LOCK_WAIT_S, open_locked, try_lock
 
-SCAN_EVERY_S = 10.0  # While full. A slow scan makes this longer.
+SCAN_EVERY_S = 10.0  # While the cache is full. A slow scan makes this longer.
 EVICT_SHARE = 0.1  # Of the limit at a time, so that scans are rare.
-LOCK_WAIT_S = 0.5
-_ENTRY = re.compile(rf"[0-9a-f]{{{2 * ID_BYTES}}}-")
-
-
-def try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)  # A disk without locks has no rivals.
-    return True
+# A process reserves this share of the free room ahead of its writes, up to a size. The share is
+# small because a scan counts only what is written, and so forgets what is reserved.
+AHEAD_SHARE = 0.001
+MOST_AHEAD = 64 << 20
 
 
 class Lease:
-    """A shared lock on a dataset's record: a line of JSON, then its files' ids."""
+    """A shared lock on a dataset's record, which is a line of JSON and then its files' ids."""
 
     def __init__(self, root: str, source: str, ids: bytes) -> None:
-        self._path = path = f"{root}/datasets/{xxhash.xxh3_128_hexdigest(ids)}"
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        with open(descriptor, "rb", buffering=0):
-            _wait_for_lock(descriptor, fcntl.LOCK_SH)
-            header = json.dumps({"format": 1, "source": source[-200:]}).encode().ljust(2559) + b"\n"
+        self._path = f"{root}/datasets/{xxhash.xxh3_128_hexdigest(ids)}"
+        header = json.dumps({"format": 1, "source": source[-200:]}).encode().ljust(2559) + b"\n"
+        with open_locked(self._path, fcntl.LOCK_SH) as (descriptor, _):
             if os.fstat(descriptor).st_size != len(header) + len(ids):
-                os.pwrite(descriptor, header + ids, 0)  # Rivals write the same bytes there.
-            self.close = weakref.finalize(self, _end_lease, path, [_keep_lock(descriptor)])
+                os.pwrite(descriptor, header + ids, 0)  # Other jobs write the same bytes there.
+            self.close = weakref.finalize(self, _end_lease, self._path, [_keep_lock(descriptor)])
 
     def add(self, ids: bytes) -> None:
-        """Make these files part of it, for every process that holds it."""
+        """Add these files to the dataset, for every process that holds its lease."""
         with suppress(OSError), open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "wb") as out:
             out.write(ids)
 
 
 def _keep_lock(descriptor: int) -> object:
-    """Holds the file's lock while it lives. On Linux a map does, and takes no descriptor."""
+    """An object that holds the file's lock. On Linux a map does, and takes no descriptor."""
     from forebay._mapping import map_file  # The fetcher starts sooner without NumPy.
 
     if sys.platform == "linux":
@@ -67,126 +59,124 @@ def _keep_lock(descriptor: int) -> object:
 
 def _end_lease(path: str, lock: list[object]) -> None:
     with suppress(OSError):
-        os.utime(path)  # When it was last used.
+        os.utime(path)  # The record's time tells when the dataset was last used.
     lock.clear()
 
 
 class Space:
+    """The room in the cache. All processes keep one count of it, in the file `usage`."""
+
     def __init__(self, root: str, limit: int | None) -> None:
         self._root = root
+        self._usage = f"{root}/usage"
         self._limit = limit
         self._next_scan = 0.0
+        self._ahead = 0  # Bytes that are in the count, and that this process has yet to write.
+        self._wait_s = LOCK_WAIT_S
         self._lock = threading.Lock()
 
-    def reserve(self, size: int) -> bool:
-        """Count `size` more bytes as used, if they fit or can be made to."""
-        with self._lock, self._ledger() as ledger:
-            if ledger is None:
+    def limit(self) -> int:
+        """The limit that was set, or else half of the room on the cache's disk."""
+        used = None
+        with suppress(OSError), open(self._usage, "rb") as usage:
+            used = _read_count(usage.fileno())
+        return self._limit_given(used)
+
+    def _limit_given(self, used: int | None) -> int:
+        if self._limit is None:
+            there = next(path for path in Path(self._usage).parents if os.path.exists(path))
+            free = shutil.disk_usage(there).free
+            self._limit = (free + (self._scan() if used is None else used)) // 2
+        return self._limit
+
+    def _scan(self) -> int:
+        return sum(size for _, _, size in scan.entries(self._root))
+
+    def reserve(self, size: int, before: int = 0) -> bool:
+        """Make room for a file to grow to `size` bytes from `before`, if that can be done."""
+        needed = scan.on_disk(size) - scan.on_disk(before)
+        with self._lock:
+            if needed > self._ahead:
+                self._reserve_ahead(needed)
+            if needed > self._ahead:
                 return False
-            used = _read_count(ledger)
-            if used is None:
-                used = sum(size for _, size in self._entries())
-            if self._limit is None:
-                self._limit = (shutil.disk_usage(self._root).free + used) // 2
-            if size <= self._limit < used + size and time.monotonic() >= self._next_scan:
-                used = self._evict(self._limit, size)
-            fits = used + size <= self._limit
-            _write_count(ledger, used + size * fits)
-            return fits
+            self._ahead -= needed
+            return True
 
     def release(self, size: int) -> None:
-        with self._lock, suppress(OSError), self._ledger() as ledger:
-            if ledger is not None and (used := _read_count(ledger)) is not None:
-                _write_count(ledger, max(0, used - size))
+        """A file of this size has been deleted."""
+        with self._lock, suppress(OSError), self._counting() as usage:
+            if usage is not None and (used := _read_count(usage)) is not None:
+                _write_count(usage, used - scan.on_disk(size))
 
     def sweep(self) -> None:
         """Remove temporary files whose writers have died."""
         for name in os.listdir(f"{self._root}/tmp"):
             with suppress(OSError), open(f"{self._root}/tmp/{name}", "rb") as stream:
-                # An empty one may be about to be locked.
                 status = os.fstat(stream.fileno())
+                # The writer of a new, empty file may be about to lock it.
                 settled = status.st_size or time.time() - status.st_mtime > 1
-                if settled and try_lock(stream.fileno(), fcntl.LOCK_EX):
+                if settled and try_lock(stream.fileno()):
                     os.unlink(stream.name)
         self.look_again()
 
     def look_again(self) -> None:
+        """Scan at the next write that does not fit, since a dataset may have become idle."""
         self._next_scan = 0.0
 
+    def _reserve_ahead(self, needed: int) -> None:
+        """Reserve room for this write and for later ones, which then need no lock."""
+        with self._counting() as usage:
+            if usage is None:
+                return
+            counted = _read_count(usage)
+            used = self._scan() if counted is None else counted - self._ahead
+            limit = self._limit_given(used)
+            if needed <= limit < used + needed and time.monotonic() >= self._next_scan:
+                used = self._evict(limit, needed)
+            free = limit - used - needed
+            blocks = int(min(free * AHEAD_SHARE, MOST_AHEAD) / scan.BLOCK_BYTES)
+            self._ahead = needed + blocks * scan.BLOCK_BYTES if free >= 0 else 0
+            _write_count(usage, used + self._ahead)
+
     @contextmanager
-    def _ledger(self) -> Iterator[int | None]:
-        descriptor = os.open(f"{self._root}/usage", os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            yield descriptor if _wait_for_lock(descriptor, fcntl.LOCK_EX) else None
-        finally:
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # A fork may hold a copy of it.
-            os.close(descriptor)
+    def _counting(self) -> Iterator[int | None]:
+        """Lock `usage` and give its descriptor, or None if another process keeps it locked."""
+        with open_locked(self._usage, wait_s=self._wait_s) as (descriptor, locked):
+            self._wait_s = LOCK_WAIT_S if locked else 0.0  # Wait only once for a suspended job.
+            yield descriptor if locked else None
 
     def _evict(self, limit: int, needed: int) -> int:
         """Delete idle entries, longest unused first, and return the true bytes in use."""
         started = time.monotonic()
-        last_use, idle_records = self._last_use()
+        records = sorted(scan.records(self._root))
+        last_use = {id: each.last_used for each in records for id in scan.split_ids(each.ids)}
         used = 0
         idle = []
-        present = set()
-        for path, size in self._entries():
+        for id, path, size in scan.entries(self._root):
             used += size
-            when = last_use.get(bytes.fromhex(os.path.basename(path)[: 2 * ID_BYTES]), 0.0)
-            if when < math.inf:
+            if (when := last_use.get(id, 0.0)) < scan.IN_USE:
                 idle.append((when, path, size))
+        kept = {scan.IN_USE}  # The last uses of the datasets that still have entries.
         for when, path, size in sorted(idle):
             if used + needed <= limit * (1 - EVICT_SHARE):
-                present.add(when)
-                continue
-            with suppress(FileNotFoundError):
-                os.unlink(path)
-            used -= size
-        for when, path in idle_records:
-            if when not in present:
-                with suppress(FileNotFoundError):
-                    os.unlink(path)
-        if not present:  # Nothing more to evict, for now.
+                kept.add(when)
+            else:
+                scan.remove(path)
+                used -= size
+        for record in records:
+            if record.last_used not in kept:
+                scan.remove(record.path)
+        if len(kept) == 1:  # Nothing more can be evicted, for now.
             now = time.monotonic()
             self._next_scan = now + max(SCAN_EVERY_S, 100 * (now - started))
         return used
 
-    def _last_use(self) -> tuple[dict[bytes, float], list[tuple[float, str]]]:
-        """When each file's datasets were last used (infinity if one is now), and the idle ones."""
-        records = []
-        for name in os.listdir(f"{self._root}/datasets"):
-            with suppress(FileNotFoundError), open(f"{self._root}/datasets/{name}", "rb") as stream:
-                idle = try_lock(stream.fileno(), fcntl.LOCK_EX)
-                when = os.fstat(stream.fileno()).st_mtime if idle else math.inf
-                records.append((when, stream.name, stream.read().partition(b"\n")[2]))
-        last_use = {
-            ids[at : at + ID_BYTES]: when
-            for when, _, ids in sorted(records)
-            for at in range(0, len(ids), ID_BYTES)
-        }
-        return last_use, [(when, path) for when, path, _ in records if when < math.inf]
 
-    def _entries(self) -> Iterator[tuple[str, int]]:
-        for folder, _, names in os.walk(f"{self._root}/entries"):
-            for name in filter(_ENTRY.match, names):
-                with suppress(FileNotFoundError):
-                    yield f"{folder}/{name}", os.lstat(f"{folder}/{name}").st_size
-
-
-def _wait_for_lock(descriptor: int, kind: int) -> bool:
-    """Not for ever: its holder may be suspended."""
-    deadline = time.monotonic() + LOCK_WAIT_S
-    while not try_lock(descriptor, kind):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.0005)
-    return True
-
-
-def _read_count(ledger: int) -> int | None:
-    text = os.pread(ledger, 32, 0)
+def _read_count(usage: int) -> int | None:
+    text = os.pread(usage, 32, 0)
     return int(text) if len(text) == 20 and text.isdigit() else None
 
 
-def _write_count(ledger: int, used: int) -> None:
-    os.pwrite(ledger, b"%020d" % used, 0)
+def _write_count(usage: int, used: int) -> None:
+    os.pwrite(usage, b"%020d" % max(0, used), 0)

@@ -131,11 +131,10 @@ class Session:
         file = span.file
         if file.place.local or file.member or span.size < file.size or is_named_as_packed(file.key):
             return None
-        entry = f"{file.id}-encoding1"
-        if (stored := self.cache.read(entry)) is None:
-            stored = (fetcher.call("encoding", file) or "").encode()
-            self.cache.write(entry, [stored])
-        return ENCODINGS.get(stored.decode())
+        stored = self.cache.get_or_fill(
+            f"{file.id}-encoding1", lambda: [(fetcher.call("encoding", file) or "").encode()], 0
+        )
+        return None if stored is None else ENCODINGS.get(stored.tobytes().decode())
 
     def view(self, span: Span, sparse: bool = False) -> Buffer:
         """Read-only, and mapped where it can be."""

@@ -76,31 +76,37 @@ def list_files(
 
 
 def _contents(session: Session, archive: File, progress: Progress) -> ArchiveMembers:
-    """Found once a machine for each version of an archive."""
+    """An archive's members, which are read once a machine for each version of it."""
     cache = session.cache
-    if (contents := _recall(cache, archive)) is None:
-        with cache.filling(f"{archive.id}-members", archive.size):
-            if (contents := _recall(cache, archive)) is None:
-                try:
-                    contents = _read_contents(session, archive, progress)
-                except FormatError:
-                    session.check_encoding(archive)
-                    raise
-                kind = WITH_LINKS if _has_links(contents) or contents.linked else PLAIN
-                if _has_other_encoding(archive, contents):
-                    kind = OTHER_ENCODING
-                cache.discard(f"{archive.id}-{PLAIN}")
-                packed = marshal.dumps((contents.names, contents.table.tobytes(), *contents.linked))
-                cache.write(f"{archive.id}-{kind}", [packed])
-    return contents
+
+    def make() -> ArchiveMembers:
+        try:
+            contents = _read_contents(session, archive, progress)
+        except FormatError:
+            session.check_encoding(archive)
+            raise
+        kind = WITH_LINKS if _has_links(contents) or contents.linked else PLAIN
+        if _has_other_encoding(archive, contents):
+            kind = OTHER_ENCODING
+        cache.discard(f"{archive.id}-{PLAIN}")
+        packed = marshal.dumps((contents.names, contents.table.tobytes(), *contents.linked))
+        cache.write(f"{archive.id}-{kind}", [packed])
+        return contents
+
+    claim = f"{archive.id}-members"
+    return cache.find_or_make(claim, lambda: _recall(cache, archive), make, archive.size)
+
+
+def _parse(stored: bytes) -> ArchiveMembers:
+    names, table, *linked = marshal.loads(stored)
+    numbers = np.frombuffer(table, np.int64).reshape(-1, 1 + MEMBER_NUMBERS)
+    return ArchiveMembers(names, numbers, frozenset(linked))
 
 
 def _recall(cache: Cache, archive: File) -> ArchiveMembers | None:
+    """The stored members, unless they are in a kind of entry that may have them wrong."""
     for kind in (OTHER_ENCODING, PLAIN, WITH_LINKS):
-        if (stored := cache.read(f"{archive.id}-{kind}")) is not None:
-            names, table, *linked = marshal.loads(stored)
-            numbers = np.frombuffer(table, np.int64).reshape(-1, 1 + MEMBER_NUMBERS)
-            contents = ArchiveMembers(names, numbers, frozenset(linked))
+        if (contents := cache.read_as(f"{archive.id}-{kind}", _parse)) is not None:
             if kind != OTHER_ENCODING and _has_other_encoding(archive, contents):
                 return None
             if kind != PLAIN or not _has_links(contents):

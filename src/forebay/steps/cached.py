@@ -3,7 +3,6 @@
 import io
 import pickle
 import struct
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,8 @@ import numpy as np
 import xxhash
 
 from forebay._errors import UsageError
-from forebay.cache.cache import POLL_S
+from forebay.cache.cache import EntryKey, Parts
+from forebay.cache.packs import NEIGHBOURS
 from forebay.formats.base import Column, Columns, Stored
 from forebay.samples.samples import Context, Loose, Samples, items
 from forebay.steps.randomness import RepeatCheck
@@ -22,13 +22,13 @@ from forebay.storage.files import ID_BYTES, Span
 from forebay.usercode.fingerprints import Fingerprint
 
 FORMAT = 1  # Raise it when entries change, or when a built-in step gives other values.
-CLAIMED_AT_ONCE = 8  # Few, so that jobs that want the same batch share its work.
 # Entries of other files have a mark in their names. Those without it may hold a deep image that was
 # scaled by its own values.
 _EIGHT_BITS = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
 # What was decoded from other files has a mark too. Without it, it may be one channel of a TIFF.
 _NEVER_TIFF = (*_EIGHT_BITS, ".png")
-_EARLIER_LOOSE = "forebay.samples.samples:Loose"
+# The module and class that earlier entries name. This is stored text, and must not follow a move.
+_EARLIER_LOOSE = ("forebay", "dataset", "samples", "Loose")
 _ALIGNMENT = 16
 _COUNT = struct.Struct("<Q")
 
@@ -94,20 +94,27 @@ class Cached(Step):
     def needs(self, samples: Samples, context: Context) -> list[Span]:
         if all(span.file.place.local for span in _spans(samples)):
             return []
-        names = self._identify(samples, self._fingerprint.latest)[0]
-        cache = context.session.cache
-        missing = [at for at, name in enumerate(names) if not cache.has(name)]
+        missing = context.session.cache.lacking(
+            self._identify(samples, self._fingerprint.latest)[0]
+        )
         if not missing:
             return []
         return spans_needed(self._steps, samples.take(np.array(missing, np.int64)), context)
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
-        names, keys = self._identify(samples, self._fingerprint.of)
-        found: dict[int, Columns | Loose] = {}
-        if missing := _look_up(range(len(samples)), names, found, context):
-            # With keys of their own, so that it does not matter which epoch or job made an entry.
-            fresh = replace(samples, keys=np.array(keys, np.uint64), places=np.arange(len(samples)))
-            self._fill(fresh, missing, names, found, context)
+        entries, keys = self._identify(samples, self._fingerprint.of)
+        # With keys of their own, so that it does not matter which epoch or job made an entry.
+        fresh = replace(samples, keys=np.array(keys, np.uint64), places=np.arange(len(samples)))
+
+        def fill(missing: list[int]) -> Iterator[tuple[int, Columns | Loose, Parts]]:
+            made = self._make(fresh.take(np.array(missing, np.int64)), context)
+            for number, at in enumerate(made.places.tolist()):
+                values = made.take(slice(number, number + 1)).values
+                yield at, values, _pack(values, fresh.origins.name(at))
+
+        found = context.session.cache.get_or_fill_many(
+            entries, _unpack, fill, lambda: sum(span.size for span in _spans(fresh))
+        )
         if len(found) < len(samples):
             samples = samples.take(np.array(sorted(found), np.int64))
         values = _join([found[at] for at in sorted(found)]) if found else Loose()
@@ -115,7 +122,7 @@ class Cached(Step):
 
     def _identify(
         self, samples: Samples, fingerprint: Callable[[object], str]
-    ) -> tuple[list[str], list[int]]:
+    ) -> tuple[list[EntryKey], list[int]]:
         """Each sample's entry, and a key that owes nothing to where its file is.
 
         Both cover the values that go in, since `label` and `path` change while a file does not.
@@ -125,7 +132,7 @@ class Cached(Step):
             signature = xxhash.xxh3_128_hexdigest((signature + fingerprint(self._steps)).encode())
         origins = samples.origins
         digest = Digest()
-        names = []
+        entries = []
         keys = []
         rows = [-1] * len(samples) if origins.rows is None else origins.rows.tolist()
         each = zip(origins.which.tolist(), rows, _inputs(samples), strict=True)
@@ -139,40 +146,13 @@ class Cached(Step):
                 digest.dump("one scale")
             if self._decodes and not file.endswith(_NEVER_TIFF):
                 digest.dump("all channels")
-            names.append(f"{entry[: 2 * ID_BYTES] or signature}-{digest.hash.hexdigest()}")
-        return names, keys
-
-    def _fill(
-        self,
-        samples: Samples,
-        missing: list[int],
-        names: list[str],
-        found: dict[int, Columns | Loose],
-        context: Context,
-    ) -> None:
-        cache = context.session.cache
-        since = time.monotonic()
-        size = sum(span.size for span in _spans(samples)) * CLAIMED_AT_ONCE // len(samples)
-        while missing:
-            mine: list[int] = []
-            for at in missing:
-                if len(mine) < CLAIMED_AT_ONCE and cache.claim(names[at]):
-                    mine.append(at)
-            if not mine and not cache.waited_enough(since, size):
-                time.sleep(POLL_S)
-                continue
-            mine = mine or missing
-            try:
-                if still := _look_up(mine, names, found, context):
-                    made = self._make(samples.take(np.array(still, np.int64)), context)
-                    for number, at in enumerate(made.places.tolist()):
-                        found[at] = made.take(slice(number, number + 1)).values
-                        cache.write(names[at], _pack(found[at], samples.origins.name(at)))
-            finally:
-                for at in mine:
-                    cache.unclaim(names[at])
-            missing = [at for at in missing if at not in mine]
-            since = time.monotonic()
+            file_id = entry[: 2 * ID_BYTES] or signature
+            pack = None
+            if row >= 0:  # Neighbouring rows share a pack. A whole file has no neighbours.
+                neighbours = f"{signature} {entry} {row // NEIGHBOURS}".encode()
+                pack = f"{file_id}-pack1-{xxhash.xxh3_128_hexdigest(neighbours)}"
+            entries.append(EntryKey(f"{file_id}-{digest.hash.hexdigest()}", pack))
+        return entries, keys
 
     def _make(self, samples: Samples, context: Context) -> Samples:
         if self.stage != "function":
@@ -210,17 +190,6 @@ def _inputs(samples: Samples) -> Iterator[tuple[object, object]]:
         )
         for at in range(len(samples))
     )
-
-
-def _look_up(
-    wanted: Sequence[int], names: list[str], found: dict[int, Columns | Loose], context: Context
-) -> list[int]:
-    """Add what the cache has to `found`, and return the rest."""
-    cache = context.session.cache
-    for at in wanted:
-        if (data := cache.load(names[at])) is not None:
-            found[at] = _unpack(data.data)
-    return [at for at in wanted if at not in found]
 
 
 def _join(parts: list[Columns | Loose]) -> Columns | Loose:
@@ -304,4 +273,5 @@ class _Unpacker(pickle.Unpickler):
     """Reads entries, of which earlier ones name a class of Forebay's by its place of that time."""
 
     def find_class(self, module: str, name: str) -> Any:
-        return Loose if f"{module}:{name}" == _EARLIER_LOOSE else super().find_class(module, name)
+        earlier = (*module.split("."), name) == _EARLIER_LOOSE
+        return Loose if earlier else super().find_class(module, name)

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,8 +13,6 @@ from forebay.fetch.fetcher.remotes import Remotes
 from forebay.fetch.fetcher.requests import PART_BYTES, Abandoned, Requests
 from forebay.storage.files import Span
 from forebay.storage.redaction import redact_message
-
-FIRST_POLL_S, LAST_POLL_S = 0.01, 0.1  # While another job fetches the same span.
 
 
 @dataclass(eq=False)
@@ -125,17 +122,14 @@ class Downloads:
     async def _fill(self, download: Download) -> None:
         cache = download.cache
         span = download.span
-        name = download.span.entry
+        name = span.entry
         if download.passing:
             download.counters["cache_misses"] += 1
             download.parts = await self._requests.get(span, download.counters, download.wanted)
             return
-        since = time.monotonic()
-        pause = FIRST_POLL_S
-        while not cache.claim(name) and not cache.waited_enough(since, span.size):
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, LAST_POLL_S)
-        try:
+        with cache.claims.taking({0: name}, span.size) as (pauses, _):
+            for pause in pauses:
+                await asyncio.sleep(pause)
             if not download.keep and cache.has(name):
                 download.counters["cache_hits"] += 1
                 return
@@ -147,5 +141,3 @@ class Downloads:
                 download.counters["bytes_not_cached"] += span.size
             if not kept or download.keep:
                 download.parts = parts
-        finally:
-            cache.unclaim(name)

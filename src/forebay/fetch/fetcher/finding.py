@@ -15,8 +15,7 @@ from forebay.storage.files import WEB, Page, Place, encode, pack
 
 KEYS_AT_ONCE = 64
 HEARTBEAT_S = 1.0  # An empty page this often lets the caller show that it is still waiting.
-POLL_S = 0.02
-LONGEST_WAIT_S = 60.0  # For another job's listing: that job may be suspended.
+LISTING_BYTES = 250 << 20  # Another job's listing is awaited like an entry of this size: a minute.
 
 Send = Callable[[tuple[int, bool, Page]], None]
 
@@ -90,30 +89,30 @@ async def _list(
     """Send the folder's files, and tell whether it has any."""
     name = f"{xxhash.xxh3_128_hexdigest(encode(remote.identity(key + '/')))}-listing3"
     pages: list[bytes] = []
-    deadline = time.monotonic() + LONGEST_WAIT_S
-    waited = False
-    while not cache.claim(name) and time.monotonic() < deadline:
-        waited = True
-        await asyncio.sleep(POLL_S)
-    try:
-        if waited and (stored := cache.read(name)) is not None:
-            begun, packed = marshal.loads(stored)
-            if asked <= begun <= time.time():  # One that began earlier may lack a new upload.
-                for each in packed:
-                    entries = marshal.loads(zlib_ng.decompress(each))
-                    send(pack(entries, remote.identity))
-                return True
 
-        def add(entries: list[FileVersion]) -> None:
-            if entries:
-                pages.append(zlib_ng.compress(marshal.dumps(list(map(tuple, entries))), 1))
-                send(pack(entries, remote.identity))
+    def if_fresh(stored: bytes) -> list[Page]:
+        begun, packed = marshal.loads(stored)
+        if not asked <= begun <= time.time():  # A listing that began earlier may lack a new upload.
+            return []
+        return [pack(marshal.loads(zlib_ng.decompress(each)), remote.identity) for each in packed]
 
+    def add(entries: list[FileVersion]) -> None:
+        if entries:
+            pages.append(zlib_ng.compress(marshal.dumps(list(map(tuple, entries))), 1))
+            send(pack(entries, remote.identity))
+
+    with cache.claims.taking({0: name}, LISTING_BYTES) as (pauses, _):
+        waited = False
+        for pause in pauses:
+            waited = True
+            await asyncio.sleep(pause)
+        if waited and (shared := cache.read_as(name, if_fresh)):
+            for page in shared:
+                send(page)
+            return True
         begun = time.time()
         await remote.list(key, add)
         if pages:
             cache.discard(name)
             cache.write(name, [marshal.dumps((begun, pages))], warn=False)
         return bool(pages)
-    finally:
-        cache.unclaim(name)

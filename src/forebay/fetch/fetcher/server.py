@@ -50,7 +50,7 @@ class Connection:
         counters = self._server.counters.setdefault(name, Counter())
         if self._session is None:
             self._session = name
-            cache.look_for_room()
+            cache.space.look_again()
         self._server.remotes.use(name, spans)
         missing = [span for span in spans if not cache.has(span.entry)]
         counters["cache_hits"] += len(spans) - len(missing)
