@@ -15,7 +15,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 HEADER = struct.Struct("<QI")  # The message's length, and how many descriptors follow it.
@@ -37,6 +38,8 @@ _JOB_SIGNALS = (
     signal.SIGXCPU,
 )
 
+child_groups: set[int] = set()  # Process groups that this helper ends when it leaves.
+
 
 class Channel:
     """Pickled messages over a socket. Both directions raise EOFError once the other end is gone."""
@@ -57,13 +60,15 @@ class Channel:
             raise EOFError from error
 
     def receive(self) -> tuple[Any, list[int]]:
-        try:
-            length, count = HEADER.unpack(self.read(HEADER.size))
-            body = self.read(length)
-            descriptors = [receive_descriptor(self.socket) for _ in range(count)]
-        except ConnectionError as error:
-            raise EOFError from error
+        length, count = HEADER.unpack(self.read(HEADER.size))
+        body = self.read(length)
+        descriptors = [receive_descriptor(self.socket) for _ in range(count)]
         return pickle.loads(body), descriptors
+
+    def shut_down(self) -> None:
+        """Give EOFError to the threads and the process that read it, whichever forks hold it."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.socket.close()
@@ -82,7 +87,10 @@ class Channel:
 
 
 def receive_descriptor(connection: socket.socket) -> int:
-    _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
+    try:
+        descriptors = socket.recv_fds(connection, 1, 1)[1]
+    except ConnectionError as error:
+        raise EOFError from error
     if not descriptors:
         raise EOFError
     os.set_inheritable(descriptors[0], False)
@@ -97,29 +105,33 @@ def ray_node() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-def spawn(
-    module: str, variables: Mapping[str, str] | None = None, own_group: bool = False
-) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+def helper_environment() -> dict[str, str]:
+    """This process's environment as it is now, with the changes that every helper needs."""
+    one_thread = dict.fromkeys(_ONE_THREAD, "1")
+    return _KEEP_HEAP | dict(os.environ) | one_thread | {_RAY_NODE: ray_node()}
+
+
+def import_paths() -> list[str]:
+    return [os.path.abspath(path) for path in sys.path]
+
+
+def spawn(module: str, own_group: bool = False) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     """Start `module.main(connection)` in a new interpreter, and return our end of the socket.
 
     With `own_group` the helper leads a process group, and all that it starts ends when it does.
     """
     ours, theirs = socket.socketpair()
     ours.setblocking(True)
-    paths = [os.path.abspath(path) for path in sys.path]
-    command = [sys.executable, "-c", _BOOT, module, str(theirs.fileno()), str(os.getpid()), *paths]
-    environment = _KEEP_HEAP | dict(os.environ) | dict.fromkeys(_ONE_THREAD, "1")
-    environment.update(variables or {})
-    environment[_RAY_NODE] = ray_node()
+    arguments = [module, str(theirs.fileno()), str(os.getpid()), *import_paths()]
     # The helper inherits this mask, and keeps it until it has set its handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
     try:
         with theirs:
             process = subprocess.Popen(
-                command,
+                [sys.executable, "-c", _BOOT, *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=environment,
+                env=helper_environment(),
                 process_group=0 if own_group else None,
             )
     finally:
@@ -128,7 +140,7 @@ def spawn(
 
 
 def boot() -> None:
-    """What a helper runs first."""
+    """Set a new helper's signals, and run its module's `main`."""
     module = sys.argv[1]
     descriptor = int(sys.argv[2])
     parent = int(sys.argv[3])
@@ -137,14 +149,14 @@ def boot() -> None:
         # Not SIG_IGN: programs that the helper starts would inherit that, and be hard to stop.
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
-    if _leads_group():  # A terminal would stop the whole group when one of them used it.
+    if os.getpgrp() == os.getpid():  # A terminal stops a background group that uses it.
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
     os.set_inheritable(descriptor, False)
     threading.Thread(target=follow, args=[parent], daemon=True).start()
     importlib.import_module(module).main(socket.socket(fileno=descriptor))
-    _leave()
+    leave()
 
 
 def restore_signals() -> None:
@@ -157,14 +169,17 @@ def follow(parent: int) -> None:
     """End with the parent. A closed socket is not enough: a fork of the user's may hold it open."""
     while os.getppid() == parent:
         time.sleep(0.5)
-    _leave()
+    leave()
 
 
-def _leads_group() -> bool:
-    return os.getpgrp() == os.getpid()
+def kill_group(leader: int) -> None:
+    """End the process group that this process leads, if there is one."""
+    with suppress(ProcessLookupError, PermissionError):  # macOS refuses if only zombies are left.
+        os.killpg(leader, signal.SIGKILL)
 
 
-def _leave() -> None:
-    if _leads_group():
-        os.killpg(os.getpid(), signal.SIGKILL)
+def leave() -> None:
+    """End this helper, and the programs that it has started."""
+    for leader in [*child_groups, os.getpid()]:
+        kill_group(leader)
     os._exit(0)

@@ -100,13 +100,17 @@ def slowly(count=40):
 @pytest.mark.parametrize("victim", ["a worker", "their parent"])
 def test_a_killed_workers_batches_are_made_again(victim):
     before, found = helpers(WORKER), []
+
+    def workers():
+        return [p for p in helpers(WORKER) if p not in before and p.ppid() != os.getpid()]
+
     with loader(slowly(), 2, num_workers=2) as batches:
         for batch in batches:
             found += batch.tolist()
             if len(found) in (6, 30):
-                until(lambda: len(set(helpers(WORKER)) - set(before)) > 1)
-                ours = [each for each in helpers(WORKER) if each not in before]
-                next(p for p in ours if (p.ppid() == os.getpid()) == (victim != "a worker")).kill()
+                until(workers)
+                worker = workers()[0]
+                (worker if victim == "a worker" else worker.parent()).kill()
         assert found == flat(epoch(batches)) == list(range(40))
 
 

@@ -1,4 +1,9 @@
-"""Start the fetcher, send it requests, and replace it when it dies."""
+"""Start the fetcher, send it requests, and replace it when it dies.
+
+A connection is made by sending one end of a socket pair through a control socket. The training
+process's control socket leads to the fetcher. A worker's leads to a relay in the training process,
+so only that process ever starts a fetcher.
+"""
 
 import os
 import socket
@@ -9,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from forebay._errors import SourceError
-from forebay._process import Channel, spawn
+from forebay._process import Channel, receive_descriptor, spawn
 from forebay.storage.listing.sources import RESTARTS
 
 KEEPS_DYING = (
@@ -19,10 +24,10 @@ KEEPS_DYING = (
 
 
 class FetcherLink:
-    """The way to the fetcher. A connection is made by sending it one end of a socket pair."""
+    """This process's connections to the fetcher."""
 
     def __init__(self) -> None:
-        self.door: socket.socket | None = None
+        self.control_socket: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._idle: list[Channel] = []
@@ -31,21 +36,26 @@ class FetcherLink:
         ours, theirs = socket.socketpair()
         with suppress(OSError):  # So that a block goes in one send. macOS may refuse.
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
-        with self._lock, theirs:
-            if self.door is not None:
+        with theirs:
+            self.admit(theirs.fileno())
+        return Channel(ours)
+
+    def admit(self, descriptor: int) -> None:
+        """Give the fetcher its end of a new connection. Start one if none is running."""
+        with self._lock:
+            if self.control_socket is not None:
                 with suppress(ConnectionError):
-                    socket.send_fds(self.door, [b"c"], [theirs.fileno()])
-                    return Channel(ours)
-                self.door.close()
+                    socket.send_fds(self.control_socket, [b"c"], [descriptor])
+                    return
+                self.control_socket.close()
             if self._process is not None:
                 self._process.poll()
-            self._process, self.door = spawn("forebay.fetch.fetcher.server")
-            socket.send_fds(self.door, [b"c"], [theirs.fileno()])
-        return Channel(ours)
+            self._process, self.control_socket = spawn("forebay.fetch.fetcher.server")
+            socket.send_fds(self.control_socket, [b"c"], [descriptor])
 
     @contextmanager
     def borrow(self) -> Iterator[Channel]:
-        """A connection for one exchange. After an exception it may be in mid-message: drop it."""
+        """A connection for one exchange. An exception closes it: it may be in mid-message."""
         try:
             channel = self._idle.pop()
         except IndexError:
@@ -63,7 +73,7 @@ class FetcherLink:
                 with self.borrow() as channel:
                     channel.send(request)
                     reply = channel.receive()[0]
-                    if request[0] == "read" and isinstance(reply, list):  # Sizes; the bytes follow.
+                    if request[0] == "read" and isinstance(reply, list):  # The bytes follow.
                         reply = [None if size is None else channel.read(size) for size in reply]
             except EOFError:
                 self.forget_connections()
@@ -89,11 +99,29 @@ fetcher = FetcherLink()
 os.register_at_fork(after_in_child=fetcher.after_fork)
 
 
-def fetcher_door() -> list[int]:
-    """The descriptor, if any, with which a worker can use this process's fetcher."""
-    return [] if fetcher.door is None else [fetcher.door.fileno()]
+class FetcherRelay:
+    """A thread that passes workers' new connections on to this process's fetcher."""
+
+    def __init__(self) -> None:
+        ours, self.workers_end = socket.socketpair()
+        ours.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+        threading.Thread(target=_relay, args=[ours], name="forebay-relay", daemon=True).start()
+
+    def close(self) -> None:
+        with self.workers_end, suppress(OSError):
+            self.workers_end.shutdown(socket.SHUT_RDWR)  # A fork may hold a copy open.
 
 
-def use_fetcher(door: int) -> None:
-    fetcher.door = socket.socket(fileno=door)
-    fetcher.door.setblocking(True)
+def _relay(requests: socket.socket) -> None:
+    with requests, suppress(EOFError):
+        while True:
+            descriptor = receive_descriptor(requests)
+            with suppress(OSError):  # The worker finds its connection closed, and asks again.
+                fetcher.admit(descriptor)
+            os.close(descriptor)
+
+
+def use_relay(descriptor: int) -> None:
+    """In a worker: reach the fetcher through the `workers_end` of a relay."""
+    fetcher.control_socket = socket.socket(fileno=descriptor)
+    fetcher.control_socket.setblocking(True)

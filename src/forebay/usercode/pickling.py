@@ -3,24 +3,19 @@
 import importlib
 import io
 import marshal
-import os
 import pickle
 import sys
-import tempfile
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from forebay.usercode.generators import global_generators, is_generator
 
-Extents: TypeAlias = list[tuple[int, int]]
-
 LEAST_APART = 1 << 16  # A smaller array is copied, so keeping labels never pins a batch's images.
-_ALIGNMENT = 64
 
 _numbered_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
@@ -113,31 +108,6 @@ def imported_by(names: set[str]) -> set[str]:
     values = [value for module in modules for value in list(vars(module).values())]
     kinds = (type, FunctionType, ModuleType)
     return names | {_module_of(value) for value in values if issubclass(type(value), kinds)}
-
-
-def anonymous_file(size: int = 0) -> int:
-    """Memory with no name to leave behind. It does not count against /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("forebay")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
-    return descriptor
-
-
-def write_parts(descriptor: int, parts: Sequence[memoryview]) -> Extents:
-    """Unlike a store through a map, a write that finds no room is an error and not a SIGBUS."""
-    extents = []
-    at = 0
-    for part in parts:
-        extents.append((at, at + len(part)))
-        while part:
-            written = os.pwrite(descriptor, part, at)
-            part = part[written:]
-            at = at + written
-        at += -at % _ALIGNMENT
-    return extents
 
 
 def _module_of(value: Any) -> str:

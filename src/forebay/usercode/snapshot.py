@@ -4,7 +4,7 @@ import copy
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -61,7 +61,11 @@ class Snapshot:
             yield
 
     def dump(self) -> tuple[list[memoryview], set[str]]:
-        """The pickle for `load_program`, and the modules that it names."""
+        """The pickle, and the modules that it names.
+
+        Loading it assigns the variables, and gives those assignments, the program and the numbers
+        of its classes.
+        """
         assignments = []
         for variable in self._variables:
             with suppress(Exception):
@@ -99,12 +103,6 @@ class Snapshot:
         sent = {_key(each): each for each in found if _key(each) not in unsent}
         self._variables = list(sent.values())
         return [(variable.name, digests[key]) for key, variable in sent.items()]
-
-
-def load_program(parts: Sequence[memoryview]) -> tuple[Any, dict[type, int]]:
-    """In a worker: assign the variables, and return the program and its classes' numbers."""
-    _, program, class_numbers = load(parts)
-    return program, class_numbers
 
 
 def _key(variable: Variable) -> tuple[int, str]:

@@ -1,95 +1,101 @@
 """The workers, as the user's process sees them. A lost worker's batches are made again."""
 
+import itertools
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
-import weakref
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from forebay._errors import ForebayError, SampleError
-from forebay._process import Channel, spawn
+from forebay._process import Channel, kill_group
 from forebay._progress import log
 from forebay._settings import Settings
 from forebay.decoders.ledger import LEDGER_BYTES
-from forebay.fetch.link import fetcher_door
+from forebay.fetch.link import FetcherRelay
+from forebay.loader.workers.parent import WorkersParent
 from forebay.loader.workers.program import Result
-from forebay.loader.workers.slots import Slot, Slots
-from forebay.loader.workers.worker import NOTE_BYTES, Failure
+from forebay.loader.workers.slots import AnonymousFile, Slot, Slots, anonymous_file, write_parts
+from forebay.loader.workers.worker import NOTE_BYTES, Failure, Surroundings
 from forebay.samples.samples import Samples
-from forebay.usercode.pickling import anonymous_file, imported_by, load, write_parts
+from forebay.usercode.pickling import imported_by, load
 
-MOST_CRASHES = 3  # On one batch. Fewer may be bad luck, such as the kernel short of memory.
+MOST_CRASHES = 3  # Deaths on one batch. Fewer may be bad luck, such as a shortage of memory.
 _SHARED_IMPORTS = ("forebay.", "torch.", "torchvision.", "PIL.")
 
 
+_worker_numbers = itertools.count()
+
+
 @dataclass(eq=False)
-class _Job:
+class _SentTask:
+    """A task that a worker has been sent, and has not yet answered."""
+
     task: tuple[Samples, list[int]]
     future: Future[Result]
     slot: Slot
     crashes: int = 0
 
 
-class _Code:
+class _PickledProgram:
     """A pickled program, in memory that the workers map."""
 
     def __init__(self, parts: list[memoryview]) -> None:
-        self.descriptor = anonymous_file()
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self.extents = write_parts(self.descriptor, parts)
+        self.file = AnonymousFile()
+        self.extents = write_parts(self.file.descriptor, parts)
 
 
 class _Worker:
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.page = anonymous_file(NOTE_BYTES)
-        self.jobs: deque[_Job] = deque()
+    """One place in the pool. When its process dies, another takes over its jobs."""
+
+    def __init__(self) -> None:
+        self.page = AnonymousFile(NOTE_BYTES)
+        self.jobs: deque[_SentTask] = deque()
         self.lock = threading.Lock()  # Keeps `jobs` in the order in which they were sent.
         self.channel: Channel | None = None
-        self.parent: Channel | None = None
         self.thread: threading.Thread | None = None
-        self.code: _Code | None = None  # The last that it was sent.
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        close(self.page)
+        self.code: _PickledProgram | None = None  # The last program that it was sent.
 
     def note(self) -> str:
-        return os.pread(self.page, NOTE_BYTES, 0).partition(b"\0")[0].decode(errors="replace")
+        """What the process last said that it was working on."""
+        page = os.pread(self.page.descriptor, NOTE_BYTES, 0)
+        return page.partition(b"\0")[0].decode(errors="replace")
 
 
 class Pool:
+    """One loader's workers. Each is started when it is first given a task."""
+
     def __init__(self, size: int, settings: Settings) -> None:
         self.size = size
         self.in_flight = 2 * size + 2
-        self.batch_bytes = 0  # Of the latest.
-        self._workers = [_Worker(number) for number in range(size)]
+        self.batch_bytes = 0  # The size of the latest batch.
+        self._workers = [_Worker() for _ in range(size)]
         self._slots = Slots(self.in_flight + 2)
         self._lock = threading.Lock()
-        self._settings = settings
+        self._surroundings = Surroundings.here(settings)
         self._ledger = anonymous_file(LEDGER_BYTES)
-        self._code: _Code | None = None
+        self._imports: list[str] = []
+        self._code: _PickledProgram | None = None
         self._closed = False
-        self._spawn()
+        self._parent = WorkersParent.join(self)
+        self._relay = FetcherRelay()
 
     def load(self, parts: list[memoryview], modules: set[str]) -> None:
         """Run this pickled program, which names these modules, on the tasks submitted from now."""
-        shared = [name for name in imported_by(modules) if f"{name}.".startswith(_SHARED_IMPORTS)]
         # On macOS, the system's libraries do not survive a fork once torch has touched them.
-        self._imports = [] if sys.platform == "darwin" else sorted(shared)
-        self._code = _Code(parts)
-        with self._lock, suppress(EOFError, OSError):
-            self._parent.send(("import", self._imports))
+        if sys.platform != "darwin":
+            names = sorted(imported_by(modules))
+            self._imports = [name for name in names if f"{name}.".startswith(_SHARED_IMPORTS)]
+        self._code = _PickledProgram(parts)
+        self._parent.send(("import", self._imports))
 
     def submit(self, samples: Samples, sizes: list[int]) -> Future[Result]:
-        job = _Job((samples, sizes), Future(), self._slots.take())
+        job = _SentTask((samples, sizes), Future(), self._slots.take())
         worker = min(self._workers, key=lambda worker: len(worker.jobs))
         with worker.lock:
             if worker.channel is None:
@@ -109,86 +115,72 @@ class Pool:
                 return
             self._closed = True
             os.close(self._ledger)
-        for channel in filter(None, [self._parent, *(w.channel for w in self._workers)]):
-            with suppress(OSError):
-                channel.socket.shutdown(socket.SHUT_RDWR)  # Wakes the threads that read it.
-        self._stop_parent()
-        for thread in filter(None, (worker.thread for worker in self._workers)):
-            if thread is not threading.current_thread():
-                thread.join(1)
-        self._code = None
+        for channel in filter(None, [worker.channel for worker in self._workers]):
+            channel.shut_down()  # The thread that reads it then ends the worker.
         for worker in self._workers:
+            if worker.thread and worker.thread is not threading.current_thread():
+                worker.thread.join(1)
             worker.code = None
-
-    def _spawn(self) -> None:
-        variables = self._settings.as_environment()
-        self._process, connection = spawn(
-            "forebay.loader.workers.worker", variables, own_group=True
-        )
-        self._parent = Channel(connection)
-
-    def _stop_parent(self) -> None:
-        self._parent.close()
-        if self._process.returncode is None:  # Otherwise its id may be another process's by now.
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(0.2)  # It ends its workers first, unless it is still importing.
-            self._kill_group()
-            self._process.wait()
-
-    def _kill_group(self) -> None:
-        """End the workers' parent, the workers, and the programs that they have started."""
-        with suppress(ProcessLookupError, PermissionError):  # Only zombies are left, on macOS.
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self._code = None
+        self._relay.close()
+        self._parent.leave(self)
 
     def _start(self, worker: _Worker) -> None:
         with self._lock:
             if self._closed:
                 raise ForebayError("the loader has been closed.")
-            if self._process.returncode is None and self._process.poll() is not None:
-                self._kill_group()
-            if self._process.returncode is not None:
-                self._parent.close()
-                self._spawn()
-                with suppress(EOFError):
-                    self._parent.send(("import", self._imports))
+            if not self._parent.alive:
+                self._parent.leave(self)
+                self._parent = WorkersParent.join(self)
+                self._parent.send(("import", self._imports))
+            number = next(_worker_numbers)
             ours, theirs = socket.socketpair()
-            with theirs, suppress(EOFError):  # A dead parent shows as a lost worker.
-                descriptors = [theirs.fileno(), worker.page, self._ledger, *fetcher_door()]
-                self._parent.send(("fork", worker.number), descriptors)
-            worker.channel = Channel(ours)
-            worker.parent = self._parent
+            with theirs:
+                shared = [worker.page.descriptor, self._ledger, self._relay.workers_end.fileno()]
+                self._parent.send(("fork", number), [theirs.fileno(), *shared])
+            channel = Channel(ours)
+            worker.channel = channel
             worker.code = None
-        worker.thread = threading.Thread(
-            target=self._receive, args=[worker, worker.channel], name="forebay-worker", daemon=True
-        )
-        worker.thread.start()
+            arguments = [worker, channel, self._parent, number]
+            thread = threading.Thread(None, self._receive, "forebay-worker", arguments, daemon=True)
+            thread.start()
+            worker.thread = thread
+        with suppress(EOFError):
+            channel.send(self._surroundings)
 
-    def _send(self, worker: _Worker, job: _Job) -> None:
+    def _send(self, worker: _Worker, job: _SentTask) -> None:
         assert worker.channel is not None
         code = self._code
         descriptors = [job.slot.descriptor]
         extents = None
         if code is not None and code is not worker.code:
             worker.code = code
-            descriptors.append(code.descriptor)
+            descriptors.append(code.file.descriptor)
             extents = code.extents
         with suppress(EOFError):  # The thread that reads from it will notice.
             worker.channel.send((*job.task, extents), descriptors)
 
-    def _receive(self, worker: _Worker, channel: Channel) -> None:
+    def _receive(
+        self, worker: _Worker, channel: Channel, parent: WorkersParent, number: int
+    ) -> None:
+        """Take one process's results until it ends, and then replace it."""
         with suppress(EOFError):
-            while True:
-                self._finish(channel.receive()[0], worker.jobs.popleft())
+            pid = channel.receive()[0]
+            try:
+                while True:
+                    self._finish(channel.receive()[0], worker.jobs.popleft())
+            finally:
+                kill_group(pid)  # Its parent would too, but may be dead or busy importing.
         with worker.lock:
             channel.close()
             worker.channel = None
             try:
-                self._replace(worker)
+                self._replace(worker, _how_it_ended(parent.end_worker(number, not self._closed)))
             except Exception as error:
                 while worker.jobs:
                     worker.jobs.popleft().future.set_exception(error)
 
-    def _finish(self, reply: Any, job: _Job) -> None:
+    def _finish(self, reply: Any, job: _SentTask) -> None:
         try:
             if isinstance(reply[0], tuple):
                 self.batch_bytes = reply[-1][1]
@@ -197,7 +189,8 @@ class Pool:
                 self._slots.give_back(job.slot)
                 result = load(reply)
             if isinstance(result, Failure):
-                if not isinstance(origin := result.cause or result.error, ForebayError):
+                origin = result.cause or result.error
+                if not isinstance(origin, ForebayError):
                     origin.add_note(f"In the worker:\n{result.traceback}")
                 raise result.error from result.cause
         except Exception as error:
@@ -205,11 +198,11 @@ class Pool:
         else:
             job.future.set_result(result)
 
-    def _replace(self, worker: _Worker) -> None:
-        how = self._how_it_ended(worker)
+    def _replace(self, worker: _Worker, how: str) -> None:
         note = worker.note()
         if worker.jobs and not self._closed:
-            (job := worker.jobs[0]).crashes += 1
+            job = worker.jobs[0]
+            job.crashes += 1
             what = f"{how} while working on {note}" if note else how
             if job.crashes < MOST_CRASHES:
                 log.warning("A worker %s. Its batches are being made again.", what)
@@ -221,21 +214,15 @@ class Pool:
                     )
                 )
         if worker.jobs:
-            os.pwrite(worker.page, b"\0", 0)
+            os.pwrite(worker.page.descriptor, b"\0", 0)
             self._start(worker)
             for job in list(worker.jobs):
                 self._send(worker, job)
 
-    def _how_it_ended(self, worker: _Worker) -> str:
-        with self._lock:
-            if not self._closed and worker.parent is self._parent:
-                try:
-                    self._parent.send(("end", worker.number))
-                    code = self._parent.receive()[0]
-                except (EOFError, OSError):
-                    self._stop_parent()
-                else:
-                    if -code in signal.Signals._value2member_map_:
-                        return f"was killed by {signal.Signals(-code).name}"
-                    return f"exited with status {code}"
+
+def _how_it_ended(code: int | None) -> str:
+    if code is None:
         return "was lost"
+    if -code in signal.Signals._value2member_map_:
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with status {code}"

@@ -1,16 +1,22 @@
 """The memory through which workers hand over batches. A slot is reused once nothing views it."""
 
 import os
+import tempfile
 import weakref
 from collections import deque
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from forebay._mapping import Buffer, Memory, map_file
-from forebay.usercode.pickling import Extents, anonymous_file, load
+from forebay.usercode.pickling import load
 
-MOST_LENT = 8  # Past it the user is keeping batches, and gets copies, which hold no descriptor.
+Extents: TypeAlias = list[tuple[int, int]]  # Where each part of a pickle starts and stops.
+
+# A user who keeps more batches than this gets copies, which hold no descriptor.
+MOST_LENT = 8
+_ALIGNMENT = 64
 
 _forks = 0
 
@@ -23,14 +29,48 @@ def _count_fork() -> None:
 os.register_at_fork(before=_count_fork)
 
 
-class Slot:
-    def __init__(self) -> None:
-        self.descriptor = anonymous_file()
-        self.mapped: Buffer = np.empty(0, np.uint8)
+def anonymous_file(size: int = 0) -> int:
+    """Memory with no name to leave behind. It does not count against /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("forebay")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def write_parts(descriptor: int, parts: Sequence[memoryview]) -> Extents:
+    """Write the parts in turn. With no room a write raises, where a map would give SIGBUS."""
+    extents = []
+    at = 0
+    for part in parts:
+        extents.append((at, at + len(part)))
+        while part:
+            written = os.pwrite(descriptor, part, at)
+            part = part[written:]
+            at = at + written
+        at += -at % _ALIGNMENT
+    return extents
+
+
+class AnonymousFile:
+    """An `anonymous_file` that is closed with the last reference to this object."""
+
+    def __init__(self, size: int = 0) -> None:
+        self.descriptor = anonymous_file(size)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
 
 
+class Slot(AnonymousFile):
+    """The memory into which a worker writes one result."""
+
+    mapped: Buffer = np.empty(0, np.uint8)
+
+
 class Slots:
+    """One pool's slots: those that are free, and those that the user's batches still view."""
+
     def __init__(self, in_flight: int) -> None:
         self._free: deque[Slot] = deque(maxlen=in_flight)
         self._lent: set[Slot] = set()

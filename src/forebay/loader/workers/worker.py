@@ -20,26 +20,62 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from forebay._errors import ForebayError
-from forebay._process import Channel, follow, restore_signals
+from forebay._process import (
+    Channel,
+    child_groups,
+    follow,
+    helper_environment,
+    import_paths,
+    kill_group,
+    restore_signals,
+)
+from forebay._settings import Settings
 from forebay.decoders.ledger import share_ledger
-from forebay.fetch.link import use_fetcher
+from forebay.fetch.link import use_relay
 from forebay.loader.workers.program import Program
+from forebay.loader.workers.slots import Extents, write_parts
 from forebay.samples.samples import Context
-from forebay.usercode.pickling import LEAST_APART, Extents, dump, load, write_parts
-from forebay.usercode.snapshot import load_program
+from forebay.usercode.pickling import LEAST_APART, dump, load
 
-NOTE_BYTES = 1024  # Of the page on which a worker says what it is working on.
+NOTE_BYTES = 1024  # The size of the page on which a worker says what it is working on.
 NICENESS = 4  # The training loop goes first, and yet other programs cannot starve the workers.
 _PR_SET_PDEATHSIG = 1
 
 
+class Surroundings(NamedTuple):
+    """What a worker takes from its loader, and not from the parent that all loaders share."""
+
+    environment: dict[str, str]
+    folder: str
+    paths: list[str]
+
+    @classmethod
+    def here(cls, settings: Settings) -> "Surroundings":
+        folder = os.curdir
+        with suppress(OSError):  # The working folder has been deleted.
+            folder = os.getcwd()
+        return cls(helper_environment() | settings.as_environment(), folder, import_paths())
+
+    def adopt(self) -> None:
+        os.environ.clear()
+        os.environ.update(self.environment)
+        with suppress(OSError):
+            os.chdir(self.folder)
+        sys.path[:] = self.paths
+        importlib.invalidate_caches()
+
+
 class Failure(NamedTuple):
+    """An error in a worker, in a form that reaches the training process."""
+
     error: BaseException
     cause: BaseException | None
     traceback: str
 
 
-class _Noting(Context):
+class _NotingContext(Context):
+    """Writes the current sample's name where the pool can read it after a crash or a hang."""
+
     def __init__(self, program: Program, note: mmap.mmap) -> None:
         super().__init__(program.session, program.skip)
         self._note = note
@@ -50,17 +86,19 @@ class _Noting(Context):
 
 
 def main(connection: socket.socket) -> None:
+    """Serve `WorkersParent`."""
     channel = Channel(connection)
-    children = dict[int, int]()
+    children = dict[int, int]()  # Each worker's process id, by its number.
     with suppress(EOFError):
         while True:
-            (kind, *arguments), descriptors = channel.receive()
+            (kind, argument), descriptors = channel.receive()
             if kind == "import":
-                _import(*arguments)
+                _import(argument)
             elif kind == "fork":
-                children[arguments[0]] = _fork(channel, descriptors)
+                children[argument] = _fork(channel, descriptors)
             else:
-                channel.send(_end(children.pop(arguments[0])))
+                with socket.socket(fileno=descriptors[0]) as reply, suppress(EOFError):
+                    Channel(reply).send(_end(children.pop(argument)))
     for child in children.values():
         _end(child)
 
@@ -73,7 +111,9 @@ def _import(modules: list[str]) -> None:
 
 
 def _end(child: int) -> int:
-    os.kill(child, signal.SIGKILL)
+    os.kill(child, signal.SIGKILL)  # It may not have made its group yet.
+    kill_group(child)
+    child_groups.remove(child)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
@@ -82,10 +122,13 @@ def _fork(channel: Channel, descriptors: list[int]) -> int:
     with warnings.catch_warnings(action="ignore"):  # The one other thread only sleeps.
         child = os.fork()
     if child:
+        child_groups.add(child)
         for descriptor in descriptors:
             os.close(descriptor)
         return child
     try:
+        child_groups.clear()
+        os.setpgid(0, 0)  # The programs that it starts then end with it, and with no other worker.
         channel.close()
         os.nice(NICENESS)
         if sys.platform == "linux":  # Ends even a worker that is stuck in native code.
@@ -101,12 +144,13 @@ def _fork(channel: Channel, descriptors: list[int]) -> int:
         os._exit(1)
 
 
-def _serve(ours: int, page: int, ledger: int, *door: int) -> None:
+def _serve(ours: int, page: int, ledger: int, relay: int) -> None:
     channel = Channel(socket.socket(fileno=ours))
+    channel.send(os.getpid())
+    channel.receive()[0].adopt()
     note = mmap.mmap(page, NOTE_BYTES)
     share_ledger(ledger)
-    if door:
-        use_fetcher(*door)
+    use_relay(relay)
     tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=[channel, tasks], daemon=True).start()
     pickled: list[memoryview] = []
@@ -118,8 +162,10 @@ def _serve(ours: int, page: int, ledger: int, *door: int) -> None:
             program = None
         try:
             if program is None:
-                program, class_numbers = load_program(pickled)
-            parts = dump(program.run(samples, sizes, _Noting(program, note)), class_numbers)[0]
+                _, program, class_numbers = load(pickled)  # As `Snapshot.dump` made it.
+            parts = dump(program.run(samples, sizes, _NotingContext(program, note)), class_numbers)[
+                0
+            ]
         except Exception as error:
             parts = dump(_failure(error))[0]
         note[0] = 0
