@@ -17,13 +17,11 @@ from forebay._extras import require
 from forebay.storage.clouds.common.base import (
     Cloud,
     FileVersion,
-    FixedCredentials,
-    Login,
     check_version,
-    summary,
     timed_version,
     unknown_version,
 )
+from forebay.storage.clouds.common.logins import FixedCredentials, Login, summary
 from forebay.storage.faults import Fault, FaultKind, from_connection, from_reply
 from forebay.storage.files import DETAIL
 

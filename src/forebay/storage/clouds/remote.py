@@ -20,10 +20,9 @@ from forebay.storage.clouds.buckets.bucket import Bucket, is_odd
 from forebay.storage.clouds.buckets.gcs import GCS
 from forebay.storage.clouds.buckets.s3 import S3
 from forebay.storage.clouds.buckets.walk import CannotSeek, ParallelListing, walk_directly
-from forebay.storage.clouds.common.base import (
+from forebay.storage.clouds.common.base import Cloud, FileVersion
+from forebay.storage.clouds.common.logins import (
     ANONYMOUS,
-    Cloud,
-    FileVersion,
     FixedCredentials,
     RenewedCredentials,
     summary,

@@ -10,13 +10,8 @@ from urllib.parse import quote
 
 from obstore.store import HTTPStore
 
-from forebay.storage.clouds.common.base import (
-    NO_RETRIES,
-    Cloud,
-    FileVersion,
-    FixedCredentials,
-    Login,
-)
+from forebay.storage.clouds.common.base import Cloud, FileVersion
+from forebay.storage.clouds.common.logins import NO_RETRIES, FixedCredentials, Login
 from forebay.storage.clouds.common.options import (
     CONNECT_SECONDS,
     checked_endpoint,

@@ -8,37 +8,32 @@ from __future__ import annotations
 
 import asyncio
 import base64
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
-from functools import cached_property
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote
 
 import obstore
 import xxhash
 from obstore.store import HTTPStore
 
 from forebay.storage.clouds.common.base import (
-    NO_RETRIES,
     SETTLED_SECONDS,
     Cloud,
     FileVersion,
-    FixedCredentials,
-    Login,
     check_version,
     timed_version,
     version_of,
 )
 from forebay.storage.clouds.common.copies import WholeCopies, WholeCopy, unpacked
+from forebay.storage.clouds.common.http import THREADS, HttpClient
+from forebay.storage.clouds.common.logins import NO_RETRIES, FixedCredentials, Login
 from forebay.storage.clouds.common.options import (
     checked_endpoint,
-    is_true,
     normalize,
     take_client_options,
 )
@@ -50,98 +45,20 @@ from forebay.storage.compression import (
     codec_of_encoding,
     is_named_as_packed,
 )
-from forebay.storage.faults import Fault, FaultKind, changed, diagnose, from_connection, from_reply
+from forebay.storage.faults import Fault, FaultKind, changed, diagnose, from_reply
 from forebay.storage.files import stated_version
 
 if TYPE_CHECKING:
-    from urllib3 import BaseHTTPResponse, PoolManager
+    from urllib3 import BaseHTTPResponse
 
 T = TypeVar("T")
 
-THREADS = 64
 MOST_CLOCK_ERROR = timedelta(days=1)
 SIMPLE = re.compile(r"[\w~-][\w.~-]*(/[\w~-][\w.~-]*)*", re.ASCII)  # obstore respells all others.
 SIGNATURE = re.compile(  # The query fields of S3, CloudFront, GCS and Azure signatures.
     r"(?i)x-(amz|goog)-.*|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id|policy"
     r"|sig|s[etpvr]|spr|srt|ss|si|sip|sdd|sk(oid|tid|t|e|s|v)"
 )
-
-
-class HttpClient:
-    """A blocking HTTP client for one host, set up from obstore's client options."""
-
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        import urllib3
-
-        connect, read = (
-            value.total_seconds() if isinstance(value, timedelta) else float(value.rstrip("s"))
-            for value in (options["connect_timeout"], options["read_timeout"])
-        )
-        settings: dict[str, Any] = {"maxsize": THREADS, "timeout": urllib3.Timeout(connect, read)}
-        if is_true(options.get("allow_invalid_certificates")):
-            settings["cert_reqs"] = "CERT_NONE"
-        elif pem := options.get("root_certificate"):
-            settings["ca_cert_data"] = os.fsdecode(pem)
-        self._settings = settings
-        self._proxy = options.get("proxy_url") or _proxy_for(url)
-        self._headers = options.get("default_headers", {})
-        self._redirects = urllib3.Retry(None, connect=0, read=0, other=0, redirect=10, status=0)
-
-    @cached_property
-    def _pool(self) -> PoolManager:
-        import urllib3
-
-        if not self._proxy:
-            return urllib3.PoolManager(**self._settings)
-        proxy = self._proxy if "://" in self._proxy else f"http://{self._proxy}"
-        if proxy.startswith("socks"):
-            if find_spec("socks") is None:
-                raise Fault(FaultKind.OTHER, "the proxy speaks SOCKS", "Run `pip install PySocks`.")
-            from urllib3.contrib.socks import SOCKSProxyManager
-
-            return SOCKSProxyManager(proxy, **self._settings)
-        login = urllib3.util.parse_url(proxy).auth
-        headers = urllib3.make_headers(proxy_basic_auth=login and unquote(login))
-        return urllib3.ProxyManager(proxy, proxy_headers=headers, **self._settings)
-
-    @contextmanager
-    def open(
-        self,
-        method: str,
-        url: str,
-        headers: dict[str, str],
-        redirect: bool = True,
-        body: str | None = None,
-    ) -> Iterator[BaseHTTPResponse]:
-        from urllib3.exceptions import DecodeError, HTTPError
-
-        try:
-            reply = self._pool.request(
-                method,
-                url,
-                body=body,
-                headers={**self._headers, **headers},
-                retries=self._redirects.new(respect_retry_after_header=False),
-                redirect=redirect,
-                preload_content=False,
-            )
-            try:
-                yield reply
-            finally:
-                reply.close()  # A reply that was read to its end has given its connection back.
-                reply.release_conn()
-        except DecodeError:
-            raise Fault(FaultKind.OTHER, "its Content-Encoding is damaged", "Replace it.") from None
-        except HTTPError as error:
-            raise from_connection(repr(getattr(error, "reason", error))) from None
-
-
-def _proxy_for(url: str) -> str | None:
-    from urllib.request import getproxies, proxy_bypass
-
-    parts = urlsplit(url)
-    proxies = getproxies()
-    return None if proxy_bypass(parts.netloc) else proxies.get(parts.scheme, proxies.get("all"))
 
 
 class WebServer(Cloud):

@@ -15,11 +15,11 @@ from obstore.store import AzureStore
 from forebay._extras import require
 from forebay.storage.clouds.buckets.bucket import Bucket, parse_listing
 from forebay.storage.clouds.buckets.signing import BucketRequest, sign_for_azure
-from forebay.storage.clouds.common.base import (
+from forebay.storage.clouds.common.base import FileVersion
+from forebay.storage.clouds.common.logins import (
     ANONYMOUS,
     GIVEN,
     NO_RETRIES,
-    FileVersion,
     FixedCredentials,
     Login,
     RenewedCredentials,

@@ -23,7 +23,6 @@ import obstore
 from forebay._errors import ForebayError
 from forebay.storage.clouds.buckets.signing import BucketRequest
 from forebay.storage.clouds.common.base import (
-    ANONYMOUS,
     Cloud,
     FileVersion,
     check_version,
@@ -31,7 +30,8 @@ from forebay.storage.clouds.common.base import (
     version_of,
 )
 from forebay.storage.clouds.common.copies import WholeCopies, WholeCopy, unpacked
-from forebay.storage.clouds.web import THREADS, HttpClient
+from forebay.storage.clouds.common.http import THREADS, HttpClient
+from forebay.storage.clouds.common.logins import ANONYMOUS
 from forebay.storage.compression import Codec, codec_of_encoding
 from forebay.storage.faults import Fault, FaultKind, changed, diagnose, from_reply
 from forebay.storage.files import DETAIL

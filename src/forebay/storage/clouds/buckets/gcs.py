@@ -19,7 +19,7 @@ from forebay._extras import require
 from forebay.storage.clouds.buckets.bucket import Bucket, parse_listing
 from forebay.storage.clouds.buckets.google_tokens import machine_tokens, user_tokens
 from forebay.storage.clouds.buckets.signing import BucketRequest
-from forebay.storage.clouds.common.base import (
+from forebay.storage.clouds.common.logins import (
     ANONYMOUS,
     GIVEN,
     NO_RETRIES,

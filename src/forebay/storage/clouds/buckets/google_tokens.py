@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
 
-from forebay.storage.clouds.common.base import RenewedCredentials
-from forebay.storage.clouds.web import HttpClient
+from forebay.storage.clouds.common.http import HttpClient
+from forebay.storage.clouds.common.logins import RenewedCredentials
 
 LOGIN_SERVER = "https://oauth2.googleapis.com/token"
 METADATA_PATH = "/computeMetadata/v1/instance/service-accounts/default/token"

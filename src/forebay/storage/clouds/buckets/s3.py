@@ -18,7 +18,8 @@ from forebay._errors import ForebayError
 from forebay._extras import require
 from forebay.storage.clouds.buckets.bucket import Bucket
 from forebay.storage.clouds.buckets.signing import BucketRequest, sign_for_s3
-from forebay.storage.clouds.common.base import (
+from forebay.storage.clouds.common.http import HttpClient
+from forebay.storage.clouds.common.logins import (
     ANONYMOUS,
     GIVEN,
     NO_RETRIES,
@@ -34,7 +35,6 @@ from forebay.storage.clouds.common.options import (
     normalize,
     take_client_options,
 )
-from forebay.storage.clouds.web import HttpClient
 from forebay.storage.faults import Fault, FaultKind
 
 KEYS = ("access_key_id", "secret_access_key", "session_token")

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
-import math
-import re
 import time
 import uuid
-from collections.abc import Callable, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import obstore
 
+from forebay.storage.clouds.common.logins import Login
 from forebay.storage.faults import Fault, FaultKind, changed
 from forebay.storage.files import DETAIL, stated_version
-from forebay.storage.redaction import redact_message
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
-    from obstore.store import RetryConfig
 
-# `Remote` repeats requests itself, so that it can count them and tell a typo from an outage.
-NO_RETRIES: RetryConfig = {"max_retries": 0}
 SETTLED_SECONDS = 2  # FAT keeps times to two seconds, and most servers to one.
 
 
@@ -68,76 +61,6 @@ def check_version(entry: FileVersion, size: int, version: str) -> None:
         marks = {version[:1], entry.version[:1]}
         if marks == {"@"} or not marks & {"@", "?"}:  # Two times, or two ETags.
             raise changed()
-
-
-class RenewedCredentials:
-    """An obstore credential provider around a blocking credential library.
-
-    obstore cannot be told to forget credentials, so it borrows them for a moment at a time.
-    `fetch(rejected)` returns them in obstore's form; `rejected` tells it not to trust its cache.
-    """
-
-    refresh_threshold = timedelta(0)  # obstore reads this.
-    LOAN = timedelta(seconds=0.25)
-    ASK_EVERY = 30.0  # The libraries renew minutes ahead of the expiry, but only when asked.
-    ASK_AT_MOST_EVERY = 1.0  # All the requests in flight are rejected together.
-
-    def __init__(self, fetch: Callable[[bool], dict[str, Any]]) -> None:
-        self._fetch = fetch
-        self._credentials: dict[str, Any] = {}
-        self._failure = ""
-        self._asked_at = -math.inf
-        self._rejected = False
-
-    def reject(self) -> None:
-        self._rejected |= time.monotonic() - self._asked_at > self.ASK_AT_MOST_EVERY
-
-    async def __call__(self) -> Any:
-        if self._rejected or time.monotonic() - self._asked_at > self.ASK_EVERY:
-            try:
-                self._credentials = await asyncio.to_thread(self._fetch, self._rejected)
-            except Exception as error:
-                self._failure = summary(error)
-                if self._rejected:  # Otherwise the old ones may well outlast the trouble.
-                    self._credentials = {}
-            self._asked_at = time.monotonic()
-            self._rejected = False
-        if not self._credentials:
-            raise Fault(FaultKind.SIGN_IN, f"signing in failed ({self._failure})")
-        return {**self._credentials, "expires_at": datetime.now(UTC) + self.LOAN}
-
-
-def summary(error: Exception) -> str:
-    """A library's message, cut to one line and rid of anything that could be a token."""
-    line = redact_message(str(error).strip().partition("\n")[0])
-    line = re.sub(r"\?\S+|[\w+=%-]{32,}|(?<![\w/.])[\w+][\w+/=]{39,}", "...", line)
-    return line[:200].rstrip(". ") or type(error).__name__
-
-
-class FixedCredentials:
-    """A provider of plain keys. Given as settings, obstore would mix the environment's in."""
-
-    def __init__(self, **credentials: str | None) -> None:
-        self._credentials = {name: text and text.strip() for name, text in credentials.items()}
-
-    def __call__(self) -> Any:
-        return {**self._credentials, "expires_at": None}
-
-
-class Login(NamedTuple):
-    """One way to sign in. Errors say that they came "using `who`"."""
-
-    who: str
-    store: Any
-    provider: object = None
-
-    @classmethod
-    def of(cls, who: str, store: Any, bucket: str, settings: Mapping[str, Any]) -> Login:
-        return cls(who, store(bucket, **settings), settings.get("credential_provider"))
-
-
-ANONYMOUS = "no credentials"
-GIVEN = "the credentials in storage_options"
 
 
 class Cloud:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urljoin
 
 from forebay._progress import log
-from forebay.storage.clouds.web import HttpClient
+from forebay.storage.clouds.common.http import HttpClient
 from forebay.storage.faults import Fault, FaultKind, from_reply
 from forebay.storage.redaction import redact
 

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from forebay._extras import require
-from forebay.storage.clouds.common.base import FileVersion, FixedCredentials, Login, check_version
+from forebay.storage.clouds.common.base import FileVersion, check_version
+from forebay.storage.clouds.common.http import THREADS
+from forebay.storage.clouds.common.logins import FixedCredentials, Login
 from forebay.storage.clouds.common.options import checked_endpoint, normalize, take_client_options
 from forebay.storage.clouds.filesystems import FileSystem
 from forebay.storage.clouds.hub.client import HubClient, Throttled
 from forebay.storage.clouds.hub.tree import HubTree
-from forebay.storage.clouds.web import THREADS
 from forebay.storage.faults import Fault, FaultKind
 
 T = TypeVar("T")
