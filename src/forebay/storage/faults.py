@@ -36,6 +36,8 @@ OUT_OF_REACH = (
     FaultKind.UNREADABLE,
 )
 
+CHECK_THE_HOST = "Check the network, and the host in the URL."
+
 SIGNING_IN = (
     r"Error performing token request|External \w+ credential provider"
     r"|://[^/]+/latest/(api/token|meta-data/iam)"

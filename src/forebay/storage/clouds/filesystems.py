@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
 from forebay._extras import require
 from forebay.storage.clouds.common.base import (
-    Cloud,
     FileVersion,
     check_version,
     timed_version,
     unknown_version,
 )
+from forebay.storage.clouds.common.blocking import BlockingCloud
 from forebay.storage.clouds.common.logins import FixedCredentials, Login, summary
-from forebay.storage.faults import Fault, FaultKind, from_connection, from_reply
+from forebay.storage.faults import CHECK_THE_HOST, Fault, FaultKind
 from forebay.storage.files import DETAIL
-
-T = TypeVar("T")
 
 # What file systems call the things that change with a file's contents. The first found is used.
 HASHES = ("etag", "blob_id", "xet_hash", "content_hash", "sha", "md5", "md5checksum", "crc")
@@ -33,19 +30,15 @@ TIMES = (
     *("mtime", "modify", "modified", "lastmodified", "last_modified", "modificationtime"),
     *("updated", "created"),
 )
+THREADS = 8  # Each may hold a connection, and an SSH server refuses over ten that start at once.
 MILLISECONDS_FROM = 10**11  # A larger time is in milliseconds, as HDFS gives it.
-# By name, since they belong to whichever HTTP library the file system uses.
-_NETWORK = {"ConnectionError", "TimeoutError", "EOFError", "gaierror", "Timeout", "TransportError"}
-_NETWORK |= {"ClientConnectionError", "ClientPayloadError", "NoValidConnectionsError"}
 
 
-class FileSystem(Cloud):
+class FileSystem(BlockingCloud):
     """It cannot ask for one version, so it checks the version after each read."""
 
     how_to_sign_in = "Pass the credentials in storage_options, as fsspec takes them."
-    threads = (
-        8  # Each may hold a connection, and an SSH server refuses over ten that start at once.
-    )
+    how_to_connect = CHECK_THE_HOST
 
     def __init__(self, scheme: str, bucket: str, options: Mapping[str, Any]) -> None:
         self._fsspec = require("fsspec", "fsspec", f"{scheme}://")
@@ -67,35 +60,17 @@ class FileSystem(Cloud):
         # Any option may choose the server, so they all count; they may be secret, so as a hash.
         self._choice = xxhash.xxh3_128_hexdigest(repr((bucket, sorted(options.items()))).encode())
         self.logins = [Login("", None, FixedCredentials())]
-        self._pool = ThreadPoolExecutor(self.threads, "forebay-fsspec")
+        self._pool = ThreadPoolExecutor(THREADS, "forebay-fsspec")
         self._local = threading.local()
 
     def identity(self, key: str) -> str:
         return f"{self.endpoint}/{self._choice}/{key}"
 
-    async def head(self, store: Any, key: str) -> FileVersion:
-        return await self._run(self._head, key)
-
-    async def find(self, prefix: str) -> list[FileVersion]:
-        """Every file under this folder."""
-        return await self._run(self._find, prefix)
-
-    async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
-        data = await self._run(self._read, entry, start, stop)
-        if len(data) != stop - start:
-            raise Fault(FaultKind.NETWORK, "the reply was cut short")
-        return memoryview(data)
-
-    async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
-        def call() -> T:
-            try:
-                return function(*arguments)
-            except Exception as error:
-                if (fault := _fault(error)).kind is not FaultKind.MISSING:
-                    self._local.system = None  # Its connection may be broken.
-                raise fault from None
-
-        return await asyncio.get_running_loop().run_in_executor(self._pool, call)
+    def _diagnose(self, error: Exception) -> Fault:
+        fault = super()._diagnose(error)
+        if fault.kind is not FaultKind.MISSING:
+            self._local.system = None  # Its connection may be broken.
+        return fault
 
     def _locate(self, key: str) -> tuple[Any, str]:
         """A file system that has forgotten its listings, and the key's path in it."""
@@ -166,18 +141,3 @@ def _seconds(moment: object) -> float:
     if isinstance(moment, int | float) and moment % 1 == 0 and moment < MILLISECONDS_FROM:
         return moment
     return 0
-
-
-def _fault(error: Exception) -> Fault:
-    if isinstance(error, Fault):
-        return error
-    if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return Fault(FaultKind.MISSING, "it was not found", "Check the URL.")
-    if isinstance(error, PermissionError):
-        return Fault(FaultKind.DENIED, "access was denied")
-    reply = getattr(error, "response", None)
-    if isinstance(status := getattr(reply, "status_code", getattr(error, "status", None)), int):
-        return from_reply(status)
-    if _NETWORK & {kind.__name__ for kind in type(error).__mro__}:
-        return from_connection(repr(error))
-    return Fault(FaultKind.OTHER, summary(error), "Check the URL and storage_options.")

@@ -49,7 +49,8 @@ CLOUDS: dict[str, Callable[[str, Mapping[str, Any]], Cloud]] = {
     "hf": Hub,
     "forebay": ShareClient,
 }
-FIRST_PAUSE, LONGEST_PAUSE = 0.05, 3.0  # Seconds between tries.
+FIRST_PAUSE = 0.05  # Seconds between tries.
+LONGEST_PAUSE = 3.0
 UNPROVEN_SECONDS = 3.0  # Patience with a denial until a read has worked: listing is another right.
 
 
@@ -64,7 +65,8 @@ class Remote:
         self._cloud = cloud
         self._secrets = secrets
         self._login = 0  # Which of `cloud.logins` is in use.
-        self._has_answered = self._has_read = False
+        self._has_answered = False
+        self._has_read = False
         self._requests = 0  # Under way.
         self.connections = 0  # The most requests at once so far: each may have left one open.
 
@@ -95,7 +97,7 @@ class Remote:
 
     async def stat(self, key: str) -> FileVersion | None:
         """The file at `key`, or None if there is none, as when `key` is a folder."""
-        if isinstance(self._cloud, WebServer | FileSystem | ShareClient):
+        if not isinstance(self._cloud, Bucket):
             return await self._head(key)
         if not key or key.endswith("/"):
             return None
@@ -119,12 +121,8 @@ class Remote:
 
     async def list(self, prefix: str, on_page: Callable[[list[FileVersion]], None]) -> None:
         """Pass every file under the folder `prefix` to `on_page`, once each, in any order."""
-        if isinstance(self._cloud, WebServer):
-            raise SourceError(
-                f"cannot list {self._url(prefix)}: a web server has no listing. Give a list of "
-                "URLs, or a brace pattern such as https://host/data/{000..099}.jpg."
-            )
-        if isinstance(cloud := self._cloud, FileSystem | ShareClient):
+        cloud = self._cloud
+        if not isinstance(cloud, Bucket):
             return on_page(await self._call("list", prefix, lambda _: cloud.find(prefix)))
 
         async def exists(key: str) -> bool:
@@ -147,7 +145,6 @@ class Remote:
         except SourceError as error:
             if _kind(error) is not FaultKind.ODD_KEY:
                 raise
-        assert isinstance(cloud, Bucket)
         await walk_directly(call, cloud, prefix, set(passed), on_page)
 
     async def get(
@@ -156,7 +153,7 @@ class Remote:
         """Exactly those bytes of exactly that version."""
         if start >= stop:
             return memoryview(b"")
-        read = self._cloud.read
+        read = self._cloud.read_all
         data = await self._call(
             "read", entry.key, lambda store: read(store, entry, start, stop), on_retry
         )
@@ -232,8 +229,7 @@ class Remote:
                     try:
                         result = await request(logins[index].store)
                     except Exception as error:
-                        other = diagnose(error)
-                        if other.kind is not FaultKind.SIGN_IN:  # It did reach the store.
+                        if diagnose(error).kind is not FaultKind.SIGN_IN:  # It did reach the store.
                             self._login = index
                             break
                     else:
@@ -278,23 +274,13 @@ class Remote:
             who = cloud.logins[self._login].who
             cause = f"{cause}, using {who}" if who else cause
             fix = cloud.how_to_sign_in
-        elif fault.kind is FaultKind.NETWORK and isinstance(cloud, ShareClient):
-            fix = cloud.how_to_connect
-        elif (
-            fault.kind is FaultKind.NETWORK
-            and isinstance(cloud, WebServer | FileSystem)
-            and not isinstance(cloud, Hub)
-        ):
-            fix = "Check the network, and the host in the URL."
         elif fault.kind is FaultKind.NETWORK:
-            fix = f"Check the network, and that {cloud.endpoint} is the right endpoint."
+            usual = f"Check the network, and that {cloud.endpoint} is the right endpoint."
+            fix = cloud.how_to_connect or usual
         if waited > 5:
             cause += f", and retrying for {waited:.0f} s did not help"
-        message = f"cannot {verb} {self._url(key)}: {cause}. {fix}"
+        message = f"cannot {verb} {self._place.url(key)}: {cause}. {fix}"
         return SourceError(message, out_of_reach=fault.kind in OUT_OF_REACH)
-
-    def _url(self, key: str) -> str:
-        return self._place.url(key)
 
 
 def _kind(error: SourceError) -> FaultKind | None:

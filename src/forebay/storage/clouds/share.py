@@ -59,7 +59,6 @@ class ShareClient(Cloud):
         return await super().read(store, entry._replace(key=_path(entry.key)), start, stop)
 
     async def find(self, prefix: str) -> list[FileVersion]:
-        """Every file under this folder."""
         return await asyncio.to_thread(self._find, prefix)
 
     def _find(self, prefix: str) -> list[FileVersion]:

@@ -6,15 +6,14 @@ threads, takes the rest: signed URLs, and servers that lack HEAD, ranges or size
 
 from __future__ import annotations
 
-import asyncio
 import base64
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, unquote
 
 import obstore
@@ -26,6 +25,8 @@ from forebay.storage.clouds.common.base import (
     Cloud,
     FileVersion,
     check_version,
+    entry_of,
+    in_pool,
     timed_version,
     version_of,
 )
@@ -45,13 +46,12 @@ from forebay.storage.compression import (
     codec_of_encoding,
     is_named_as_packed,
 )
-from forebay.storage.faults import Fault, FaultKind, changed, diagnose, from_reply
+from forebay.storage.faults import CHECK_THE_HOST, Fault, FaultKind, changed, diagnose, from_reply
 from forebay.storage.files import stated_version
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse
 
-T = TypeVar("T")
 
 MOST_CLOCK_ERROR = timedelta(days=1)
 SIMPLE = re.compile(r"[\w~-][\w.~-]*(/[\w~-][\w.~-]*)*", re.ASCII)  # obstore respells all others.
@@ -65,6 +65,7 @@ class WebServer(Cloud):
     how_to_sign_in = (
         'Check that the link is still valid, or pass storage_options={"headers": {...}}.'
     )
+    how_to_connect = CHECK_THE_HOST
 
     def __init__(self, scheme: str, host: str, given: Mapping[str, Any]) -> None:
         user, _, host = host.rpartition("@")
@@ -77,7 +78,7 @@ class WebServer(Cloud):
         self.logins = [Login("", store, FixedCredentials())]
         self._client = HttpClient(self.endpoint, options)
         self._threads = ThreadPoolExecutor(THREADS, "forebay-http")
-        self.copies = WholeCopies()
+        self._copies = WholeCopies()
         self._awkward = False  # Set once this server has done something that obstore cannot take.
 
     def identity(self, key: str) -> str:
@@ -97,15 +98,18 @@ class WebServer(Cloud):
                 if "Content-Encoding" in reply.attributes:
                     self._awkward = bool(meta["size"])
                 elif meta["size"] and not _may_be_unsettled(meta["e_tag"], meta["last_modified"]):
-                    version = version_of(meta["e_tag"], meta["last_modified"])
-                    return FileVersion(key, meta["size"], version)
-        return await self._in_thread(self._probe, key)
+                    return entry_of(meta)._replace(key=key)
+        return await in_pool(self._threads, self._probe, key)
+
+    async def find(self, prefix: str) -> list[FileVersion]:
+        fix = "Give a list of URLs, or a brace pattern such as https://host/data/{000..099}.jpg."
+        raise Fault(FaultKind.MISSING, "a web server has no listing", fix)
 
     async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
         if not self._awkward and SIMPLE.fullmatch(entry.key):
             with self._noticing_quirks():
                 return await super().read(store, entry, start, stop)
-        return memoryview(await self._in_thread(self._read, entry, start, stop))
+        return memoryview(await in_pool(self._threads, self._read, entry, start, stop))
 
     @contextmanager
     def _noticing_quirks(self) -> Iterator[None]:
@@ -116,9 +120,6 @@ class WebServer(Cloud):
             if diagnose(error).kind in (FaultKind.NETWORK, FaultKind.BUSY):
                 raise
             self._awkward = True
-
-    async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
 
     @contextmanager
     def _get(self, key: str, start: int, stop: int | None) -> Iterator[BaseHTTPResponse]:
@@ -138,7 +139,7 @@ class WebServer(Cloud):
                 if reply.status == 206:
                     reply.drain_conn()
                 return FileVersion(key, size, _version(reply))
-            copy = self.copies.of(key)
+            copy = self._copies.of(key)
             with copy.lock:
                 self._fill(copy, key, reply)
                 return FileVersion(key, copy.size, copy.version)
@@ -146,7 +147,7 @@ class WebServer(Cloud):
     def _read(self, entry: FileVersion, start: int, stop: int) -> bytes:
         key = entry.key
         whole = stop - start == entry.size
-        copy = self.copies.find(key)
+        copy = self._copies.find(key)
         if copy is None or not copy.holds(entry):
             with self._get(key, start, None if whole else stop) as reply:
                 if reply.status == 416:
@@ -157,11 +158,8 @@ class WebServer(Cloud):
                 )
                 if size is not None and (exact or (whole and reply.status == 200)):
                     check_version(entry, size, _version(reply))
-                    data = reply.read(decode_content=False)
-                    if len(data) != stop - start:
-                        raise Fault(FaultKind.NETWORK, "the reply was cut short")
-                    return data
-                copy = self.copies.of(key)
+                    return reply.read(decode_content=False)
+                copy = self._copies.of(key)
                 with copy.lock:  # The other ranges of this file wait here for the one download.
                     if not copy.holds(entry):
                         self._fill(copy, key, reply)

@@ -17,12 +17,13 @@ from forebay.storage.clouds.buckets.bucket import Bucket, parse_listing
 from forebay.storage.clouds.buckets.signing import BucketRequest, sign_for_azure
 from forebay.storage.clouds.common.base import FileVersion
 from forebay.storage.clouds.common.logins import (
-    ANONYMOUS,
     GIVEN,
-    NO_RETRIES,
+    UNSIGNED,
     FixedCredentials,
-    Login,
     RenewedCredentials,
+    Ways,
+    make_logins,
+    renewed_token,
 )
 from forebay.storage.clouds.common.options import (
     checked_endpoint,
@@ -55,6 +56,7 @@ VARIABLES = (
     *("token", "endpoint", "connection_string", "use_emulator", "skip_signature"),
 )
 SCOPE = "https://storage.azure.com/.default"
+RENEW_SECONDS_EARLY = 300
 EMULATOR_ACCOUNT = "devstoreaccount1"
 EMULATOR_KEY = (  # Published by Microsoft, and the same in every Azurite.
     "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw=="
@@ -104,14 +106,11 @@ class Azure(Bucket):
 
         settings = {name: options[name] for name in options.keys() & {*IDENTITY, "encryption_key"}}
         settings |= {"account_name": account, "endpoint": self.endpoint, "use_emulator": False}
-        settings |= {"client_options": take_client_options(options), "retry_config": NO_RETRIES}
-        settings["skip_signature"] = False
+        settings["client_options"] = take_client_options(options)
         super().__init__(settings["client_options"])
         self._account = account
         ways = _named(options, GIVEN) or _named(ambient, "the AZURE_STORAGE_ variables") or _found()
-        self.logins = [
-            Login.of(who, AzureStore, self.bucket, settings | way) for who, way in ways.items()
-        ]
+        self.logins = make_logins(ways, AzureStore, self.bucket, settings)
 
     def sign(self, request: BucketRequest, credentials: Mapping[str, Any] | None) -> BucketRequest:
         return sign_for_azure(request, credentials or {}, self._account)
@@ -157,10 +156,10 @@ def _unpack(options: dict[str, Any]) -> dict[str, Any]:
     return {names[name]: value for name, value in fields.items() if name in names} | options
 
 
-def _named(options: dict[str, Any], who: str) -> dict[str, dict[str, Any]]:
+def _named(options: dict[str, Any], who: str) -> Ways:
     """The login that `options` name, if any."""
     if is_true(options.get("skip_signature")):
-        return {ANONYMOUS: {"skip_signature": True}}
+        return UNSIGNED
     provider = options.get("credential_provider")
     credential = options.get("credential")
     if isinstance(credential, str):
@@ -175,16 +174,15 @@ def _named(options: dict[str, Any], who: str) -> dict[str, dict[str, Any]]:
     return {who: {}} if options.keys() & IDENTITY else {}
 
 
-def _found() -> dict[str, dict[str, Any]]:
+def _found() -> Ways:
     """The logins to try when the user names none."""
     env = os.environ.get
     if env("AZURE_CLIENT_SECRET") or env("AZURE_FEDERATED_TOKEN_FILE"):
         return {"the application in AZURE_CLIENT_ID": {}}
     if env("AZURE_CLIENT_CERTIFICATE_PATH"):
         identity = require("azure.identity", "azure", "Signing in to Azure with a certificate")
-        provider = _renewing(identity.EnvironmentCredential())
-        return {"AZURE_CLIENT_CERTIFICATE_PATH": {"credential_provider": provider}}
-    ways: dict[str, dict[str, Any]] = {ANONYMOUS: {"skip_signature": True}}
+        return {"AZURE_CLIENT_CERTIFICATE_PATH": _renewing(identity.EnvironmentCredential())}
+    ways = dict(UNSIGNED)
     if Path(env("AZURE_CONFIG_DIR", "~/.azure")).expanduser().exists() and shutil.which("az"):
         ways["the account of `az login`"] = {"use_azure_cli": True}
     return {**ways, "this machine's managed identity": {}}
@@ -192,12 +190,9 @@ def _found() -> dict[str, dict[str, Any]]:
 
 def _renewing(credential: Any) -> RenewedCredentials:
     """A provider around an azure-identity credential, some of which keep no cache."""
-    token = None
 
-    def fetch(rejected: bool) -> dict[str, Any]:
-        nonlocal token
-        if rejected or token is None or token.expires_on - time.time() < 300:
-            token = credential.get_token(SCOPE)
-        return {"token": token.token}
+    def ask() -> tuple[str, float]:
+        token = credential.get_token(SCOPE)
+        return token.token, token.expires_on - time.time() - RENEW_SECONDS_EARLY
 
-    return RenewedCredentials(fetch)
+    return renewed_token(ask)

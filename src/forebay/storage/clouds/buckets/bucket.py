@@ -27,6 +27,7 @@ from forebay.storage.clouds.common.base import (
     FileVersion,
     check_version,
     entry_of,
+    in_pool,
     version_of,
 )
 from forebay.storage.clouds.common.copies import WholeCopies, WholeCopy, unpacked
@@ -53,6 +54,7 @@ class Bucket(Cloud):
     """A file that is looked up by name is read without its Content-Encoding, from a copy."""
 
     caches = False  # Whether a public file may come from a cache for as long as its max-age.
+    seeks = True  # Whether a listing is sorted and can start after any key.
 
     def __init__(self, client_options: Mapping[str, Any]) -> None:
         self._client_options = client_options
@@ -84,9 +86,7 @@ class Bucket(Cloud):
         stored, codec = await self._stat(store, key)
         if codec is None or not stored.size:
             return stored
-        copy = self._copies.of(key)
-        loop = asyncio.get_running_loop()
-        return await self._with_copy(self._unpack, store, stored, codec, copy, loop)
+        return await self._unpack(store, stored, codec, self._copies.of(key))
 
     async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
         if not entry.version.endswith(UNPACKED):
@@ -97,12 +97,11 @@ class Bucket(Cloud):
             with copy.lock:
                 return copy.read(start, stop) if copy.holds(entry) else None
 
-        if (data := await self._with_copy(from_copy)) is None:
+        if (data := await in_pool(self._unpackers, from_copy)) is None:
             stored, codec = await self._stat(store, entry.key)
             if codec is not None:
-                loop = asyncio.get_running_loop()
-                await self._with_copy(self._unpack, store, stored, codec, copy, loop)
-            data = await self._with_copy(from_copy)
+                await self._unpack(store, stored, codec, copy)
+            data = await in_pool(self._unpackers, from_copy)
         if data is None:
             raise changed()
         return memoryview(data)
@@ -155,11 +154,7 @@ class Bucket(Cloud):
                     raise from_reply(reply.status, body.decode(errors="replace"))
                 return reply.headers, body
 
-        return await asyncio.get_running_loop().run_in_executor(self._senders, send)
-
-    async def _with_copy(self, function: Callable[..., T], *arguments: Any) -> T:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._unpackers, function, *arguments)
+        return await in_pool(self._senders, send)
 
     @cached_property
     def _http(self) -> HttpClient:
@@ -254,36 +249,30 @@ class Bucket(Cloud):
         wanted = {"Range": f"bytes={start}-{stop - 1}"}
         headers, body = await self.request(store, "GET", entry.key, query, wanted)
         check_version(entry, _whole_size(headers, body), version_of(headers.get("ETag"), None))
-        data = memoryview(body) if "Content-Range" in headers else memoryview(body)[start:stop]
-        if len(data) != stop - start:
-            raise Fault(FaultKind.NETWORK, "the reply was cut short")
-        return data
+        return memoryview(body) if "Content-Range" in headers else memoryview(body)[start:stop]
 
-    def _unpack(
-        self,
-        store: Any,
-        stored: FileVersion,
-        codec: Codec,
-        copy: WholeCopy,
-        loop: asyncio.AbstractEventLoop,
+    async def _unpack(
+        self, store: Any, stored: FileVersion, codec: Codec, copy: WholeCopy
     ) -> FileVersion:
-        """In a thread: make the copy hold this version, and describe it."""
+        """Make `copy` hold this version without its encoding, and describe what it then holds."""
+        loop = asyncio.get_running_loop()
+        version = stored.version + UNPACKED
 
         def pieces() -> Iterator[bytes]:
             for start in range(0, stored.size, PACKED_PIECE):
-                read = self._read_stored(
-                    store, stored, start, min(start + PACKED_PIECE, stored.size)
-                )
+                read = self.read_all(store, stored, start, min(start + PACKED_PIECE, stored.size))
                 try:
                     yield bytes(asyncio.run_coroutine_threadsafe(read, loop).result())
                 except Exception as error:  # obstore raises OSErrors, which are not the disk's.
                     raise diagnose(error) from None
 
-        version = stored.version + UNPACKED
-        with copy.lock:
-            if copy.size < 0 or copy.version != version:
-                copy.fill(unpacked(pieces(), codec), version)
-            return FileVersion(stored.key, copy.size, version)
+        def fill() -> FileVersion:
+            with copy.lock:
+                if copy.size < 0 or copy.version != version:
+                    copy.fill(unpacked(pieces(), codec), version)
+                return FileVersion(stored.key, copy.size, version)
+
+        return await in_pool(self._unpackers, fill)
 
 
 async def _or_directly(with_obstore: Awaitable[T], directly: Callable[[], Awaitable[T]]) -> T:

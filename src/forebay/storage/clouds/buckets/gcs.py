@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import subprocess
-import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,10 +21,13 @@ from forebay.storage.clouds.buckets.signing import BucketRequest
 from forebay.storage.clouds.common.logins import (
     ANONYMOUS,
     GIVEN,
-    NO_RETRIES,
     FixedCredentials,
     Login,
     RenewedCredentials,
+    Way,
+    Ways,
+    make_logins,
+    renewed_token,
 )
 from forebay.storage.clouds.common.options import (
     checked_endpoint,
@@ -57,7 +59,7 @@ SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 GCLOUD_SECONDS = 240  # The tool hands out a cached token only while it has longer than this left.
 
 # The provider is never called. It keeps obstore from reading a key file that it cannot parse.
-UNSIGNED = {
+_UNSIGNED: Ways = {
     ANONYMOUS: {"skip_signature": True, "credential_provider": FixedCredentials(token="none")}
 }
 
@@ -87,20 +89,19 @@ class GCS(Bucket):
             headers["x-goog-user-project"] = project if payer is True else payer
         super().__init__({**client, "default_headers": headers})
 
-        def login(who: str, way: dict[str, Any], headers: dict[str, str]) -> Login:
-            settings = {"base_url": self.endpoint, "skip_signature": False, **way}
-            settings["client_options"] = {**client, "default_headers": headers}
-            return Login.of(who, GCSStore, bucket, {**settings, "retry_config": NO_RETRIES})
+        ways = _ways_in(options, client, bool(emulator))
+
+        def logins(headers: dict[str, str]) -> list[Login]:
+            own = {**client, "default_headers": headers}
+            settings = {"base_url": self.endpoint, "client_options": own}
+            return make_logins(ways, GCSStore, bucket, settings)
 
         # Unless we accept gzip, GCS unpacks gzip-encoded files on the fly and ignores ranges. But
         # obstore cannot parse a packed listing, so files are read through stores of their own.
         # Nor can it parse a packed token, so no login leaves a token request to obstore.
-        self.logins = []
-        self._readers = {}
-        for who, way in _ways_in(options, client, bool(emulator)).items():
-            self.logins.append(login(who, way, headers))
-            reader = login(who, way, {**headers, "Accept-Encoding": "gzip"})
-            self._readers[id(self.logins[-1].store)] = reader.store
+        self.logins = logins(headers)
+        pairs = zip(self.logins, logins({**headers, "Accept-Encoding": "gzip"}), strict=True)
+        self._readers = {id(login.store): reader.store for login, reader in pairs}
 
     def reader(self, store: Any) -> Any:
         return self._readers[id(store)]
@@ -130,47 +131,45 @@ class GCS(Bucket):
         return {"fresh": uuid.uuid4().hex}
 
 
-def _ways_in(
-    options: dict[str, Any], client: Mapping[str, Any], emulated: bool
-) -> dict[str, dict[str, Any]]:
+def _ways_in(options: dict[str, Any], client: Mapping[str, Any], emulated: bool) -> Ways:
     """The settings of each login to try, by name."""
     env = os.environ.get
     token = options.get("token")
     if is_true(options.get("skip_signature")) or token == "anon":
-        return UNSIGNED
+        return _UNSIGNED
     if "credential_provider" in options:
         return {GIVEN: {"credential_provider": options["credential_provider"]}}
     if "bearer_token" in options:
-        return {GIVEN: {"credential_provider": FixedCredentials(token=options["bearer_token"])}}
+        return {GIVEN: FixedCredentials(token=options["bearer_token"])}
     if token not in (None, "google_default", "cloud"):
         return {GIVEN: _with_key(token, client)}
     if emulated or is_true(env("GOOGLE_SKIP_SIGNATURE")):
-        return UNSIGNED
+        return _UNSIGNED
     for name in VARIABLES:
         if key := env(name):
             return {name: _with_key(key, client)}
     gcloud = Path(env("CLOUDSDK_CONFIG", "~/.config/gcloud")).expanduser()
     if (default := gcloud / "application_default_credentials.json").exists():
         return {"gcloud's application-default credentials": _with_key(default, client)}
-    ways = dict(UNSIGNED)
+    ways = dict(_UNSIGNED)
     if (gcloud / "credentials.db").exists() and (tool := shutil.which("gcloud")):
-        ways["gcloud's account"] = {"credential_provider": _gcloud(tool)}
+        ways["gcloud's account"] = _gcloud(tool)
     if not is_true(env("NO_GCE_CHECK")):
-        ways["this machine's service account"] = {"credential_provider": machine_tokens()}
+        ways["this machine's service account"] = machine_tokens()
     return ways
 
 
-def _with_key(key: Any, client: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings for a key file, its contents, an access token or google-auth credentials."""
+def _with_key(key: Any, client: Mapping[str, Any]) -> Way:
+    """Sign in with a key file, its contents, an access token or google-auth credentials."""
     if isinstance(key, str) and key.startswith("ya29."):
-        return {"credential_provider": FixedCredentials(token=key)}
+        return FixedCredentials(token=key)
     if isinstance(key, str) and key.lstrip().startswith("{"):
         key = json.loads(key)
     elif isinstance(key, str | os.PathLike):
         key = json.loads(Path(key).expanduser().read_text())
     if isinstance(key, Mapping):
         if key.get("type") == "authorized_user":
-            return {"credential_provider": user_tokens(key, client)}
+            return user_tokens(key, client)
         try:
             auth = require("google.auth", "gcs", f"Signing in to Google as {key.get('type')}")
         except ForebayError:  # obstore signs with such a key by itself, with no request.
@@ -185,26 +184,18 @@ def _with_key(key: Any, client: Mapping[str, Any]) -> dict[str, Any]:
             key.refresh(request)
         return {"token": key.token}
 
-    return {"credential_provider": RenewedCredentials(fetch)}
+    return RenewedCredentials(fetch)
 
 
 def _gcloud(tool: str) -> RenewedCredentials:
     """The account of a plain `gcloud auth login`, which only the tool itself can read."""
     env = dict(os.environ)
-    token = ""
-    asked_at = 0.0
 
-    def fetch(rejected: bool) -> dict[str, Any]:
-        nonlocal token, asked_at
-        if rejected or not token or time.monotonic() - asked_at > GCLOUD_SECONDS / 2:
-            command = [tool, "auth", "print-access-token", "--quiet"]
-            run = subprocess.run(
-                command, env=env, input="", capture_output=True, text=True, timeout=60
-            )
-            if run.returncode:
-                raise RuntimeError(run.stderr)
-            token = run.stdout.strip()
-            asked_at = time.monotonic()
-        return {"token": token}
+    def ask() -> tuple[str, float]:
+        command = [tool, "auth", "print-access-token", "--quiet"]
+        run = subprocess.run(command, env=env, input="", capture_output=True, text=True, timeout=60)
+        if run.returncode:
+            raise RuntimeError(run.stderr)
+        return run.stdout.strip(), GCLOUD_SECONDS / 2
 
-    return RenewedCredentials(fetch)
+    return renewed_token(ask)

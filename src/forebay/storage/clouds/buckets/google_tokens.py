@@ -2,14 +2,13 @@
 
 import json
 import os
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
 
 from forebay.storage.clouds.common.http import HttpClient
-from forebay.storage.clouds.common.logins import RenewedCredentials
+from forebay.storage.clouds.common.logins import RenewedCredentials, renewed_token
 
 LOGIN_SERVER = "https://oauth2.googleapis.com/token"
 METADATA_PATH = "/computeMetadata/v1/instance/service-accounts/default/token"
@@ -26,11 +25,11 @@ def user_tokens(login: Mapping[str, Any], client_options: Mapping[str, Any]) -> 
     form = urlencode({"grant_type": "refresh_token", **fields})
     headers = {"Content-Type": "application/x-www-form-urlencoded"}
 
-    def ask() -> tuple[int, bytes]:
+    def ask() -> tuple[str, float]:
         with client.open("POST", url, headers, body=form) as reply:
-            return reply.status, reply.read()
+            return _granted(reply.status, reply.read())
 
-    return _renewing(ask)
+    return renewed_token(ask)
 
 
 def machine_tokens() -> RenewedCredentials:
@@ -39,7 +38,7 @@ def machine_tokens() -> RenewedCredentials:
     name = env("GCE_METADATA_HOST") or env("GCE_METADATA_ROOT") or "metadata.google.internal"
     address = env("GCE_METADATA_IP") or "169.254.169.254"
 
-    def ask_at(host: str) -> tuple[int, bytes]:
+    def ask_at(host: str) -> tuple[str, float]:
         import urllib3
 
         reply = urllib3.request(
@@ -49,32 +48,21 @@ def machine_tokens() -> RenewedCredentials:
             timeout=urllib3.Timeout(METADATA_CONNECT_SECONDS, METADATA_READ_SECONDS),
             retries=False,
         )
-        return reply.status, reply.data
+        return _granted(reply.status, reply.data)
 
-    def ask() -> tuple[int, bytes]:
+    def ask() -> tuple[str, float]:
         from urllib3.exceptions import HTTPError
 
         with suppress(HTTPError):
             return ask_at(name)
         return ask_at(address)
 
-    return _renewing(ask)
+    return renewed_token(ask)
 
 
-def _renewing(ask: Callable[[], tuple[int, bytes]]) -> RenewedCredentials:
-    """`ask` gives the status and the body of a reply that grants a token."""
-    token = ""
-    renew_at = 0.0
-
-    def fetch(rejected: bool) -> dict[str, Any]:
-        nonlocal token, renew_at
-        if rejected or time.time() >= renew_at:
-            status, body = ask()
-            if status != 200:
-                raise RuntimeError(f"HTTP {status}")
-            granted = json.loads(body)
-            token = granted["access_token"]
-            renew_at = time.time() + granted.get("expires_in", 0) - RENEW_SECONDS_EARLY
-        return {"token": token}
-
-    return RenewedCredentials(fetch)
+def _granted(status: int, body: bytes) -> tuple[str, float]:
+    """The token in a reply, and for how many seconds to use it."""
+    if status != 200:
+        raise RuntimeError(f"HTTP {status}")
+    granted = json.loads(body)
+    return granted["access_token"], granted.get("expires_in", 0) - RENEW_SECONDS_EARLY

@@ -20,12 +20,13 @@ from forebay.storage.clouds.buckets.bucket import Bucket
 from forebay.storage.clouds.buckets.signing import BucketRequest, sign_for_s3
 from forebay.storage.clouds.common.http import HttpClient
 from forebay.storage.clouds.common.logins import (
-    ANONYMOUS,
     GIVEN,
-    NO_RETRIES,
+    UNSIGNED,
     FixedCredentials,
-    Login,
     RenewedCredentials,
+    Way,
+    Ways,
+    make_logins,
     summary,
 )
 from forebay.storage.clouds.common.options import (
@@ -112,8 +113,8 @@ def _keys_of(credentials: Any) -> dict[str, Any]:
     return {"access_key_id": key, "secret_access_key": secret, "token": token}
 
 
-def _role(load: Callable[[], Any]) -> dict[str, Any]:
-    """The settings of a login with the botocore credentials that `load` gives when first needed."""
+def _role(load: Callable[[], Any]) -> RenewedCredentials:
+    """A provider of the botocore credentials that `load` gives when they are first needed."""
     found = None
 
     def fetch(rejected: bool) -> dict[str, Any]:
@@ -124,10 +125,10 @@ def _role(load: Callable[[], Any]) -> dict[str, Any]:
             raise RuntimeError("the metadata service gave no role")
         return _keys_of(found)
 
-    return {"credential_provider": RenewedCredentials(fetch)}
+    return RenewedCredentials(fetch)
 
 
-def _container_role(options: dict[str, Any]) -> dict[str, Any] | None:
+def _container_role(options: dict[str, Any]) -> Way | None:
     """The login of a web identity or of a container's endpoint, if one is set."""
     given = {f"AWS_{name.upper()}": options[name] for name in ROLE if name in options}
     env = {name: value for name, value in (os.environ | given).items() if value}
@@ -142,7 +143,7 @@ def _container_role(options: dict[str, Any]) -> dict[str, Any] | None:
     return _role(botocore.ContainerProvider(env).load)
 
 
-def _instance_role(options: dict[str, Any]) -> dict[str, Any]:
+def _instance_role(options: dict[str, Any]) -> Way:
     """The login of the machine's role. Only botocore goes on when a token request gets no reply."""
     env = dict(os.environ)
     endpoint = options.get("metadata_endpoint") or env.get("AWS_EC2_METADATA_SERVICE_ENDPOINT")
@@ -246,15 +247,14 @@ class S3(Bucket):
         self._connect()
 
     @staticmethod
-    def _ways_in(options: dict[str, Any], profile: Profile | None) -> dict[str, dict[str, Any]]:
+    def _ways_in(options: dict[str, Any], profile: Profile | None) -> Ways:
         """The settings of each login to try, by name. Takes what it uses out of `options`."""
         env = os.environ.get
         keys = [options.pop(name, None) for name in KEYS]
         named = options.pop("profile", None)
         provider = options.pop("credential_provider", None)
-        anonymous = {ANONYMOUS: {"skip_signature": True}}
         if options.pop("skip_signature"):
-            return anonymous
+            return UNSIGNED
         if provider:
             return {GIVEN: {"credential_provider": provider}}
         who = GIVEN
@@ -265,7 +265,7 @@ class S3(Bucket):
             provider = FixedCredentials(
                 access_key_id=keys[0], secret_access_key=keys[1], token=keys[2]
             )
-            return {who: {"credential_provider": provider}}
+            return {who: provider}
         if keys[0] or keys[1]:
             raise Fault(
                 FaultKind.OTHER, "only half of an access key is set", "Give its ID and secret."
@@ -278,12 +278,12 @@ class S3(Bucket):
                 cause = f"signing in failed ({summary(error)}), using {who}"
                 raise Fault(FaultKind.SIGN_IN, cause, S3.how_to_sign_in) from None
             if provider:
-                return {who: {"credential_provider": provider}}
+                return {who: provider}
         if (container := _container_role(options)) is not None:
             return {"this container's role": container}
         if is_true(env("AWS_EC2_METADATA_DISABLED")):
-            return anonymous
-        return {**anonymous, "this machine's role": _instance_role(options)}
+            return UNSIGNED
+        return {**UNSIGNED, "this machine's role": _instance_role(options)}
 
     def _aws(self, region: str | None) -> str:
         suffix = ".cn" if self._region.startswith("cn-") else ""
@@ -296,14 +296,11 @@ class S3(Bucket):
         return endpoint
 
     def _connect(self) -> None:
-        settings = {"region": self._region, "skip_signature": False, **self._options}
+        settings = {"region": self._region, "client_options": self._client, **self._options}
         if self.seeks or self._custom:  # obstore works out a directory bucket's address itself.
             settings["endpoint"] = settings["aws_endpoint_url_s3"] = self._address()
             settings["virtual_hosted_style_request"] = self._virtual
-        settings |= {"client_options": self._client, "retry_config": NO_RETRIES}
-        self.logins = [
-            Login.of(who, S3Store, self.bucket, settings | way) for who, way in self._ways.items()
-        ]
+        self.logins = make_logins(self._ways, S3Store, self.bucket, settings)
 
     def address(self) -> str:
         return self._address() if self._virtual else f"{self._address()}/{self.bucket}"
@@ -323,12 +320,7 @@ class S3(Bucket):
 
     def machine_provider(self) -> RenewedCredentials:
         botocore = require("botocore.session", "s3", "Reading this name with a machine's role")
-        session = botocore.Session()
-
-        def fetch(rejected: bool) -> dict[str, Any]:
-            return _keys_of(session.get_credentials())
-
-        return RenewedCredentials(fetch)
+        return _role(botocore.Session().get_credentials)
 
     async def relocate(self) -> bool:
         async with self._moving:

@@ -1,11 +1,14 @@
-"""What every kind of store has in common: single requests, and credentials that renew."""
+"""What every kind of store has in common: versions of files, and single requests."""
 
 from __future__ import annotations
 
+import asyncio
 import time
 import uuid
+from collections.abc import Callable
+from concurrent.futures import Executor
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import obstore
 
@@ -15,6 +18,8 @@ from forebay.storage.files import DETAIL, stated_version
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
+
+T = TypeVar("T")
 
 SETTLED_SECONDS = 2  # FAT keeps times to two seconds, and most servers to one.
 
@@ -64,35 +69,54 @@ def check_version(entry: FileVersion, size: int, version: str) -> None:
 
 
 class Cloud:
-    """A bucket. Constructors may block and read the environment; nothing else does either."""
+    """One bucket, host or file system. Each call makes one attempt, and `Remote` repeats it.
+
+    A constructor may block and read the environment. No other method does either.
+    Each request is given the `store` of the login in use.
+    """
 
     endpoint: str
     bucket: str
     logins: list[Login]  # Each is tried when the one before it is refused.
     how_to_sign_in: str
-    seeks = True  # Whether a listing is sorted and can start after any key.
+    how_to_connect = ""  # The advice for a network fault, if that is not to check the endpoint.
     hides = False  # Whether a stranger is told that a private bucket is not there.
 
     def identity(self, key: str) -> str:
+        """A name for the file that no other endpoint's file shares, and that holds no secret."""
         return f"{self.endpoint}/{self.bucket}/{key}"
 
     async def relocate(self) -> bool:
-        """Point `logins` at the bucket's true region, and say whether that is a known move."""
+        """Point `logins` at the bucket's true region, and say whether the region has changed."""
         return False
 
     async def head(self, store: Any, key: str) -> FileVersion:
+        """The file's current version."""
         return entry_of(await obstore.head_async(store, key))._replace(key=key)
 
+    async def find(self, prefix: str) -> list[FileVersion]:
+        """Every file under this folder. A `Bucket` is listed by `ParallelListing` instead."""
+        raise NotImplementedError
+
     async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
+        """Those bytes of that version. `read_all` checks that all of them came."""
         options: GetOptions = {}
         if not entry.version.startswith(("@", "?", "W/")):
             options["if_match"] = f'"{stated_version(entry.version)}"'
         if stop - start != entry.size:
             options["range"] = (start, stop)
         reply = await obstore.get_async(store, entry.key, options=options)
-        meta = reply.meta
-        check_version(entry, meta["size"], version_of(meta["e_tag"], meta["last_modified"]))
-        data = memoryview(await reply.buffer_async())
+        _, size, version = entry_of(reply.meta)
+        check_version(entry, size, version)
+        return memoryview(await reply.buffer_async())
+
+    async def read_all(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
+        """As `read`, but a short reply is a fault, so that it is repeated."""
+        data = await self.read(store, entry, start, stop)
         if len(data) != stop - start:
             raise Fault(FaultKind.NETWORK, "the reply was cut short")
         return data
+
+
+async def in_pool(pool: Executor, function: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)

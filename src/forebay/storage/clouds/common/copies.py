@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import IO
 
 from forebay._errors import FormatError
+from forebay._kept import Kept
 from forebay.storage.clouds.common.base import FileVersion
 from forebay.storage.compression import Codec, Inflater
 from forebay.storage.faults import Fault, FaultKind
@@ -56,19 +57,17 @@ class WholeCopies:
     """The copies of the files that were used last."""
 
     def __init__(self) -> None:
-        self._copies: dict[str, WholeCopy] = {}
+        self._copies = Kept(KEPT_COPIES)
         self._lock = threading.Lock()
 
     def find(self, key: str) -> WholeCopy | None:
-        return self._copies.get(key)
+        return self._copies.get(key)  # type: ignore[no-any-return]
 
     def of(self, key: str) -> WholeCopy:
         """The file's copy, which may be empty or of another version."""
         with self._lock:
-            copy = self._copies.pop(key, None) or WholeCopy()
-            self._copies[key] = copy
-            if len(self._copies) > KEPT_COPIES:
-                del self._copies[next(iter(self._copies))]
+            copy = self.find(key) or WholeCopy()
+            self._copies.put(key, copy, 1)
             return copy
 
 

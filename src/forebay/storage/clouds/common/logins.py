@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from forebay.storage.faults import Fault, FaultKind
 from forebay.storage.redaction import redact_message
@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 NO_RETRIES: RetryConfig = {"max_retries": 0}
 ANONYMOUS = "no credentials"
 GIVEN = "the credentials in storage_options"
+
+# A way to sign in is a credential provider, or else a dict of obstore's settings.
+Way: TypeAlias = Callable[[], Any] | dict[str, Any]
+Ways: TypeAlias = dict[str, Way]  # In the order to try them, each by its `Login.who`.
+UNSIGNED: Ways = {ANONYMOUS: {"skip_signature": True}}
 
 
 class RenewedCredentials:
@@ -59,6 +64,21 @@ class RenewedCredentials:
         return {**self._credentials, "expires_at": datetime.now(UTC) + self.LOAN}
 
 
+def renewed_token(ask: Callable[[], tuple[str, float]]) -> RenewedCredentials:
+    """A provider of a bearer token. `ask` gives a new one, and for how many seconds to use it."""
+    token = ""
+    renew_at = 0.0
+
+    def fetch(rejected: bool) -> dict[str, Any]:
+        nonlocal token, renew_at
+        if rejected or time.time() >= renew_at:
+            token, seconds = ask()
+            renew_at = time.time() + seconds
+        return {"token": token}
+
+    return RenewedCredentials(fetch)
+
+
 def summary(error: Exception) -> str:
     """A library's message, cut to one line and rid of anything that could be a token."""
     line = redact_message(str(error).strip().partition("\n")[0])
@@ -80,9 +100,15 @@ class Login(NamedTuple):
     """One way to sign in. Errors say that they came "using `who`"."""
 
     who: str
-    store: Any
-    provider: object = None
+    store: Any  # The obstore store that makes requests as this login, if obstore makes them.
+    provider: object = None  # None if obstore finds the credentials by itself.
 
-    @classmethod
-    def of(cls, who: str, store: Any, bucket: str, settings: Mapping[str, Any]) -> Login:
-        return cls(who, store(bucket, **settings), settings.get("credential_provider"))
+
+def make_logins(ways: Ways, store: Any, bucket: str, settings: Mapping[str, Any]) -> list[Login]:
+    """A login for each of `ways`, with a store of the obstore class `store`."""
+    logins = []
+    for who, way in ways.items():
+        own = way if isinstance(way, dict) else {"credential_provider": way}
+        merged = {"skip_signature": False, "retry_config": NO_RETRIES, **settings, **own}
+        logins.append(Login(who, store(bucket, **merged), own.get("credential_provider")))
+    return logins

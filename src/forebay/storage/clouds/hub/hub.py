@@ -12,15 +12,17 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from forebay._extras import require
+from forebay._kept import Kept
 from forebay.storage.clouds.common.base import FileVersion, check_version
+from forebay.storage.clouds.common.blocking import BlockingCloud
 from forebay.storage.clouds.common.http import THREADS
 from forebay.storage.clouds.common.logins import FixedCredentials, Login
 from forebay.storage.clouds.common.options import checked_endpoint, normalize, take_client_options
-from forebay.storage.clouds.filesystems import FileSystem
 from forebay.storage.clouds.hub.client import HubClient, Throttled
 from forebay.storage.clouds.hub.tree import HubTree
 from forebay.storage.faults import Fault, FaultKind
@@ -49,14 +51,13 @@ class HubAddress(NamedTuple):
         return self.repository.startswith("buckets/")
 
 
-class Hub(FileSystem):
+class Hub(BlockingCloud):
     """With the option `follow_commits`, each look-up is at the commit that is current then."""
 
     how_to_sign_in = (
         'Run `hf auth login`, set HF_TOKEN, or pass storage_options={"token": ...}. '
         "If the repository is gated, accept its terms on the Hub."
     )
-    threads = THREADS
 
     def __init__(self, bucket: str, given: Mapping[str, Any]) -> None:
         library = require("huggingface_hub", "hf", "hf://")
@@ -64,7 +65,7 @@ class Hub(FileSystem):
         endpoint = options.get("endpoint") or os.environ.get("HF_ENDPOINT") or "huggingface.co"
         token = options.get("token", True)
         token = (library.get_token() if token is True else token) or ""
-        super().__init__("hf", bucket, {})
+        self._pool = ThreadPoolExecutor(THREADS, "forebay-hub")
         self.endpoint = checked_endpoint(endpoint)
         self.bucket = bucket
         self.logins = [Login("your token" if token else "no token", None, FixedCredentials())]
@@ -72,15 +73,10 @@ class Hub(FileSystem):
         self._follows = options.get("follow_commits", False)
         self._lock = threading.Lock()
         self._trees: dict[tuple[str, str], HubTree] = {}  # By repository and revision.
-        self._commits: dict[
-            FileVersion, str | None
-        ] = {}  # Of looked-up files, which may still be open.
-        self._links: dict[
-            FileVersion, str
-        ] = {}  # Kept, since a request to one counts towards no limit.
-
-    def identity(self, key: str) -> str:
-        return f"{self.endpoint}/{self.bucket}/{key}"
+        # The commit of each file that was looked up, since it may still be open.
+        self._commits: dict[FileVersion, str | None] = {}
+        # Where downloads were redirected to. A request to such a link counts towards no limit.
+        self._links = Kept(KEPT_LINKS)
 
     async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Wait for rate limits here, where the wait holds no thread and can be cancelled."""
@@ -116,8 +112,8 @@ class Hub(FileSystem):
         if link := self._links.get(entry):
             try:
                 _, reply, _ = self._client.follow(link, headers)
-            except Fault:  # It expires.
-                self._links.pop(entry, None)
+            except Fault:  # The link has expired.
+                self._links.put(entry, None, 1)
         if reply is None:
             address = self._address(entry.key)
             url = self._download_url(address, self._commit_with(address, entry))
@@ -126,9 +122,7 @@ class Hub(FileSystem):
                 bucket_now = HubTree(self._client, address.repository, None)
                 check_version(entry, *bucket_now.existing(address.path))
             elif stop - start < entry.size:
-                if len(self._links) >= KEPT_LINKS:
-                    self._links.clear()
-                self._links[entry] = link
+                self._links.put(entry, link, 1)
         return reply.data if reply.status == 206 else reply.data[start:stop]
 
     def _commit_with(self, address: HubAddress, entry: FileVersion) -> str | None:
