@@ -11,19 +11,15 @@ import signal
 import sys
 from weakref import WeakKeyDictionary
 
-from forebay._mapping import Buffer, Memory
+from forebay._mapping import Buffer, Memory, libc
 
 _MAC = sys.platform == "darwin"
 _SA_SIGINFO = 0x40 if _MAC else 4
 _MAP_FIXED = 0x10
 _FAULT_CODES = range(1, 6)  # A signal with any other code was sent, and has no address.
 
-_libc = ctypes.CDLL(None)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 
-
-class _Action(ctypes.Structure):
+class _SignalAction(ctypes.Structure):
     """C's `struct sigaction`."""
 
     _fields_ = (
@@ -48,7 +44,7 @@ class _SignalInfo(ctypes.Structure):
 
 lost: set[str] = set()  # The ids of the files whose maps have been replaced by zeros.
 _watched: WeakKeyDictionary[Memory, str] = WeakKeyDictionary()
-_displaced: list[_Action] = []  # The handler that was there before, which gets all other faults.
+_displaced: list[_SignalAction] = []  # The earlier handler, which gets all other faults.
 
 
 def watch(view: Buffer, file_id: str) -> None:
@@ -64,8 +60,8 @@ def watch(view: Buffer, file_id: str) -> None:
 def install_handler() -> None:
     """Call this again before reading: `faulthandler`, Ray and torch's workers install their own."""
     if _watched:
-        before = _Action()
-        _libc.sigaction(signal.SIGBUS, ctypes.byref(_OURS), ctypes.byref(before))
+        before = _SignalAction()
+        libc.sigaction(signal.SIGBUS, ctypes.byref(_OURS), ctypes.byref(before))
         if before.handler != _OURS.handler:
             _displaced[:] = [before]
 
@@ -77,8 +73,8 @@ def _handle(number: int, info: "ctypes._Pointer[_SignalInfo]", context: int) -> 
     if is_fault and _replace_with_zeros(info.contents.address):
         return
     # The other handler may pass the signal back to this one, and the default then ends the process.
-    other = _displaced.pop() if _displaced else _Action()
-    _libc.sigaction(number, ctypes.byref(other), None)
+    other = _displaced.pop() if _displaced else _SignalAction()
+    libc.sigaction(number, ctypes.byref(other), None)
     if not is_fault:
         signal.raise_signal(number)
 
@@ -90,9 +86,9 @@ def _replace_with_zeros(address: int) -> bool:
         if memory is not None and 0 <= address - memory.address < memory.size:
             lost.add(_watched[memory])
             flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-            placed = _libc.mmap(memory.address, memory.size, mmap.PROT_READ, flags, -1, 0)
+            placed = libc.mmap(memory.address, memory.size, mmap.PROT_READ, flags, -1, 0)
             return bool(placed == memory.address)
     return False
 
 
-_OURS = _Action(handler=ctypes.cast(_handle, ctypes.c_void_p), flags=_SA_SIGINFO)
+_OURS = _SignalAction(handler=ctypes.cast(_handle, ctypes.c_void_p), flags=_SA_SIGINFO)

@@ -4,6 +4,8 @@ import threading
 
 
 class _Spent(threading.local):
+    """Running totals, one set a thread."""
+
     fetching = 0.0
     function = 0.0
     starting = 0.0  # Importing torch, and handing workers their code.

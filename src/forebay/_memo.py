@@ -30,5 +30,5 @@ class Memo:
         return self.values[name]  # type: ignore[no-any-return]
 
     def here(self, name: str, find: Callable[[], T]) -> T:
-        """For what a fork must not share, such as threads and connections."""
+        """Like `get`, for what a fork must not share, such as threads and connections."""
         return self.get(f"{name} {os.getpid()}", find)

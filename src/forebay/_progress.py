@@ -13,7 +13,7 @@ NEXT_LINE_S = 30.0
 
 
 class Progress:
-    """Shows nothing, and imports nothing, for work that ends quickly."""
+    """Reports on one piece of work. It shows and imports nothing if that ends quickly."""
 
     def __init__(self, task: str, unit: str, total: int | None = None) -> None:
         self._task = task

@@ -21,8 +21,10 @@ _PROCESS_KEY = "forebay_settings"
 
 @dataclass(frozen=True)
 class Settings:
+    """The cache's place and the limits, as they were when a dataset or loader started reading."""
+
     cache_dir: str
-    cache_limit: int | None  # None: half of the room on the cache's disk
+    cache_limit: int | None  # None means half of the room on the cache's disk.
     memory_limit: int
 
     def as_environment(self) -> dict[str, str]:

@@ -9,7 +9,10 @@ T = TypeVar("T")
 
 
 class Ahead(Generic[T]):
-    """`load` gives an item's share of the buffer, which is full at 1. Errors keep their place."""
+    """An iterator that a thread fills. An error is raised after the items that came before it.
+
+    `load` gives an item's share of the buffer, which is full at 1.
+    """
 
     def __init__(self, name: str, items: Iterator[T], load: Callable[[T], float]) -> None:
         self._buffer: deque[tuple[T, float]] = deque()

@@ -10,10 +10,11 @@ from forebay._extras import require
 
 
 class Device:
-    """Made in the training thread, because a bare "cuda" means that thread's current GPU."""
+    """Where batches go. Make it in the training thread: "cuda" means that thread's current GPU."""
 
     def __init__(self, name: Any) -> None:
-        self._torch = torch = require("torch", "torch", "device=")
+        torch = require("torch", "torch", "device=")
+        self._torch = torch
         self._stream = None
         try:
             self._device = torch.empty(0, device=name).device
@@ -28,7 +29,7 @@ class Device:
         return self._stream is not None
 
     def send(self, batches: list[Any]) -> list[Any]:
-        """From a background thread. It returns once the copies are done."""
+        """Copy batches to the GPU from a background thread, and wait until they are there."""
         assert self._stream is not None
 
         def move(tensor: Any) -> Any:
@@ -41,7 +42,7 @@ class Device:
         return moved
 
     def hand_over(self, batch: Any) -> Any:
-        """In the training thread."""
+        """Make a batch ready for use on the device. Call it in the training thread."""
         if self._stream is None:
             return self._each(batch, lambda tensor: tensor.to(self._device))
         training = self._torch.cuda.current_stream(self._device)

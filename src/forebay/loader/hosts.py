@@ -1,4 +1,4 @@
-"""Keep a loader right inside libraries that know nothing of it. Neither is imported here."""
+"""Keep a loader correct inside torch's DataLoader and Accelerate, without importing either."""
 
 import functools
 import sys

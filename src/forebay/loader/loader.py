@@ -23,7 +23,7 @@ from forebay.loader.options import Options
 from forebay.loader.sampling import UsersSampler
 from forebay.loader.stats.meter import Meter
 from forebay.loader.stats.report import Stats
-from forebay.loader.stream import Stream
+from forebay.loader.stream import BatchStream
 from forebay.order.draws import Chained, Mixed
 from forebay.order.lanes import Lanes
 from forebay.order.orders import Cursor
@@ -36,12 +36,12 @@ CLOSING_S = 2.0  # How long `close` waits for threads that are in the middle of 
 
 
 class _Running:
-    """All that has to be closed. It does not refer to the loader, so dropping that closes it."""
+    """A loader's engine and stream. Neither refers to the loader, so dropping it closes them."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.stream: Stream | None = None
-        self.loop: object = None  # The one that last took from the stream.
+        self.stream: BatchStream | None = None
+        self.loop: object = None  # Identifies the `for` loop that last took from the stream.
         self._ending: list[threading.Thread] = []
 
     def stop_stream(self) -> None:
@@ -95,7 +95,8 @@ class Loader:
     ) -> None:
         # Not `dataset`: trainers that find one build a stock DataLoader over it.
         self._given = from_sequence(dataset)
-        self._dataset = self._given  # Another only for the rest of an earlier format's epoch.
+        # This differs from `_given` only to finish the epoch of a state in an earlier format.
+        self._dataset = self._given
         self._options = Options(
             batch_size=batch_size,
             shuffle=shuffle,
@@ -299,6 +300,7 @@ class Loader:
                 self._finalizer()
 
     def _open(self) -> _Running:
+        """Start an engine, unless this process has one. A fork cannot use its parent's."""
         if self._running is None or self._running.engine.pid != os.getpid():
             options = self._options
             if self._trainers_collate is not None:
@@ -342,6 +344,7 @@ class Loader:
         return schedule.start_of(position.epoch + 1, position)
 
     def _announce(self, schedule: Schedule, start: Position) -> None:
+        """Tell the other ranks what this loop reads, so that they can compare."""
         options = self._options
         order = {"the data": self._dataset._source.fingerprint(), **state.order_options(options)}
         order |= {name: getattr(options, name) for name in ("batch_size", "drop_last", "uneven")}
@@ -352,10 +355,11 @@ class Loader:
         self._agreement.begin(order, 0 if fixed else start.epoch, start.place)
 
     def _aim(self, running: _Running, schedule: Schedule, start: Position) -> None:
+        """Keep the stream if its next batch is the one after `start`, or else start another."""
         stream = running.stream
         if stream is None or stream.schedule != schedule or not stream.goes_on_from(start):
             running.stop_stream()
-            running.stream = Stream(running.engine, schedule, start, self._meter)
+            running.stream = BatchStream(running.engine, schedule, start, self._meter)
 
     def _ended_early(self, position: Position, cursor: Cursor | None, ranks: Ranks) -> None:
         """The epoch has ended without a batch that was known to be its last."""
@@ -373,12 +377,14 @@ class Loader:
 
 
 class _Epochs:
+    """Stands in for a torch sampler, of which trainers call only `set_epoch`."""
+
     def __init__(self, set_epoch: Callable[[int], None]) -> None:
         self.set_epoch = set_epoch
 
 
 def _marked(position: Position, cursor: Cursor | None) -> Position:
-    """With the bookmark, which is too slow to work out at every step."""
+    """The position with its bookmark, which is too slow to work out at every step."""
     return position._replace(bookmark=cursor.bookmark(position.place)) if cursor else position
 
 

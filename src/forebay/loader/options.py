@@ -12,6 +12,8 @@ from forebay.ranks.world import Ranks, find_ranks
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `Loader`, with whole numbers as `int` and sizes in bytes."""
+
     batch_size: int
     shuffle: bool | str
     seed: int

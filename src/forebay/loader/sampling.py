@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,7 +21,7 @@ from forebay.ranks.board import Board, find_board, process_group
 from forebay.ranks.world import Ranks, find_ranks
 from forebay.usercode.redrawing import recording
 
-ENDLESS_AFTER = 10_000_000  # Indices from a sampler that has no length.
+ENDLESS_AFTER = 10_000_000  # A sampler with no length that gives this many never ends.
 COMPARED = 2048  # Ranks compare this many indices each: those with the lowest hashes.
 # Where ranks cannot compare, this many times an even share is too much to be one rank's own.
 TOO_MANY_SHARES = 1.5
@@ -175,29 +176,27 @@ class UsersSampler:
         if self._posted is None:
             self._posted = _summary(self._indices, epoch)
             board.post(str(board.rank), json.dumps(self._posted).encode())
-            self._unheard = {(board.rank + side) % board.size for side in (-1, 1)}
+            self._unheard = board.neighbours
             wait_s = GRACE_S
-        for _ in board.polls(wait_s):
-            for rank in sorted(self._unheard):
-                note = board.read(str(rank))
-                if note is not None:
-                    self._check_apart(self._posted, json.loads(note), board, rank)
-                    self._unheard.remove(rank)
-            if not self._unheard:
-                break
+        check = partial(self._check_apart, self._posted, board)
+        self._unheard = board.ask_each(self._unheard, check, wait_s)
 
-    def _check_apart(
-        self, ours: dict[str, Any], theirs: dict[str, Any], board: Board, rank: int
-    ) -> None:
+    def _check_apart(self, ours: dict[str, Any], board: Board, rank: int) -> bool:
+        """Raise if that rank's draw overlaps ours. Return False if it has posted none yet."""
+        note = board.read(str(rank))
+        if note is None:
+            return False
+        theirs = json.loads(note)
         pair = f"ranks {board.rank} and {rank}"
         if ours["digest"] == theirs["digest"] and len(ours["hashes"]) > 1:
             self._refuse(f"gives {pair} the same indices")
         if _knows_rank(self._sampler) or ours["repeats"] or theirs["repeats"]:
-            return  # Draws with replacement overlap by design.
+            return True  # Draws with replacement overlap by design.
         shared = len(set(ours["hashes"]) & set(theirs["hashes"]))
         # Samplers pad the shares to one length, with fewer repeats than there are ranks.
         if ours["epoch"] == theirs["epoch"] and shared >= board.size:
             self._refuse(f"gives {pair} overlapping indices")
+        return True
 
     def _refuse(self, problem: str) -> NoReturn:
         raise UsageError(

@@ -23,12 +23,14 @@ from forebay.loader.workers.program import Result
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Schedule
 
-FIRST_MESSAGE_S = 10.0  # Each later one comes after twice as long.
-READY_TASKS = 4  # Made by a thread, and waiting for training.
+FIRST_MESSAGE_S = 10.0  # Each later message about a wait comes after twice as long.
+READY_TASKS = 4  # With no workers, this many finished tasks may wait for training.
 ON_DEVICE_TASKS = 2
 
 
-class Job(NamedTuple):
+class StartedTask(NamedTuple):
+    """A task whose batches are being made, or have been made."""
+
     task: Task
     future: Future[Result] | None  # None at an epoch's end.
     gathered: float  # When its samples were at hand, by `perf_counter`.
@@ -36,16 +38,20 @@ class Job(NamedTuple):
 
 
 class Delivery(NamedTuple):
+    """One batch, and the loader's position after it."""
+
     batch: Any
     size: int
     position: Position
     cursor: Cursor | None
 
 
-_BAD = object()  # In place of a batch in which every sample was bad.
+_BAD = object()  # It stands for a batch in which every sample was bad.
 
 
-class Stream:
+class BatchStream:
+    """Runs tasks in workers or a thread, and copies to the device, ahead of the training loop."""
+
     def __init__(self, engine: Engine, schedule: Schedule, start: Position, meter: Meter) -> None:
         options = engine.options
         self._program = engine.program()
@@ -59,24 +65,24 @@ class Stream:
         alone = schedule.world_size == 1 or schedule.uneven
         self._drops_bad = alone and options.in_file_order
         self._memory = engine.session.budget.ready
-        self._at: Position | None = start  # After what has been handed out.
+        self._at: Position | None = start  # The position after the last batch handed out.
         self._ready: deque[Delivery | None] = deque()  # None ends an epoch.
-        self._owed: Future[Result] | None = None
+        self._owed: Future[Result] | None = None  # The result that is being waited for.
         workers = self._pool.size if self._pool else 0
         meter.setup = Setup(workers, options.num_workers == 0, usable_cpus(), self._program.bulk)
         reader = engine.route.reader
         self._tasks = Tasks(schedule, start, self._one_epoch, reader, self._program, workers)
-        self._stages: list[Ahead[Job]] = []
+        self._stages: list[Ahead[StartedTask]] = []
         self._jobs = self._run(self._tasks.ready)
         if options.num_workers != 0:
-            self._behind("run", self._jobs, self._load)
+            self._work_ahead("run", self._load)
         if self._device is not None and self._device.copies_ahead:
             self._jobs = self._transfer(self._jobs, self._device)
             if options.num_workers != 0:
-                self._behind("transfer", self._jobs, lambda _: 1 / ON_DEVICE_TASKS)
+                self._work_ahead("transfer", lambda _: 1 / ON_DEVICE_TASKS)
 
     def goes_on_from(self, start: Position) -> bool:
-        """Whether the next batch is the one after `start`. If so, it is now in that epoch."""
+        """Whether the next batch is the one after `start`. If so, move on to that epoch."""
         if (at := self._at) is None:
             return False
         if not at.finished:
@@ -104,7 +110,8 @@ class Stream:
                 break
             self._ready.popleft()
             if delivery.batch is _BAD and self._drops_bad:
-                at, dropped = delivery.position, at.step == 0 or dropped
+                dropped = dropped or at.step == 0
+                at = delivery.position
                 continue
             batch = self._next_good() if delivery.batch is _BAD else delivery.batch
             if self._device is not None:
@@ -119,7 +126,7 @@ class Stream:
         return None
 
     def close(self) -> list[threading.Thread]:
-        """The threads that are now ending."""
+        """Stop working ahead, and return the threads that are now ending."""
         self._at = None
         for stage in self._stages:
             stage.close()
@@ -129,26 +136,28 @@ class Stream:
         self._owed = None
         return [*self._tasks.threads, *(stage.thread for stage in self._stages)]
 
-    def _behind(self, name: str, jobs: Iterator[Job], load: Callable[[Job], float]) -> None:
-        self._stages.append(stage := Ahead(name, jobs, load))
+    def _work_ahead(self, name: str, load: Callable[[StartedTask], float]) -> None:
+        """Move the latest stage into a thread of its own."""
+        stage = Ahead(name, self._jobs, load)
+        self._stages.append(stage)
         self._jobs = stage
 
-    def _run(self, tasks: Iterator[Task]) -> Iterator[Job]:
+    def _run(self, tasks: Iterator[Task]) -> Iterator[StartedTask]:
         for task in tasks:
             gathered = time.perf_counter()
             if task.samples is None:
-                yield Job(task, None, gathered)
+                yield StartedTask(task, None, gathered)
                 continue
             if self._pool is not None:
                 future = self._pool.submit(task.samples, task.sizes)
             else:
                 future = self._run_here(task)
-                if len(task.sizes) > 1 and future.exception():  # So that it comes at its own batch.
+                if len(task.sizes) > 1 and future.exception():  # Find the batch that raises it.
                     yield from self._run(task.split())
                     continue
             done = task._replace(samples=None)
             future.add_done_callback(lambda _, done=done: self._tasks.release(done))  # type: ignore[misc]
-            yield Job(done, future, gathered)
+            yield StartedTask(done, future, gathered)
 
     def _run_here(self, task: Task) -> Future[Result]:
         assert task.samples is not None
@@ -167,13 +176,14 @@ class Stream:
     def _result(self, future: Future[Result]) -> Result:
         return future.result() if self._pool is None else self._finished(future.result())
 
-    def _load(self, job: Job) -> float:
+    def _load(self, job: StartedTask) -> float:
+        """The part of the look-ahead that this task takes up, by count or by memory."""
         size = job.task.fetched + job.task.gathered
         if self._pool is None:
             return max(1 / READY_TASKS, size / self._memory)
         return max(1 / self._pool.in_flight, (size + self._pool.batch_bytes) / self._memory)
 
-    def _transfer(self, jobs: Iterator[Job], device: Device) -> Iterator[Job]:
+    def _transfer(self, jobs: Iterator[StartedTask], device: Device) -> Iterator[StartedTask]:
         for job in jobs:
             if job.future is not None:
                 self._owed = job.future
@@ -237,6 +247,7 @@ class Stream:
             seconds *= 2
 
     def _holdup(self) -> str:
+        """Say what the training loop is waiting for."""
         if self._pool is not None and (future := self._owed) is not None and not future.done():
             doing = self._pool.doing(future)
             return f"a worker, which is busy with {doing}" if doing else "a worker to start or read"
@@ -248,7 +259,8 @@ class Stream:
 
     def _next_good(self) -> Any:
         """A copy of the next batch that is not all bad, from the next epoch if need be."""
-        at = ends = 0
+        at = 0
+        ends = 0
         while ends < 2 and (at < len(self._ready) or self._pull()):
             if (delivery := self._ready[at]) is None:
                 ends += 1

@@ -10,6 +10,7 @@ import json
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -19,17 +20,20 @@ from forebay._errors import StateError
 from forebay.ranks.board import Board, find_board
 from forebay.ranks.world import Ranks
 
-GRACE_S = 1.0  # For a neighbour's note, so that both ranks are told and not just the later one.
+# A rank waits this long for a neighbour's note, so that both are told, not just the later one.
+GRACE_S = 1.0
 LOOPS_KEPT = 16
-FRAMES = 3
+FRAMES = 3  # This many calls on the stack tell where a loader is made.
 WHOLE = sys.maxsize  # The batches of a loop that came to its end.
 
 _made: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 class Loop(NamedTuple):
+    """One `for` loop over a loader, and how many batches it has taken."""
+
     epoch: int
-    place: int  # Where it began.
+    place: int  # The sample at which the loop began.
     batches: int
 
     def __str__(self) -> str:
@@ -51,7 +55,7 @@ def loader_name(frame: FrameType | None) -> str:
 
 
 class Agreement:
-    """One loader's part in the check."""
+    """Posts one loader's order and loops, and compares them with the neighbouring ranks'."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -79,19 +83,16 @@ class Agreement:
             return
         count = self._loops[-1].batches + 1
         self._loops[-1] = self._loops[-1]._replace(batches=count)
-        if count == 2:  # It is no mere peek.
+        if count == 2:  # This shows a real loop, and not `next(iter(loader))`.
             self._post()
-        if count & (count - 1) == 0:
+        if count.bit_count() == 1:  # Check at batches 1, 2, 4, 8 and so on.
             waits = count == 2 or (count == 1 and len(self._loops) == 1)
-            unsure = {(board.rank + side) % board.size for side in (-1, 1)}
-            for _ in board.polls(GRACE_S * waits):
-                if not (unsure := {rank for rank in unsure if not self._agrees(board, rank)}):
-                    break
+            board.ask_each(board.neighbours, partial(self._agrees, board), GRACE_S * waits)
         if last:
             self._loops[-1] = self._loops[-1]._replace(batches=WHOLE)
 
     def _agrees(self, board: Board, rank: int) -> bool:
-        """False if it is too early to tell."""
+        """Raise if this rank disagrees with us. Return False if it is too early to tell."""
         ours = self._loops[-1]
         if (posted := board.read(str(rank))) is None:
             return ours.batches > 1

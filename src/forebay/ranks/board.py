@@ -18,11 +18,14 @@ LONGEST_POLL_S = 0.5
 HEARTBEAT_S = 5.0
 DEAD_S = 60.0
 
-_inherited: list[Any] = []  # The process group at a fork: its connection is the parent's.
+_inherited: list[Any] = []  # Process groups from before a fork, which only the parent may use.
 
 
 class Board:
-    """If the store goes, as when rank 0 ends first, notes are lost and nothing is raised."""
+    """The ranks' notes on one topic.
+
+    If the store goes, as when rank 0 ends first, notes are lost and nothing is raised.
+    """
 
     def __init__(self, distributed: Any, topic: str) -> None:
         self.rank: int = distributed.get_rank()
@@ -46,7 +49,7 @@ class Board:
 
     @contextmanager
     def working(self, name: str) -> Iterator[None]:
-        """Show meanwhile that this note is on its way."""
+        """Post a heartbeat during the block, so that other ranks go on waiting for this note."""
         done = threading.Event()
 
         def beat() -> None:
@@ -70,6 +73,18 @@ class Board:
                 heard = waited
             elif waited - heard > DEAD_S:
                 return
+
+    @property
+    def neighbours(self) -> set[int]:
+        return {(self.rank + side) % self.size for side in (-1, 1)}
+
+    def ask_each(self, ranks: set[int], heard: Callable[[int], bool], seconds: float) -> set[int]:
+        """Poll until `heard` has been true for each rank. Return the ranks left at the end."""
+        for _ in self.polls(seconds):
+            ranks = {rank for rank in sorted(ranks) if not heard(rank)}
+            if not ranks:
+                break
+        return ranks
 
     def polls(self, seconds: float) -> Iterator[float]:
         """The time waited so far, at growing intervals, the first at once."""
@@ -97,7 +112,7 @@ def process_group() -> Any:
 
 
 def find_board(topic: str) -> Board | None:
-    """None where there is no other rank to talk to."""
+    """The board for a topic, or None where there is no other rank to talk to."""
     distributed = process_group()
     if distributed is None or distributed.group.WORLD in _inherited:
         return None

@@ -32,6 +32,7 @@ from forebay.usercode.reach import (
     ATOMS,
     attributes_of,
     counters_of,
+    is_array,
     is_counter,
     is_dataset,
     is_library,
@@ -44,7 +45,7 @@ from forebay.usercode.reach import (
 # Anything larger than these is hashed once. After that, a few of its values stand for the rest.
 LARGE_ITEMS = 64
 LARGE_BYTES = 64 << 10
-# Up to these sizes, it is hashed in full again for each new loop or loader.
+# Up to these sizes, a large value is hashed in full again for each new loop or loader.
 HUGE_ITEMS = 10_000
 HUGE_BYTES = 16 << 20
 _QUICK_BYTES = 1 << 20
@@ -74,27 +75,27 @@ def _new_lock() -> None:
 os.register_at_fork(after_in_child=_new_lock)
 
 
-class _Large(NamedTuple):
+class _HashedValue(NamedTuple):
     """A large array, container or pickle that has been hashed."""
 
     value: Any
-    probe: bytes  # Of its size and a few of its values.
+    probe: bytes  # A digest of its size and a few of its values.
     digest: bytes
     huge: bool
     outdated: bool = False  # Whether the function itself has changed it since.
 
 
 class Fingerprint:
-    """Follows some steps as they change. What their functions change themselves does not count."""
+    """A digest of some steps, which follows the user's changes but not the functions' own."""
 
     def __init__(self) -> None:
-        self._large: dict[int, _Large] = {}
+        self._large: dict[int, _HashedValue] = {}
         self._steps: object = None
         self._digest = b""
         self._has_run = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker hashes the functions that it really has. It is told only what running did."""
+        """A worker hashes its own copy, and is sent only the digest from before the steps ran."""
         with _lock:
             _settle_all()
             origin = _origins.get(self._digest)
@@ -112,7 +113,7 @@ class Fingerprint:
             return _origins.get(self._digest, self._digest).hex()
 
     def latest(self, steps: object) -> str:
-        """As `of`, without looking again: for a thread beside the one that runs the steps."""
+        """The last result of `of`. Another thread may be running the steps, so do not rehash."""
         with _lock:
             return _origins.get(self._digest, self._digest).hex() or self.of(steps)
 
@@ -127,7 +128,7 @@ class Fingerprint:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Put what changes inside down to the functions, as they fill logs and memos."""
+        """Ignore what changes during this block: the functions are filling logs and memos."""
         with _lock:
             first = not self._has_run
             self._has_run = True
@@ -157,7 +158,7 @@ class Fingerprint:
             _remember(self._digest, before)
 
     def _hash(self, steps: object, ran: bool = False) -> None:
-        walk = _Walk(self._large, ran)
+        walk = _DigestWalk(self._large, ran)
         self._steps = steps
         try:
             self._digest = walk.digest(steps)
@@ -180,7 +181,7 @@ def _remember(after: bytes, before: bytes) -> None:
 
 
 def _opaque_digest(value: Any) -> bytes:
-    """For what cannot be looked into. Its entries then serve only this object, in this process."""
+    """A random digest for an object that cannot be inspected, valid only in this process."""
     with _lock:
         digest = _opaque.setdefault(id(value), (value, os.urandom(16)))[1]
         if len(_opaque) > _MOST_OPAQUE:
@@ -190,19 +191,19 @@ def _opaque_digest(value: Any) -> bytes:
 
 def digest_of(value: Any) -> bytes:
     """Equal values give equal digests, whichever objects they share."""
-    return _Walk({}, ran=False).digest(value)
+    return _DigestWalk({}, ran=False).digest(value)
 
 
-class _Walk:
+class _DigestWalk:
     """One pass over a value and everything that it refers to."""
 
-    def __init__(self, known: dict[int, _Large], ran: bool) -> None:
+    def __init__(self, known: dict[int, _HashedValue], ran: bool) -> None:
         self._known = known
         self._ran = ran
         self._seen: dict[int, tuple[Any, bytes]] = {}
         self._counters: dict[type, set[str]] = {}
         self._depth = 0
-        self.large: dict[int, _Large] = {}
+        self.large: dict[int, _HashedValue] = {}
 
     def digest(self, value: Any) -> bytes:
         kind = type(value)
@@ -221,22 +222,23 @@ class _Walk:
     def _first_digest(self, value: Any) -> bytes:
         entry = self._known.get(id(value))
         if entry is None and not _is_large(value):
-            if type(value) in _CONTAINERS or _is_array(value):
+            if type(value) in _CONTAINERS or is_array(value):
                 return self._contents(value)
             parts = list(self._parts(value))
             if not _pickles_large(value, parts):
                 return self._join(parts)
-        # In walks of their own, so that the digest is the same whether or not a probe came first.
+        # The probe and the digest each get a new walk, so that the probe cannot alter the digest.
         probe = self._apart()._join(_some_of(value))
         if entry is None or (entry.probe != probe and not self._ran):
-            entry = _Large(value, probe, self._apart()._contents(value), _is_large(value, True))
+            digest = self._apart()._contents(value)
+            entry = _HashedValue(value, probe, digest, _is_large(value, huge=True))
         elif entry.probe != probe:
             entry = entry._replace(probe=probe, outdated=True)
         self.large[id(value)] = entry
         return entry.digest
 
-    def _apart(self) -> "_Walk":
-        walk = _Walk({}, ran=False)
+    def _apart(self) -> "_DigestWalk":
+        walk = _DigestWalk({}, ran=False)
         walk._seen = dict(self._seen) if len(self._seen) < HUGE_ITEMS else self._seen
         walk._depth = self._depth
         return walk
@@ -248,7 +250,7 @@ class _Walk:
         if kind in ATOMS:
             return _plain_digest(value)
         if kind not in _CONTAINERS:
-            return self._array(value) if _is_array(value) else self._join(self._parts(value))
+            return self._array(value) if is_array(value) else self._join(self._parts(value))
         running = xxhash.xxh3_128(kind.__name__.encode())
         for items in (list(value), list(value.values())) if kind is dict else (value,):
             for start in range(0, len(items), _CHUNK_ITEMS):
@@ -307,9 +309,7 @@ class _Walk:
         try:
             reduce: Any = copyreg.dispatch_table.get(kind)
             reduced = reduce(value) if reduce else value.__reduce_ex__(4)
-            if isinstance(
-                reduced, str
-            ):  # A global, such as a ufunc or what `functools.cache` makes.
+            if isinstance(reduced, str):  # It is a global, such as a ufunc or a cached function.
                 return kind, reduced, attributes_of(value).get("__wrapped__")
             padded: list[Any] = [*reduced, None, None, None]
             make, arguments, state, items, pairs = padded[:5]
@@ -327,23 +327,16 @@ class _Walk:
         return kind, make, *arguments, *contents, state
 
 
-def _is_array(value: Any) -> bool:
-    if not is_tensor(value):
-        return type(value) in (np.ndarray, np.memmap)
-    unusual = value.is_quantized or value.is_nested or value.is_meta
-    return value.layout == sys.modules["torch"].strided and not unusual
-
-
 def _is_large(value: Any, huge: bool = False) -> bool:
     if type(value) in (*_CONTAINERS, *_COLLECTIONS):
         return len(value) > (HUGE_ITEMS if huge else LARGE_ITEMS)
     if type(value) in (str, bytes, bytearray):
         return len(value) > (HUGE_BYTES if huge else LARGE_BYTES)
-    return _is_array(value) and value.nbytes > (HUGE_BYTES if huge else LARGE_BYTES)
+    return is_array(value) and value.nbytes > (HUGE_BYTES if huge else LARGE_BYTES)
 
 
 def _pickles_large(value: Any, parts: list[Any]) -> bool:
-    """Whether it must be written out at length to be looked into, as a tokenizer or a picture."""
+    """Whether pickling it makes a large string, as for a tokenizer or a picture."""
     if isinstance(value, FunctionType | type | ModuleType) or not is_library(type(value)):
         return False
     stored = set(map(id, attributes_of(value).values()))
@@ -365,7 +358,7 @@ def _is_quick(value: Any) -> bool:
 def _some_of(value: Any) -> list[Any]:
     """The size of a large value and a few of its items. Nothing, if it has to be pickled."""
     if _is_quick(value):
-        return [_Walk({}, ran=False)._contents(value)]
+        return [_DigestWalk({}, ran=False)._contents(value)]
     if isinstance(value, dict):
         ends = (value.items(), reversed(value.items()))
         return [len(value), *(list(itertools.islice(end, _PROBED_ITEMS // 2)) for end in ends)]
@@ -373,7 +366,7 @@ def _some_of(value: Any) -> list[Any]:
         return [len(value), *itertools.islice(value, _PROBED_ITEMS)]
     if type(value) in (list, tuple, str, bytes, bytearray):
         return [len(value), *value[:: len(value) // _PROBED_ITEMS + 1], value[-1:]]
-    if not _is_array(value):
+    if not is_array(value):
         return []
     if is_tensor(value):
         some = value.detach().reshape(-1)[:: value.numel() // _PROBED_NUMBERS + 1]
@@ -396,7 +389,7 @@ def _plain_digest(value: Any) -> bytes:
 
 @functools.lru_cache(4096)
 def _code_digest(code: CodeType) -> bytes:
-    """Without its file and lines, so that moving a function changes nothing."""
+    """The digest leaves out the file and lines, so that moving a function changes nothing."""
     arguments = (code.co_argcount, code.co_kwonlyargcount, code.co_varnames, code.co_freevars)
     return digest_of(
         (code.co_code, code.co_exceptiontable, code.co_names, code.co_consts, arguments)

@@ -1,7 +1,9 @@
 """Find the random generators that a user's function holds, and read and set their states."""
 
+import base64
 import functools
 import itertools
+import json
 import pickle
 import random
 import sys
@@ -22,13 +24,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from forebay.samples.collate import is_tensor
 from forebay.usercode.reach import ATOMS, attributes_of, is_library, is_plain, members_of, read_by
 
 LONG = 64  # A container with more items is searched once, and what it holds is remembered.
 _CHUNK = 1024
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, MappingProxyType)
 _LEAVES: frozenset[type] = ATOMS | {np.ndarray, *np.sctypeDict.values()}
-# Their objects lead to everything in the process, and to nothing that a function draws from.
+# These packages' objects lead to the whole process, and to nothing that a function draws from.
 _PLUMBING = ("logging", "threading", "asyncio", "concurrent", "multiprocessing")
 
 Found = list[tuple[str, Any]]  # Generators, each with the path by which it was reached.
@@ -47,7 +50,7 @@ def _torch(name: str, default: Any) -> Any:
 
 
 def global_generators() -> list[Any]:
-    """Those behind `random.random`, `np.random.random` and, once it is imported, `torch.rand`."""
+    """The generators of `random`, of `np.random` and, once it is imported, of torch."""
     found = [random._inst, np.random.mtrand._rand, _torch("default_generator", None)]
     return [generator for generator in found if generator is not None]
 
@@ -62,11 +65,27 @@ def state_of(generator: Any) -> Any:
     return generator.get_state()
 
 
+def state_text(generator: Any) -> str:
+    """A generator's state as a saved loader state holds it: JSON, or base64 for torch's."""
+    state = state_of(generator)
+    if is_tensor(state):
+        return base64.b64encode(state.numpy()).decode()
+    return json.dumps(state, default=np.ndarray.tolist)
+
+
+def set_state_text(generator: Any, text: str) -> None:
+    if isinstance(generator, _torch("Generator", ())):
+        state = sys.modules["torch"].ByteTensor(list(base64.b64decode(text)))
+    else:
+        state = json.loads(text)
+    if isinstance(generator, random.Random):
+        state = (state[0], tuple(state[1]), state[2])
+    set_state(generator, state)
+
+
 def state_digest(generator: Any) -> int:
     state = state_of(generator)
-    return xxhash.xxh3_64_intdigest(
-        pickle.dumps(state.numpy() if hasattr(state, "numpy") else state)
-    )
+    return xxhash.xxh3_64_intdigest(pickle.dumps(state.numpy() if is_tensor(state) else state))
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -94,7 +113,7 @@ def seed(generator: Any, key: int) -> None:
 
 
 class GeneratorSearch:
-    """Searches everything that one function can reach, as often as that may have changed."""
+    """Finds the generators that one function can reach. Call it again if they may have changed."""
 
     def __init__(self, function: Any) -> None:
         self._function = function
@@ -194,7 +213,7 @@ def _items(value: Any) -> Iterator[tuple[object, Any]]:
 
 @functools.lru_cache(1024)
 def _slots(kind: type) -> list[MemberDescriptorType]:
-    """Those of `__slots__`, and the fields of built-in types such as `functools.partial`."""
+    """The members of `__slots__`, and the fields of built-in types such as `functools.partial`."""
     members = (member for base in kind.__mro__ for member in vars(base).values())
     slots = (member for member in members if isinstance(member, MemberDescriptorType))
     return [slot for slot in slots if not slot.__name__.startswith("__")]

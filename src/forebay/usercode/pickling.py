@@ -6,7 +6,8 @@ import marshal
 import pickle
 import sys
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -14,13 +15,16 @@ import cloudpickle
 import numpy as np
 
 from forebay.usercode.generators import global_generators, is_generator
+from forebay.usercode.reach import is_array, module_name
 
 LEAST_APART = 1 << 16  # A smaller array is copied, so keeping labels never pins a batch's images.
 
 _numbered_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _SharingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps large buffers out of the pickle, and notes the modules that the pickle names."""
+
     def __init__(self, class_numbers: Mapping[type, int]) -> None:
         self._class_numbers = class_numbers
         self.file = io.BytesIO()
@@ -45,12 +49,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._class_numbers and isinstance(value, type) and value in self._class_numbers:
             return _numbered_class, (self._class_numbers[value],)
         if isinstance(value, type | FunctionType | ModuleType):
-            self.modules.add(_module_of(value))
-        elif type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and _plain(value):
+            self.modules.add(module_name(value))
+        elif _is_plain_tensor(value):
             self.modules.add("torch")
-            halves = value.dtype == sys.modules["torch"].bfloat16
-            array = (value.view(sys.modules["torch"].int16) if halves else value).numpy(force=True)
-            return _tensor, (array, halves)
+            torch = sys.modules["torch"]
+            halves = value.dtype == torch.bfloat16  # NumPy has no such type.
+            stored = value.view(torch.int16) if halves else value
+            return _tensor, (stored.numpy(force=True), halves)
         return super().reducer_override(value)
 
 
@@ -79,7 +84,7 @@ def dump(
     value: object, class_numbers: Mapping[type, int] | None = None
 ) -> tuple[list[memoryview], set[str]]:
     """The pickle and then its large buffers, and the modules that it names."""
-    pickler = _Pickler(class_numbers or {})
+    pickler = _SharingPickler(class_numbers or {})
     pickler.dump(value)
     return [pickler.file.getbuffer(), *pickler.apart], pickler.modules
 
@@ -91,15 +96,19 @@ def load(parts: Sequence[Any]) -> Any:
 def dump_code(value: object) -> tuple[list[memoryview], set[str]]:
     """`dump`, taking along the code of modules that a new interpreter could not import."""
     parts, names = dump(value)
-    known = cloudpickle.list_registry_pickle_by_value() | {"__main__"}
-    lost = [sys.modules[n] for n in names - known if n in sys.modules and not importable(n)]
-    for module in lost:
-        cloudpickle.register_pickle_by_value(module)
-    try:
+    lost = [name for name in names - {"__main__"} if name in sys.modules and not importable(name)]
+    with by_value(lost):
         return dump(value) if lost else (parts, names)
-    finally:
-        for module in lost:
-            cloudpickle.unregister_pickle_by_value(module)
+
+
+@contextmanager
+def by_value(modules: Iterable[str]) -> Iterator[None]:
+    """Meanwhile, have cloudpickle send these modules' code instead of their names."""
+    with ExitStack() as undo:
+        for name in set(modules) - cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            undo.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        yield
 
 
 def imported_by(names: set[str]) -> set[str]:
@@ -107,11 +116,7 @@ def imported_by(names: set[str]) -> set[str]:
     modules = [sys.modules[name] for name in names - {"__main__"} if name in sys.modules]
     values = [value for module in modules for value in list(vars(module).values())]
     kinds = (type, FunctionType, ModuleType)
-    return names | {_module_of(value) for value in values if issubclass(type(value), kinds)}
-
-
-def _module_of(value: Any) -> str:
-    return str(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+    return names | {module_name(value) for value in values if issubclass(type(value), kinds)}
 
 
 def importable(name: str) -> bool:
@@ -122,6 +127,7 @@ def importable(name: str) -> bool:
 
 
 def _reduce_array(array: Any) -> Any:
+    """Make the array writable and dense, with its axes in the same order in memory."""
     if array.flags.writeable and array.flags.c_contiguous:
         return NotImplemented
     axes = np.argsort([-stride for stride in array.strides], kind="stable")  # Keeps channels last.
@@ -129,10 +135,10 @@ def _reduce_array(array: Any) -> Any:
     return np.transpose, (dense, np.argsort(axes).tolist())
 
 
-def _plain(tensor: Any) -> bool:
-    torch = sys.modules["torch"]
-    usual = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    return bool(usual and tensor.is_cpu and not tensor.requires_grad)
+def _is_plain_tensor(value: Any) -> bool:
+    """Whether an array holds all that there is to know of it."""
+    exact = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
+    return bool(exact and is_array(value) and value.is_cpu and not value.requires_grad)
 
 
 def _tensor(array: Any, halves: bool) -> Any:

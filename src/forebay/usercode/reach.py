@@ -15,9 +15,13 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
+import numpy as np
+
+from forebay.samples.collate import is_tensor
+
 ATOMS: frozenset[type] = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN_CONTAINERS = frozenset({list, tuple, dict})
-_PLAIN_DEPTH = 6  # With `_PLAIN_WIDTH`, it ends the search of a container that holds itself.
+_PLAIN_DEPTH = 6  # This and `_PLAIN_WIDTH` end the search of a container that holds itself.
 _PLAIN_WIDTH = 1 << 22
 _RECORDS = (int, float, list, dict, set, deque, Counter, defaultdict, OrderedDict)
 _APPENDERS = ("append", "appendleft", "extend", "add")
@@ -37,11 +41,12 @@ class Uses:
     # For each global or captured variable, the attributes taken from it. None stands for itself.
     variables: defaultdict[str, set[str | None]] = field(default_factory=lambda: defaultdict(set))
     variables_read: set[str] = field(default_factory=set)
+    globals_assigned: set[str] = field(default_factory=set)
     attributes_read: set[str] = field(default_factory=set)
     attributes_written: set[str] = field(default_factory=set)
     imports: set[tuple[str, int]] = field(default_factory=set)  # Names, and their leading dots.
-    names: set[str] = field(default_factory=set)
-    texts: set[str] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)  # Every name, attributes included.
+    texts: set[str] = field(default_factory=set)  # The constants that are strings.
 
 
 @functools.lru_cache(4096)
@@ -63,6 +68,8 @@ def uses_of(code: CodeType) -> Uses:
                     uses.variables_read.add(step.argval)
             elif step.opname in _ATTRIBUTE_LOADS:
                 (uses.attributes_written if written else uses.attributes_read).add(step.argval)
+            elif step.opname == "STORE_GLOBAL":
+                uses.globals_assigned.add(step.argval)
             elif step.opname == "IMPORT_NAME":
                 uses.imports.add((step.argval, steps[at - 2].argval))
     return uses
@@ -87,7 +94,7 @@ def is_library(thing: Any) -> bool:
     """Whether a function, class or module is installed, and not among the user's own files."""
     if isinstance(thing, FunctionType):
         return _is_library_file(thing.__code__.co_filename)
-    name = thing.__name__ if isinstance(thing, ModuleType) else str(thing.__module__)
+    name = module_name(thing)
     module = thing if isinstance(thing, ModuleType) else sys.modules.get(name)
     if name == "__main__" or module is None:
         return False
@@ -97,6 +104,16 @@ def is_library(thing: Any) -> bool:
         return True
     parent = sys.modules.get(name.rpartition(".")[0])  # An extension's submodules have no files.
     return parent is not None and is_library(parent)
+
+
+def is_users(code: type | FunctionType | ModuleType) -> bool:
+    """Whether it belongs to one of the user's modules, even if a library's decorator made it."""
+    module = code if isinstance(code, ModuleType) else sys.modules.get(code.__module__)
+    return module is not None and not is_library(module)
+
+
+def module_name(code: type | FunctionType | ModuleType) -> str:
+    return str(code.__name__ if isinstance(code, ModuleType) else code.__module__)
 
 
 def _is_library_file(path: str) -> bool:
@@ -111,10 +128,7 @@ def read_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
     """
     yield "defaults", function.__defaults__
     yield "keyword defaults", function.__kwdefaults__
-    captured = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It has no value yet.
-            captured[name] = cell.cell_contents
+    captured = captured_by(function)
     if is_library(function):
         yield from captured.items()
         return
@@ -128,11 +142,29 @@ def read_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
             yield from _narrowed(name, scope[name], attributes, uses)
     if "__class__" in captured:  # `super()` reads it without naming it.
         yield "__class__", captured["__class__"]
-    for name, dots in sorted(uses.imports):
-        for module in _users_modules("." * dots + name, function.__globals__.get("__package__")):
-            yield from _named_in(module, uses, set())
+    for names in imports_of(function):
+        for module in _users_modules(*names):
+            yield from _read_in(module, uses)
     if uses.names & {"environ", "getenv"}:
         yield "environment", [(key, os.environ.get(key)) for key in sorted(uses.texts)]
+
+
+def captured_by(function: FunctionType) -> dict[str, Any]:
+    """The variables that a function takes from the functions around it."""
+    captured = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has no value yet.
+            captured[name] = cell.cell_contents
+    return captured
+
+
+def imports_of(function: FunctionType) -> Iterator[tuple[str, str]]:
+    """The full name of each module that a function imports when it runs, and its top package."""
+    for name, dots in sorted(uses_of(function.__code__).imports):
+        with suppress(Exception):  # If the function needs it, the function will raise the same.
+            package = function.__globals__.get("__package__")
+            name = importlib.util.resolve_name("." * dots + name, package)
+            yield name, name.partition(".")[0]
 
 
 def _narrowed(
@@ -143,7 +175,7 @@ def _narrowed(
     if None in attributes or isinstance(value, type):
         yield name, value
     elif isinstance(value, ModuleType):
-        yield from [(name, value)] if is_library(value) else _named_in(value, uses, set())
+        yield from [(name, value)] if is_library(value) else _read_in(value, uses)
     elif all(_is_stored_on(value, each) for each in named):
         for each in named:
             if not _only_written(each, vars(value)[each], uses):
@@ -162,22 +194,27 @@ def _only_written(name: str, value: Any, uses: Uses) -> bool:
     return written and type(value) in _RECORDS
 
 
-def _named_in(module: ModuleType, uses: Uses, seen: set[str]) -> Iterator[tuple[str, Any]]:
+def named_in(module: ModuleType, uses: Uses, seen: set[str]) -> Iterator[tuple[ModuleType, str]]:
+    """The variables that code may reach through a user's module, as in `package.config.SIZE`."""
     seen.add(module.__name__)
     for name in sorted(uses.names & vars(module).keys()):
         value = vars(module)[name]
         if not isinstance(value, ModuleType) or is_library(value):
-            if not _only_written(name, value, uses):
-                yield f"{module.__name__}.{name}", value
+            yield module, name
         elif value.__name__ not in seen:
-            yield from _named_in(value, uses, seen)
+            yield from named_in(value, uses, seen)
 
 
-def _users_modules(name: str, package: str | None) -> list[ModuleType]:
-    """The module that a function imports when it runs, and its top package, if the user's own."""
+def _read_in(module: ModuleType, uses: Uses) -> Iterator[tuple[str, Any]]:
+    for owner, name in named_in(module, uses, set()):
+        value = vars(owner)[name]
+        if not _only_written(name, value, uses):
+            yield f"{owner.__name__}.{name}", value
+
+
+def _users_modules(name: str, top: str) -> list[ModuleType]:
+    """Import a module and its top package, if they are the user's own."""
     with suppress(Exception):  # If the function needs it, the function will raise the same error.
-        name = importlib.util.resolve_name(name, package)
-        top = name.partition(".")[0]
         if top not in sys.modules:
             spec: Any = importlib.util.find_spec(top)
             where = spec.origin or next(iter(spec.submodule_search_locations))
@@ -194,7 +231,7 @@ def members_of(owner: type | ModuleType) -> Iterator[tuple[str, Any]]:
         yield "bases", owner.__bases__
     skipped = counters_of(owner) if isinstance(owner, type) else set()
     for name, value in sorted(vars(owner).items()):
-        value = _function_of(value)
+        value = function_of(value)
         if isinstance(value, GetSetDescriptorType | MemberDescriptorType) or name == "_abc_impl":
             continue
         if name.startswith("_") and name.endswith("_"):
@@ -204,7 +241,8 @@ def members_of(owner: type | ModuleType) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _function_of(member: Any) -> Any:
+def function_of(member: Any) -> Any:
+    """The function behind a property or a static or class method. Anything else is returned."""
     if isinstance(member, staticmethod | classmethod):
         return member.__func__
     if isinstance(member, property):
@@ -220,7 +258,7 @@ def counters_of(kind: type) -> set[str]:
         if is_library(base):
             continue
         for name, member in vars(base).items():
-            method = _function_of(member)
+            method = function_of(member)
             if isinstance(method, FunctionType):
                 uses = uses_of(getattr(inspect.unwrap(method), "__code__", method.__code__))
                 read |= uses.attributes_read | uses.texts
@@ -240,6 +278,14 @@ def attributes_of(value: Any) -> dict[str, Any]:
     except (AttributeError, TypeError):
         return {}
     return found if isinstance(found, dict) else {}
+
+
+def is_array(value: Any) -> bool:
+    """Whether it is a NumPy array or a dense tensor."""
+    if not is_tensor(value):
+        return type(value) in (np.ndarray, np.memmap)
+    unusual = value.is_quantized or value.is_nested or value.is_meta
+    return value.layout == sys.modules["torch"].strided and not unusual
 
 
 def is_dataset(value: Any) -> bool:

@@ -24,9 +24,9 @@ from forebay.usercode.generators import (
     state_of,
 )
 
-_LOW_WORDS = 64  # Of a Mersenne Twister's state. Each `random()` takes two.
+_LOW_WORDS = 64  # `_begin_low` sets this many words of the state. Each `random()` takes two.
 
-_latest = 0
+_latest = 0  # The key with which the global generators were last seeded.
 
 
 @dataclass
@@ -82,11 +82,15 @@ class Seeded:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Calls go inside one. It leaves all generators as they were: training draws from them."""
+        """Make calls inside this. It then restores the generators, which training draws from."""
         outer = (self._held, self._restore)
         try:
-            with _borrowed_globals(), ExitStack() as self._restore:
+            with ExitStack() as self._restore:
                 self._held = {}
+                for generator in global_generators():
+                    self._borrow(generator)
+                if "torch" not in sys.modules:
+                    self._restore.enter_context(_SeedOnImport())
                 self._borrow_held()
                 yield
         finally:
@@ -106,11 +110,15 @@ class Seeded:
         new = [(path, each) for path, each in self._search() if id(each) not in self._held]
         salts: dict[int, int] = {}
         for path, generator in new:
-            # Two in one state stay in step: that is how an image and its mask get the same crop.
+            # Generators with equal states get equal seeds, so an image and its mask crop alike.
             salt = salts.setdefault(state_digest(generator), int(path or "0", 16))
             self._held[id(generator)] = (generator, salt)
-            self._restore.callback(set_state, generator, state_of(generator))
+            self._borrow(generator)
         return bool(new)
+
+    def _borrow(self, generator: Any) -> None:
+        """Put this generator's state back at the end of the session."""
+        self._restore.callback(set_state, generator, state_of(generator))
 
     def _call(self, value: Any, key: int) -> Any:
         _seed_globals(key)
@@ -139,28 +147,20 @@ def _seed_globals(key: int) -> None:
         torch.default_generator.manual_seed(key)  # torch.manual_seed also visits every device.
 
 
-@contextmanager
-def _borrowed_globals() -> Iterator[None]:
-    states = [(generator, state_of(generator)) for generator in global_generators()]
-    hook = _SeedOnImport()
-    if "torch" not in sys.modules:
-        sys.meta_path.insert(0, hook)
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            set_state(generator, state)
-        if hook in sys.meta_path:
-            sys.meta_path.remove(hook)
-
-
 class _SeedOnImport(importlib.abc.MetaPathFinder):
-    """A function that imports torch itself would otherwise make its first draws unseeded."""
+    """Seeds torch as a user's function imports it. Its first draws would be unseeded otherwise."""
+
+    def __enter__(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *_: object) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name != "torch":
             return None
-        # It stays among the finders: whoever asks may only want to know that torch is there.
+        # This finder stays installed: the caller may only be checking that torch exists.
         others = (each for each in sys.meta_path if not isinstance(each, _SeedOnImport))
         spec: Any = next(filter(None, (each.find_spec(name, path) for each in others)), None)
         if spec is not None:

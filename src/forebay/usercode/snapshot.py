@@ -15,19 +15,18 @@ import xxhash
 
 from forebay._errors import UsageError
 from forebay.samples.collate import is_tensor
-from forebay.usercode.pickling import dump, dump_code, load, number_classes
-from forebay.usercode.reach import is_dataset, parts_of_dataset
+from forebay.usercode.pickling import by_value, dump, dump_code, load, number_classes
+from forebay.usercode.reach import is_dataset, is_users, parts_of_dataset
 from forebay.usercode.variables import (
     Variable,
     code_within,
-    is_users,
     pickled_by_name,
     variables_of,
 )
 
-MOST_OBJECTS = 1000  # Files that are opened later are looked for in this many objects' attributes.
-LEAST_LONG = 1024  # Items in a container that is worth hashing in the quicker way.
-MOST_ITEM_BYTES = 1024  # On average. Past it, the items may be sharing something large.
+MOST_OBJECTS = 1000  # Only this many objects are watched for files that they open later.
+LEAST_LONG = 1024  # A container with this many items is worth hashing with `_hash_plain`.
+MOST_ITEM_BYTES = 1024  # A larger average suggests that the items share something large.
 
 
 class Snapshot:
@@ -35,7 +34,7 @@ class Snapshot:
 
     def __init__(self, program: object) -> None:
         self._program = program
-        self._seen = _Seen()
+        self._seen = _Encountered()
         self._variables: list[Variable] = []
         digest = _hash(program, self._seen)
         self.picklable = digest is not None
@@ -52,7 +51,7 @@ class Snapshot:
             for attributes, names, blanks in self._seen.objects:
                 for name, value in list(attributes.items()):
                     was_blank = name in blanks or name not in names
-                    if was_blank and _hash(value, _Seen()) is None:
+                    if was_blank and _hash(value, _Encountered()) is None:
                         undo.callback(attributes.__setitem__, name, value)
                         if name in blanks:
                             attributes[name] = copy.copy(blanks[name])
@@ -129,11 +128,11 @@ def _assign(owner: Any, name: str, parts: list[Any]) -> None:
         setattr(owner, name, load(parts))
 
 
-class _Seen:
+class _Encountered:
     """What hashing has come across."""
 
     def __init__(self) -> None:
-        self.pinned: list[object] = []  # Hashed by address, so no other object may take that.
+        self.pinned: list[object] = []  # Objects hashed by address. Holding them keeps it unique.
         self.code: list[type | FunctionType] = []
         # Each object's attributes, their names at the time, and those that were None or empty.
         self.objects: list[tuple[dict[str, Any], set[str], dict[str, Any]]] = []
@@ -147,9 +146,9 @@ class _Seen:
         self.objects.append((attributes, set(attributes), blanks))
 
 
-def _hash(value: object, seen: _Seen) -> bytes | None:
-    """None if the value cannot be pickled."""
-    hasher = _Hasher(seen)
+def _hash(value: object, seen: _Encountered) -> bytes | None:
+    """The digest of a value's pickle, or None if it cannot be pickled."""
+    hasher = _PickleHasher(seen)
     try:
         hasher.dump(value)
     except Exception:
@@ -157,14 +156,14 @@ def _hash(value: object, seen: _Seen) -> bytes | None:
     return hasher.hash.digest()
 
 
-class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
+class _PickleHasher(cloudpickle.Pickler):  # type: ignore[misc]
     """Hashes a pickle without keeping it. Large values that cannot change are not read."""
 
-    def __init__(self, seen: _Seen) -> None:
+    def __init__(self, seen: _Encountered) -> None:
         digest = xxhash.xxh3_128()
         self.hash = digest
         self._seen = seen
-        self._long: dict[int, tuple[bytes | None, object]] = {}  # Keeping each keeps its id.
+        self._long: dict[int, tuple[bytes | None, object]] = {}  # Holding a value keeps its id.
         file = SimpleNamespace(write=lambda data: digest.update(pickle.PickleBuffer(data).raw()))
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
 
@@ -183,7 +182,8 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type | FunctionType):
             self._seen.code.append(value)
             if is_users(value) and not pickled_by_name(value):
-                return self._by_value(value)
+                with by_value([value.__module__]):  # cloudpickle may think it importable.
+                    return super().reducer_override(value)
         elif isinstance(value, ModuleType) and is_users(value) and not pickled_by_name(value):
             return str, (), {k: v for k, v in vars(value).items() if not k.startswith("__")}
         elif isinstance(value, ModuleType | CodeType) or _is_constant(value):
@@ -198,27 +198,16 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
             self._seen.add_object(vars(value))
         return super().reducer_override(value)
 
-    def _by_value(self, code: type | FunctionType) -> Any:
-        """cloudpickle's reduction, also where it wrongly takes the module to be importable."""
-        module = sys.modules[code.__module__]
-        if module.__name__ in cloudpickle.list_registry_pickle_by_value():
-            return super().reducer_override(code)
-        cloudpickle.register_pickle_by_value(module)
-        try:
-            return super().reducer_override(code)
-        finally:
-            cloudpickle.unregister_pickle_by_value(module)
-
 
 class _PlainPickler(pickle.Pickler):
-    """Takes only built-in values."""
+    """A pickler that refuses all but built-in values."""
 
     def reducer_override(self, value: Any) -> Any:
         raise pickle.PicklingError
 
 
 def _hash_plain(container: Sized) -> bytes | None:
-    """None unless it holds only small built-in values, which need no record of what they share."""
+    """A quick digest, or None unless the container holds only small built-in values."""
     digest = xxhash.xxh3_128()
     room = MOST_ITEM_BYTES * len(container)
 

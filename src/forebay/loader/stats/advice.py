@@ -6,11 +6,11 @@ from typing import NamedTuple
 from humanfriendly import format_size
 
 STAGES = ("listing", "fetching", "decoding", "function", "transfer")
-NEGLIGIBLE = 0.05  # Of the loop's time.
-QUICK_LISTING_S = 1.0  # An index would save little of it.
-MANY_RETRIES = 0.05  # For each request.
-OVERFLOWING = 0.1  # Of the bytes fetched.
-SMALL_REQUEST = 64_000  # It takes far longer to ask for than to arrive.
+NEGLIGIBLE = 0.05  # A wait of this part of the loop's time is not worth advice.
+QUICK_LISTING_S = 1.0  # An index would save little of a listing this short.
+MANY_RETRIES = 0.05  # More retries than this for each request show a struggling store.
+OVERFLOWING = 0.1  # The cache is too small if it refuses this part of the bytes fetched.
+SMALL_REQUEST = 64_000  # Fewer bytes than this take far longer to ask for than to arrive.
 
 
 class Setup(NamedTuple):
@@ -23,7 +23,7 @@ class Setup(NamedTuple):
 
 
 def bottleneck(stats: Mapping[str, float]) -> str:
-    """Start-up is left out: it is paid once, and would be the answer for any short run."""
+    """Name what sets the pace. Start-up is left out, or it would be named for any short run."""
     waits = {stage: stats[f"{stage}_seconds"] for stage in STAGES}
     if waits["listing"] < QUICK_LISTING_S:
         del waits["listing"]

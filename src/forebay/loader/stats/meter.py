@@ -24,9 +24,10 @@ class Meter:
     """What one loader has measured."""
 
     def __init__(self) -> None:
-        self.batches = self.samples = 0
+        self.batches = 0
+        self.samples = 0
         self.waits = dict.fromkeys(("startup", *STAGES), 0.0)
-        self.counters: Counter[str] = Counter()  # Of the sessions that have ended.
+        self.counters: Counter[str] = Counter()  # The totals of the sessions that have ended.
         self.skipped = Skipped()
         self.setup = Setup()
         self._training = 0.0
@@ -40,7 +41,7 @@ class Meter:
         self._events.append((LOOP, "step", since, now, None))
 
     def listed(self, since: float) -> None:
-        """Since then the loader has been finding its files, and importing what it needs."""
+        """Charge the time from `since` to finding the files, and to importing what is needed."""
         starting = spent.starting
         spent.starting = 0.0
         listing = max(0.0, perf_counter() - since - starting)

@@ -5,10 +5,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-# Its track, its name, its start and end by `perf_counter`, and the seconds of its parts.
+# An event's track, its name, its start and end by `perf_counter`, and the seconds of its parts.
 Event: TypeAlias = tuple[int, str, float, float, Mapping[str, float] | None]
 
-LOOP, TRANSFER = -1, -2  # Any other track is the id of the process that made a batch.
+# Any other track than these two is the id of the process that made a batch.
+LOOP = -1
+TRANSFER = -2
 
 
 def write_trace(events: Sequence[Event], path: str | os.PathLike[str]) -> None:

@@ -10,7 +10,7 @@ from forebay.samples.collate import is_tensor
 
 
 def each_value(batch: Any, change: Callable[[Any], Any], parts: type = tuple) -> Any:
-    """Change each array, or list of one item a sample. `parts` holds those of a tuple."""
+    """Apply `change` to each array or list in a batch. A plain tuple is rebuilt as `parts`."""
     if isinstance(batch, dict):
         return {name: each_value(value, change, parts) for name, value in batch.items()}
     if isinstance(batch, tuple):
@@ -20,7 +20,7 @@ def each_value(batch: Any, change: Callable[[Any], Any], parts: type = tuple) ->
 
 
 def grouped(batch: Any, k: int) -> Any:
-    """Shaped `(labels, k, ...)`."""
+    """Reshape each value of a batch to `(labels, k, ...)`."""
 
     def split(values: Any) -> Any:
         if isinstance(values, list):
@@ -35,7 +35,7 @@ def without_tensors(batch: Any) -> Any:
 
 
 def as_output(batch: Any, output: str) -> Any:
-    """A tuple's parts come in a list, as from torch's `default_collate`."""
+    """Make arrays tensors if `output` says so, and tuples lists as `default_collate` does."""
     return each_value(batch, _tensor if output == "torch" else lambda value: value, list)
 
 

@@ -25,6 +25,8 @@ _COLLATE_KEY = derive("collate")
 
 
 class Result(NamedTuple):
+    """The batches of one task, and what it took to make them."""
+
     batches: list[Any]  # Empty if every sample was bad.
     skipped: list[tuple[str, str]]
     seconds: dict[str, float]  # Spent on fetching, on decoding and in the user's functions.
@@ -34,11 +36,13 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
+    """A dataset's steps and a loader's options for collating: all that a worker is sent."""
+
     steps: tuple[Step, ...]
     session: Session
     collate_fn: Callable[[list[Any]], Any] | None
     output: str
-    k: int | None  # Under `PerLabel`.
+    k: int | None  # The samples of each label, under `PerLabel`.
     skip: bool
     fill: bool  # Whether a skipped sample's place is filled.
     seeded_collate: Seeded | None = field(init=False)
@@ -61,7 +65,7 @@ class Program:
         samples = samples.loaded(context)
         if self.fill and 0 < len(samples) < sum(sizes):
             samples = samples.take(fillers(samples.places, sum(sizes), self.k or 1))
-            samples = samples.holding(own_copy(samples.values))  # Some are there twice.
+            samples = samples.holding(own_copy(samples.values))  # A filler is there twice.
         batches = self._batches(samples, sizes, context) if len(samples) else []
         fetching = spent.fetching - fetching
         function = spent.function - function

@@ -6,8 +6,8 @@ from forebay._errors import SampleError
 from forebay._progress import log
 from forebay.order.hashing import Indices
 
-MOST_RATE = 0.1  # Above it, the fault is likelier to be in the program than in some files.
-LEAST_TO_GIVE_UP = 50  # Different bad samples.
+MOST_RATE = 0.1  # With more bad samples, the program is likelier to be at fault than the files.
+LEAST_TO_GIVE_UP = 50  # The loader goes on while fewer different samples than this are bad.
 MOST_WARNINGS = 10
 MOST_LISTED = 10_000
 
@@ -17,7 +17,7 @@ def fillers(good: Indices, size: int, group: int) -> Indices:
     places = np.arange(size)
     if group == 1:
         return np.searchsorted(good, places) % len(good)
-    labels = np.unique(good // group)  # One with no good sample gives way to the next.
+    labels = np.unique(good // group)  # The next label replaces one that has no good sample.
     starts = labels[np.searchsorted(labels, places // group) % len(labels)] * group
     found = np.searchsorted(good, starts + places % group)
     past = found >= np.searchsorted(good, starts + group)
@@ -25,6 +25,8 @@ def fillers(good: Indices, size: int, group: int) -> Indices:
 
 
 class Skipped:
+    """Counts and lists a loader's bad samples, and raises when there are too many."""
+
     def __init__(self) -> None:
         self.count = 0
         self.reasons: dict[str, str] = {}  # By the sample's name.

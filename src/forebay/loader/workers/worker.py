@@ -163,9 +163,8 @@ def _serve(ours: int, page: int, ledger: int, relay: int) -> None:
         try:
             if program is None:
                 _, program, class_numbers = load(pickled)  # As `Snapshot.dump` made it.
-            parts = dump(program.run(samples, sizes, _NotingContext(program, note)), class_numbers)[
-                0
-            ]
+            context = _NotingContext(program, note)
+            parts = dump(program.run(samples, sizes, context), class_numbers)[0]
         except Exception as error:
             parts = dump(_failure(error))[0]
         note[0] = 0
