@@ -66,6 +66,10 @@ class Files:
     def use(self, session: Session) -> None:
         session.use(self.listing, str(self))
 
+    def alike(self, source: SourceLike) -> "Files":
+        """The files that the same reader would take from another source in the same store."""
+        return Files(source, self.extensions, self.options)
+
     def summary(self) -> str:
         """Its name, and its size if that is known without a request."""
         listing = self._memo.values.get("listing")

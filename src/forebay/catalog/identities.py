@@ -6,6 +6,7 @@ import numpy as np
 import xxhash
 
 from forebay.order.hashing import Indices, Keys
+from forebay.storage.files import encode
 from forebay.storage.listing.listing import Listing
 
 # Files of one name in different sources fall on one side. That is harmless among large sources,
@@ -19,7 +20,7 @@ def file_identities(listing: Listing, samples: Indices) -> Keys:
     names = listing.names.encoded()
     if not any(listing.bases):
         return np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(listing))
-    skips = [len(base.encode(errors="surrogateescape")) for base in listing.bases]
+    skips = [len(encode(base)) for base in listing.bases]
     small = (np.bincount(listing.origins, samples) < SMALL_SOURCE).tolist()
     namesakes = Counter[bytes]()
     by_id: dict[bytes, int] = {}  # A file that is named twice falls on one side.

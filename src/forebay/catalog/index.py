@@ -73,18 +73,19 @@ class IndexFile:
             return None
         if set(map(bytes, found.ids)) != set(map(bytes, ids[some])):
             return None
-        folders = tuple(self.head["folders"])
-        origins = self._numbers("origins").astype(np.int32)
-        names = self._strings("names")
-        versions = self._strings("versions")
-        places = found.places[:1] * len(folders)
-        bases = tuple(self.head["bases"])
-        by_name = self.head["by_name"]
-        searches = tuple(map(SearchNotes, self.head.get("kinds", ())))
         return Listing(
-            names, keys, versions, sizes, ids, origins, places, folders, bases, by_name,
-            searches=searches,
-        )  # fmt: skip
+            names=self._strings("names"),
+            keys=keys,
+            versions=self._strings("versions"),
+            sizes=sizes,
+            ids=ids,
+            origins=self._numbers("origins").astype(np.int32),
+            places=found.places[:1] * len(self.head["folders"]),
+            folders=tuple(self.head["folders"]),
+            bases=tuple(self.head["bases"]),
+            by_name=self.head["by_name"],
+            searches=tuple(map(SearchNotes, self.head.get("kinds", ()))),
+        )
 
     def checked(self, listing: Listing, source: str, extensions: Sequence[str] | None) -> Listing:
         """Only names and sizes must agree, so an index also serves a copy of the files."""
@@ -236,7 +237,7 @@ def read_index(path: str, options: Mapping[str, Any], session: Session) -> Index
         raise FormatError(f"the index {url} does not have the size that it states. {_AGAIN}.")
     for name, size in head["arrays"].items():
         arrays[name] = body[at : at + size]
-        at = at + size
+        at += size
     return IndexFile(url, file.id, head, arrays)
 
 

@@ -59,13 +59,13 @@ class Labelling:
                 return None
             _check_are_classes(folders, listing, files)
         if "" in folders:
-            stray = listing.names.take(np.array([folders.index("")]))[0]
+            stray = listing.name(folders.index(""))
             raise SourceError(
                 f"{stray} in {files} is in no class folder. Name the files as folder/*/* to leave "
                 "it out, or pass labels=None to read all of them without labels."
             )
         present = set(folders)
-        classes = _number(present, files) if self.classes is None else list(self.classes)
+        classes = _numbered_classes(present, files) if self.classes is None else list(self.classes)
         numbers = {composed(name): number for number, name in enumerate(classes)}
         if unknown := present - numbers.keys():
             raise SourceError(
@@ -80,7 +80,9 @@ def _is_unlabelled(folders: list[str], listing: Listing, files: Files) -> bool:
     if "" in present:  # One flat folder, but for a few files in a single folder inside it.
         return len(present) <= 2 and 2 * folders.count("") > len(folders)
     if len(present) == 1:  # It is a class if the training split has it among others.
-        return _has_list_of_labels(folders[0], files) and len(_number(present, files)) == 1
+        return (
+            _has_list_of_labels(folders[0], files) and len(_numbered_classes(present, files)) == 1
+        )
     sources = {name.partition("/")[0] for name in listing.folders}
     return present == sources == set(splits_among(present))  # Flat splits, each named outright.
 
@@ -93,7 +95,11 @@ def _class_folders(listing: Listing, files: Files, classes: Sequence[str] | None
     if inner is paths:
         return folders
     # A held-out split may have only one of the training split's classes, with folders in it.
-    is_class = classes is None and len(set(folders)) == 1 and len(_number({folders[0]}, files)) > 1
+    is_class = (
+        classes is None
+        and len(set(folders)) == 1
+        and len(_numbered_classes({folders[0]}, files)) > 1
+    )
     return folders if is_class else tops(inner)
 
 
@@ -137,7 +143,7 @@ def _has_list_of_labels(folder: str, files: Files) -> bool:
     return any(folder not in path and not _NOTE.match(path[-1]) for path in paths)
 
 
-def _number(present: set[str], files: Files) -> list[str]:
+def _numbered_classes(present: set[str], files: Files) -> list[str]:
     """The classes in label order. A held-out split takes the numbers of the splits beside it."""
     own = sorted(present)
     sources = files.sources if len(files.sources) <= MOST_SPLITS else ()
@@ -160,18 +166,18 @@ def _number(present: set[str], files: Files) -> list[str]:
 
 def _check_named_files(own: list[str], files: Files) -> None:
     """A list of a split's files may stand for the whole split, or for a choice of its classes."""
-    first = files.listing.names.take(np.array([0]))[0]
+    first = files.listing.name(0)
     if len(own) < 2 or not any(source.endswith(first) for source in files.sources):
         return
-    folder = posixpath.commonprefix([source.split("/")[:-1] for source in files.sources])
-    split = SplitFolder.of("/".join(folder)) if folder else None
+    folder = "/".join(posixpath.commonprefix([source.split("/")[:-1] for source in files.sources]))
+    split = SplitFolder.of(folder)
     if split is None or split.is_training:
         return
     sibling, theirs = _sibling_classes(split, set(own), files)
     shared = min(len(own), len(theirs))
     if own[:shared] == theirs[:shared]:
         return
-    if _classes_in(Files("/".join(folder), files.extensions, files.options).listing) == set(own):
+    if _classes_in(files.alike(folder).listing) == set(own):
         raise SourceError(
             f"only one of {files} and {sibling} has the class {min(set(own) ^ set(theirs))!r}, so "
             "their labels would not agree. Pass the training set's classes, as classes=."

@@ -24,17 +24,15 @@ def refuse_lake_tables(listing: Listing) -> None:
     """Raise if a folder or a pattern gave files of such a table. Files named one by one pass."""
     probed: dict[tuple[Place, str], dict[str, str]] = {}
     has_marks = any(mark in listing.names.buffer for mark in (b"_delta_log/", b".metadata.json"))
-    origins, firsts = np.unique(listing.origins, return_index=True)
-    for origin, key, name in zip(
-        origins.tolist(), listing.keys.take(firsts), listing.names.take(firsts), strict=True
-    ):
+    for origin, first in listing.first_files():
         search = listing.searches[origin]
         place = listing.places[origin]
         if search.kind == "file":
             continue
+        key = listing.file(first).key
         tables = dict(search.tables)
         if key.endswith(".parquet") and place.scheme not in WEB:
-            logs = _logs_above(key.removesuffix(name[len(listing.bases[origin]) :]))
+            logs = _logs_above(key.removesuffix(listing.under_source(listing.name(first), origin)))
             if search.kind == "pattern":  # It may list only folders deep under its base.
                 logs += _logs_above(key[: key.rfind("/") + 1])
             for folder in logs:
@@ -49,7 +47,7 @@ def _check_files(listing: Listing, origin: int, tables: dict[str, str]) -> None:
     files = np.flatnonzero(listing.origins == origin)
     folders = tuple(tables)
     for key, name in zip(listing.keys.take(files), listing.names.take(files), strict=True):
-        below_source = name[len(listing.bases[origin]) :]
+        below_source = listing.under_source(name, origin)
         if mark := TABLE_MARK.search(f"/{below_source}"):  # The reader takes the log for data.
             folder = key.removesuffix(below_source[mark.start() :])
             raise _refusal(listing.places[origin].url(folder), str(mark.lastgroup))

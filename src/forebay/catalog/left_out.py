@@ -6,11 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from unicodedata import normalize
-
-import numpy as np
 
 from forebay._errors import ForebayError, SourceError
+from forebay.catalog.class_folders import composed
 from forebay.catalog.files import Files
 from forebay.catalog.labels import Labelling, Labels
 from forebay.order.hashing import Indices
@@ -39,7 +37,7 @@ def check_passed_over(listing: Listing, files: Files) -> None:
     pairs = zip(listing.places, listing.searches, strict=False)
     suspects = sorted((key, place.url(key)) for place, search in pairs for key in search.suspects)
     endings = files.extensions or ()
-    taken = _Taken(listing)
+    taken = _TakenFiles(listing)
     opened = 0
     for key, url in suspects:
         folder, name = posixpath.split(key)
@@ -66,19 +64,18 @@ def check_passed_over(listing: Listing, files: Files) -> None:
 
 def check_class_folders(listing: Listing, labels: Indices, classes: Sequence[str]) -> None:
     """Raise for a folder beside the class folders that gave no file, and so has no number."""
-    known = [normalize("NFC", name) for name in classes]
-    origins, firsts = np.unique(listing.origins, return_index=True)
-    for origin, first in zip(origins.tolist(), firsts.tolist(), strict=True):
+    known = list(map(composed, classes))
+    for origin, first in listing.first_files():
         if not listing.searches or listing.searches[origin].kind != "folder":
             continue
         file = listing.file(first)
-        name = listing.names.take(np.array([first]))[0][len(listing.folders[origin]) :]
+        name = listing.name(first)[len(listing.folders[origin]) :]
         above, found, _ = f"/{name}".partition(f"/{classes[labels[first]]}/")
         if not found:  # The source itself is the class.
             continue
         parent = file.key.removesuffix(name) + f"{above}/"[1:]
         beside = {
-            normalize("NFC", folder.removeprefix(parent).partition("/")[0])
+            composed(folder.removeprefix(parent).partition("/")[0])
             for folder in listing.searches[origin].folders
             if folder.startswith(parent)
         }
@@ -90,7 +87,7 @@ def check_class_folders(listing: Listing, labels: Indices, classes: Sequence[str
             )
 
 
-class _Taken:
+class _TakenFiles:
     """Look-ups among a listing's files. Each table is made only if it is needed."""
 
     def __init__(self, listing: Listing) -> None:
@@ -130,7 +127,7 @@ def _members(url: str, files: Files) -> list[str]:
     """The names of the files in an archive that the reader would take."""
     with suppress(ForebayError):  # It holds none, or cannot be opened.
         if Files(url, ARCHIVES, files.options).listing.sizes[0] <= LARGEST_OPENED:
-            names = Files(url, files.extensions, files.options).listing.names
+            names = files.alike(url).listing.names
             # An archive inside another is not opened, and lists as itself.
             inside = [name for name in names if name != posixpath.basename(url)]
             return [WRAPPING.sub("", posixpath.basename(name)) for name in inside]

@@ -65,7 +65,8 @@ class SplitFolder:
     """A source with all the classes of one split, such as `pets/val` or `pets/val/*/*.png`."""
 
     parts: tuple[str, ...]  # Of its path.
-    named: tuple[int, ...]  # Which parts name the split: two in `val.zip/val`.
+    word: str  # The split's name as it is spelt there, such as "Val".
+    named: dict[int, re.Match[str]]  # The parts that hold the word: two in `val.zip/val`.
 
     @classmethod
     def of(cls, source: str) -> "SplitFolder | None":
@@ -73,26 +74,28 @@ class SplitFolder:
         first = 3 if "://" in source else 0  # A bucket or a host is no folder.
         last = next((at for at, part in enumerate(parts) if _ANY_CLASS.fullmatch(part)), len(parts))
         last -= 2 if parts[last - 1].lower() in _INNER_FOLDERS else 1
-        if last < first or not _NAME.fullmatch(parts[last]):
+        if last < first or not (inner := _NAME.fullmatch(parts[last])):
             return None
-        outer = parts[last - 1]
-        repeated = last > first and _NAME.fullmatch(outer) and _word(outer) == _word(parts[last])
-        return cls(tuple(parts), (last - 1, last) if repeated else (last,))
+        named = {last: inner}
+        outer = _NAME.fullmatch(parts[last - 1])
+        if last > first and outer and outer["word"] == inner["word"]:
+            named[last - 1] = outer
+        return cls(tuple(parts), inner["word"], named)
 
     @property
     def is_training(self) -> bool:
-        return _word(self.parts[self.named[-1]]).lower() in TRAINING
+        return self.word.lower() in TRAINING
 
     def siblings(self, words: Sequence[str], files: Files) -> Iterator[tuple[str, Listing]]:
         """The name and the files of each split beside this one that one of `words` names."""
-        own = _word(self.parts[self.named[-1]])
+        own = self.word
         for word in words:
             if word == own.lower():
                 continue
             alike = word.upper() if own.isupper() else word.title() if own.istitle() else word
             spellings = [alike, word, word.title()] if word in TRAINING else [alike]
             for spelling in dict.fromkeys(spellings):
-                sibling = Files(self._renamed(spelling), files.extensions, files.options)
+                sibling = files.alike(self._renamed(spelling))
                 try:
                     listing = sibling.listing
                 except SourceError as error:
@@ -103,21 +106,6 @@ class SplitFolder:
 
     def _renamed(self, word: str) -> str:
         parts = list(self.parts)
-        for at in self.named:
-            parts[at] = _with_word(parts[at], word)
+        for at, found in self.named.items():
+            parts[at] = found["before"] + word + found["after"]
         return "/".join(parts)
-
-
-def _word(name: str) -> str:
-    return _parsed(name)["word"]
-
-
-def _with_word(name: str, word: str) -> str:
-    found = _parsed(name)
-    return f"{found['before']}{word}{found['after']}"
-
-
-def _parsed(name: str) -> re.Match[str]:
-    found = _NAME.fullmatch(name)
-    assert found is not None
-    return found

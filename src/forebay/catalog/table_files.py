@@ -17,6 +17,7 @@ from forebay.catalog.lake_tables import refuse_lake_tables
 from forebay.catalog.left_out import check_passed_over
 from forebay.catalog.split_folders import HELD_OUT, TRAINING, SplitTablesError
 from forebay.fetch.access import Access
+from forebay.storage.compression import SUFFIXES
 from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing
 
@@ -27,7 +28,7 @@ _NUMBERING = re.compile(r"[\da-f]{8,}|\d+|-of-|\..*|[-_ ]")
 _SHARD = re.compile(r"(.*?)(?<!\d)(\d+)[-_]of[-_](\d+)[^/]*", re.DOTALL)
 _MAP_RESULT = re.compile(r"(^|/)cache-[\da-f]{16}\w*\.arrow$")
 CHECKSUM_BYTES = 1 << 20  # Larger files that differ are too unlikely to have the same size.
-_CODECS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".snappy", ".lz4", ".br", ".brotli")
+_CODECS = (*SUFFIXES, ".snappy", ".lz4", ".br", ".brotli")
 
 
 def table_files(files: Files, reader: str, access: Access) -> Listing:
@@ -66,7 +67,7 @@ def _without_unfinished(listing: Listing) -> Listing:
     unfinished = [
         number
         for number, (origin, name) in enumerate(zip(listing.origins, listing.names, strict=True))
-        if "/_temporary/" in f"/{name[len(listing.bases[origin]) :]}"
+        if "/_temporary/" in f"/{listing.under_source(name, origin)}"
     ]
     if len(unfinished) == len(listing):
         raise FormatError(f"{listing.file(0).url} is from a write that did not finish.")
@@ -137,7 +138,7 @@ def _check_splits(listing: Listing) -> None:
     in_folders = defaultdict[int, dict[str, int]](dict)
     for number, origin, name in _found(listing):
         if listing.searches[origin].kind == "folder":
-            in_folders[origin][name[len(listing.bases[origin]) :]] = number
+            in_folders[origin][listing.under_source(name, origin)] = number
     for files in in_folders.values():
         splits = _splits(list(files))
         if len(splits) > 1:

@@ -124,7 +124,7 @@ class SlowConnection(socketserver.StreamRequestHandler):
 
     def route(self, path: str, query: dict[str, str]) -> None:
         store = self.server
-        network = self.server.network
+        network = store.network
         if path in ("/_stats", "/_reset", "/_set"):
             if path == "/_reset":
                 store.counts.clear()
@@ -147,7 +147,7 @@ class SlowConnection(socketserver.StreamRequestHandler):
 
     def send_object(self, file: Path) -> None:
         store = self.server
-        network = self.server.network
+        network = store.network
         store.count(self.method.lower() + "s")
         if not file.is_file():
             return self.error(404, "NoSuchKey")

@@ -96,7 +96,10 @@ def select(
 
     def under(folder: str, takes: PathFilter) -> list[int]:
         _check_folder_links(url, contents, folder, takes)
-        return _under(names, folder, takes)
+        skip = len(folder)
+        return [
+            at for at, name in enumerate(names) if name.startswith(folder) and takes(name[skip:])
+        ]
 
     fixed = len(parts)
     while fixed and _is_pattern(parts[:fixed], names):
@@ -120,8 +123,10 @@ def select(
             else:
                 message = f"found no file at {url}/{base}{rest}. Check its spelling."
                 raise SourceError(message, out_of_reach=True)
+    for at in np.array(rows, np.int64)[contents.table[rows, 1] > DEFLATED].tolist():
+        raise _refusal(url, contents, at)
     passed_over = next((name for name in names if name.startswith(base)), "")
-    return ChosenMembers(_readable(url, contents, rows), base, passed_over[len(base) :])
+    return ChosenMembers(rows, base, passed_over[len(base) :])
 
 
 def wrapper(names: list[str]) -> str:
@@ -139,17 +144,6 @@ def _is_pattern(parts: list[str], names: list[str]) -> bool:
     path = "/".join(parts) + "/"
     odd = GLOB.search(path) or "{" in path
     return bool(odd) and not any(name.startswith(path) for name in names)
-
-
-def _under(names: list[str], folder: str, wanted: PathFilter) -> list[int]:
-    skip = len(folder)
-    return [at for at, name in enumerate(names) if name.startswith(folder) and wanted(name[skip:])]
-
-
-def _readable(url: str, contents: ArchiveMembers, rows: list[int]) -> list[int]:
-    for at in np.array(rows, np.int64)[contents.table[rows, 1] > DEFLATED].tolist():
-        raise _refusal(url, contents, at)
-    return rows
 
 
 def _check_folder_links(

@@ -139,7 +139,7 @@ class Listing:
         numbers = [file.member[1:] if file.member else (0,) * MEMBER_NUMBERS for file in files]
         return replace(
             self,
-            names=Strings(list(map(encode, names))),
+            names=Strings(map(encode, names)),
             keys=Strings([encode(file.key) for file in files]),
             versions=Strings([encode(file.version) for file in files]),
             sizes=np.array([file.size for file in files], np.int64),
@@ -147,6 +147,18 @@ class Listing:
             origins=np.array(origins, np.int32),
             members=None if self.members is None else np.array(numbers, np.int64),
         )
+
+    def name(self, number: int) -> str:
+        return self.names.take(np.array([number]))[0]
+
+    def under_source(self, name: str, origin: int) -> str:
+        """The part of a file's name that it would have if its own source were read alone."""
+        return name[len(self.bases[origin]) :]
+
+    def first_files(self) -> Iterator[tuple[int, int]]:
+        """The number of each source that gave files, and the number of its first file."""
+        origins, firsts = np.unique(self.origins, return_index=True)
+        return zip(origins.tolist(), firsts.tolist(), strict=True)
 
     def file(self, number: int) -> File:
         return self.files(np.array([number]))[0]

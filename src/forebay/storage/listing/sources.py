@@ -38,7 +38,8 @@ SourceLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]
 # Given keys, yields (the key's number, whether it names a file, some of the files found).
 FindRemote: TypeAlias = Callable[[Place, Sequence[str]], Iterator[tuple[int, bool, Page]]]
 ReadArchives: TypeAlias = Callable[[Sequence[File]], Iterable[ArchiveMembers]]
-
+# A key to look at, the source that its files go to, and which of them are wanted.
+_Target: TypeAlias = tuple[SourceFiles, str, PathFilter]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -116,7 +117,7 @@ class _SourceFinder:
     def around(self, origin: SourceFiles) -> SourceFiles:
         """For a path such as `data.zip/train`, the archives that it leads into."""
         place = origin.place
-        path = bare(origin.place, origin.key)
+        path = bare(place, origin.key)
         parts = path.split("/")
         query = origin.key[len(path) :]
         for at in range(1, len(parts)):
@@ -152,7 +153,7 @@ class _SourceFinder:
         self, outer: SourceFiles, archive: File, request: int, contents: ArchiveMembers
     ) -> SourceFiles:
         place = outer.place
-        path = bare(outer.place, archive.key)
+        path = bare(place, archive.key)
         inner = unquote(outer.inner) if place.scheme in WEB else outer.inner
         rows, base, passed_over = select(archive.url, contents, inner, self.extensions)
         names = [contents.names[at] for at in rows]
@@ -184,12 +185,12 @@ class _SourceFinder:
         self, archive: str, contents: ArchiveMembers, rows: list[int], base: str, inner: str
     ) -> SearchNotes:
         """What an archive holds besides `rows`, the members that `inner` stands for."""
-        rest = inner[len(base) :]
-        search = SearchNotes("pattern" if rest else "folder")
         if len(rows) == 1 and decode(contents.names[rows[0]]) == inner:
             return SearchNotes("file")
-        globs = [tuple(each.split("/")) for each in expand_braces(rest)] if rest else [()]
-        wanted = PathFilter(self.extensions, globs[0])
+        rest = inner[len(base) :]
+        search = SearchNotes("pattern" if rest else "folder")
+        glob = tuple(expand_braces(rest)[0].split("/")) if rest else ()
+        wanted = PathFilter(self.extensions, glob)
         for at in np.delete(np.arange(len(contents.names)), rows).tolist():
             name = decode(contents.names[at])
             if name.startswith(base):
@@ -205,7 +206,8 @@ class _SourceFinder:
         )
         for number, origin in enumerate(origins):
             if number in kinds:
-                origin.base = _parent(origin.place, origin.key) if kinds[number] else origin.key
+                parent = bare(origin.place, origin.key).rpartition("/")[0]
+                origin.base = parent if kinds[number] else origin.key
                 origin.search.kind = "file" if kinds[number] else "folder"
             else:
                 self._expand(origin)
@@ -220,9 +222,9 @@ class _SourceFinder:
         targets = []
         for rest in expand_braces("/".join(parts[fixed:])):
             levels = rest.split("/")
-            plain = [_is_glob(origin.place, level) for level in levels] + [True]
-            key = "/".join(parts[:fixed] + levels[: plain.index(True)])
-            glob = tuple(levels[plain.index(True) :])
+            plain = [*(_is_glob(origin.place, level) for level in levels), True].index(True)
+            key = "/".join(parts[:fixed] + levels[:plain])
+            glob = tuple(levels[plain:])
             targets.append((origin, key, PathFilter(self.extensions, glob)))
         kinds = self._collect(targets)
         for number, (_, key, wanted) in enumerate(targets):
@@ -243,7 +245,7 @@ class _SourceFinder:
                     return at
         return len(parts)
 
-    def _collect(self, targets: list[tuple[SourceFiles, str, PathFilter]]) -> dict[int, bool]:
+    def _collect(self, targets: list[_Target]) -> dict[int, bool]:
         """Add the targets' files to their origins. For those found, tell which name a file."""
         kinds = {}
         for number, named, page in self._find(targets):
@@ -254,9 +256,7 @@ class _SourceFinder:
             self.progress.add(page.files)
         return kinds
 
-    def _find(
-        self, targets: list[tuple[SourceFiles, str, PathFilter]]
-    ) -> Iterator[tuple[int, bool, Page]]:
+    def _find(self, targets: list[_Target]) -> Iterator[tuple[int, bool, Page]]:
         place = targets[0][0].place
         if not place.local:
             yield from self.find_remote(place, [key for _, key, _ in targets])
@@ -313,7 +313,3 @@ def _find_here(origin: SourceFiles, key: str, wanted: PathFilter) -> Iterator[tu
 
 def _is_glob(place: Place, part: str) -> bool:
     return place.scheme not in WEB and bool(GLOB.search(part))
-
-
-def _parent(place: Place, key: str) -> str:
-    return bare(place, key).rpartition("/")[0]
