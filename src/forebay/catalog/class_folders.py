@@ -45,10 +45,10 @@ def tops(paths: Collection[tuple[str, ...]]) -> list[str]:
 def unwrapped(
     paths: list[tuple[str, ...]], origins: Sequence[int], classes: Collection[str] = ()
 ) -> list[tuple[str, ...]]:
-    """Without the folders that wrap all of a source's classes, as `pets` does in `pets/cat`.
+    """Drop the folders that wrap all of a source's classes, as `pets` does in `pets/cat`.
 
-    A source's only folder is a class if it holds no folders, or is one of `classes`. So it is
-    where going into it would leave the sources with no class in common.
+    A source's only folder is kept as a class if it holds no folders, if it is one of `classes`, or
+    if going into it would leave the sources with no class in common.
     """
     sources = defaultdict[int, set[tuple[str, ...]]](set)
     for origin, path in set(zip(origins, paths, strict=True)):
@@ -63,6 +63,7 @@ def unwrapped(
 
 
 def _wrappers(paths: set[tuple[str, ...]], classes: Collection[str]) -> int:
+    """How many levels of folders wrap all of one source's paths."""
     depth = 0
     while depth + 1 < max(map(len, paths)):
         first, *others = set(tops([path[depth:] for path in paths]))

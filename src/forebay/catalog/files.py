@@ -19,6 +19,11 @@ from forebay.storage.local import lasting_versions
 
 
 class Files:
+    """The files that a reader was given: its sources, the endings that it takes, and its options.
+
+    A pickle holds no listing. Its copy lists again, and refuses files that have changed.
+    """
+
     def __init__(
         self,
         source: SourceLike,
@@ -30,7 +35,7 @@ class Files:
         self.extensions = extensions
         self.options = dict(storage_options or {})
         self.index = None if index is None else absolute(index)[0]
-        self._seen: str | None = None  # What the first listing had, in whichever process.
+        self._seen: str | None = None  # The first listing's fingerprint, in whichever process.
         self._seen_versions: dict[str, set[str]] = {}  # By the machine that saw them.
         self._memo = Memo()
 
@@ -56,7 +61,7 @@ class Files:
 
     @property
     def session(self) -> Session:
-        """For reading outside a loader."""
+        """The session for reading these files outside a loader."""
         return self._memo.here("session", lambda: Session(name=UNCOUNTED))
 
     def read_through(self, session: Session) -> None:
@@ -64,6 +69,7 @@ class Files:
         self._memo.here("session", lambda: session)
 
     def use(self, session: Session) -> None:
+        """Keep these files' entries in the cache until `session` ends."""
         session.use(self.listing, str(self))
 
     def alike(self, source: SourceLike) -> "Files":
@@ -71,7 +77,7 @@ class Files:
         return Files(source, self.extensions, self.options)
 
     def summary(self) -> str:
-        """Its name, and its size if that is known without a request."""
+        """The source's name, and its number of files if that is known without a request."""
         listing = self._memo.values.get("listing")
         return repr(str(self)) + ("" if listing is None else f", {len(listing):,} files")
 
@@ -98,15 +104,20 @@ class Files:
 
 
 def _machine(listing: Listing) -> str:
+    """The host on which the versions of these files hold, or "" if they hold everywhere."""
     return socket.gethostname() if any(place.local for place in listing.places) else ""
 
 
 def fingerprint(listing: Listing) -> str:
+    """A line that changes when any name or size does. States store it, so its wording is fixed."""
     return f"{len(listing):,} files of {int(listing.sizes.sum()):,} bytes ({listing.digest[:16]})"
 
 
 def versions_digests(listing: Listing) -> set[str]:
-    """Two listings share one if no file has changed. Local copies elsewhere share none."""
+    """Two digests of the files' versions.
+
+    Two listings share at least one if no file has changed. Local copies elsewhere share none.
+    """
     archives = [archive.version for archive in listing.archives if archive is not None]
     by_inode = xxhash.xxh3_64()
     by_change = xxhash.xxh3_64()

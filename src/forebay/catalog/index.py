@@ -26,7 +26,7 @@ from forebay.storage.listing.sources import describe, list_sources
 FORMAT = 1
 MAGIC = b'{"forebay_index": '
 SPOT_CHECKS = 32  # Files of a snapshot that are looked up, to see that it is of this source.
-MOST_BYTES = 8 << 30  # Unpacked. Room for tens of millions of files.
+MOST_BYTES = 8 << 30  # The limit once unpacked, which has room for tens of millions of files.
 # For each reader, the options that decide where rows begin and end. Index files and states store
 # these names, and the reader's `Opener` must have an attribute for each.
 ROW_OPTIONS = {
@@ -45,8 +45,10 @@ _AGAIN = "Write it again with `forebay index`"
 
 @dataclass(frozen=True, eq=False)
 class IndexFile:
+    """An index file that has been read: its line of JSON, and its arrays by name."""
+
     url: str
-    id: str  # Of the index file itself.
+    id: str  # The index file's own `File.id`.
     head: dict[str, Any]
     arrays: dict[str, bytes]
 
@@ -88,9 +90,12 @@ class IndexFile:
         )
 
     def checked(self, listing: Listing, source: str, extensions: Sequence[str] | None) -> Listing:
-        """Only names and sizes must agree, so an index also serves a copy of the files."""
+        """Raise unless the index describes `listing`. Returns the listing without the index file.
+
+        Only names and sizes must agree, so an index also serves a copy of the files.
+        """
         others = (listing.ids != np.frombuffer(bytes.fromhex(self.id), np.uint8)).any(1)
-        if not others.all():  # It is kept among them.
+        if not others.all():  # The index file is among the listed files.
             listing = listing.subset(np.flatnonzero(others))
         if listing.in_name_order().digest == self.head["digest"]:
             return listing
@@ -140,7 +145,10 @@ class IndexFile:
         layout.rows[:] = self._numbers("rows")[ranges(starts[stored], counts[stored])]
 
     def _has_reader_of(self, extensions: Sequence[str] | None) -> bool:
-        """A reader is known by its first ending, since it may have gained others."""
+        """Whether the index is for the reader of these endings, known by the first of them.
+
+        A reader may have gained other endings since the index was written.
+        """
         return list(self.head["extensions"] or ())[:1] == list(extensions or ())[:1]
 
     def _numbers(self, name: str) -> Indices:

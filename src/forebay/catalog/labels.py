@@ -29,12 +29,16 @@ _NOTE = re.compile(r"read_?me|licen[cs]e|notes?\b|notice|copying|citation|credit
 
 
 class Labels(NamedTuple):
+    """Each file's label, and the name of the class that each label stands for."""
+
     of_files: Indices
     classes: list[str]
 
 
 @dataclass(frozen=True)
 class Labelling:
+    """A reader's `labels` and `classes` options, and the rules that turn folders into labels."""
+
     labels: str | None  # "folder", None, or "auto" for wherever there are class folders.
     classes: Sequence[str] | None = None
 
@@ -76,6 +80,7 @@ class Labelling:
 
 
 def _is_unlabelled(folders: list[str], listing: Listing, files: Files) -> bool:
+    """Whether the folders name no classes, so that `labels="auto"` gives no labels."""
     present = set(folders)
     if "" in present:  # One flat folder, but for a few files in a single folder inside it.
         return len(present) <= 2 and 2 * folders.count("") > len(folders)
@@ -124,7 +129,7 @@ def _check_are_classes(folders: list[str], listing: Listing, files: Files) -> No
 
 
 def _is_part(folder: str, listing: Listing) -> bool:
-    """Whether it is `images`, or a `train` that has class folders of its own."""
+    """Whether a folder is no class: it is `images`, or a `train` with class folders of its own."""
     if folder.lower() not in TRAINING:
         return folder.lower() in _IMAGE_FOLDERS
     inner = {path[path.index(folder) + 1] for path in folder_paths(listing) if folder in path[:-1]}
@@ -165,7 +170,10 @@ def _numbered_classes(present: set[str], files: Files) -> list[str]:
 
 
 def _check_named_files(own: list[str], files: Files) -> None:
-    """A list of a split's files may stand for the whole split, or for a choice of its classes."""
+    """Raise if a list of a whole held-out split's files would be numbered unlike its siblings.
+
+    A list that leaves some of the split's classes out is taken as the user's own choice.
+    """
     first = files.listing.name(0)
     if len(own) < 2 or not any(source.endswith(first) for source in files.sources):
         return

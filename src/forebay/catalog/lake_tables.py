@@ -44,6 +44,7 @@ def refuse_lake_tables(listing: Listing) -> None:
 
 
 def _check_files(listing: Listing, origin: int, tables: dict[str, str]) -> None:
+    """Raise if one of a source's files is a table's log, or data in a folder of `tables`."""
     files = np.flatnonzero(listing.origins == origin)
     folders = tuple(tables)
     for key, name in zip(listing.keys.take(files), listing.names.take(files), strict=True):
@@ -66,6 +67,7 @@ def _logs_above(folder: str) -> list[str]:
 
 
 def _tables_in(place: Place, folder: str) -> dict[str, str]:
+    """List a folder, and give the format of each table whose log is in it, by its folder."""
     search = SearchNotes()
     with suppress(SourceError):  # A user may be allowed to list only the source itself.
         if place.local:

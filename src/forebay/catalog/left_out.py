@@ -24,7 +24,7 @@ _NUMBER = re.compile(r"\d+")
 
 
 def checked_labels(labelling: Labelling, files: Files) -> Labels | None:
-    """The labels of files that are a sample each, once no photo or class is found left out."""
+    """The labels of files that are a sample each. Raises if a photo or a class is left out."""
     check_passed_over(files.listing, files)
     labels = labelling.find(files.listing, files)
     if labels is not None and labelling.classes is None:

@@ -6,7 +6,7 @@ from forebay.storage.listing.listing import Listing
 
 
 class SomeFiles(Files):
-    """Part of a listing."""
+    """The same source as `files`, with a given part of its listing in place of the whole."""
 
     def __init__(self, files: Files, listing: Listing) -> None:
         vars(self).update(vars(files), _memo=Memo())

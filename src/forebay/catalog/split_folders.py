@@ -47,7 +47,7 @@ class SplitTablesError(SeveralSplitsError, FormatError):
 
 
 def splits_among(names: Collection[str]) -> list[str]:
-    """Those that name the splits of one dataset, training first. A lone `train` may be a class."""
+    """The names that are splits of one dataset, training first. A lone `train` may be a class."""
     found = [match for match in map(_NAME.fullmatch, sorted(names)) if match]
     splits = [
         one
@@ -64,12 +64,13 @@ def splits_among(names: Collection[str]) -> list[str]:
 class SplitFolder:
     """A source with all the classes of one split, such as `pets/val` or `pets/val/*/*.png`."""
 
-    parts: tuple[str, ...]  # Of its path.
+    parts: tuple[str, ...]  # The source's path, cut at each slash.
     word: str  # The split's name as it is spelt there, such as "Val".
     named: dict[int, re.Match[str]]  # The parts that hold the word: two in `val.zip/val`.
 
     @classmethod
     def of(cls, source: str) -> "SplitFolder | None":
+        """The split that a source names, or None if it names none."""
         parts = source.rstrip("/").split("/")
         first = 3 if "://" in source else 0  # A bucket or a host is no folder.
         last = next((at for at, part in enumerate(parts) if _ANY_CLASS.fullmatch(part)), len(parts))

@@ -34,7 +34,7 @@ _CODECS = (*SUFFIXES, ".snappy", ".lz4", ".br", ".brotli")
 def table_files(files: Files, reader: str, access: Access) -> Listing:
     """The listing without leftovers and copies. Raises where the rest is not one whole table."""
     listing = files.listing
-    if not listing.searches:  # From a state or a snapshot that knows none of these rules.
+    if not listing.searches:  # A state or a snapshot from before these rules gave it.
         return _without_unfinished(listing) if reader == "read_parquet" else listing
     if all(search.kind == "file" for search in listing.searches):
         return listing
@@ -61,7 +61,7 @@ def _without(listing: Listing, numbers: list[int]) -> Listing:
 
 
 def _without_unfinished(listing: Listing) -> Listing:
-    """Spark and Hadoop leave failed attempts under `_temporary/`."""
+    """Drop the failed attempts that Spark and Hadoop leave under `_temporary/`."""
     if b"_temporary/" not in listing.names.buffer:
         return listing
     unfinished = [
@@ -75,7 +75,7 @@ def _without_unfinished(listing: Listing) -> Listing:
 
 
 def _without_map_results(listing: Listing) -> Listing:
-    """Hugging Face's `map` and `filter` leave their results beside the rows that they read."""
+    """Drop the results that Hugging Face's `map` and `filter` leave beside the rows they read."""
     if b"cache-" not in listing.names.buffer:
         return listing
     results = {number: name for number, _, name in _found(listing) if _MAP_RESULT.search(name)}
@@ -95,7 +95,7 @@ def _saved_folders(listing: Listing) -> set[str]:
 
 
 def _without_copies(listing: Listing, access: Access) -> Listing:
-    """`gunzip -k` leaves `a.csv` beside `a.csv.gz`."""
+    """Drop a compressed copy of another file, as `gunzip -k` leaves `a.csv.gz` beside `a.csv`."""
     counts = [listing.names.buffer.count(codec.encode()) for codec in _CODECS]
     if not any(counts) or sum(counts) == max(counts) == len(listing):
         return listing
@@ -121,7 +121,7 @@ def _without_copies(listing: Listing, access: Access) -> Listing:
 
 
 def _is_gzip_of(copy: File, original: File, access: Access) -> bool:
-    """A gzip file ends with the checksum and the size of what it holds."""
+    """Tell from the checksum and the size with which a gzip file ends."""
     trailer = access.read([Span(copy, max(0, copy.size - 8), copy.size)], keep=False)[0]
     if int.from_bytes(trailer[4:], "little") != original.size % 2**32:
         return False
@@ -132,6 +132,7 @@ def _is_gzip_of(copy: File, original: File, access: Access) -> bool:
 
 
 def _check_splits(listing: Listing) -> None:
+    """Raise if a folder holds the files of several splits, such as train.csv and test.csv."""
     names = listing.names.buffer.lower()
     if sum(word.encode() in names for word in {word[:3] for word in TRAINING + HELD_OUT}) < 2:
         return
@@ -159,7 +160,10 @@ def _check_splits(listing: Listing) -> None:
 
 
 def _splits(names: list[str]) -> dict[str, set[str]]:
-    """The files or folders of each split. `bullet_train` and `test_tube` among others are none."""
+    """The files or folders of each split, or nothing if the names are not those of splits.
+
+    A few names such as `bullet_train` and `test_tube` among many others are not.
+    """
     common = posixpath.commonprefix(names).rfind("/") + 1
     spellings: dict[str, str] = {}
     paths = defaultdict[str, set[str]](set)

@@ -88,7 +88,8 @@ def train(torch: Any, loader: fb.Loader, epochs: int) -> Iterator[dict[str, Any]
     for epoch in range(1, epochs + 1):
         before = loader.stats()
         started = time.perf_counter()
-        total = right = 0.0
+        total = 0.0
+        right = 0.0
         for batch in loader:
             scores = model(batch["image"] / 255)
             labels = batch["label"]

@@ -26,7 +26,10 @@ from forebay.display.preview import rows
 from forebay.loader.stats.advice import SMALL_REQUEST
 
 CROP = 224
-SAMPLE_BYTES, SAMPLE_FILES, SAMPLE_ROWS = 64 << 20, 1024, 500_000  # The first two for each core.
+# How much of the dataset is measured.
+SAMPLE_BYTES = 64 << 20  # For each core.
+SAMPLE_FILES = 1024  # For each core.
+SAMPLE_ROWS = 500_000
 MOST_SAMPLE_BYTES = 512 << 20
 DISTANT_S = 0.07  # Within a region, a first byte takes 10 to 50 ms.
 SLOW_LISTING_S = 10.0
@@ -106,6 +109,7 @@ def _measure(
 
 
 def _feeding(dataset: Dataset, count: int, seconds: float) -> probes.Feeding:
+    """Time a loader over about `count` samples of the dataset."""
     if isinstance(source_of(dataset), TableSource):
         some = dataset.take(count)
     else:
@@ -121,7 +125,7 @@ def _feeding(dataset: Dataset, count: int, seconds: float) -> probes.Feeding:
 
 
 def _judge(found: Report, cold: probes.Feeding | None) -> dict[str, Any]:
-    """Each stage works beside the others, so the slowest sets the rate."""
+    """Each epoch's rate and its limit. The stages work at once, so the slowest sets the rate."""
     needed = found["cache_bytes_needed"]
     disk = found["cache_write_bytes_per_second"]
     fetch = found["read_bytes_per_second"] * found["samples"] / max(1, found["bytes"]) or math.inf
@@ -150,10 +154,12 @@ def _judge(found: Report, cold: probes.Feeding | None) -> dict[str, Any]:
 
 
 def _page_cache() -> int:
+    """A guess at how many bytes of files the machine keeps in memory."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
 
 
 def _slow_reading(found: Report) -> str:
+    """What limits reading, as a key of `LIMITS`."""
     if not found["remote"]:
         return "disk"
     if found["latency_seconds"] > DISTANT_S:

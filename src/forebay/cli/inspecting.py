@@ -167,6 +167,7 @@ def lines(report: Report) -> Iterator[str]:
 
 
 def _balance(dataset: Dataset, label: str | None, may_read: bool) -> Report | None:
+    """The number of samples of each class, or None if no column's values are classes."""
     source = source_of(dataset)
     columns = dataset.columns
     check_columns("--label", [] if label is None else [label], columns)
@@ -220,6 +221,8 @@ def _shortened(text: str) -> str:
 
 
 def _python(wanted: Wanted, format: str, images: list[str]) -> str:
+    """The Python that reads this source and makes a loader, with no secret in it."""
+
     def text(value: Any) -> str:
         plain = isinstance(value, str) and value.isprintable()
         return json.dumps(value, ensure_ascii=False) if plain else repr(value)
@@ -260,7 +263,7 @@ def _check_sheet(path: Path) -> None:
 
 
 def _draw(dataset: Dataset, count: int | None, path: Path) -> None:
-    """From all over the dataset where its length is known, so that every class may show."""
+    """Draw the contact sheet. With a known `count` it takes images from all over the dataset."""
     many = min(SHEET_IMAGES, count or SHEET_IMAGES)
     numbers = np.linspace(0, (count or many) - 1, many).round().astype(int).tolist()
     pictures: list[Any] = []

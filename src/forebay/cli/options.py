@@ -44,10 +44,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 @dataclass(frozen=True, repr=False)
 class Wanted:
-    """A reader's call. It means the same in another working directory."""
+    """The call of a reader that a command line asks for.
 
-    typed: tuple[str, ...]
-    sources: tuple[str, ...]
+    It means the same in another working directory.
+    """
+
+    typed: tuple[str, ...]  # The sources as the user typed them.
+    sources: tuple[str, ...]  # The same sources, made absolute.
     format: str | None
     options: dict[str, Any]
     storage_options: dict[str, str]

@@ -12,7 +12,7 @@ def emit(report: Report, as_json: bool, lines: Callable[[Report], Iterable[str]]
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a file's name cannot drive the terminal."""
+    """Spell out control characters, so that a file's name cannot drive the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

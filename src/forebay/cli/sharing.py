@@ -84,7 +84,7 @@ def mount(
 
 
 def _key() -> bytes:
-    """This user's secret, so that a server started again accepts the URL that it gave before."""
+    """This user's secret key, kept so that a restarted server accepts the URL it gave before."""
     path = Path(platformdirs.user_config_dir("forebay"), KEY_FILE)
     try:
         if not path.exists():

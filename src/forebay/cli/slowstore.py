@@ -58,6 +58,8 @@ class Network:
 
 
 class Store(socketserver.ThreadingTCPServer):
+    """The server, with the counters and the link that its connections share."""
+
     allow_reuse_address = daemon_threads = True
     request_queue_size = 4096
 
@@ -106,6 +108,8 @@ def etag(stat: os.stat_result) -> str:
 
 
 class SlowConnection(socketserver.StreamRequestHandler):
+    """One client's connection. Each reply waits as long as the `Network` says."""
+
     server: Store
     disable_nagle_algorithm = True
 

@@ -28,7 +28,7 @@ class PreparedLoader:
         self.end_of_dataloader = False
 
     def __getattr__(self, name: str) -> Any:
-        if name == "loader":  # While it is unpickled.
+        if name == "loader":  # It is not set yet while this object is being unpickled.
             raise AttributeError(name)
         return getattr(self.loader, name)
 
@@ -49,6 +49,8 @@ class PreparedLoader:
 
 
 class AcceleratorMixin:
+    """Lets an `Accelerator` prepare loaders, and keeps their state in its checkpoints."""
+
     def prepare(self: Any, *objects: Any, **options: Any) -> Any:
         given = (self.prepare_data_loader(x) if isinstance(x, Loader) else x for x in objects)
         return super().prepare(*given, **options)  # type: ignore[misc]

@@ -57,6 +57,7 @@ def on_every_node(work: Callable[[], T]) -> dict[str, T]:
 
 
 def share(path: str, port: int | None) -> str:
+    """The URL of a share of `path`. Its server is started once for each Ray job."""
     ray = connect("forebay.ray.share")
     context = ray.get_runtime_context()
     # A job's id alone starts again from 1 in each new cluster.
@@ -84,7 +85,7 @@ def _start(ray: Any, path: str, port: int | None) -> tuple[str, Any]:
 
 
 class ShareServer:
-    """The actor. It takes no calls after `check`, and so needs no CPU."""
+    """The Ray actor that serves a share. It takes no calls after `check`, so it needs no CPU."""
 
     def __init__(self, path: str, host: str, port: int, token: str) -> None:
         from forebay.share.root import Root
@@ -124,13 +125,13 @@ def _node_with(ray: Any, path: str) -> str:
 
 
 def _nodes(ray: Any) -> list[dict[str, Any]]:
-    """The living ones, the head first."""
+    """The living nodes, with the head first."""
     alive = [node for node in ray.nodes() if node["Alive"]]
     return sorted(alive, key=lambda node: "node:__internal_head__" not in node["Resources"])
 
 
 def _pinned(ray: Any, work: Any, node: str, **options: Any) -> Any:
-    """On that node, with no CPU reserved: trials may hold them all."""
+    """`work` as a task or an actor on that node. It reserves no CPU: trials may hold them all."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     where = NodeAffinitySchedulingStrategy(node, soft=False)
@@ -142,6 +143,7 @@ def _call(work: Callable[..., T], *arguments: Any) -> T:
 
 
 def _results(ray: Any, futures: list[Any]) -> list[Any]:
+    """Wait for Ray's tasks, and raise a Forebay error from one of them as itself."""
     try:
         return list(ray.get(futures))
     except ray.exceptions.RayTaskError as error:

@@ -11,11 +11,13 @@ from forebay.integrations.accelerator import PreparedLoader
 from forebay.loader.loader import Loader
 from forebay.steps.functions import name_of
 
-KEY = "forebay"  # Of the loader's state, among the callbacks' in trainer_state.json.
+KEY = "forebay"  # The loader's state has this name among the callbacks in trainer_state.json.
 
 
 class TrainerMixin:
-    _loader_samples: int | None = None  # In the batch that is being evaluated.
+    """Lets a `Trainer` take loaders as its datasets, and keeps their state in its checkpoints."""
+
+    _loader_samples: int | None = None  # The size of the batch that is being evaluated.
     _collator: Any = None  # `data_collator`, as loaders are given it.
 
     def get_train_dataloader(self: Any) -> Any:
@@ -62,7 +64,10 @@ class TrainerMixin:
         return found
 
     def _gather(self: Any, values: Any) -> Any:
-        """A step's loss comes first, repeated for a full batch however short this one is."""
+        """Gather values from all ranks, cutting a short batch's loss to the batch's real size.
+
+        Trainer gathers a step's loss first, and repeats it for a full batch.
+        """
         samples = self._loader_samples
         self._loader_samples = None
         if samples is not None and isinstance(values, torch.Tensor):

@@ -47,6 +47,6 @@ def _is(host: object, module: str, name: str) -> bool:
 
 
 def _mix(host: Any, mixin: type) -> None:
-    """A new class over the object's own, which may be any subclass, such as `SFTTrainer`."""
+    """Give `host` a new class that puts `mixin` over its own, which may be any subclass."""
     if not isinstance(host, mixin):
         host.__class__ = type(type(host).__name__, (mixin, type(host)), {})

@@ -71,7 +71,7 @@ def with_compressed(extensions: Iterable[str]) -> tuple[str, ...]:
 
 
 class Inflater:
-    """One compressed file, of one member or many. `name` is for messages.
+    """Inflates one compressed file, of one member or many. `name` is for messages.
 
     What comes out of the first n bytes does not depend on how they were split between calls.
     """

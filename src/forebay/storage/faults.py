@@ -11,6 +11,8 @@ from enum import Enum, auto
 
 
 class FaultKind(Enum):
+    """Why a request failed, which decides whether it is repeated and for how long."""
+
     MISSING = auto()
     NO_BUCKET = auto()
     CHANGED = auto()

@@ -13,9 +13,10 @@ WEB = ("http", "https")
 # A version is what the store states, then maybe this mark and a detail that tells more versions
 # apart, such as a local file's inode. The detail names cache entries, and is never sent to a store.
 DETAIL = " ~"
-_INFLATED = "inflated"  # For a member of an archive that, like a remote file, cannot be mapped.
+# The scheme of a compressed member of an archive. Like a remote file, it cannot be mapped.
+_INFLATED = "inflated"
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
-# How the names of the variables begin that decide which endpoint is reached, and as whom.
+# The prefixes of the environment variables that decide which endpoint is reached, and as whom.
 CLOUD_VARIABLES = (
     *("AWS_", "AZUR", "CLOUDSDK_", "GCE_", "GOOGLE_", "IDENTITY_", "NO_GCE_CHECK", "STORAGE_EMU"),
     *("FSSPEC_", "HF_", "HUGGING"),
@@ -49,7 +50,7 @@ class Place(NamedTuple):
 
 # How a member is kept: in a plain or a compressed tar, or stored or deflated in a zip.
 TAR, COMPRESSED_TAR, STORED, DEFLATED = range(4)
-SMALL_MEMBER = 1 << 20  # Of a zip. It is read whole, and checked, for any part of it.
+SMALL_MEMBER = 1 << 20  # A zip's member up to this size is always read whole, and checked.
 
 
 class Member(NamedTuple):
@@ -57,9 +58,10 @@ class Member(NamedTuple):
 
     archive: "File"
     kind: int
-    start: int  # Of its data in a tar, once that is inflated; of its header in a zip.
-    stop: int = 0  # The rest is for zips: an offset that the data cannot pass,
-    packed: int = 0  # and the data's size there.
+    start: int  # The offset of its data in the inflated tar, or of its header in the zip.
+    # Only the members of a zip have the remaining fields.
+    stop: int = 0  # An offset that the data cannot pass.
+    packed: int = 0  # The data's size in the zip.
     crc: int = 0
 
 
@@ -67,6 +69,8 @@ MEMBER_NUMBERS = len(Member._fields) - 1
 
 
 class File(NamedTuple):
+    """One version of one file, wherever it is: on a disk, in a store or in an archive."""
+
     place: Place
     key: str
     size: int
@@ -82,7 +86,7 @@ class File(NamedTuple):
         return f"File({self.url!r}, {self.size})"
 
     def holding(self, key: str, size: int, id: str, member: Member) -> "File":
-        """A member of this archive."""
+        """The file that stands for a member of this archive."""
         place = self.place
         if member.kind == COMPRESSED_TAR or (member.kind == DEFLATED and size > SMALL_MEMBER):
             place = Place(_INFLATED, f"{place.scheme}:{place.bucket}")
@@ -90,6 +94,8 @@ class File(NamedTuple):
 
 
 class Span(NamedTuple):
+    """A range of a file's bytes."""
+
     file: File
     start: int
     stop: int
@@ -103,7 +109,7 @@ class Span(NamedTuple):
 
     @property
     def entry(self) -> str:
-        """Its name in the cache."""
+        """The name of this span's cache entry."""
         return f"{self.file.id}-{self.start}-{self.stop}"
 
 

@@ -48,7 +48,7 @@ def read_local(span: Span) -> bytes:
 
 
 def map_local(file: File, sparse: bool) -> Buffer:
-    """The whole file. Call `check_unchanged` around each use: a map follows changes to it."""
+    """Map the whole file. Call `check_unchanged` around each use: a map shows later changes."""
     if (mapped := _maps.get((file.id, sparse))) is None:
         try:
             with open(file.key, "rb", buffering=0) as stream:
@@ -74,7 +74,10 @@ def check_unchanged(file: File, status: os.stat_result | None = None) -> None:
 
 
 def local_version(status: os.stat_result) -> str:
-    """Tools can set the modification time, but a new or rewritten file gets a new change time."""
+    """A file's version: its modification time, with its inode and change time as the detail.
+
+    Tools can set the modification time, but a new or rewritten file gets a new change time.
+    """
     return f"{status.st_mtime_ns:x}{DETAIL}{status.st_ino:x}-{status.st_ctime_ns:x}"
 
 

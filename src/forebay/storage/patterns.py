@@ -31,7 +31,7 @@ _PLAIN_EXTENSION = re.compile(r"\.\w+$")
 
 @dataclass(frozen=True)
 class PathFilter:
-    """Accepts paths relative to the folder that is listed."""
+    """Tells which paths, relative to the folder that is listed, belong to a source."""
 
     extensions: tuple[str, ...] | None
     glob: tuple[str, ...] = ()  # One pattern for each level. Whole folders may match.
@@ -49,7 +49,7 @@ class PathFilter:
         return PART_FILES in self.extensions and bool(_PART_FILE.search(path))
 
     def asks_for(self, path: str) -> bool:
-        """`*.dat` asks for those files, whatever the reader expects."""
+        """Whether the glob names this file's ending, as `*.dat` does, so any reader takes it."""
         last = self.glob[-1] if self.glob else ""
         return bool(_PLAIN_EXTENSION.search(last)) and fnmatchcase(path, f"*{last}")
 

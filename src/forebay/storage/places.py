@@ -1,4 +1,4 @@
-"""From a path or URL to a place, and a key in it."""
+"""Turn a path or URL into a place and a key in that place."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _Login = tuple[tuple[str, str], ...]  # Storage options, as pairs.
 
 
 def split(source: str) -> tuple[Place, str]:
-    """A place that can be named, though not reached."""
+    """A source's place and key, for messages. The place holds no options, so it cannot be read."""
     if not (match := URL.match(source)):
         return Place("file"), source.rstrip("/")
     scheme = match[1].lower()
@@ -32,7 +32,7 @@ def split(source: str) -> tuple[Place, str]:
 
 
 class Places:
-    """Places with these options, and with the cloud variables as they are now.
+    """Makes places that hold these storage options and the cloud variables as they are now.
 
     A new `nonce` makes the fetcher connect afresh, reading ~/.aws and the like.
     """
@@ -44,7 +44,10 @@ class Places:
         self._access: dict[tuple[ShareAddress | None, _Login], bytes] = {}
 
     def locate(self, source: str) -> tuple[Place, str]:
-        """On its own Ray node a share is a local place, whose `bucket` is the share's root."""
+        """A source's place and key.
+
+        On the Ray node that serves it, a share is a local place whose `bucket` is the share's root.
+        """
         source, login = _take_login(source)
         place, key = split(source)
         if place.local:
@@ -87,6 +90,7 @@ def _take_login(source: str) -> tuple[str, _Login]:
 
 
 def missing(place: Place, key: str) -> str:
+    """The message for a source that does not exist."""
     message = f"found no file at {place.url(key)}. Check the path and its spelling."
     if place.local and not place.bucket and ray_node():
         message += (

@@ -40,7 +40,7 @@ def redact(source: str) -> str:
 
 
 def redact_path(path: str) -> str:
-    """A local path. The part of it that does not exist may be a URL that was taken for a path."""
+    """A local path without secrets. The part that does not exist may be a mistyped URL."""
     if "@" not in path and ":" not in path and _without_query("", path) == path:
         return path
     existing = path
@@ -61,7 +61,7 @@ def redact_path(path: str) -> str:
 
 
 def redact_message(message: str, secrets: Iterable[str] = ()) -> str:
-    """Another library's words, which may quote a URL or any of these secrets."""
+    """Another library's message, without the secrets in its URLs or any of `secrets`."""
     for secret in sorted(secrets, key=len, reverse=True):
         message = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", HIDDEN, message)
     return re.sub(r"\S+", lambda word: redact(word[0]), message)
@@ -96,7 +96,7 @@ def _without_query(scheme: str, rest: str) -> str:
 
 
 def _without_login(scheme: str, rest: str) -> str:
-    """`rest` follows the scheme. A password in it may hold a `/` or an `@`."""
+    """What follows the scheme, without its login. A password may hold a `/` or an `@`."""
     authority, slash, path = rest.partition("/")
     login, at, host = authority.rpartition("@")
     if not at and ":" not in host:

@@ -29,19 +29,19 @@ TOKEN = re.compile(r"[\w.~-]+", re.ASCII)
 
 
 class ShareAddress(NamedTuple):
-    """What stands between the scheme and the name."""
+    """The part of a share's URL between the scheme and the name: its server and its login."""
 
     server: str  # HOST:PORT
     token: str
-    seal: str = ""
-    parent: str = ""
+    seal: str = ""  # Lets the serving Ray node know the share as its own.
+    parent: str = ""  # The folder on that node that holds what is shared.
 
     @classmethod
     def parse(cls, text: str) -> "ShareAddress":
         login, _, server = text.rpartition("@")
         coded, _, token = login.rpartition(":")
         home = ""
-        with suppress(ValueError):  # The server still answers for it.
+        with suppress(ValueError):  # With a damaged HOME, the files are read from the server.
             home = decode(base64.urlsafe_b64decode(coded + "=="))
         return cls(server, token, home[:SEAL_DIGITS], home[SEAL_DIGITS:])
 
@@ -55,7 +55,7 @@ class ShareAddress(NamedTuple):
         return bool(self.seal) and self.seal == self._seal(name, ray_node())
 
     def _seal(self, name: str, node: str) -> str:
-        """Of the whole URL, so that a mistyped one fails on the serving node as on any other."""
+        """A hash of the whole URL, so that a mistyped one also fails on the serving node."""
         return xxhash.xxh3_64_hexdigest(encode(f"{node} {self.token} {self.parent}/{name}"))
 
     def __repr__(self) -> str:

@@ -41,7 +41,7 @@ class ArchiveMembers(NamedTuple):
 
 
 def tabulate(members: Iterable[tuple[bytes, tuple[int, ...]]]) -> ArchiveMembers:
-    """Of members with one name the last counts, as it would if they were unpacked."""
+    """Make the table of members. Of several with one name the last counts, as in unpacking."""
     rows = {}
     numbers = array("q")
     for at, (name, row) in enumerate(members):
@@ -52,7 +52,7 @@ def tabulate(members: Iterable[tuple[bytes, tuple[int, ...]]]) -> ArchiveMembers
 
 
 def without_links(contents: ArchiveMembers, followed: bool) -> ArchiveMembers:
-    """Without the links that lead to nothing in the archive, and if asked the `followed` ones."""
+    """Drop the links that lead to nothing in the archive, and with `followed` the `linked` too."""
     kept = contents.table[:, 1] != LINK
     if followed and contents.linked:
         kept &= [name not in contents.linked for name in contents.names]
@@ -77,14 +77,16 @@ def suffix(place: Place, key: str) -> str | None:
 
 
 def is_named_as_compressed(tar: File) -> bool:
-    """A guess that costs no request. Only the tar's first bytes tell for certain."""
+    """Whether a tar's name says that it is compressed. Only its first bytes tell for certain."""
     return bare(tar.place, tar.key).lower().endswith((*SUFFIXES, *_SHORT_SUFFIXES))
 
 
 class ChosenMembers(NamedTuple):
-    rows: list[int]
+    """The members of an archive that belong to a source."""
+
+    rows: list[int]  # Their numbers in `ArchiveMembers`.
     base: str  # The folder that their names are relative to, "" or ending in "/".
-    passed_over: str
+    passed_over: str  # Some member under `base`, for the error message if none is chosen.
 
 
 def select(
@@ -140,7 +142,7 @@ def wrapper(names: list[str]) -> str:
 
 
 def _is_pattern(parts: list[str], names: list[str]) -> bool:
-    """A real folder called `[a]` is none."""
+    """Whether a path is a pattern. The name of a real folder, such as `[a]`, is not one."""
     path = "/".join(parts) + "/"
     odd = GLOB.search(path) or "{" in path
     return bool(odd) and not any(name.startswith(path) for name in names)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from forebay._errors import FormatError
 from forebay.storage.archives.contents import ArchiveMembers
 
-MOST_HOPS = 40  # From a link to its file, as on Linux.
-DEEPEST = 256  # Of folders within folders.
+MOST_HOPS = 40  # The most hops from a link to its file, as on Linux.
+DEEPEST = 256  # The most levels of folders within folders.
 MOST_ADDED = 10_000_000  # Links to folders of links can multiply a few members without bound.
 
 

@@ -11,7 +11,7 @@ from forebay.storage.archives.links import link_target
 RECORD = 512
 LONGEST_NOTE = 16 << 20  # A long name, or the extended header of one member.
 LONGEST_BLOCK = 1 << 20  # A tar is written in blocks, of 10 KB unless `tar -b` says otherwise.
-MOST_LINKS = 8  # From a link to its file.
+MOST_LINKS = 8  # The most hops from a link to its file.
 
 Read: TypeAlias = Callable[[int, int], memoryview]  # Gives fewer bytes where the tar ends.
 
@@ -26,8 +26,10 @@ _SPARSE = ord("S")
 
 
 class TarEntry(NamedTuple):
+    """A file or a link in a tar, and where its data is."""
+
     name: bytes
-    header: int  # Where to start walking in order to meet it.
+    header: int  # The offset of its first header, from which `walk` can start.
     start: int
     size: int
     link: bytes | None = None  # The name that it points to.
@@ -36,7 +38,7 @@ class TarEntry(NamedTuple):
 def walk(read: Read, url: str, at: int = 0) -> Iterator[TarEntry]:
     """The files and links from the header at `at` on. Tars that were joined are read through."""
     first = at
-    zeros = 0  # Records of them in a row. Two are the end mark.
+    zeros = 0  # How many records of zeros came in a row. Two are the end mark.
     notes: dict[bytes, bytes] = {}
     while len(header := bytes(read(at, at + RECORD))) == RECORD:
         start = at + RECORD

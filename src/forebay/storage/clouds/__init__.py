@@ -1,1 +1,1 @@
-"""One file for each kind of store: where it is, and how the user signs in to it."""
+"""Remote stores. `remote.Remote` is the way in, and each kind of store is a `Cloud`."""

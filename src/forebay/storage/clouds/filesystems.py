@@ -1,4 +1,4 @@
-"""Every other scheme, through fsspec. Its calls block, so they run in threads."""
+"""Read every other scheme through fsspec."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ MILLISECONDS_FROM = 10**11  # A larger time is in milliseconds, as HDFS gives it
 
 
 class FileSystem(BlockingCloud):
-    """It cannot ask for one version, so it checks the version after each read."""
+    """An fsspec file system.
+
+    It cannot be asked for one version of a file, so the version is checked after each read.
+    """
 
     how_to_sign_in = "Pass the credentials in storage_options, as fsspec takes them."
     how_to_connect = CHECK_THE_HOST
@@ -57,7 +60,7 @@ class FileSystem(BlockingCloud):
         self._root = f"{scheme}://{bucket}"
         self._options = dict(options)
         self.endpoint = f"{scheme}://{bucket.rpartition('@')[2]}"
-        # Any option may choose the server, so they all count; they may be secret, so as a hash.
+        # Any option may choose the server. Options may be secret, so only their hash is used.
         self._choice = xxhash.xxh3_128_hexdigest(repr((bucket, sorted(options.items()))).encode())
         self.logins = [Login("", None, FixedCredentials())]
         self._pool = ThreadPoolExecutor(THREADS, "forebay-fsspec")
@@ -75,7 +78,7 @@ class FileSystem(BlockingCloud):
     def _locate(self, key: str) -> tuple[Any, str]:
         """A file system that has forgotten its listings, and the key's path in it."""
         url = f"{self._root}/{key}"
-        if getattr(self._local, "system", None) is None:  # Few are safe to share between threads.
+        if getattr(self._local, "system", None) is None:  # Each thread has its own, for safety.
             options = {**self._options, "skip_instance_cache": True}
             self._local.system = self._fsspec.url_to_fs(url, **options)[0]
         self._local.system.invalidate_cache()
@@ -108,7 +111,7 @@ class FileSystem(BlockingCloud):
 
 
 def _entry(key: str, info: Mapping[str, Any]) -> FileVersion:
-    """With nothing to tell a version by, one that is never used again: the cache is not reused."""
+    """A file's version, from fsspec's description of it."""
     if info.get("size") is None:
         raise Fault(
             FaultKind.OTHER, "its file system does not tell sizes", "Copy the files elsewhere."

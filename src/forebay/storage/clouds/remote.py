@@ -1,4 +1,4 @@
-"""A bucket, a web server or another file system: list it and read from it, riding out faults."""
+"""List and read a bucket, a web server or another file system, repeating requests that fail."""
 
 from __future__ import annotations
 
@@ -51,7 +51,9 @@ CLOUDS: dict[str, Callable[[str, Mapping[str, Any]], Cloud]] = {
 }
 FIRST_PAUSE = 0.05  # Seconds between tries.
 LONGEST_PAUSE = 3.0
-UNPROVEN_SECONDS = 3.0  # Patience with a denial until a read has worked: listing is another right.
+# A denial is repeated only this long until some read has worked: a user may have the right to list
+# but not to read.
+UNPROVEN_SECONDS = 3.0
 
 
 class Remote:
@@ -67,7 +69,7 @@ class Remote:
         self._login = 0  # Which of `cloud.logins` is in use.
         self._has_answered = False
         self._has_read = False
-        self._requests = 0  # Under way.
+        self._requests = 0  # How many are under way.
         self.connections = 0  # The most requests at once so far: each may have left one open.
 
     @classmethod
@@ -76,7 +78,8 @@ class Remote:
         place = Place(scheme, bucket)
         root = redact(f"{scheme}://{bucket}")
         secrets = secrets_in(bucket, options)
-        host = scheme.startswith(("http", "forebay")) or scheme not in CLOUDS  # Maybe with a login.
+        # For these schemes `bucket` is a host, which may have a login before it.
+        host = scheme.startswith(("http", "forebay")) or scheme not in CLOUDS
         if not host and not re.fullmatch(r"[\w$][\w.@:-]*", bucket, re.ASCII):
             raise SourceError(f"cannot open {root}: that is no bucket's name. Check the URL.")
         try:
@@ -105,7 +108,7 @@ class Remote:
         try:
             entry = await self._head(key)
         except SourceError as error:
-            # One who may only list a folder is denied its name, and HEAD never says why.
+            # A user who may only list a folder is denied a HEAD of the folder's own name.
             if _kind(error) is FaultKind.DENIED and await self._is_folder(key):
                 return None
             raise
@@ -188,6 +191,7 @@ class Remote:
         return await self._call("list", key, peek)
 
     def _may_be_hidden(self) -> bool:
+        """Whether "not found" may only mean that we have to sign in."""
         stranger = self._cloud.logins[self._login].who == ANONYMOUS
         return self._cloud.hides and stranger and not self._has_answered
 
@@ -198,7 +202,7 @@ class Remote:
         request: Callable[[Any], Awaitable[T]],
         on_retry: Callable[[], None] | None = None,
     ) -> T:
-        """Run `request(store)` until it works or its fault has outlasted our patience."""
+        """Run `request(store)` until it works, or has failed for as long as `PATIENCE` allows."""
         cloud = self._cloud
         pause = FIRST_PAUSE
         since: dict[FaultKind, float] = {}
@@ -253,11 +257,12 @@ class Remote:
             pause = min(1.5 * pause, LONGEST_PAUSE)
 
     def _patience(self, kind: FaultKind, verb: str) -> float:
+        """For how many seconds to repeat a request that fails in this way."""
         if kind is FaultKind.EXPIRED and isinstance(
             self._cloud.logins[self._login].provider, FixedCredentials
         ):
-            kind = FaultKind.DENIED  # Nothing will renew them.
-        # What is read has been listed, if only by a process that has since been replaced.
+            kind = FaultKind.DENIED  # Nothing will renew fixed credentials.
+        # A file that is read has been listed, so the store has answered, maybe to another process.
         seconds = PATIENCE.get(kind, (0.0, 0.0))[self._has_answered or verb == "read"]
         if kind is FaultKind.DENIED and not self._has_read:
             return min(seconds, UNPROVEN_SECONDS)

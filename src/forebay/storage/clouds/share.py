@@ -26,6 +26,8 @@ PAGE_SECONDS = 120  # For the server to find 5,000 files on a slow disk.
 
 
 class ShareClient(Cloud):
+    """One share's server, which is read over HTTP with the token in the share's URL."""
+
     how_to_sign_in = "Use the whole URL, token included, that the running server gave."
     how_to_connect = (
         "Check that `forebay serve`, or the job that called forebay.ray.share, is still running, "
@@ -87,6 +89,6 @@ class ShareClient(Cloud):
 
 
 def _path(key: str) -> str:
-    """obstore refuses some names, such as those with a tab or that are not UTF-8."""
+    """The path of a file's request. A name that obstore refuses is sent as hex."""
     plain = key.isprintable() and not {"", ".", ".."} & set(key.split("/"))
     return f"{PROTOCOL}/file/{key}" if plain else f"{PROTOCOL}/hex/{encode(key).hex()}"

@@ -54,7 +54,7 @@ if TYPE_CHECKING:
 
 
 MOST_CLOCK_ERROR = timedelta(days=1)
-SIMPLE = re.compile(r"[\w~-][\w.~-]*(/[\w~-][\w.~-]*)*", re.ASCII)  # obstore respells all others.
+SIMPLE = re.compile(r"[\w~-][\w.~-]*(/[\w~-][\w.~-]*)*", re.ASCII)  # obstore respells other keys.
 SIGNATURE = re.compile(  # The query fields of S3, CloudFront, GCS and Azure signatures.
     r"(?i)x-(amz|goog)-.*|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id|policy"
     r"|sig|s[etpvr]|spr|srt|ss|si|sip|sdd|sk(oid|tid|t|e|s|v)"
@@ -62,6 +62,8 @@ SIGNATURE = re.compile(  # The query fields of S3, CloudFront, GCS and Azure sig
 
 
 class WebServer(Cloud):
+    """One HTTP or HTTPS host, whose keys are paths that may end in a query."""
+
     how_to_sign_in = (
         'Check that the link is still valid, or pass storage_options={"headers": {...}}.'
     )
@@ -86,7 +88,7 @@ class WebServer(Cloud):
         fields = parse_qsl(query, keep_blank_values=True, encoding="latin-1")
         if any(name.lower().endswith(("signature", "sig")) for name, _ in fields):
             fields = [field for field in fields if not SIGNATURE.fullmatch(field[0])]
-        # The other fields may choose the file, so they count; they may be secret, so as a hash.
+        # The other fields may choose the file. They may be secret, so only their hash is used.
         rest = "?" + xxhash.xxh3_128_hexdigest(repr(fields).encode()) if fields else ""
         return f"{self.endpoint}/{path}{rest}"
 
@@ -164,7 +166,7 @@ class WebServer(Cloud):
                     if not copy.holds(entry):
                         self._fill(copy, key, reply)
                         check_version(entry, copy.size, copy.version)
-                        copy.version = entry.version  # With its detail, which `holds` compares.
+                        copy.version = entry.version  # `holds` also compares the version's detail.
         with copy.lock:
             check_version(entry, copy.size, copy.version)
             return copy.read(start, stop)

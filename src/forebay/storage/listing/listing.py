@@ -77,14 +77,15 @@ class Listing:
     sizes: Indices
     ids: NDArray[np.uint8]  # One row a file.
     origins: NDArray[np.int32]  # Which of the user's sources gave each file.
-    places: tuple[Place, ...]  # One for each of those sources,
-    folders: tuple[str, ...]  # and its own folder's part of the names, "" or ending in "/".
+    places: tuple[Place, ...]  # One for each of those sources.
+    # For each source, the part of the names above its class folders: "" or ending in "/".
+    folders: tuple[str, ...]
     # For each source, the part of the names that they would lack if it were read alone.
     bases: tuple[str, ...]
     # False if the sources name the files in another order than that of their names, or repeat some.
     by_name: bool
-    archives: tuple[File | None, ...] = ()  # If any source is an archive: one for each source,
-    members: NDArray[np.int64] | None = None  # and for each file a row of `Member`'s numbers.
+    archives: tuple[File | None, ...] = ()  # One for each source, if any source is an archive.
+    members: NDArray[np.int64] | None = None  # For each file, a row of `Member`'s numbers.
     searches: tuple[SearchNotes, ...] = ()  # One for each source, or none if that is not known.
 
     def __len__(self) -> int:
@@ -92,7 +93,7 @@ class Listing:
 
     @cached_property
     def digest(self) -> str:
-        """Stands for the names and sizes, so a copy of the files elsewhere has the same one."""
+        """A hash of the names and sizes, so a copy of the files elsewhere has the same one."""
         digest = xxhash.xxh3_128(self.names.buffer)
         digest.update(self.names.offsets.astype("<i8", copy=False).data)
         digest.update(np.ascontiguousarray(self.sizes, "<i8").data)
@@ -134,7 +135,7 @@ class Listing:
     def holding(
         self, names: Sequence[str], files: Sequence[File], origins: Sequence[int]
     ) -> "Listing":
-        """Other files of the same sources."""
+        """A listing of other files, which belong to the same sources."""
         ids = bytes.fromhex("".join(file.id for file in files))
         numbers = [file.member[1:] if file.member else (0,) * MEMBER_NUMBERS for file in files]
         return replace(

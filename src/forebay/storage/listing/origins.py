@@ -26,7 +26,10 @@ _ID = np.dtype(f"V{ID_BYTES}")
 
 @dataclass
 class SourceFiles:
-    """One of the user's sources, and the files found for it."""
+    """One of the user's sources, and the files found for it.
+
+    The code calls it an origin. Each archive that a source names becomes an origin of its own.
+    """
 
     place: Place
     key: str
@@ -51,6 +54,7 @@ class SourceFiles:
     folder: str | None = None  # Where class folders are, if that is not `base`.
 
     def remove(self, numbers: list[int]) -> list[File]:
+        """Take these files out, and return them."""
         if not numbers:
             return []
         gone = np.array(numbers)
@@ -128,6 +132,7 @@ def as_listing(origins: list[SourceFiles]) -> Listing:
 def _relative(
     origin: SourceFiles, roots: dict[Place, str], keys: Iterator[bytes]
 ) -> Iterator[bytes]:
+    """Turn an origin's keys into names relative to the common folder of its place's sources."""
     root = roots[origin.place]
     skip = len(encode(root)) + bool(root or origin.place.local)
     names = (key[skip:] for key in keys)
@@ -190,6 +195,7 @@ def _joined(parts: list[bytearray]) -> bytearray:
 
 
 def _moved(parts: list[Strings], order: Indices) -> Strings:
+    """Join the parts' strings in this order, and empty the parts to free their memory."""
     whole = parts[0] if len(parts) == 1 else Strings(chain(*(part.encoded() for part in parts)))
     moved = whole.subset(order)
     for part in parts:

@@ -44,14 +44,16 @@ _Target: TypeAlias = tuple[SourceFiles, str, PathFilter]
 P = ParamSpec("P")
 T = TypeVar("T")
 
-RESTARTS = 2  # Of a fetcher that dies during one call or listing.
+RESTARTS = 2  # How often a fetcher that dies is replaced during one call or listing.
 
 
 class Interrupted(SourceError):
-    """Whatever was finding files has died, so the listing has to begin again."""
+    """The process that was finding files has died, so the listing has to begin again."""
 
 
 def restarting(find: Callable[P, T]) -> Callable[P, T]:
+    """Wrap `find` so that it begins again when it is `Interrupted`."""
+
     @wraps(find)
     def call(*arguments: P.args, **options: P.kwargs) -> T:
         for _ in range(RESTARTS):
@@ -103,6 +105,8 @@ def list_sources(
 
 @dataclass
 class _SourceFinder:
+    """Finds the files of each source for one listing, on a disk, in a store or in archives."""
+
     extensions: tuple[str, ...] | None
     find_remote: FindRemote
     progress: Progress
@@ -165,12 +169,12 @@ class _SourceFinder:
         origin.asked_by = array("i", [request]) * len(names)
         origin.folder = f"{path}/{top}"[:-1]
         origin.search = self._search_of_members(f"{path}/", contents, rows, base, inner)
-        if archive.key != outer.key:  # One match of a pattern. With no folders in it, it is one.
+        if archive.key != outer.key:  # The archive is one match of a pattern.
             if origin.search.kind == "folder":
                 origin.search.kind = "pattern"
             origin.base = outer.base
             if not any(b"/" in name[len(encode(top)) :] for name in names):
-                origin.folder = outer.base
+                origin.folder = outer.base  # With no folders in it, the archive is a class folder.
         prefix = encode(f"{path}/")
         salt = archive.id.encode()
         origin.keys = Strings(prefix + name for name in names)
@@ -200,7 +204,7 @@ class _SourceFinder:
         return search
 
     def _search(self, origins: list[SourceFiles]) -> None:
-        """A literal path wins over a pattern."""
+        """Find each source's files. It is a pattern only if no file or folder has its very name."""
         kinds = self._collect(
             [(origin, origin.key, PathFilter(self.extensions)) for origin in origins]
         )
@@ -214,6 +218,7 @@ class _SourceFinder:
                 origin.search.kind = "pattern" if any(origin.requests.values()) else "file"
 
     def _expand(self, origin: SourceFiles) -> None:
+        """Find the files of a source that has braces or globs."""
         parts = origin.key.split("/")
         fixed = self._literal_parts(origin.place, parts)
         if fixed == len(parts):
@@ -232,7 +237,7 @@ class _SourceFinder:
                 raise self._nothing(origin, key)
 
     def _literal_parts(self, place: Place, parts: list[str]) -> int:
-        """How many leading parts are no pattern. A real folder called `[a]` is none."""
+        """How many leading parts are no pattern, counting real folders with names like `[a]`."""
         for at, part in enumerate(parts):
             if _is_glob(place, part) or "{" in part:
                 folder = "/".join(parts[: at + 1])
@@ -246,7 +251,10 @@ class _SourceFinder:
         return len(parts)
 
     def _collect(self, targets: list[_Target]) -> dict[int, bool]:
-        """Add the targets' files to their origins. For those found, tell which name a file."""
+        """Add the targets' files to their origins.
+
+        The result says, for each target that gave files, whether it names a file or a folder.
+        """
         kinds = {}
         for number, named, page in self._find(targets):
             origin, key, wanted = targets[number]
@@ -287,7 +295,7 @@ class _SourceFinder:
 
 
 def _find_here(origin: SourceFiles, key: str, wanted: PathFilter) -> Iterator[tuple[bool, Page]]:
-    """In a share on its own node, the files that its server would list."""
+    """Find local files. In a share on its own node, find only those that its server would list."""
     root = origin.place.bucket
     links = list[str]()
 

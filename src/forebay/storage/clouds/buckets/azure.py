@@ -64,6 +64,8 @@ EMULATOR_KEY = (  # Published by Microsoft, and the same in every Azurite.
 
 
 class Azure(Bucket):
+    """A container of Azure Blob Storage."""
+
     how_to_sign_in = (
         "Sign in (`az login`) with the Storage Blob Data Reader role, set AZURE_STORAGE_KEY, "
         'or pass storage_options={"anon": True} for a public container.'

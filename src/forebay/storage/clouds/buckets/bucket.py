@@ -51,7 +51,11 @@ def is_odd(key: str) -> bool:
 
 
 class Bucket(Cloud):
-    """A file that is looked up by name is read without its Content-Encoding, from a copy."""
+    """A bucket of S3, Google Cloud Storage or Azure.
+
+    A file that is looked up by name and has a Content-Encoding is unpacked into a temporary copy,
+    and read from there.
+    """
 
     caches = False  # Whether a public file may come from a cache for as long as its max-age.
     seeks = True  # Whether a listing is sorted and can start after any key.
@@ -64,6 +68,7 @@ class Bucket(Cloud):
         self._unpackers = ThreadPoolExecutor(THREADS, "forebay-unpack")
 
     def address(self) -> str:
+        """The bucket's URL, for direct requests."""
         return f"{self.endpoint}/{self.bucket}"
 
     def reader(self, store: Any) -> Any:
@@ -71,7 +76,7 @@ class Bucket(Cloud):
         return store
 
     def sign(self, request: BucketRequest, credentials: Mapping[str, Any] | None) -> BucketRequest:
-        """`credentials` are as an obstore provider gives them, or None for a stranger."""
+        """Sign a direct request. `credentials` are in obstore's form, or None for a stranger."""
         raise NotImplementedError
 
     def machine_provider(self) -> Any:
@@ -107,6 +112,7 @@ class Bucket(Cloud):
         return memoryview(data)
 
     async def encoding(self, store: Any, entry: FileVersion) -> Codec | None:
+        """The Content-Encoding that `read` leaves in this file's bytes, if any."""
         if entry.version.endswith(UNPACKED):
             return None
         stored, codec = await self._stat(store, entry.key)
@@ -219,7 +225,10 @@ class Bucket(Cloud):
     async def _read_stored(
         self, store: Any, entry: FileVersion, start: int, stop: int
     ) -> memoryview:
-        """obstore lists `/a` as `a`, and a URL may spell `a` as `/a`, so both are tried."""
+        """Read the bytes as they are stored.
+
+        obstore lists `/a` as `a`, and a URL may spell `a` as `/a`, so both keys are tried.
+        """
         try:
             return await self._read_key(store, entry, start, stop)
         except Exception as error:
@@ -276,7 +285,10 @@ class Bucket(Cloud):
 
 
 async def _or_directly(with_obstore: Awaitable[T], directly: Callable[[], Awaitable[T]]) -> T:
-    """A reply that the store has unpacked, or taken from its cache, looks like another version."""
+    """Try obstore, then a direct request if obstore finds the reply unsized or changed.
+
+    A reply that the store has unpacked, or taken from its cache, looks like another version.
+    """
     try:
         return await with_obstore
     except Exception as error:

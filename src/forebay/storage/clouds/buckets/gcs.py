@@ -65,6 +65,8 @@ _UNSIGNED: Ways = {
 
 
 class GCS(Bucket):
+    """A bucket of Google Cloud Storage, read through its XML API."""
+
     how_to_sign_in = (
         "Sign in (`gcloud auth application-default login`) as someone who may read it, "
         'or pass storage_options={"anon": True} for a public bucket.'
@@ -117,7 +119,10 @@ class GCS(Bucket):
         raise ForebayError("With a service account's key, that needs `pip install google-auth`.")
 
     async def past_caches(self, store: Any, key: str) -> dict[str, str]:
-        """Listings are never cached. One who may not list asks for a URL that no cache has seen."""
+        """A query that names the file's generation, taken from a listing, which is never cached.
+
+        A user who may not list gets a query that no cache has seen.
+        """
         query = {"list-type": "2", "prefix": key, "max-keys": "1", "encoding-type": "url"}
         try:
             _, body = await self.request(store, "GET", "", query)
@@ -132,7 +137,7 @@ class GCS(Bucket):
 
 
 def _ways_in(options: dict[str, Any], client: Mapping[str, Any], emulated: bool) -> Ways:
-    """The settings of each login to try, by name."""
+    """The ways to sign in, in the order to try them."""
     env = os.environ.get
     token = options.get("token")
     if is_true(options.get("skip_signature")) or token == "anon":

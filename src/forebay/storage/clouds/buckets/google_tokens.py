@@ -18,7 +18,7 @@ RENEW_SECONDS_EARLY = 240  # The metadata service has a new token five minutes b
 
 
 def user_tokens(login: Mapping[str, Any], client_options: Mapping[str, Any]) -> RenewedCredentials:
-    """For the file that `gcloud auth application-default login` writes."""
+    """Tokens for the login that `gcloud auth application-default login` has saved."""
     url = login.get("token_uri", LOGIN_SERVER)
     client = HttpClient(url, client_options)
     fields = {name: login[name] for name in ("client_id", "client_secret", "refresh_token")}
@@ -33,7 +33,7 @@ def user_tokens(login: Mapping[str, Any], client_options: Mapping[str, Any]) -> 
 
 
 def machine_tokens() -> RenewedCredentials:
-    """From the metadata service, which is never behind a proxy: by its name, or its address."""
+    """Tokens from the metadata service, tried by name and then by address, with no proxy."""
     env = os.environ.get
     name = env("GCE_METADATA_HOST") or env("GCE_METADATA_ROOT") or "metadata.google.internal"
     address = env("GCE_METADATA_IP") or "169.254.169.254"

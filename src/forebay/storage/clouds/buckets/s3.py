@@ -79,14 +79,15 @@ class Profile:
         ).provide()
 
     def sign_in(self) -> RenewedCredentials | None:
+        """A provider of the profile's credentials, or None if it has none."""
         from botocore.config import Config
         from botocore.utils import JSONFileCache
 
         brisk = Config(connect_timeout=CONNECT_SECONDS, retries={"total_max_attempts": 2})
         self._session.set_default_client_config(brisk)
         chain = self._session.get_component("credential_provider")
-        chain.remove("env")  # `S3` has looked there already,
-        chain.remove("iam-role")  # and asks the metadata service only after a refusal.
+        chain.remove("env")  # `S3` has already looked at the variables.
+        chain.remove("iam-role")  # `S3` asks the metadata service only after a refusal.
         if "mfa_serial" in self.settings:  # Nobody can type a code here: reuse the tool's sign-in.
             roles = chain.get_provider("assume-role")
             roles.cache = JSONFileCache(os.path.expanduser("~/.aws/cli/cache"))
@@ -144,7 +145,10 @@ def _container_role(options: dict[str, Any]) -> Way | None:
 
 
 def _instance_role(options: dict[str, Any]) -> Way:
-    """The login of the machine's role. Only botocore goes on when a token request gets no reply."""
+    """The login of the machine's role.
+
+    botocore is preferred, since obstore gives up when a token request gets no reply.
+    """
     env = dict(os.environ)
     endpoint = options.get("metadata_endpoint") or env.get("AWS_EC2_METADATA_SERVICE_ENDPOINT")
     endpoint = endpoint or env.get("AWS_METADATA_ENDPOINT")
@@ -201,6 +205,8 @@ def _load_profile(options: dict[str, Any]) -> Profile | None:
 
 
 class S3(Bucket):
+    """A bucket of S3, or of a store that speaks its API."""
+
     how_to_sign_in = (
         "Sign in (`aws sso login`, `aws configure`) as someone who may read it, "
         'or pass storage_options={"anon": True} for a public bucket.'
@@ -248,7 +254,7 @@ class S3(Bucket):
 
     @staticmethod
     def _ways_in(options: dict[str, Any], profile: Profile | None) -> Ways:
-        """The settings of each login to try, by name. Takes what it uses out of `options`."""
+        """The ways to sign in, in the order to try them. Takes what it uses out of `options`."""
         env = os.environ.get
         keys = [options.pop(name, None) for name in KEYS]
         named = options.pop("profile", None)
@@ -329,7 +335,7 @@ class S3(Bucket):
             return self._moved
 
     def _move(self) -> bool:
-        """obstore drops the header that names the region, so ask once more without it."""
+        """Ask for the bucket's region directly, since obstore drops the header that names it."""
         url = self.address()
         with HttpClient(url, self._client).open("HEAD", url, {}, redirect=False) as reply:
             region = reply.headers.get("x-amz-bucket-region", "")

@@ -16,7 +16,7 @@ class BucketRequest(NamedTuple):
     """A request with no body. With no `key` it is about the bucket itself."""
 
     method: str
-    address: str  # Of the bucket.
+    address: str  # The bucket's URL.
     key: str
     query: Mapping[str, str]
     headers: Mapping[str, str]
@@ -27,7 +27,7 @@ class BucketRequest(NamedTuple):
 
     @property
     def url(self) -> str:
-        """A `.` or `..` part is escaped, or the HTTP client would resolve it."""
+        """The URL. A `.` or `..` part is escaped, or the HTTP client would resolve it."""
         parts = [quote(part) for part in self.key.split("/")]
         path = "/".join("%2E" * len(part) if part in (".", "..") else part for part in parts)
         url = f"{self.address}/{path}" if self.key else self.address
@@ -37,7 +37,7 @@ class BucketRequest(NamedTuple):
 def sign_for_s3(
     request: BucketRequest, credentials: Mapping[str, Any], region: str
 ) -> BucketRequest:
-    """Signature Version 4."""
+    """Sign with AWS's Signature Version 4."""
     address = urlsplit(request.address)
     now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
     no_body = hashlib.sha256().hexdigest()
@@ -64,7 +64,7 @@ def sign_for_s3(
 def sign_for_azure(
     request: BucketRequest, credentials: Mapping[str, Any], account: str
 ) -> BucketRequest:
-    """With a token, a shared access signature, the account's key, or nothing."""
+    """Sign with a token, a shared access signature or the account's key, if there is one."""
     own = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": AZURE_VERSION}
     headers = {**request.headers, **own}
     query = dict(request.query)

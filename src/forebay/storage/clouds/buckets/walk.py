@@ -42,9 +42,10 @@ class CannotSeek(Exception):
 
 
 class ParallelListing:
-    """One listing. `call(request)` runs `request(store)` with retries.
+    """One listing of one folder.
 
-    `seeks` allows cuts. `passed` has the hashes of keys that `on_page` has been given already.
+    `call(request)` runs `request(store)` with retries. `seeks` allows cuts. `passed` has the hashes
+    of the keys that `on_page` has been given already.
     """
 
     def __init__(
@@ -62,7 +63,9 @@ class ParallelListing:
         self._passed = passed
         self._name_after: dict[str, str | None] = {}  # For each cut, the name that follows it.
         self._slots = asyncio.Semaphore(AT_ONCE)
-        self._running = self._kept = self._wasted = 0
+        self._running = 0
+        self._kept = 0  # Keys that were in their span.
+        self._wasted = 0  # Keys that were read past the end of their span.
         self._folders: set[str] = set()
         self._empty: dict[str, dict[str, FileVersion]] = defaultdict(dict)
 

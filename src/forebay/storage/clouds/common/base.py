@@ -33,7 +33,10 @@ class FileVersion(NamedTuple):
 
 
 def version_of(etag: str | None, modified: datetime | None) -> str:
-    """The ETag; failing that "@" and the time; failing that "?" and a value never used before."""
+    """A file's version, from what its store says of it.
+
+    It is the ETag, or else "@" and the time, or else "?" and a value that was never used before.
+    """
     if etag:
         return etag.strip('"')  # Azure quotes it in a reply's head, but not in a listing.
     seconds = int(modified.timestamp()) if modified else 0
@@ -41,6 +44,7 @@ def version_of(etag: str | None, modified: datetime | None) -> str:
 
 
 def unknown_version() -> str:
+    """A version that equals no other, so that no cache entry of the file is used again."""
     return f"?{DETAIL}{uuid.uuid4().hex}"
 
 
@@ -55,6 +59,7 @@ def timed_version(stated: str, modified: float, now: float) -> str:
 
 
 def entry_of(meta: ObjectMeta) -> FileVersion:
+    """A file's version, from obstore's description of it."""
     return FileVersion(meta["path"], meta["size"], version_of(meta["e_tag"], meta["last_modified"]))
 
 

@@ -1,4 +1,4 @@
-"""Whole files in unnamed temporary files, for those that a store cannot give a part of."""
+"""Keep whole files in unnamed temporary files, where a store cannot send a part of one."""
 
 import tempfile
 import threading
@@ -12,11 +12,11 @@ from forebay.storage.clouds.common.base import FileVersion
 from forebay.storage.compression import Codec, Inflater
 from forebay.storage.faults import Fault, FaultKind
 
-KEPT_COPIES = 32  # Each holds a descriptor.
+KEPT_COPIES = 32  # Each copy holds a file descriptor.
 
 
 class WholeCopy:
-    """One version of one file. Hold `lock` to fill or read it."""
+    """A temporary file that holds one version of one file. Hold `lock` to fill or read it."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

@@ -55,7 +55,7 @@ class RenewedCredentials:
                 self._credentials = await asyncio.to_thread(self._fetch, self._rejected)
             except Exception as error:
                 self._failure = summary(error)
-                if self._rejected:  # Otherwise the old ones may well outlast the trouble.
+                if self._rejected:  # Otherwise the old credentials may outlast the trouble.
                     self._credentials = {}
             self._asked_at = time.monotonic()
             self._rejected = False
@@ -87,7 +87,10 @@ def summary(error: Exception) -> str:
 
 
 class FixedCredentials:
-    """A provider of plain keys. Given as settings, obstore would mix the environment's in."""
+    """An obstore credential provider of keys that never change.
+
+    If the keys were given as settings, obstore would mix them with those in the environment.
+    """
 
     def __init__(self, **credentials: str | None) -> None:
         self._credentials = {name: text and text.strip() for name, text in credentials.items()}

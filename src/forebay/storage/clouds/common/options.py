@@ -27,7 +27,7 @@ ALIASES = {
 }
 
 CONNECT_SECONDS = 4  # Long enough for two lost SYN packets.
-STALL_SECONDS = 15  # No byte for this long is a stall. A slow download as a whole is never cut off.
+STALL_SECONDS = 15  # A request fails after this long with no byte, but never for being slow.
 
 
 def normalize(

@@ -67,7 +67,7 @@ _quotas: dict[tuple[str, str, str], Quota] = defaultdict(Quota)
 
 
 class HubClient:
-    """Blocking requests. The token goes to the endpoint alone, and not to the hosts of files."""
+    """Makes blocking requests. The token goes to the endpoint alone, not to the hosts of files."""
 
     def __init__(self, endpoint: str, token: str, client_options: Mapping[str, Any]) -> None:
         self.endpoint = endpoint
@@ -101,7 +101,7 @@ class HubClient:
         seen: dict[str, str] = {}
         for _ in range(MOST_REDIRECTS):
             with self.open("GET" if body is None else "POST", url, headers, body) as reply:
-                data = reply.data  # The reply keeps it.
+                data = reply.data  # This reads the body, which the reply then keeps.
             seen |= {name.lower(): value for name, value in reply.headers.items()}
             if location := reply.get_redirect_location():
                 url = urljoin(url, location)

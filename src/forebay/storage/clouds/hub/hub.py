@@ -52,7 +52,10 @@ class HubAddress(NamedTuple):
 
 
 class Hub(BlockingCloud):
-    """With the option `follow_commits`, each look-up is at the commit that is current then."""
+    """The Hub's repositories under one prefix, such as `datasets`.
+
+    With the option `follow_commits`, each look-up is at the commit that is current then.
+    """
 
     how_to_sign_in = (
         'Run `hf auth login`, set HF_TOKEN, or pass storage_options={"token": ...}. '
@@ -177,7 +180,7 @@ class Hub(BlockingCloud):
         return None if address.in_bucket else str(found["sha"])
 
     def _commit_cheaply(self, address: HubAddress) -> str | None:
-        """The head of a download names the commit, and downloads have the larger quota."""
+        """As `_commit`, but from a HEAD of a download, since downloads have the larger quota."""
         with self._client.open("HEAD", self._download_url(address, address.revision), {}) as reply:
             reply.drain_conn()
         return reply.headers.get("X-Repo-Commit") or self._commit(address)

@@ -18,9 +18,10 @@ class Blob(NamedTuple):
 
 
 class HubTree:
-    """A repository at a commit, or a bucket, which has none. It remembers what it is told.
+    """What is known so far of the files of a repository at one commit, or of a Hub bucket.
 
-    `repository` is like "datasets/OWNER/NAME". Pages that have come survive a failed call.
+    `repository` is like "datasets/OWNER/NAME". A bucket has no commit. Pages that have arrived are
+    kept when a later call fails.
     """
 
     def __init__(self, client: HubClient, repository: str, commit: str | None) -> None:
@@ -31,10 +32,13 @@ class HubTree:
         self._lock = threading.Lock()
         self._known: dict[str, Blob | None] = {"": None}  # None for a folder, or for nothing.
         self._next_pages: dict[str, str | None] = {}  # By folder. None once all have come.
-        self._asked_folder: str | None = None  # It holds all the paths that were looked up.
+        self._asked_folder: str | None = None  # The deepest folder above all look-ups so far.
 
     def file(self, path: str) -> Blob | None:
-        """Each look-up after the first also lists a page, which may spare a thousand others."""
+        """The file at `path`, or None.
+
+        Each look-up after the first also lists a page, which may spare a thousand other look-ups.
+        """
         if path in self._known:
             return self._known[path]
         with self._lock:
