@@ -171,3 +171,22 @@ def test_a_control_character_that_a_long_delimiter_would_lose_is_refused(tmp_pat
     (tmp_path / "a.csv").write_text("id::text\n1::a\x1eb\n2::c\n")
     with pytest.raises(fb.FormatError, match=r"a\.csv holds the control character"):
         list(fb.read_csv(tmp_path, delimiter="::"))
+
+
+@pytest.mark.parametrize("first", ["1,2\n", "1,2\n3,4\n"])
+def test_units_in_a_later_shard_of_a_tiny_dataset_do_not_make_text(write, first):
+    write("t,m\n" + first, "a.csv")
+    folder = write("t,m\ns,kg\n5,6\n", "b.csv").parent
+    with pytest.raises(fb.FormatError, match=r"b\.csv has 's,kg' under its header.*units="):
+        rows(folder)
+    assert rows(folder, units="drop")[-1] == (5, 6)
+    assert rows(folder, units="keep")[-2:] == [("s", "kg"), ("5", "6")]
+
+
+def test_dropping_units_from_a_file_with_no_rows_gives_no_samples(write):
+    assert rows(write("t,m\n"), units="drop") == []
+
+
+def test_totals_are_found_among_quoted_fields_with_spaces_before_them(write):
+    with pytest.raises(fb.FormatError, match="totals="):
+        rows(write('"shop", "sold"\n"A", "3"\n"B", "4"\n"Total", "7"\n'))

@@ -2,9 +2,10 @@
 
 import copy
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain, islice
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -13,45 +14,55 @@ from forebay._memo import Memo
 from forebay.fetch.access import Access
 from forebay.formats.base import Cut, Format
 from forebay.formats.text import lines
-from forebay.formats.text.cells import Kind
-from forebay.formats.text.lines import Layout, Lines, RowError, after_next_break, too_long
+from forebay.formats.text.cells import ColumnKind
+from forebay.formats.text.lines import Lines, RowError, TextDialect, after_next_break, too_long
 from forebay.formats.text.sample import Excerpt
 from forebay.formats.text.signatures import describe_dialect, describe_kind, digest
-from forebay.formats.text.stream import HEAD_BYTES, Unpacker, cuttable, find_head, whole_rows
+from forebay.formats.text.stream import HEAD_BYTES, TextUnpacker, cuttable, find_head, whole_rows
 from forebay.storage.compression import MAGIC_BYTES, codec_of_magic, codec_of_name
 from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing
 
-VERSION = 1  # Of what a block holds, for the cache.
-BLOCK = 1 << 20  # Worth a request, and soon enough for the first batch.
+VERSION = 1  # Raise it when a parsed block changes, so that cached ones are made again.
+BLOCK = 1 << 20  # A block of this size is worth a request, and comes soon enough for a first batch.
 # A small dataset has smaller blocks, so that lanes and nodes can share it,
 FEWEST_BLOCKS = 512
 SMALLEST_BLOCK = 64 << 10
 # and a huge one has larger blocks, so that the list of them stays small.
 MOST_BLOCKS = 1 << 18
 LARGEST_BLOCK = 8 << 20
-EXPANSION = 4  # Of typical text.
-LEAST_MARGIN = 512  # Fetched past a block's end, in the hope that its last row ends there.
+EXPANSION = 4  # Typical text is so many times as large as its compressed form.
+LEAST_MARGIN = 512  # So much is fetched past a block's end, where its last row probably ends.
 # A multiline file with more than this share of the data is scanned for its cuts. Read in turn, it
 # would stay in one lane, and batches would draw on too few places.
 SCANNED_SHARE = 1 / 32
-REREAD_BLOCKS = 16  # Of a file that proves to be compressed, each of which is read from its start.
+# A file that proves to be compressed is read from its start for each block, so it may have few.
+REREAD_BLOCKS = 16
+
+
+class TextCut(NamedTuple):
+    """How one file is cut into blocks."""
+
+    step: int  # The stored bytes of each block.
+    blocks: int
+    by_range: bool  # Whether there are several, and each can be read without those before it.
 
 
 class TextFormat(Format):
     """What CSV and JSONL share. A subclass reads headers and parses rows."""
 
-    kinds: dict[str, Kind]
-    usual: Layout  # The first file's, and most likely every file's.
-    above = 0  # Lines that are known to come before a header.
+    kinds: dict[str, ColumnKind]
+    usual: TextDialect  # The first file's dialect, which most likely is every file's.
+    above = 0  # So many lines are known to come before a header.
     multiline = False
 
     def __init__(self, listing: Listing, encoding: str, sample: Sequence[Excerpt]) -> None:
         self.listing = listing
         self.encoding = encoding
-        self._total = int(listing.sizes.sum())
-        self._block = min(max(self._total // FEWEST_BLOCKS, SMALLEST_BLOCK), BLOCK)
-        self._block = min(max(self._total // MOST_BLOCKS, self._block), LARGEST_BLOCK)
+        total = int(listing.sizes.sum())
+        self._total = total
+        usual_block = min(max(total // FEWEST_BLOCKS, SMALLEST_BLOCK), BLOCK)
+        self._block = min(max(total // MOST_BLOCKS, usual_block), LARGEST_BLOCK)
         # A store may keep `a.csv` compressed. If one such file is, the others probably are.
         self._all_packed = any(e.expansion and not codec_of_name(e.file.key) for e in sample)
         expansions = [e.expansion for e in sample if e.expansion]
@@ -61,18 +72,20 @@ class TextFormat(Format):
         cells = rows + max(map(text.count, b",;\t|"))
         self._growth = max(round(8 * cells / max(len(text), 1)), 1)  # "0," takes 8 bytes parsed.
         self._margin = min(max(3 * len(text) // rows, LEAST_MARGIN), self._block // 4)
+        # The remote files that were fetched whole for the sample are not fetched again.
         self._held = {e.file.id: e.stored for e in sample if e.stored and not e.file.place.local}
-        self._layouts: dict[str, Layout] = {}
+        self._dialects: dict[str, TextDialect] = {}
         self._scans: dict[str, Memo] = {}  # By file, so that files are scanned side by side.
         self._options: object = None
 
-    def read_layout(self, head: bytes, file: File) -> Layout:
+    def read_dialect(self, head: bytes, file: File) -> TextDialect:
         raise NotImplementedError
 
     def parse(self, text: Lines, file: File) -> pa.Table:
         raise NotImplementedError
 
-    def settle(self, kinds: dict[str, Kind], options: object) -> None:
+    def settle(self, kinds: dict[str, ColumnKind], options: object) -> None:
+        """Fix the columns. `options` is all else that decides a block, for `digest`."""
         self.kinds = kinds
         self.columns = list(kinds)
         self._options = options
@@ -87,8 +100,8 @@ class TextFormat(Format):
         fewer.settle({n: kind for n, kind in self.kinds.items() if n in wanted}, self._options)
         return fewer
 
-    def layout(self, head: bytes, file: File) -> Layout:
-        return self.usual if self._is_usual(head) else self.read_layout(head, file)
+    def dialect(self, head: bytes, file: File) -> TextDialect:
+        return self.usual if self._is_usual(head) else self.read_dialect(head, file)
 
     def table(self, arrays: Sequence[pa.Array], rows: int) -> pa.Table:
         if not arrays:
@@ -98,9 +111,9 @@ class TextFormat(Format):
     def cut(self, access: Access) -> list[Cut]:
         cuts = []
         for key, size in zip(self.listing.keys, self.listing.sizes.tolist(), strict=True):
-            step, count = self._steps(key, size)
+            step, count, by_range = self._cut(key, size)
             weight = self._growth * (max(self._expansion, 1) if self._packed(key) else 1)
-            cuts.append(Cut([step * weight] * count, None, count > 1 and self._in_turn(key, size)))
+            cuts.append(Cut([step * weight] * count, None, count > 1 and not by_range))
         return cuts
 
     def blocks(self, file: int, first: int, access: Access) -> Iterator[Callable[[], pa.Table]]:
@@ -126,7 +139,9 @@ class TextFormat(Format):
         try:
             return self.parse(text, file)
         except RowError as error:
-            raise FormatError(f"{error}{self._cut_advice(file)}") from None
+            advice = " If its quoted fields hold line breaks, pass multiline=True."
+            was_cut = self._cut_of(file).by_range and not self.multiline
+            raise FormatError(f"{error}{advice if was_cut else ''}") from None
 
     @property
     def _scanned_size(self) -> int:
@@ -135,11 +150,14 @@ class TextFormat(Format):
     def _packed(self, key: str) -> bool:
         return self._all_packed or codec_of_name(key.partition("?")[0]) is not None
 
-    def _steps(self, key: str, size: int) -> tuple[int, int]:
-        """The stored bytes of each of a file's blocks, and their number."""
+    def _cut(self, key: str, size: int) -> TextCut:
         count = max(-(-size // (self._block // (EXPANSION if self._packed(key) else 1))), 1)
         step = max(-(-size // count), 1)
-        return step, max(-(-size // step), 1)
+        count = max(-(-size // step), 1)
+        return TextCut(step, count, count > 1 and not self._in_turn(key, size))
+
+    def _cut_of(self, file: File) -> TextCut:
+        return self._cut(file.key, file.size)
 
     def _in_turn(self, key: str, size: int) -> bool:
         return self._packed(key) or not cuttable(self.encoding) or size <= self._scanned_size
@@ -147,61 +165,59 @@ class TextFormat(Format):
     def _is_usual(self, start: bytes) -> bool:
         return bool(self.usual.top) and start.startswith(self.usual.top)
 
-    def _cut_advice(self, file: File) -> str:
-        count = self._steps(file.key, file.size)[1]
-        if self.multiline or count == 1 or self._in_turn(file.key, file.size):
-            return ""
-        return " If its quoted fields hold line breaks, pass multiline=True."
-
     def _read(self, file: File, ranges: Sequence[tuple[int, int]], access: Access) -> list[bytes]:
         if held := self._held.get(file.id):
             return [held[start:stop] for start, stop in ranges]
         spans = [Span(file, start, min(stop, file.size)) for start, stop in ranges]
         return access.read(spans, keep=False)
 
+    def _read_one(self, file: File, start: int, stop: int, access: Access) -> bytes:
+        return self._read(file, [(start, stop)], access)[0]
+
     def _texts(self, file: File, first: int, access: Access) -> Iterator[Lines]:
-        step, count = self._steps(file.key, file.size)
-        if count == 1 or self._in_turn(file.key, file.size):
-            layout, texts = self._from_start(file, access)
-            yield from (Lines(text, layout) for text in islice(texts, first, None))
+        """The text of each of the file's blocks, from block `first` on."""
+        step, count, by_range = self._cut_of(file)
+        if not by_range:
+            dialect, texts = self._from_start(file, access)
+            yield from (Lines(text, dialect) for text in islice(texts, first, None))
             return
         for block in range(first, count):
             start = max(block * step - 1, 0)
-            stop = (block + 1) * step
-            ranges = [] if self.multiline else [(start, stop + self._margin)]
-            if not (known := file.id in self._layouts):  # In the same round trip.
+            ranges = [] if self.multiline else [(start, (block + 1) * step + self._margin)]
+            known = file.id in self._dialects
+            if not known:  # The file's start is fetched in the same round trip.
                 ranges.append((0, max(len(self.usual.top), MAGIC_BYTES)))
             fetched = self._read(file, ranges, access)
-            if not known and codec_of_magic(fetched[-1]):
-                yield self._reread(file, block, count, access)
-                continue
             if not known:
-                self._layouts[file.id] = self._fetch_layout(file, fetched[-1], access)
-            layout = self._layouts[file.id]
+                if codec_of_magic(fetched[-1]):
+                    yield self._reread(file, block, count, access)
+                    continue
+                self._dialects[file.id] = self._fetch_dialect(file, fetched[-1], access)
+            dialect = self._dialects[file.id]
             if self.multiline:
                 edges = self._scan(file, access)
-                yield Lines(self._read(file, [(edges[block], edges[block + 1])], access)[0], layout)
+                yield Lines(self._read_one(file, edges[block], edges[block + 1], access), dialect)
                 continue
-            text = self._starting_in(file, block, fetched[0], layout, access)
+            text = self._starting_in(file, block, fetched[0], dialect, access)
             if text.stray and block:  # An inch mark, or the end of a field that was cut in two?
-                (before,) = self._read(file, [(max(start - step, 0), start + self._margin)], access)
-                if self._starting_in(file, block - 1, before, layout, access).unclosed is not None:
+                before = self._read_one(file, max(start - step, 0), start + self._margin, access)
+                if self._starting_in(file, block - 1, before, dialect, access).unclosed is not None:
                     raise FormatError(
                         f"{file.url} has a line break in a quoted field near byte {start:,}, where "
                         "it was cut into blocks. Pass multiline=True."
                     )
             yield text
 
-    def _from_start(self, file: File, access: Access) -> tuple[Layout, Iterator[bytes]]:
-        """The file's layout, and for each block the rows that its stored bytes complete."""
-        step, count = self._steps(file.key, file.size)
-        chunks: Iterator[memoryview]
+    def _from_start(self, file: File, access: Access) -> tuple[TextDialect, Iterator[bytes]]:
+        """The file's dialect, and for each block the rows that its stored bytes complete."""
+        step, count, _ = self._cut_of(file)
+        chunks: Iterable[memoryview]
         if count == 1 or file.id in self._held:
-            chunks = iter([memoryview(data) for data in self._read(file, [(0, file.size)], access)])
+            chunks = [memoryview(self._read_one(file, 0, file.size, access))]
         else:
             size = step * max(BLOCK // step, 1)
             chunks = (chunk.data for chunk in access.chunks(file, size, keep=False))
-        unpacker = Unpacker(file, self.encoding)
+        unpacker = TextUnpacker(file, self.encoding)
         texts = (
             unpacker.feed(bytes(chunk[at : at + step]))
             for chunk in chunks
@@ -214,46 +230,46 @@ class TextFormat(Format):
                 seen.append(text)
                 yield text
 
-        layout = self.layout(find_head(watched(), file.url, self.above), file)
-        return layout, whole_rows(chain(seen, texts), count, layout, file.url)
+        dialect = self.dialect(find_head(watched(), file.url, self.above), file)
+        return dialect, whole_rows(chain(seen, texts), count, dialect, file.url)
 
-    def _fetch_layout(self, file: File, start: bytes, access: Access) -> Layout:
+    def _fetch_dialect(self, file: File, start: bytes, access: Access) -> TextDialect:
         if self._is_usual(start) or not self.usual.delimiter:
             return self.usual
 
         def pieces() -> Iterator[bytes]:
             at = 0
             while at < file.size:
-                yield self._read(file, [(at, at := 4 * at + HEAD_BYTES + 1)], access)[0]
+                yield self._read_one(file, at, at := 4 * at + HEAD_BYTES + 1, access)
 
-        return self.layout(find_head(pieces(), file.url, self.above), file)
+        return self.dialect(find_head(pieces(), file.url, self.above), file)
 
     def _starting_in(
-        self, file: File, block: int, data: bytes, layout: Layout, access: Access
+        self, file: File, block: int, data: bytes, dialect: TextDialect, access: Access
     ) -> Lines:
         """The rows that start in a block, given its bytes with the one before and some after."""
-        step = self._steps(file.key, file.size)[0]
+        step = self._cut_of(file).step
         start = max(block * step - 1, 0)
         size = min((block + 1) * step, file.size) - start
-        if block * step <= len(layout.top):
-            first = len(layout.top) - start
+        if block * step <= len(dialect.top):
+            first = len(dialect.top) - start
         else:
             first = after_next_break(data) or size
         if first >= size:
-            return Lines(b"", layout)
+            return Lines(b"", dialect)
         while not (last := after_next_break(data, size - 1)) and start + len(data) < file.size:
             if len(data) - size > lines.MAX_ROW:
                 raise too_long(file.url)
             more = min(3 * (len(data) - size), lines.MAX_ROW // 4) + self._margin
-            data += self._read(file, [(start + len(data), start + len(data) + more)], access)[0]
-        return Lines(data[first : last or None], layout)
+            data += self._read_one(file, start + len(data), start + len(data) + more, access)
+        return Lines(data[first : last or None], dialect)
 
     def _scan(self, file: File, access: Access) -> Sequence[int]:
         """Where each block of a multiline file starts, and where the last one ends."""
 
         def scan() -> bytes:
-            layout, texts = self._from_start(file, access)
-            return array("q", accumulate(map(len, texts), initial=len(layout.top))).tobytes()
+            dialect, texts = self._from_start(file, access)
+            return array("q", accumulate(map(len, texts), initial=len(dialect.top))).tobytes()
 
         def recall() -> Sequence[int]:
             name = digest(VERSION, self._options, describe_dialect(self.usual), self._block)
@@ -264,10 +280,11 @@ class TextFormat(Format):
             return self._scans.setdefault(file.id, Memo()).get("cuts", recall)
 
     def _reread(self, file: File, block: int, count: int, access: Access) -> Lines:
+        """A block of a file that was cut as plain text, but is compressed."""
         if count > REREAD_BLOCKS:
             raise FormatError(
                 f"{file.url} is compressed, unlike the files around it, and its name does not say "
                 "so. Decompress it, or give it its extension, such as .gz."
             )
-        layout, texts = self._from_start(file, access)
-        return Lines(next(islice(texts, block, None)), layout)
+        dialect, texts = self._from_start(file, access)
+        return Lines(next(islice(texts, block, None)), dialect)

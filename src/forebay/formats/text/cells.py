@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from forebay._errors import FormatError, UsageError
 from forebay.formats.text.lines import shown
 
-# Among numbers, booleans and times. In a column of text they are text.
+# These stand for no value among numbers, booleans and times. In a column of text they are text.
 MISSING = (
     *("", "NA", "N/A", "n/a", "na", "N.A.", "n.a.", "<NA>", "NaT", "\\N"),
     *("NULL", "null", "Null", "(null)", "None", "none", "NONE"),
@@ -27,7 +27,8 @@ EXACT_FLOAT = 2.0**53  # From here on, a float skips whole numbers.
 # The minus sign, and the full-width digits and signs of East Asian keyboards.
 _LOOKALIKES = {"\N{MINUS SIGN}": "-"} | {chr(ord(c) + 0xFEE0): c for c in "0123456789+-.,/:"}
 _LOOKALIKE = "[\N{MINUS SIGN}\uff0d\uff0e\uff10-\uff19]"
-_GROUPING = {".": ",' \u00a0\u202f", ",": ".' \u00a0\u202f"}  # For each decimal mark.
+_GROUPING = {".": ",' \u00a0\u202f", ",": ".' \u00a0\u202f"}  # What may group digits, by mark.
+# The pattern of a number, for each decimal mark.
 SPELLED = {
     mark: rf"^[-+]?((\d+|[1-9]\d?\d?([{marks}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
     r"|^[-+]?(?i:nan|inf|infinity)$"
@@ -37,22 +38,24 @@ _NUMBER = re.compile("|".join(SPELLED.values()))
 _PLAIN_SIGNS = str.maketrans(_LOOKALIKES)
 
 
-class Kind(NamedTuple):
+class ColumnKind(NamedTuple):
     """A column's type, and how its values are spelled."""
 
     type: pa.DataType
     declared: bool = False  # If the user asks for numbers, `007` is 7.
     decimal: str | None = None  # Where it is set, digits may be grouped too.
-    spelling: str | None = None  # Of times, for strptime.
+    spelling: str | None = None  # The format of the column's times, for strptime.
     json: bool = False  # Any JSON value, kept as its text until a sample is made.
 
 
 class Misfit(Exception):
+    """A value that its column's kind cannot hold. `mend` is the type for `types=` that can."""
+
     def __init__(self, value: str, mend: str = "str") -> None:
         self.value = value
         self.mend = mend
 
-    def error(self, url: str, name: str, kind: Kind) -> FormatError:
+    def error(self, url: str, name: str, kind: ColumnKind) -> FormatError:
         origin = "as types= says" if kind.declared else "judging by a sample of the dataset"
         return FormatError(
             f"{url} has {shown(self.value)} in column {name!r}, which holds "
@@ -61,7 +64,7 @@ class Misfit(Exception):
         )
 
 
-def declare(types: Mapping[str, Any], json: bool) -> tuple[tuple[str, Kind], ...]:
+def declare(types: Mapping[str, Any], json: bool) -> tuple[tuple[str, ColumnKind], ...]:
     """The kinds that a reader's `types=` stands for."""
     if not isinstance(types, Mapping):
         raise UsageError(f"types= maps columns to types, as in {{'zip': str}}, but is {types!r}.")
@@ -77,33 +80,35 @@ def declare(types: Mapping[str, Any], json: bool) -> tuple[tuple[str, Kind], ...
     return tuple(kinds)
 
 
-def _declared(given: Any) -> Kind | None:
+def _declared(given: Any) -> ColumnKind | None:
     if isinstance(given, pa.DataType):
-        return Kind(given)
+        return ColumnKind(given)
     if given in (object, "object"):
-        return Kind(pa.string(), json=True)
+        return ColumnKind(pa.string(), json=True)
     if given in (datetime.date, datetime.datetime):
-        return Kind(pa.date32() if given is datetime.date else pa.timestamp("us"))
+        return ColumnKind(pa.date32() if given is datetime.date else pa.timestamp("us"))
     if isinstance(given, str):
         if "%" in given:
             return spelled_time(given)
         with suppress(ValueError):
-            return Kind(pa.type_for_alias({"float": "float64", "date": "date32"}.get(given, given)))
+            return ColumnKind(
+                pa.type_for_alias({"float": "float64", "date": "date32"}.get(given, given))
+            )
     with suppress(TypeError, pa.ArrowException):
-        return None if given is None else Kind(pa.from_numpy_dtype(np.dtype(given)))
+        return None if given is None else ColumnKind(pa.from_numpy_dtype(np.dtype(given)))
     return None
 
 
-def spelled_time(spelling: str) -> Kind:
+def spelled_time(spelling: str) -> ColumnKind:
     if not re.search("%[HIMSTR]", spelling):
-        return Kind(pa.date32(), spelling=spelling)
-    return Kind(pa.timestamp("us", "UTC" if "%z" in spelling else None), spelling=spelling)
+        return ColumnKind(pa.date32(), spelling=spelling)
+    return ColumnKind(pa.timestamp("us", "UTC" if "%z" in spelling else None), spelling=spelling)
 
 
 def from_buffers(
     type: pa.DataType, valid: NDArray[np.bool_], *buffers: Any, children: Any = None
 ) -> pa.Array:
-    """`pa.array` would do, but it imports pandas."""
+    """An array with nulls where it is not `valid`. `pa.array` would do, but it imports pandas."""
     validity = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
     return pa.Array.from_buffers(
         type, len(valid), [validity, *map(pa.py_buffer, buffers)], children=children
@@ -138,14 +143,13 @@ def matches(text: pa.Array, pattern: str) -> int:
     return int(pc.match_substring_regex(text, pattern).true_count)
 
 
-def first_match(text: pa.Array, pattern: str, invert: bool = False) -> str | None:
-    found = pc.match_substring_regex(text, pattern)
-    chosen = text.filter(pc.invert(found) if invert else found)
+def first_match(text: pa.Array, pattern: str) -> str | None:
+    chosen = text.filter(pc.match_substring_regex(text, pattern))
     return chosen[0].as_py() if len(chosen) else None
 
 
 def tidy(text: pa.Array) -> pa.Array:
-    """Without spaces around values, and with nulls for the ways of writing "no value"."""
+    """The text without spaces around values, and with nulls for the ways of writing "no value"."""
     text = pc.utf8_trim_whitespace(text)
     if not pc.all(pc.string_is_ascii(text)).as_py():
         for typed, plain in _LOOKALIKES.items() if matches(text, _LOOKALIKE) else ():
@@ -154,8 +158,8 @@ def tidy(text: pa.Array) -> pa.Array:
     return pc.if_else(missing, pa.nulls(len(text), text.type), text) if missing.true_count else text
 
 
-def convert(text: pa.Array, kind: Kind) -> pa.Array:
-    """Raises `Misfit` for the first value that does not fit, or that would be changed."""
+def convert(text: pa.Array, kind: ColumnKind) -> pa.Array:
+    """The text's values. Raises `Misfit` for the first that does not fit, or would be changed."""
     stored = kind.type.value_type if pa.types.is_dictionary(kind.type) else kind.type
     if stored in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         return text.cast(kind.type)
@@ -167,13 +171,13 @@ def convert(text: pa.Array, kind: Kind) -> pa.Array:
     while len(text) > 1:
         half = text[: len(text) // 2]
         text = half if _lenient(half, kind) is None else text[len(half) :]
-    wider = {"float": pa.float64(), '"timestamp[us]"': pa.timestamp("us")}
-    mend = "float" if is_number(kind.type) else '"timestamp[us]"'
-    fits = attempt(text, Kind(wider[mend], decimal=kind.decimal)) is not None
+    numeric = is_number(kind.type)
+    mend, wider = ("float", pa.float64()) if numeric else ('"timestamp[us]"', pa.timestamp("us"))
+    fits = attempt(text, ColumnKind(wider, decimal=kind.decimal)) is not None
     raise Misfit(text[0].as_py(), mend if fits and kind.type != pa.bool_() else "str")
 
 
-def attempt(text: pa.Array, kind: Kind) -> pa.Array | None:
+def attempt(text: pa.Array, kind: ColumnKind) -> pa.Array | None:
     """The values, if all fit as they are written."""
     try:
         if kind.spelling:
@@ -200,7 +204,7 @@ def ungroup(text: pa.Array, decimal: str) -> pa.Array | None:
     return pc.replace_substring(bare, decimal, ".")
 
 
-def _lenient(text: pa.Array, kind: Kind) -> pa.Array | None:
+def _lenient(text: pa.Array, kind: ColumnKind) -> pa.Array | None:
     """`+1` and `1.0` are whole numbers too, and NaN is no value among those."""
     if (values := attempt(text, kind)) is not None or not pa.types.is_integer(kind.type):
         return values

@@ -16,7 +16,7 @@ SPACES = r"\s+"  # The delimiter of columns that are aligned.
 UNIT = "\x1f"
 FILLER = b"\x1e"
 _LF, _CR, _SPACE = b"\n\r "
-_SHOWN = 80  # Characters of a row or a value in a message.
+_SHOWN = 80  # A message shows so many characters of a row or a value.
 
 
 class RowError(FormatError):
@@ -24,7 +24,7 @@ class RowError(FormatError):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextDialect:
     """How one file is written. A JSONL file has no header, no delimiter and no quote."""
 
     top: bytes = b""  # All that comes before the first row.
@@ -40,26 +40,27 @@ class Layout:
 class Lines:
     """Text that starts where a row starts."""
 
-    def __init__(self, data: bytes, layout: Layout) -> None:
+    def __init__(self, data: bytes, dialect: TextDialect) -> None:
         self.data = data if data.endswith((b"\n", b"\r")) else data + b"\n"
         self.has_marks = False  # Whether the text itself holds a byte that rewriting it uses.
-        if layout.separator or layout.escape:
+        if dialect.separator or dialect.escape:
             self.has_marks = FILLER in data or UNIT.encode() in data
-            self.data = _standardized(self.data, layout)
-        self.layout = layout
+            self.data = _standardized(self.data, dialect)
+        self.dialect = dialect
         self.codes = np.frombuffer(self.data, np.uint8)
         self.multiline = False  # Whether a quoted field holds a line break.
         self.unclosed: int | None = None  # Where the field opens in which the text ends.
         self.malformed: int | None = None  # Where a field first goes on after its closing quote.
         self.stray = False  # Whether a field ends in a quote that it did not start with.
-        self._runs: Indices = np.empty(0, np.int64)
-        self._inside = np.zeros(1, bool)  # Before each run of quotes, and after the last.
+        self._runs: Indices = np.empty(0, np.int64)  # Where each run of quotes starts.
+        # Whether a quoted field is open before each run of quotes, and after the last.
+        self._inside = np.zeros(1, bool)
         breaks = self.codes == _LF
         if b"\r" in self.data:
             breaks |= self.codes == _CR
         self.ends: Indices = np.flatnonzero(breaks)  # A CRLF ends a row, and then an empty one.
-        if layout.quote and layout.quote.encode() in self.data:
-            self._follow_quotes(ord(layout.quote))
+        if dialect.quote and dialect.quote.encode() in self.data:
+            self._follow_quotes(ord(dialect.quote))
 
     @property
     def complete(self) -> int:
@@ -67,19 +68,18 @@ class Lines:
         return int(self.ends[-1]) + 1 if len(self.ends) else 0
 
     def unquoted(self, positions: Indices) -> Indices:
+        """Those of these positions that are outside quotes."""
         if not len(self._runs):
             return positions
         return positions[~self._inside[np.searchsorted(self._runs, positions)]]
 
     def delimiters(self) -> Indices:
-        return self.unquoted(np.flatnonzero(self.codes == ord(self.layout.delimiter)))
+        return self.unquoted(np.flatnonzero(self.codes == ord(self.dialect.delimiter)))
 
     def columns_at(self, positions: Indices) -> Indices:
         """In which column each of these bytes is, unless a row is ragged."""
-        cells = self.delimiters().searchsorted(positions) + self._filled()[1].searchsorted(
-            positions
-        )
-        return cells % len(self.layout.names)
+        rows_before = self._filled()[1].searchsorted(positions)
+        return (self.delimiters().searchsorted(positions) + rows_before) % len(self.dialect.names)
 
     def rows(self, url: str) -> tuple[bytes, int]:
         """The text without what a parser would stumble on, and the number of its rows."""
@@ -90,26 +90,26 @@ class Lines:
         if (ends - starts).max() > MAX_ROW:
             raise too_long(url)
         junk = self._blank(starts, ends) | self._repeats(starts, ends)
-        rewritten = self.layout.separator or self.layout.escape
-        if not (junk.any() or self.layout.padded or rewritten):
+        rewritten = self.dialect.separator or self.dialect.escape
+        if not (junk.any() or self.dialect.padded or rewritten):
             return self.data, len(starts)
         keep = self.codes != ord(FILLER) if rewritten else np.ones(len(self.codes), bool)
         keep[starts[0] :] &= np.repeat(~junk, np.diff(starts, append=len(keep)))
-        if self.layout.padded:
+        if self.dialect.padded:
             after = self.delimiters() + 1
             keep[after[self.codes[after] == _SPACE]] = False
         return self.codes[keep].tobytes(), int((~junk).sum())
 
     def hides_rows(self) -> bool:
         """Whether quotes span lines that would all be whole rows if quotes were plain text."""
-        if not self.multiline or len(self.layout.names) < 2:
+        if not self.multiline or len(self.dialect.names) < 2:
             return False
         lines = [line for line in self.data.splitlines() if line]
-        widths = {line.count(self.layout.delimiter.encode()) + 1 for line in lines}
+        widths = {line.count(self.dialect.delimiter.encode()) + 1 for line in lines}
         # Where every row starts with a digit, a line that does not is no row.
         row_starts = {self.data[start : start + 1].isdigit() for start in self._filled()[0]}
         line_starts = {line[:1].isdigit() for line in lines}
-        return widths == {len(self.layout.names)} and line_starts == row_starts
+        return widths == {len(self.dialect.names)} and line_starts == row_starts
 
     def _filled(self) -> tuple[Indices, Indices]:
         """Where the rows that are not empty start and end."""
@@ -124,14 +124,14 @@ class Lines:
         a field or closes one. Any other odd one closes a field or is text: we are outside after it.
         """
         codes = self.codes
-        delimiter = ord(self.layout.delimiter)
+        delimiter = ord(self.dialect.delimiter)
         quotes = np.flatnonzero(codes == quote)
         apart = np.diff(quotes) != 1
         starts = quotes[np.append(True, apart)]
         stops = quotes[np.append(apart, True)] + 1
-        edge = _table(bytes([delimiter, _LF, _CR]) + (FILLER if self.layout.separator else b""))
+        edge = _table(bytes([delimiter, _LF, _CR]) + (FILLER if self.dialect.separator else b""))
         leading = edge[codes[starts - 1]]  # Position -1 holds the last line break.
-        if self.layout.padded:
+        if self.dialect.padded:
             leading |= (codes[starts - 1] == _SPACE) & (codes[starts - 2] == delimiter)
         odd = ((stops - starts) & 1).astype(bool)
         flips = np.cumsum(odd & leading)
@@ -167,7 +167,7 @@ class Lines:
 
     def _blank(self, starts: Indices, ends: Indices) -> NDArray[np.bool_]:
         """Rows of spaces and delimiters, as a spreadsheet saves the cells that were once used."""
-        filler = _table(b" \t\r\n" + FILLER + self.layout.delimiter.encode())
+        filler = _table(b" \t\r\n" + FILLER + self.dialect.delimiter.encode())
         blank: NDArray[np.bool_] = filler[self.codes[starts]] & filler[self.codes[ends - 1]]
         if blank.any():
             blank &= np.logical_and.reduceat(filler[self.codes], starts)
@@ -176,7 +176,9 @@ class Lines:
     def _repeats(self, starts: Indices, ends: Indices) -> NDArray[np.bool_]:
         """Copies of the header, as `cat *.csv` leaves."""
         repeats = np.zeros(len(starts), bool)
-        for header in (self.layout.repeat, BOM + self.layout.repeat) if self.layout.repeat else ():
+        for header in (
+            (self.dialect.repeat, BOM + self.dialect.repeat) if self.dialect.repeat else ()
+        ):
             alike = np.flatnonzero(
                 (ends - starts == len(header)) & (self.codes[starts] == header[0])
             )
@@ -186,17 +188,17 @@ class Lines:
         return repeats
 
 
-def _standardized(data: bytes, layout: Layout) -> bytes:
+def _standardized(data: bytes, dialect: TextDialect) -> bytes:
     """The text with one byte between fields and doubled quotes inside them. No byte moves."""
-    separator = re.escape(layout.separator or layout.delimiter)
+    separator = re.escape(dialect.separator or dialect.delimiter)
     edge = "(?!)"
-    if layout.separator == SPACES:
+    if dialect.separator == SPACES:
         separator = r"[ \t]+"
         edge = r"(?<![^\r\n])[ \t]+|[ \t]+(?=[\r\n])"
-    quote = re.escape(layout.quote) if layout.quote else "(?!)"
-    escape = re.escape(layout.escape) if layout.escape else "(?!)"
-    before = " \t" if layout.separator == SPACES else (layout.separator or "")[-1:]
-    before += layout.delimiter + " " * layout.padded
+    quote = re.escape(dialect.quote) if dialect.quote else "(?!)"
+    escape = re.escape(dialect.escape) if dialect.escape else "(?!)"
+    before = " \t" if dialect.separator == SPACES else (dialect.separator or "")[-1:]
+    before += dialect.delimiter + " " * dialect.padded
     starts_field = rf"(?<![^\r\n\x1e{re.escape(before)}])"
     quoted = rf"{starts_field}{quote}(?:{escape}.|{quote}{quote}|(?!{quote}).)*+(?:{quote})?"
     escaped = re.compile(f"{escape}(?:({quote})|({escape}))".encode())
@@ -207,15 +209,15 @@ def _standardized(data: bytes, layout: Layout) -> bytes:
     def rewrite(found: re.Match[bytes]) -> bytes:
         if found["quoted"]:
             return escaped.sub(unescape, found[0])
-        return (b"" if found["edge"] else layout.delimiter.encode()).ljust(len(found[0]), FILLER)
+        return (b"" if found["edge"] else dialect.delimiter.encode()).ljust(len(found[0]), FILLER)
 
     pattern = f"(?P<quoted>{quoted})|(?P<edge>{edge})"
-    if layout.separator:
+    if dialect.separator:
         pattern += f"|{separator}"
     return re.sub(pattern.encode(), rewrite, data, flags=re.DOTALL)
 
 
-def after_last_break(data: bytes) -> int:
+def after_last_break(data: bytes | bytearray) -> int:
     feed = data.rfind(b"\n")
     return max(feed, data.rfind(b"\r", feed + 1)) + 1
 
@@ -242,6 +244,7 @@ def too_long(url: str) -> FormatError:
 
 
 def _table(members: bytes) -> NDArray[np.bool_]:
+    """For each byte, whether it is among these."""
     table = np.zeros(256, bool)
     table[list(members)] = True
     return table

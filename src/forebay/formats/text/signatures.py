@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, TypeAlias
 import xxhash
 
 if TYPE_CHECKING:
-    from forebay.formats.text.cells import Kind
-    from forebay.formats.text.lines import Layout
+    from forebay.formats.text.cells import ColumnKind
+    from forebay.formats.text.lines import TextDialect
 
-Types: TypeAlias = tuple[tuple[str, "Kind"], ...]  # The kinds that `types=` gives, by column.
+Types: TypeAlias = tuple[tuple[str, "ColumnKind"], ...]  # The kinds that `types=` gives, by column.
 
 
 class Described:
@@ -31,7 +31,7 @@ def digest(*facts: object) -> str:
     return xxhash.xxh3_64_hexdigest(ascii(facts).encode())
 
 
-def describe_kind(kind: "Kind") -> Described:
+def describe_kind(kind: "ColumnKind") -> Described:
     return Described(
         "Kind",
         type=kind.type,
@@ -46,14 +46,14 @@ def describe_types(types: Types) -> tuple[tuple[str, Described], ...]:
     return tuple((name, describe_kind(kind)) for name, kind in types)
 
 
-def describe_dialect(layout: "Layout") -> Described:
+def describe_dialect(dialect: "TextDialect") -> Described:
     """Its separator and its escape are left out, since the reader's options hold them."""
     return Described(
         "Layout",
-        top=layout.top,
-        names=layout.names,
-        delimiter=layout.delimiter,
-        quote=layout.quote,
-        padded=layout.padded,
-        repeat=layout.repeat,
+        top=dialect.top,
+        names=dialect.names,
+        delimiter=dialect.delimiter,
+        quote=dialect.quote,
+        padded=dialect.padded,
+        repeat=dialect.repeat,
     )

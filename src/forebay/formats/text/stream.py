@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from forebay._errors import FormatError
 from forebay.formats.text import lines
-from forebay.formats.text.lines import Layout, Lines, after_last_break, shown, too_long
+from forebay.formats.text.lines import Lines, TextDialect, after_last_break, shown, too_long
 from forebay.storage.compression import Inflater, codec_of_magic
 from forebay.storage.files import File
 
 HEAD_BYTES = 16 << 10  # A header is looked for in this much text,
 HEAD_LINES = 4  # or in more where lines are long.
-MAX_BLOCK = 512 << 20  # Of text. Only a compression bomb comes near it.
+MAX_BLOCK = 512 << 20  # Only a compression bomb comes near this limit on a block's text.
 # In these, a byte that looks like a line break, a quote or a delimiter always is one.
 _CUTTABLE = ("utf-8", "ascii", "iso8859-", "cp125", "cp437", "cp850", "mac-roman", "koi8-")
 _OTHER_FORMATS = {
@@ -27,8 +27,11 @@ def cuttable(encoding: str) -> bool:
     return encoding.startswith(_CUTTABLE)
 
 
-class Unpacker:
-    """Inflates a file whose first bytes say so, whatever its name: stores unpack and pack files."""
+class TextUnpacker:
+    """Turns a file's stored bytes into text in which rows can be found.
+
+    The first bytes tell whether it is compressed. Its name does not: stores pack and unpack files.
+    """
 
     def __init__(self, file: File, encoding: str) -> None:
         self._file = file
@@ -72,7 +75,7 @@ class Unpacker:
 
 
 def to_utf8(data: bytes, encoding: str, url: str) -> bytes:
-    """Check, and convert, whole lines of an `Unpacker`'s text."""
+    """Check, and convert, whole lines of a `TextUnpacker`'s text."""
     if data.isascii() or not cuttable(encoding):
         return data
     try:
@@ -99,23 +102,27 @@ def find_head(texts: Iterable[bytes], url: str, above: int = 0) -> bytes:
     return bytes(text)
 
 
-def whole_rows(texts: Iterable[bytes], count: int, layout: Layout, url: str) -> Iterator[bytes]:
+def whole_rows(
+    texts: Iterable[bytes], count: int, dialect: TextDialect, url: str
+) -> Iterator[bytes]:
     """For each of a file's `count` texts, the rows that it completes."""
     pending = bytearray()
-    skip = len(layout.top)
+    skip = len(dialect.top)
     quoted = 0  # How much of what is pending is known to end inside quotes.
-    for number, text in enumerate(texts, 1):
-        text, skip = text[skip:], max(skip - len(text), 0)
+    for number, piece in enumerate(texts, 1):
+        text = piece[skip:]
+        skip = max(skip - len(piece), 0)
         end = after_last_break(text)
         end += len(pending) if end else 0
         pending += text
         if number == count:
             end = len(pending)
-        elif end and layout.quote:
-            reopen = layout.quote.encode() + b"\n" if quoted else b""
-            complete = Lines(reopen + pending[quoted:end], layout).complete
+        elif end and dialect.quote:
+            reopen = dialect.quote.encode() + b"\n" if quoted else b""
+            complete = Lines(reopen + pending[quoted:end], dialect).complete
             complete += quoted - len(reopen) if complete else 0
-            end, quoted = complete, end - complete
+            quoted = end - complete
+            end = complete
         if len(pending) - end > lines.MAX_ROW:
             raise too_long(url)
         yield bytes(pending[:end])

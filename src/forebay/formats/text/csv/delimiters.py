@@ -11,8 +11,8 @@ from forebay.storage.files import File
 
 DELIMITERS = ",;\t|"
 RARE_DELIMITERS = (SPACES, *":^~\x01")
-LINES = 64  # That are looked at.
-WINDOW = 8  # Lines that must agree on a delimiter.
+LINES = 64  # So many of a file's first lines are looked at.
+WINDOW = 8  # So many lines must agree on a delimiter.
 _LONG_DELIMITER = re.compile(r"[:|^~@$%*]{2,}")
 
 
@@ -42,21 +42,19 @@ def sniff(body: bytes, file: File, options: Csv) -> str:
 
 
 def check(lines: list[bytes], chosen: str, file: File) -> None:
-    """Raise if another delimiter would cut the header and the rows alike."""
-    if other := _other([line.decode("latin-1") for line in lines], chosen):
-        raise FormatError(
-            f"{file.url} has one column or empty ones, in rows such as {shown(lines[1])}. Pass "
-            f"delimiter={other!r} if that separates the fields, or else delimiter={chosen!r}."
-        )
+    """Raise if another delimiter would cut the header and the rows alike.
 
-
-def _other(lines: list[str], chosen: str) -> str | None:
-    """Text often holds one of the short delimiters, so those must also lay bare some numbers."""
-    for delimiter in (*_LONG_DELIMITER.findall(lines[0])[:1], *RARE_DELIMITERS):
-        names, *rows = (line.split(None if delimiter == SPACES else delimiter) for line in lines)
-        needless = chosen not in lines[0].replace(delimiter, "")
+    Text often holds one of the rare delimiters, so those must also lay bare some numbers.
+    """
+    texts = [line.decode("latin-1") for line in lines]
+    for other in (*_LONG_DELIMITER.findall(texts[0])[:1], *RARE_DELIMITERS):
+        names, *rows = (text.split(None if other == SPACES else other) for text in texts)
+        needless = chosen not in texts[0].replace(other, "")
         if needless and len(names) > 1 and all(len(row) == len(names) for row in rows):
             numbers = any(all(map(spells_number, column)) for column in zip(*rows, strict=True))
-            if numbers or delimiter not in RARE_DELIMITERS:
-                return str(delimiter)
-    return None
+            if numbers or other not in RARE_DELIMITERS:
+                raise FormatError(
+                    f"{file.url} has one column or empty ones, in rows such as {shown(lines[1])}. "
+                    f"Pass delimiter={other!r} if that separates the fields, or else "
+                    f"delimiter={chosen!r}."
+                )

@@ -5,41 +5,42 @@ names the option that decides.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise, zip_longest
 from statistics import median_high
 from typing import NamedTuple
 
-import numpy as np
-
 from forebay._errors import FormatError
 from forebay.formats.text.cells import MISSING, is_number, spells_number
 from forebay.formats.text.csv import delimiters
 from forebay.formats.text.csv.opener import Csv
-from forebay.formats.text.lines import BOM, FILLER, UNIT, Layout, Lines, shown
+from forebay.formats.text.csv.parsing import split_row
+from forebay.formats.text.lines import BOM, UNIT, Lines, TextDialect, shown
+from forebay.formats.text.sample import Excerpt
 from forebay.formats.text.stream import to_utf8
 from forebay.storage.files import File
 
-RECORDS = 64  # That are looked at.
-WINDOW = 8  # Rows that show whether a column holds numbers.
+ROWS = 64  # So many of a file's first rows are looked at.
+WINDOW = 8  # So many rows show whether a column holds numbers.
 MANY_NAMES = 100  # So many whole numbers in a row of data would not all differ.
 _DIGITS = re.compile(r"\d+")
 _NO_VALUE = {"-", *map(str.lower, MISSING)}
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?[,;]*(\r\n|\r|\n)', re.IGNORECASE)
 
 
-class Record(NamedTuple):
+class HeadRow(NamedTuple):
     """One row of a file's head."""
 
     text: bytes
     line: int  # How many lines of the file are above it.
-    stop: int  # Where the next one starts.
+    stop: int  # Where the next row starts.
     cells: list[str]
     extent: int  # How many cells there are up to the last that is filled.
 
 
-def read_layout(head: bytes, file: File, options: Csv) -> Layout:
-    """A file with nothing in it has no names."""
+def read_dialect(head: bytes, file: File, options: Csv) -> TextDialect:
+    """How a file is written, judging by its head. A file with nothing in it has no names."""
     start = len(BOM) if head.startswith(BOM) else 0
     delimiter = options.delimiter
     if isinstance(options.header, int):
@@ -49,22 +50,22 @@ def read_layout(head: bytes, file: File, options: Csv) -> Layout:
         delimiter = delimiter or (hint[1].decode() if hint[1].isascii() else None)
     body = head[start:]
     delimiter = delimiter or delimiters.sniff(body, file, options)
-    layout = Layout(head[:start], (), delimiter, options.quote, escape=options.escape)
+    dialect = TextDialect(head[:start], (), delimiter, options.quote, escape=options.escape)
     if len(delimiter) > 1:
-        layout = replace(layout, delimiter=UNIT, separator=delimiter)
-    if not (records := _records(body, replace(layout, padded=True), file, options)):
-        return layout
-    filled = [record for record in records if record.extent]
+        dialect = replace(dialect, delimiter=UNIT, separator=delimiter)
+    if not (head_rows := _head_rows(body, dialect, file, options)):
+        return dialect
+    filled = [row for row in head_rows if row.extent]
     if isinstance(options.header, tuple):
-        return replace(layout, names=options.header, padded=_padded(filled[0], layout))
-    header = filled[0] if options.header is not None else _below_titles(records, file)
-    rows = [record for record in filled if record.stop > header.stop]
+        return replace(dialect, names=options.header, padded=_padded(filled[0], dialect))
+    header = filled[0] if options.header is not None else _below_titles(head_rows, file)
+    rows = [row for row in filled if row.stop > header.stop]
     # A line that repeats one name may be a value. One that repeats several is no row.
     several = header.extent > 1 and any(map(_is_word, header.cells))
     repeats = several or _names_numbers(header, rows)
     rows = [row for row in rows if not repeats or row.text.removeprefix(BOM) != header.text]
     if not options.delimiter and rows:
-        delimiters.check([record.text for record in (header, *rows)], delimiter, file)
+        delimiters.check([row.text for row in (header, *rows)], delimiter, file)
     if options.header is None and _is_data(header, rows):
         raise FormatError(
             f"{file.url} seems to have no header: it starts with {shown(header.text)}, which is "
@@ -74,15 +75,29 @@ def read_layout(head: bytes, file: File, options: Csv) -> Layout:
     names = _names(header, rows, delimiter)
     last = rows[0] if rows and _drops_units(names, rows, file, options) else header
     return replace(
-        layout,
+        dialect,
         top=head[: start + last.stop],
         names=names,
-        padded=_padded(header, layout),
+        padded=_padded(header, dialect),
         repeat=header.text if repeats else b"",
     )
 
 
-def _names(header: Record, rows: list[Record], delimiter: str) -> tuple[str, ...]:
+def check_later_units(shards: Sequence[Excerpt], usual: TextDialect, options: Csv) -> None:
+    """Raise for a row of units in one of the shards that have the first file's header.
+
+    This is for tiny datasets. In others such a row is a rare word among numbers, which is refused.
+    """
+    if isinstance(options.header, tuple):
+        return
+    heads = [_head_rows(each.head[len(usual.top) :], usual, each.file, options) for each in shards]
+    numbers = [row for at, rows in enumerate(heads) for row in rows[bool(at) :] if row.extent]
+    for shard, rows in zip(shards[1:], heads[1:], strict=True):
+        if rows and rows[0].text != usual.repeat:
+            _drops_units(usual.names, [rows[0], *numbers], shard.file, options)
+
+
+def _names(header: HeadRow, rows: list[HeadRow], delimiter: str) -> tuple[str, ...]:
     """The header's names, with an empty one where every row has a field more."""
     names = tuple(header.cells)
     if not rows or any(len(row.cells) != len(names) + 1 for row in rows):
@@ -95,7 +110,7 @@ def _names(header: Record, rows: list[Record], delimiter: str) -> tuple[str, ...
     return ("", *names) if distinct and not bare else names
 
 
-def _drops_units(names: tuple[str, ...], rows: list[Record], file: File, options: Csv) -> bool:
+def _drops_units(names: tuple[str, ...], rows: list[HeadRow], file: File, options: Csv) -> bool:
     """Whether the first row is left out. It may hold units if it has no number above numbers."""
     first, *below = rows
     places = _number_columns(below or rows)
@@ -119,75 +134,61 @@ def _drops_units(names: tuple[str, ...], rows: list[Record], file: File, options
     return False
 
 
-def _records(body: bytes, layout: Layout, file: File, options: Csv) -> list[Record]:
+def _head_rows(body: bytes, dialect: TextDialect, file: File, options: Csv) -> list[HeadRow]:
     """The first rows, blank ones too, or none if all are blank."""
-    lines = Lines(body, layout)
-    edges = lines.delimiters()
-    records: list[Record] = []
+    lines = Lines(body, replace(dialect, padded=True))
+    rows: list[HeadRow] = []
     start = 0
     # An unclosed header is still a header: the parser will report it.
     for end in lines.ends.tolist() or [len(lines.data) - 1]:
         if end >= start:
-            inner = edges[slice(*np.searchsorted(edges, [start, end]))].tolist()
-            fields = (
-                lines.data[left + 1 : right] for left, right in pairwise([start - 1, *inner, end])
-            )
-            cells = [_cell(field, layout, file, options) for field in fields]
+            text = lines.data[start:end]
+            cells = split_row(to_utf8(text, options.encoding, file.url).decode(), dialect)
             extent = max((at for at, cell in enumerate(cells, 1) if cell), default=0)
-            stop = end + (2 if body[end : end + 2] == b"\r\n" else 1)
-            if extent or (records and records[-1].extent):
-                line = len((layout.top.removeprefix(BOM) + body[:start]).splitlines())
-                records.append(Record(lines.data[start:end], line, stop, cells, extent))
+            stop = end + (2 if body.startswith(b"\r\n", end) else 1)
+            if extent or (rows and rows[-1].extent):
+                line = len((dialect.top.removeprefix(BOM) + body[:start]).splitlines())
+                rows.append(HeadRow(text, line, stop, cells, extent))
             start = stop
-        if len(records) == RECORDS:
+        if len(rows) == ROWS:
             break
-    return records
+    return rows
 
 
-def _cell(field: bytes, layout: Layout, file: File, options: Csv) -> str:
-    cell = to_utf8(field.replace(FILLER, b""), options.encoding, file.url).decode()
-    cell = cell.strip()
-    quote = layout.quote
-    if quote and len(cell) > 1 and cell[0] == cell[-1] == quote:
-        return cell[1:-1].replace(2 * quote, quote).strip()
-    return cell
+def _padded(row: HeadRow, dialect: TextDialect) -> bool:
+    """Whether a space follows each of the row's delimiters."""
+    delimiter = dialect.delimiter.encode()
+    return row.text.count(delimiter + b" ") == row.text.count(delimiter) > 0 < row.extent - 1
 
 
-def _padded(record: Record, layout: Layout) -> bool:
-    delimiter = layout.delimiter.encode()
-    return (
-        record.text.count(delimiter + b" ") == record.text.count(delimiter) > 0 < record.extent - 1
-    )
-
-
-def _below_titles(records: list[Record], file: File) -> Record:
+def _below_titles(head_rows: list[HeadRow], file: File) -> HeadRow:
     """The header: the first line as wide as the table, if those above it cannot be rows."""
-    filled = [record for record in records if record.extent]
-    width = median_high(record.extent for record in filled[len(filled) // 2 :])
-    for at, record in enumerate(filled):
+    filled = [row for row in head_rows if row.extent]
+    width = median_high(row.extent for row in filled[len(filled) // 2 :])
+    for at, row in enumerate(filled):
         below = filled[at + 1 :]
-        comment = record.text.startswith(b"#") and below and _names_numbers(below[0], below[1:])
-        if record.extent >= width and not comment:
+        comment = row.text.startswith(b"#") and below and _names_numbers(below[0], below[1:])
+        if row.extent >= width and not comment:
             break
     above = [line for line in filled[:at] if not line.text.startswith((b"#", b"```"))]
     if not above:
-        return record
-    numbers = {place for place, cell in enumerate(record.cells) if spells_number(cell)}
+        return row
+    numbers = {place for place, cell in enumerate(row.cells) if spells_number(cell)}
     titles = all(line.extent == 1 for line in above)
-    apart = not records[records.index(record) - 1].extent
+    apart = not head_rows[head_rows.index(row) - 1].extent
     if not (titles or apart) or numbers & _number_columns(above[1:]):
         return filled[0]
-    if _names_numbers(record, below) or (apart and titles and (below or len(above) == 1)):
-        return record
+    if _names_numbers(row, below) or (apart and titles and (below or len(above) == 1)):
+        return row
     if apart and below:
         raise FormatError(
-            f"the header of {file.url} could be {shown(above[0].text)} or {shown(record.text)}. "
-            f"Pass header={above[0].line} or header={record.line}."
+            f"the header of {file.url} could be {shown(above[0].text)} or {shown(row.text)}. "
+            f"Pass header={above[0].line} or header={row.line}."
         )
     return filled[0]
 
 
-def _number_columns(rows: list[Record]) -> set[int]:
+def _number_columns(rows: list[HeadRow]) -> set[int]:
     """The columns whose first filled cells are mostly numbers."""
     columns = zip_longest(*(row.cells for row in rows[:WINDOW]), fillvalue="")
     return {
@@ -197,7 +198,7 @@ def _number_columns(rows: list[Record]) -> set[int]:
     }
 
 
-def _names_numbers(header: Record, rows: list[Record]) -> bool:
+def _names_numbers(header: HeadRow, rows: list[HeadRow]) -> bool:
     """Whether a word stands above numbers, as it does in a header and not in a row."""
     words = (at for at, cell in enumerate(header.cells) if _is_word(cell))
     return not _number_columns(rows).isdisjoint(words)
@@ -207,7 +208,7 @@ def _is_word(cell: str) -> bool:
     return cell.lower() not in _NO_VALUE and not spells_number(cell)
 
 
-def _is_data(header: Record, rows: list[Record]) -> bool:
+def _is_data(header: HeadRow, rows: list[HeadRow]) -> bool:
     """Whether the first line could be a row, since a cell of it is like those below."""
     if _names_numbers(header, rows):
         return False

@@ -20,12 +20,12 @@ from forebay.formats.text.json.format import JsonlFormat, nested_too_deeply
 from forebay.formats.text.json.openers import Json
 from forebay.formats.text.json.records import Record, Where, choose_list, records_of
 from forebay.formats.text.lines import Lines, shown
-from forebay.formats.text.sample import Excerpt
+from forebay.formats.text.sample import Excerpt, evenly_spread
 from forebay.storage.compression import Inflater, codec_of_magic
 from forebay.storage.files import File
 from forebay.storage.listing.listing import Listing
 
-MAX_DOCUMENT = 256 << 20  # Of text. Parsed, it takes several times as much memory.
+MAX_DOCUMENT = 256 << 20  # The limit on a file's text, which takes several times as much parsed.
 # Types are settled from at most so many files, of about so many bytes together,
 SAMPLED_FILES = 512
 SAMPLED_BYTES = 8 << 20
@@ -36,7 +36,7 @@ _large_turn = threading.Lock()
 
 
 class JsonFormat(JsonlFormat):
-    """A file's records are shared out evenly among the blocks that its stored size gives it."""
+    """JSON files, whose records are shared out evenly among the blocks that their sizes give."""
 
     stored_name = "JsonFormat"
 
@@ -46,8 +46,7 @@ class JsonFormat(JsonlFormat):
         if listing.sizes.max() > MAX_DOCUMENT:
             raise _too_large(listing.file(int(listing.sizes.argmax())))
         self._stored_encoding = options.encoding
-        numbers = _sampled_files(listing)
-        files = [listing.file(number) for number in numbers]
+        files = _sampled_files(listing)
         texts = list(access.each(lambda file: self._outline(file, access), files))
         outlines = {file.url: json.loads(text) for file, text in zip(files, texts, strict=True)}
         if options.records is None:
@@ -55,10 +54,10 @@ class JsonFormat(JsonlFormat):
         else:
             self._where = options.records
         sample = []
-        for number, file in zip(numbers, files, strict=True):
+        for file in files:
             lines = _as_lines(self._records(outlines[file.url], file))
             whole = len(lines) < SAMPLED_BYTES // 4  # Then it was not thinned.
-            sample.append(Excerpt(number, file, b"", lines, [], whole, None, None))
+            sample.append(Excerpt(file, b"", lines, [], whole, None, None))
         settled = replace(options, records=self._where)
         super().__init__(settled, "utf-8", listing, columns, sample)
 
@@ -66,7 +65,7 @@ class JsonFormat(JsonlFormat):
         return True
 
     def _texts(self, file: File, first: int, access: Access) -> Iterator[Lines]:
-        count = self._steps(file.key, file.size)[1]
+        count = self._cut_of(file).blocks
         # Up to 64 files are open at once, so their text waits on disk.
         with SpooledTemporaryFile(BLOCK) as spool:
             with _turn(file, access):
@@ -120,12 +119,12 @@ class JsonFormat(JsonlFormat):
         return values
 
 
-def _sampled_files(listing: Listing) -> list[int]:
-    """Evenly spread, and fixed by the listing alone."""
+def _sampled_files(listing: Listing) -> list[File]:
+    """The files from which types are settled: evenly spread, and fixed by the listing alone."""
     filled = np.flatnonzero(listing.sizes)
     fitting = SAMPLED_BYTES * len(filled) // max(int(listing.sizes.sum()), 1)
     count = min(max(fitting, LEAST_SAMPLED), SAMPLED_FILES, len(filled))
-    return list(filled[np.arange(count) * (len(filled) - 1) // max(count - 1, 1)].tolist())
+    return list(map(listing.file, filled[evenly_spread(len(filled) - 1, count)].tolist()))
 
 
 def _settle_where(outlines: dict[str, list[Any]], is_only_file: bool) -> Where:
@@ -156,7 +155,7 @@ def _refuse_notes(outlines: dict[str, list[Any]], documents: dict[str, Record]) 
 
 
 def _thinned(value: Any, step: int) -> Any:
-    """With every `step`th item of its outermost lists, and those that show a new key or type."""
+    """The value with only every `step`th item of its lists, and those with a new key or type."""
     if type(value) is dict:
         return {key: _thinned(item, step) for key, item in value.items()}
     if type(value) is not list:

@@ -15,11 +15,11 @@ import pyarrow.json as arrow_json
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
 from forebay.formats.text.blocks import TextFormat
-from forebay.formats.text.cells import Kind, Misfit, convert, has_huge_floats
+from forebay.formats.text.cells import ColumnKind, Misfit, convert, has_huge_floats
 from forebay.formats.text.json.openers import JSON, Json, Jsonl
 from forebay.formats.text.json.records import Record, may_be_shards, record_lists
 from forebay.formats.text.json.values import MAX_DEPTH, build, build_sparse, common_type, too_deep
-from forebay.formats.text.lines import BOM, Layout, Lines, shown
+from forebay.formats.text.lines import BOM, Lines, TextDialect, shown
 from forebay.formats.text.sample import Excerpt, read_sample
 from forebay.formats.text.stream import to_utf8
 from forebay.storage.files import File
@@ -37,8 +37,10 @@ def open_lines(
 
 
 class JsonlFormat(TextFormat):
+    """Files of one JSON object a line. The keys in a sample of them are the columns."""
+
     stored_name = "JsonlFormat"
-    usual = Layout()
+    usual = TextDialect()
 
     def __init__(
         self,
@@ -69,8 +71,8 @@ class JsonlFormat(TextFormat):
                 )
         self._names = names | dict.fromkeys(declared)
         self._chosen = columns is not None
-        wanted = [name for name in columns or () if name in self._names]
-        if len(wanted := wanted if self._chosen else list(self._names)) > MAX_COLUMNS:
+        wanted = [n for n in (self._names if columns is None else columns) if n in self._names]
+        if len(wanted) > MAX_COLUMNS:
             raise FormatError(
                 f"{pieces[0][0].url} has more than {MAX_COLUMNS:,} different keys, which is the "
                 "limit. Choose some with columns=."
@@ -81,7 +83,7 @@ class JsonlFormat(TextFormat):
         if loose := frozenset(name for name, kind in kinds.items() if kind.json):
             self.parser = partial(_parser, loose)
 
-    def read_layout(self, head: bytes, file: File) -> Layout:
+    def read_dialect(self, head: bytes, file: File) -> TextDialect:
         return self.usual
 
     def parse(self, text: Lines, file: File) -> pa.Table:
@@ -113,12 +115,13 @@ class JsonlFormat(TextFormat):
         return self.table(arrays, rows)
 
     def _parse_quickly(self, data: bytes, rows: int) -> pa.Table | None:
+        """The block by pyarrow's parser, or None where that may have got a value wrong."""
         # Where other columns are passed over, so are new keys inside objects: those must be seen.
-        partial = self._chosen or len(self.kinds) < len(self._names)
-        if partial and any(_has_struct(kind.type) for kind in self.kinds.values()):
+        skips = self._chosen or len(self.kinds) < len(self._names)
+        if skips and any(_has_struct(kind.type) for kind in self.kinds.values()):
             unexpected = "infer"
         else:
-            unexpected = "ignore" if partial else "error"
+            unexpected = "ignore" if skips else "error"
         types = {name: _parsed_as(kind.type) for name, kind in self.kinds.items()}
         table = arrow_json.read_json(
             pa.BufferReader(data),
@@ -202,19 +205,19 @@ def _values_by_key(records: list[Record]) -> dict[str, dict[int, Any]]:
     return values
 
 
-def _guess(name: str, pieces: Sequence[tuple[File, dict[str, dict[int, Any]]]]) -> Kind:
+def _guess(name: str, pieces: Sequence[tuple[File, dict[str, dict[int, Any]]]]) -> ColumnKind:
     columns = [(file, list(by_key[name].values())) for file, by_key in pieces if name in by_key]
     for file, values in columns:
         _check_depth(values, name, file)
     values = [value for _, some in columns for value in some if value is not None]
     if (found := common_type(values)) is not None:
-        return Kind(found)
+        return ColumnKind(found)
     types = set(map(type, values))
     if types == {int}:  # Ids too long for any integer, which are kept digit for digit.
-        return Kind(pa.string(), declared=True)
+        return ColumnKind(pa.string(), declared=True)
     if not types.isdisjoint((list, dict)):
-        return Kind(pa.string(), json=True)
-    first = Kind(pa.float64() if type(values[0]) in (int, float) else common_type(values[:1]))
+        return ColumnKind(pa.string(), json=True)
+    first = ColumnKind(pa.float64() if type(values[0]) in (int, float) else common_type(values[:1]))
     for file, some in columns:
         try:
             build(some, first)

@@ -7,17 +7,16 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
-from forebay.formats.text.stream import Unpacker
+from forebay.formats.text.stream import TextUnpacker
 from forebay.storage.files import File, Span
 
 Record: TypeAlias = dict[str, Any]
-Where: TypeAlias = (
-    str | Literal[False]
-)  # The name of the list of records, or none: see `read_json`.
+# The name of the list that holds the records, or False if a whole object is one.
+Where: TypeAlias = str | Literal[False]
 
 FIRST_READ = 16 << 10
-LONGEST_OPENING = 8 << 20  # Of text, in which a file's first object is looked for.
-MOST_LEVELS = 8  # Of objects around a list of records.
+LONGEST_OPENING = 8 << 20  # A file's first object is looked for in so much text.
+MOST_LEVELS = 8  # So many objects may be around a list of records.
 # A list with such a name may be a page of a table, even where each file has fields of its own.
 TABLE_NAMES = ("data", "records", "rows", "items", "results", "examples", "samples", "value")
 _BEFORE_AN_OBJECT = re.compile(r"\ufeff?\s*(\[?)\s*(?=\{|\Z)")
@@ -32,8 +31,8 @@ class Opening(NamedTuple):
 
 
 def read_opening(file: File, encoding: str, access: Access) -> Opening | None:
-    """None if the file does not start with an object, or with an array of them."""
-    unpacker = Unpacker(file, encoding)
+    """How the file starts, or None if not with an object, or with an array of them."""
+    unpacker = TextUnpacker(file, encoding)
     data = b""
     while unpacker.taken < file.size and len(data) < LONGEST_OPENING:
         span = Span(file, unpacker.taken, min(4 * unpacker.taken + FIRST_READ, file.size))

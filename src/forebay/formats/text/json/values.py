@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from forebay.formats.text.cells import (
     EXACT_FLOAT,
-    Kind,
+    ColumnKind,
     Misfit,
     convert,
     from_buffers,
@@ -22,7 +22,7 @@ from forebay.formats.text.cells import (
     strings,
 )
 
-MAX_DEPTH = 64  # Of lists and objects in one value.
+MAX_DEPTH = 64  # Lists and objects may be nested so deeply in one value.
 _NONE = type(None)
 _WHOLE = {pa.int64(): range(-(2**63), 2**63), pa.uint64(): range(2**64)}
 
@@ -58,8 +58,8 @@ def common_type(values: Sequence[Any]) -> pa.DataType | None:
     return None
 
 
-def build(values: Sequence[Any], kind: Kind) -> pa.Array:
-    """Raises `Misfit` for a value that does not fit."""
+def build(values: Sequence[Any], kind: ColumnKind) -> pa.Array:
+    """The values as an array of this kind. Raises `Misfit` for one that does not fit."""
     if kind.json:
         return strings([None if value is None else json.dumps(value) for value in values])
     valid = np.array([value is not None for value in values], bool)
@@ -92,7 +92,7 @@ def build(values: Sequence[Any], kind: Kind) -> pa.Array:
     return _build_scalars(values, valid, kind)
 
 
-def build_sparse(values: Mapping[int, Any], rows: int, kind: Kind) -> pa.Array:
+def build_sparse(values: Mapping[int, Any], rows: int, kind: ColumnKind) -> pa.Array:
     """Like `build`, given the values by row. The other rows are nulls."""
     if not values:
         return pa.nulls(rows, kind.type)
@@ -104,14 +104,14 @@ def build_sparse(values: Mapping[int, Any], rows: int, kind: Kind) -> pa.Array:
     return present.take(from_buffers(pa.int64(), valid, np.cumsum(valid) - valid))
 
 
-def _build_inner(values: Sequence[Any], outer: Kind, field: pa.Field) -> pa.Array:
+def _build_inner(values: Sequence[Any], outer: ColumnKind, field: pa.Field) -> pa.Array:
     try:
-        return build(values, Kind(field.type, outer.declared))
+        return build(values, ColumnKind(field.type, outer.declared))
     except Misfit as misfit:
         raise Misfit(misfit.value, "object") from None
 
 
-def _build_scalars(values: Sequence[Any], valid: Any, kind: Kind) -> pa.Array:
+def _build_scalars(values: Sequence[Any], valid: Any, kind: ColumnKind) -> pa.Array:
     if not kind.declared:
         numbers = pa.types.is_integer(kind.type) or kind.type == pa.float64()
         _expect(
