@@ -1,11 +1,7 @@
 """The step that keeps what the steps before it make, one entry a sample, in the machine's cache."""
 
-import io
-import pickle
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -13,8 +9,9 @@ import xxhash
 from forebay._errors import UsageError
 from forebay.cache.cache import EntryKey, Parts
 from forebay.cache.packs import NEIGHBOURS
-from forebay.formats.base import Column, Columns, Stored
+from forebay.formats.base import Columns, Stored
 from forebay.samples.samples import Context, Loose, Samples, items
+from forebay.steps.cached_values import _join, _pack, _unpack
 from forebay.steps.randomness import RepeatCheck
 from forebay.steps.signatures import Digest, describe
 from forebay.steps.step import Step, run_steps, spans_needed
@@ -27,10 +24,6 @@ FORMAT = 1  # Raise it when entries change, or when a built-in step gives other 
 _EIGHT_BITS = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
 # What was decoded from other files has a mark too. Without it, it may be one channel of a TIFF.
 _NEVER_TIFF = (*_EIGHT_BITS, ".png")
-# The module and class that earlier entries name. This is stored text, and must not follow a move.
-_EARLIER_LOOSE = ("forebay", "dataset", "samples", "Loose")
-_ALIGNMENT = 16
-_COUNT = struct.Struct("<Q")
 
 
 class Cached(Step):
@@ -190,88 +183,3 @@ def _inputs(samples: Samples) -> Iterator[tuple[object, object]]:
         )
         for at in range(len(samples))
     )
-
-
-def _join(parts: list[Columns | Loose]) -> Columns | Loose:
-    """Samples' values side by side, with the types that the steps gave them."""
-    tables = [part for part in parts if not isinstance(part, Loose)]
-    if len(tables) == len(parts) and all(part.keys() == tables[0].keys() for part in tables):
-        return {name: _join_column([part[name] for part in tables]) for name in tables[0]}
-    return Loose(
-        part[0] if isinstance(part, Loose) else {name: items(one)[0] for name, one in part.items()}
-        for part in parts
-    )
-
-
-def _join_column(parts: list[Column]) -> Column:
-    if all(type(part) is list for part in parts):
-        return [part[0] for part in parts]
-    arrays = [part for part in parts if isinstance(part, np.ndarray)]
-    if len(arrays) < len(parts) or len({(part.shape, part.dtype) for part in arrays}) > 1:
-        return Loose(items(part)[0] for part in parts)
-    if any(isinstance(part, np.ma.MaskedArray) for part in arrays):
-        return np.ma.concatenate(arrays)  # type: ignore[no-any-return, no-untyped-call]
-    order = np.argsort([-stride for stride in arrays[0].strides[1:]], kind="stable") + 1
-    joined = np.concatenate([part.transpose(0, *order) for part in arrays])  # Keeps channels last.
-    return joined.transpose(0, *np.argsort(order) + 1)
-
-
-class _Packer(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """Keep an image channels-last. NumPy's own way is also five times as slow to load."""
-        if type(value) is not np.ndarray or value.dtype.kind not in "biuf" or not value.size:
-            return NotImplemented
-        order = np.argsort([-stride for stride in value.strides], kind="stable")
-        stored = value.transpose(order).copy()
-        memory = stored.data
-        strides = stored.transpose(np.argsort(order)).strides
-        return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(memory), 0, strides)
-
-
-def _pack(values: Columns | Loose, name: str) -> list[memoryview]:
-    """The number of parts and their sizes, then the parts: a pickle and its arrays' memory."""
-    stream = io.BytesIO()
-    buffers = list[pickle.PickleBuffer]()
-    try:
-        _Packer(stream, 5, buffer_callback=buffers.append).dump(_without_our_types(values))
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise UsageError(
-            f"cache() cannot store {name}: {error}. Return arrays and plain values before it."
-        ) from error
-    parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
-    sizes = struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))
-    parts.insert(0, memoryview(sizes))
-    padded = ((part, memoryview(bytes(-len(part) % _ALIGNMENT))) for part in parts)
-    return [piece for pair in padded for piece in pair]
-
-
-def _unpack(memory: memoryview) -> Columns | Loose:
-    (count,) = _COUNT.unpack_from(memory)
-    parts = []
-    end = _COUNT.size * (count + 1)
-    for size in struct.unpack_from(f"<{count}Q", memory, _COUNT.size):
-        start = end + -end % _ALIGNMENT
-        parts.append(memory[start : (end := start + size)])
-    stored = _Unpacker(io.BytesIO(parts[0]), buffers=parts[1:]).load()
-    if not isinstance(stored, tuple):  # Earlier entries hold the values as they are.
-        return stored  # type: ignore[no-any-return]
-    columns, one_by_one = stored
-    if one_by_one is None:
-        return Loose(columns)
-    return {name: Loose(each) if name in one_by_one else each for name, each in columns.items()}
-
-
-def _without_our_types(values: Columns | Loose) -> tuple[Any, list[str] | None]:
-    """Plain lists and dicts, and the names of the columns that were `Loose`, or None for all."""
-    if isinstance(values, Loose):
-        return list(values), None
-    one_by_one = [name for name, column in values.items() if isinstance(column, Loose)]
-    return values | {name: list(values[name]) for name in one_by_one}, one_by_one
-
-
-class _Unpacker(pickle.Unpickler):
-    """Reads entries, of which earlier ones name a class of Forebay's by its place of that time."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        earlier = (*module.split("."), name) == _EARLIER_LOOSE
-        return Loose if earlier else super().find_class(module, name)
