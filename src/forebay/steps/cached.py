@@ -29,6 +29,8 @@ _NEVER_TIFF = (*_EIGHT_BITS, ".png")
 class Cached(Step):
     """Runs `steps` only for the samples that are not in the cache."""
 
+    stored_name = "Cached"
+
     def __init__(self, steps: Sequence[Step], name: str | None = None) -> None:
         if name is not None and not (isinstance(name, str) and name):
             raise UsageError(f'cache takes a name such as "v1", not {name!r}.')

@@ -10,12 +10,19 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from forebay.decoders.geometry import CenterCrop, Resize
 from forebay.samples.collate import is_tensor
 from forebay.steps.lookup import Lookup
 from forebay.steps.step import Step
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _RANDOM_TRANSFORM = re.compile(r"\b(Random[A-Z]\w*|ColorJitter|\w*Augment\w*|AugMix)\(")
+# This text is in the names of cache entries, so it must not follow a rename or a new field. The
+# random transforms need none, since what they make is never cached.
+_STORED_TRANSFORMS: dict[type, str] = {
+    Resize: "Resize(size={0.size!r}, flip={0.flip!r}, interpolation={0.interpolation!r})",
+    CenterCrop: "CenterCrop(size={0.size!r}, flip={0.flip!r})",
+}
 
 
 class Digest(pickle.Pickler):
@@ -29,7 +36,7 @@ class Digest(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType) and value is not str:
             return str, (f"{value.__module__}.{value.__qualname__}",)
-        if is_tensor(value):  # Its own pickle holds its address.
+        if is_tensor(value):  # A tensor's own pickle holds its address.
             exact = value.float() if "bfloat" in str(value.dtype) else value
             return str, (str(value.dtype), np.ascontiguousarray(exact.numpy(force=True)))
         return NotImplemented
@@ -38,25 +45,29 @@ class Digest(pickle.Pickler):
 def describe(thing: Any) -> object:
     """A step, or a part of one, as plain values.
 
+    A step is known by its `stored_name`, and by its `signature` or else its fields in their order.
     Users' functions and sequences are left out: a `Fingerprint` follows those as they change.
     """
     if isinstance(thing, Lookup):
         return "a sequence"
-    if isinstance(thing, Step) and hasattr(thing, "signature"):
-        return type(thing).__name__, thing.signature
-    if isinstance(thing, Step) and dataclasses.is_dataclass(thing):
-        fields = dataclasses.fields(thing)
-        return type(thing).__name__, [describe(getattr(thing, field.name)) for field in fields]
+    if isinstance(thing, Step):
+        name = getattr(thing, "stored_name", type(thing).__name__)
+        if hasattr(thing, "signature"):
+            return name, thing.signature
+        fields = dataclasses.fields(thing)  # type: ignore[arg-type]
+        return name, [describe(getattr(thing, field.name)) for field in fields]
+    if type(thing) in _STORED_TRANSFORMS:
+        return _STORED_TRANSFORMS[type(thing)].format(thing)
     if isinstance(thing, Mapping):
         return [(name, describe(value)) for name, value in thing.items()]
     if isinstance(thing, list | tuple):
         return [describe(value) for value in thing]
-    if callable(thing) and not isinstance(thing, Step):
+    if callable(thing):
         return "a function"
     return _ADDRESS.sub("", repr(thing))
 
 
 def looks_random(function: object) -> bool:
-    """Whether it is, or holds, one of torchvision's random transforms."""
-    ours = type(function).__module__.startswith("torchvision.")
-    return ours and _RANDOM_TRANSFORM.search(repr(function)) is not None
+    """Whether a function is, or holds, one of torchvision's random transforms."""
+    from_torchvision = type(function).__module__.startswith("torchvision.")
+    return from_torchvision and _RANDOM_TRANSFORM.search(repr(function)) is not None
