@@ -13,7 +13,7 @@ from forebay.cache.cache import Cache
 from forebay.storage.redaction import redact
 
 
-class Held(NamedTuple):
+class CachedDataset(NamedTuple):
     """A source's part of the cache, over all the versions of its files."""
 
     ids: set[bytes]
@@ -39,14 +39,14 @@ class Contents:
         distinct = set(scan.split_ids(ids)) if isinstance(ids, bytes) else ids
         return sum(self._sizes[id] for id in distinct)
 
-    def datasets(self) -> dict[str, Held]:
+    def datasets(self) -> dict[str, CachedDataset]:
         by_source = defaultdict(list)
         for record in scan.records(self._root):
             with suppress(ValueError, KeyError, TypeError):
                 by_source[redact(str(json.loads(record.header)["source"]))].append(record)
         return {source: _held(records) for source, records in by_source.items()}
 
-    def clear(self, datasets: Collection[Held] | None = None) -> int:
+    def clear(self, datasets: Collection[CachedDataset] | None = None) -> int:
         """Delete these datasets' entries, or all, and return how many bytes they took."""
         ids = None if datasets is None else set().union(*(held.ids for held in datasets))
         for id, path, _ in scan.entries(self._root):
@@ -60,7 +60,9 @@ class Contents:
         return self.used if ids is None else self.size_of(ids)
 
 
-def _held(records: list[scan.DatasetRecord]) -> Held:
+def _held(records: list[scan.DatasetRecord]) -> CachedDataset:
     ids = {id for record in records for id in scan.split_ids(record.ids)}
     idle = [record.path for record in records if record.last_used < scan.IN_USE]
-    return Held(ids, max(record.modified for record in records), len(idle) < len(records), idle)
+    return CachedDataset(
+        ids, max(record.modified for record in records), len(idle) < len(records), idle
+    )

@@ -20,7 +20,7 @@ from forebay.cache.locks import try_lock
 from forebay.storage.files import File, encode
 
 FORMAT = 1
-NAME_BYTES = 150  # Of the end of a file's own name. File systems allow 255 in all.
+NAME_BYTES = 150  # How much of the end of a file's own name is kept. A name may have 255.
 MOST_SPARE = 32
 
 # Copies that the cache had no room for. Each is deleted when it leaves this queue, or by a sweep
@@ -79,7 +79,7 @@ def _write(
         has_room = cache.write(entry, [checksum])
     if has_room and (os.path.exists(path) or cache.space.reserve(size)):
         os.rename(stream.name, path)
-        with suppress(FileNotFoundError):  # Closing it deletes the old name.
+        with suppress(FileNotFoundError):  # Closing tries to delete the temporary name.
             stream.close()
         return path
     if not _spare:
@@ -123,7 +123,7 @@ def _is_sound(path: str, checksum: bytes | None) -> bool:
 def _checksum(path: str, *version: int) -> bytes:
     """`version` is only part of the key under which the result is remembered."""
     with open(path, "rb", buffering=0) as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_64).digest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_64).digest()
 
 
 def _after_fork() -> None:

@@ -7,7 +7,7 @@ from humanfriendly import format_size
 
 from forebay._errors import UsageError
 from forebay._settings import current_settings
-from forebay.cache.contents import Contents, Held
+from forebay.cache.contents import CachedDataset, Contents
 from forebay.cli.output import Report, table
 from forebay.storage.listing.sources import absolute, describe
 
@@ -59,7 +59,7 @@ def cleared_lines(report: Report) -> Iterator[str]:
     yield f"Freed {format_size(report['bytes_freed'])} in {report['folder']}."
 
 
-def _chosen(contents: Contents, source: str | None) -> dict[str, Held]:
+def _chosen(contents: Contents, source: str | None) -> dict[str, CachedDataset]:
     datasets = contents.datasets()
     if source is None:
         return datasets

@@ -21,11 +21,11 @@ from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import describe, list_sources
 from forebay.storage.shares import LINK_VERSION, link_error
 
-# The kinds of entry that hold an archive's members. The second is for an archive with links.
-# In the first, a link may be one that was never followed.
+# The kinds of entry that hold an archive's members. An archive with links needs WITH_LINKS,
+# since earlier PLAIN entries may hold links that were never followed.
 PLAIN = "members1"
 WITH_LINKS = "members2"
-# For a zip with names that are not UTF-8. In the kinds above, such names may be cut in two.
+# A zip with names that are not UTF-8 needs this kind. The others may hold such names cut in two.
 OTHER_ENCODING = "members3"
 ARCHIVES_AT_ONCE = 8
 
@@ -53,7 +53,7 @@ def list_files(
         pool = ThreadPoolExecutor(ARCHIVES_AT_ONCE)
         try:
             with Progress(f"Listing the members of {label}", "files") as progress:
-                if len(archives) == 1:  # In this thread, where Ctrl-C stops it.
+                if len(archives) == 1:  # Read it in this thread, where Ctrl-C stops it.
                     return [_contents(session, archives[0], progress)]
                 return list(pool.map(lambda each: _contents(session, each, progress), archives))
         finally:

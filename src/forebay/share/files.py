@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from forebay._errors import UsageError
 from forebay.cache.copies import copy_of
-from forebay.share.lookup import Folder, finder
+from forebay.share.lookup import NotOneFile, file_lookup
 from forebay.share.reading import Ranges, Stream
 from forebay.storage.archives.contents import bare
 from forebay.storage.files import WEB
@@ -35,13 +35,13 @@ def open(
     """
     if mode not in ("rb", "r", "rt"):
         raise UsageError(f'fb.open only reads: mode is "rb" or "r", not {mode!r}.')
-    files = finder()
-    file = files.find(absolute([url])[0], storage_options or {})
+    lookup = file_lookup()
+    file = lookup.find(absolute([url])[0], storage_options or {})
     stream: IO[bytes]
     if file.place.local and file.member is None:
         stream = builtins.open(file.key, "rb")  # noqa: SIM115
     else:
-        stream = io.BufferedReader(Stream(Ranges(files.session, file, files.keeper(file))))
+        stream = io.BufferedReader(Stream(Ranges(lookup.session, file, lookup.keeper(file))))
     return stream if mode == "rb" else io.TextIOWrapper(stream, encoding, errors, newline)
 
 
@@ -54,11 +54,11 @@ def local_path(
 
         video = cv2.VideoCapture(fb.local_path("gs://clips/0001.mp4"))
     """
-    files = finder()
+    lookup = file_lookup()
     source = absolute([url])[0]
     try:
-        file = files.find(source, storage_options or {})
-    except Folder:
+        file = lookup.find(source, storage_options or {})
+    except NotOneFile:
         place, key = Places({}, b"").locate(source)
         if place.local and os.path.isdir(key):
             return key
@@ -67,6 +67,6 @@ def local_path(
         return file.key
     name = file.key if file.member else bare(file.place, file.key)
     name = (unquote(name) if file.place.scheme in WEB else name).rpartition("/")[2]
-    session = files.session
-    keep = files.keeper(file)
+    session = lookup.session
+    keep = lookup.keeper(file)
     return copy_of(session.cache, file, name, lambda: Ranges(session, file).pieces(), keep)

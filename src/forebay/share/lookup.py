@@ -23,19 +23,22 @@ from forebay.storage.local import find_local
 from forebay.storage.places import Places, missing
 from forebay.storage.shares import resolve_within
 
-MOST_LEASES = 128  # Of archives, and of folders. Each holds a descriptor.
+MOST_LEASES = 128  # Kept for archives, and as many for folders. Each may hold a descriptor.
 
 
-class Missing(SourceError, FileNotFoundError):
-    """Caught by code that was written for the built-in `open` too."""
+class MissingFile(SourceError, FileNotFoundError):
+    """There is no such file. Code that was written for the built-in `open` catches this too."""
 
 
-class Folder(SourceError, IsADirectoryError):
-    pass
+class NotOneFile(SourceError, IsADirectoryError):
+    """The URL names a folder."""
 
 
-class Finder:
-    """For one process and one cache. Each call asks for the file's version, or its archive's."""
+class FileLookup:
+    """Finds files for one process and one cache.
+
+    Each call asks the store for the file's version, or for its archive's.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.session = Session(settings)
@@ -59,7 +62,7 @@ class Finder:
                     raise _folder(place, key)
                 return file
         if (file := _stat(place, key)) is None:
-            raise Missing(missing(place, key))
+            raise MissingFile(missing(place, key))
         return file
 
     def keeper(self, file: File) -> Callable[[], None]:
@@ -78,7 +81,7 @@ class Finder:
     ) -> File | None:
         if (known := self._archives.get(archive.id)) is None:
             listing = list_files([url], None, options, self.session, links="follow or skip")
-            archive = listing.archives[0] or archive  # It may have been replaced just now.
+            archive = listing.archives[0] or archive  # The archive may have just been replaced.
             lease = self.session.cache.lease(archive.url, listing.cache_ids)
             known = listing, {each: at for at, each in enumerate(listing.names)}, lease
             self._archives = dict([*self._archives.items(), (archive.id, known)][-MOST_LEASES:])
@@ -86,25 +89,25 @@ class Finder:
             return None
         file = known[0].file(number)
         assert file.member is not None
-        # With the place of this call: the first one's token or signature may have run out.
+        # Use this call's place: the first call's token or signature may have expired.
         member = file.member._replace(archive=archive)
         return archive.holding(file.key, file.size, file.id, member)
 
     def _unlisted(self, source: str, options: Mapping[str, Any]) -> File:
-        """For a member that a listing of the whole archive leaves out, such as a hidden one."""
+        """Find a member that a listing of the whole archive leaves out, such as a hidden one."""
         try:
             return list_files([source], None, options, self.session).file(0)
         except SourceError as error:
-            raise Missing(str(error)) from None
+            raise MissingFile(str(error)) from None
 
 
-def finder() -> Finder:
-    return _finder(os.getpid(), current_settings())
+def file_lookup() -> FileLookup:
+    return _file_lookup(os.getpid(), current_settings())
 
 
 @lru_cache(4)
-def _finder(pid: int, settings: Settings) -> Finder:
-    return Finder(settings)
+def _file_lookup(pid: int, settings: Settings) -> FileLookup:
+    return FileLookup(settings)
 
 
 @restarting
@@ -132,8 +135,8 @@ def _stat(place: Place, key: str, folder_ok: bool = False) -> File | None:
     return File(place, key, size, decode(page.versions), page.ids.hex())
 
 
-def _folder(place: Place, key: str) -> Folder:
-    return Folder(
+def _folder(place: Place, key: str) -> NotOneFile:
+    return NotOneFile(
         f"{place.url(key)} is not one file. Name a file in it, or see it as a folder with "
         "`forebay mount`."
     )

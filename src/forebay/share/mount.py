@@ -30,7 +30,7 @@ INSTEAD = "fb.open and fb.local_path work without it."
 def mount(
     source: str, folder: str, options: Mapping[str, Any], on_ready: Callable[[int], None]
 ) -> None:
-    """Until it is unmounted or interrupted. `on_ready` is given the number of files."""
+    """Serve the folder until it is unmounted or interrupted. `on_ready` gets the file count."""
     try:
         fuse = require("mfusepy", "mount", "forebay mount")
     except OSError:
@@ -47,19 +47,19 @@ def mount(
     with closing(Session()) as session:
         listing = list_files(sources, None, options, session)
         session.use(listing, describe(sources))
-        tree = Tree(listing, session, on_ready)
+        shown = MountedFolder(listing, session, on_ready)
         _prepare(folder)
         settings = dict.fromkeys(("foreground", "ro", "kernel_cache"), True)
-        settings |= {"auto_unmount": True} if sys.platform == "linux" else {}  # After a kill too.
+        settings |= {"auto_unmount": True} if sys.platform == "linux" else {}  # Even if killed.
         timeouts = dict.fromkeys(("entry_timeout", "attr_timeout"), FOR_EVER)
-        with suppress(RuntimeError):  # It also stands for an end by a signal.
-            fuse.FUSE(tree, folder, fsname="forebay", **settings, **timeouts)
-    if not tree.was_mounted:
+        with suppress(RuntimeError):  # mfusepy also raises this when a signal ends the mount.
+            fuse.FUSE(shown, folder, fsname="forebay", **settings, **timeouts)
+    if not shown.was_mounted:
         raise ForebayError(f"FUSE could not mount {folder}: see above. {INSTALL} {INSTEAD}")
 
 
 def _release_if_dead(folder: str) -> None:
-    """After a kill, FUSE now and then misses its own unmounting."""
+    """Unmount what a killed mount left, which FUSE now and then fails to do."""
     try:
         os.listdir(folder)
     except OSError as error:
@@ -77,8 +77,8 @@ def _prepare(folder: str) -> None:
         raise UsageError(f"cannot mount on {folder}: {error.strerror}. Choose another.") from None
 
 
-class Tree:
-    """The calls that FUSE makes, from several threads."""
+class MountedFolder:
+    """A listing as a tree of folders. FUSE calls its public methods, from several threads."""
 
     use_ns = True
     was_mounted = False
@@ -111,7 +111,7 @@ class Tree:
         return self._status | sizes | {"st_mode": stat.S_IFREG | 0o444}
 
     def readdir(self, path: str, handle: int) -> list[tuple[str, dict[str, int], int]]:
-        """With each name's kind, or `os.scandir` would have to ask about every file."""
+        """Each name with its kind, so that `os.scandir` need not ask about every file."""
         inside = {".": None, "..": None} | self._folders[path.rstrip("/")]
         return [
             (name, {"st_mode": stat.S_IFDIR if number is None else stat.S_IFREG}, 0)
@@ -127,7 +127,7 @@ class Tree:
         try:
             return self._open[handle].read(offset, size)
         except ForebayError as error:
-            log.error("%s", error)  # The reader can only be told a number.
+            log.error("%s", error)  # The reading program gets only an errno.
             raise OSError(errno.EIO, path) from None
 
     def release(self, path: str, handle: int) -> None:
@@ -140,8 +140,8 @@ class Tree:
         return number
 
     def _add(self, name: str, number: int) -> bool:
-        """False for what a bucket or archive allows and a disk does not, as `a` beside `a/b`."""
-        parts = [part for part in name.split("/") if part not in ("", ".")]  # As a disk reads it.
+        """Add a file. False for a name that no disk allows, such as `a` beside `a/b`."""
+        parts = [part for part in name.split("/") if part not in ("", ".")]  # As in a path.
         if not parts or ".." in parts:
             return False
         *above, last = parts
@@ -149,5 +149,6 @@ class Tree:
         for part in above:
             if self._folders[folder].setdefault(part, None) is not None:
                 return False
-            self._folders.setdefault(folder := f"{folder}/{part}", {})
+            folder = f"{folder}/{part}"
+            self._folders.setdefault(folder, {})
         return self._folders[folder].setdefault(last, number) == number

@@ -21,7 +21,7 @@ _FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 class Root:
-    """Its keys begin with its own name, so that an archive's URL has the archive's ending."""
+    """What is shared. Keys begin with its name, so that an archive's URL keeps its ending."""
 
     def __init__(self, path: str) -> None:
         self.name = os.path.basename(path)
@@ -63,8 +63,9 @@ class Root:
 
     def pages(self, key: str) -> Iterator[dict[str, Any]]:
         """The files under a folder as (key, size, version), then the links that were left out."""
+        key = key or self.name
         try:
-            folder = self._resolve(self._parts(key := key or self.name))
+            folder = self._resolve(self._parts(key))
         except FileNotFoundError:
             return
         if not os.path.isdir(folder):
@@ -95,7 +96,7 @@ class Root:
         return real
 
     def _open_without_links(self, parts: list[str]) -> int:
-        """A level at a time, so that a link made after any check cannot lead out."""
+        """Open a level at a time, so that a link made after any check cannot lead out."""
         descriptor = os.open(self.real, _FLAGS)
         for part in parts:
             try:

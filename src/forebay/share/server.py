@@ -44,6 +44,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server:
+    """Answers the requests for one shared root."""
+
     def __init__(self, root: Root, token: str) -> None:
         self._root = root
         self._expected = encode(f"Bearer {token}")
@@ -145,7 +147,7 @@ class Server:
 
 
 async def _read(descriptor: int, start: int, size: int) -> bytes | bytearray:
-    """At once from the page cache, and otherwise in a thread, so that a slow disk stops nobody."""
+    """Read from the page cache at once, or else in a thread, so that a slow disk stops nobody."""
     if _NO_WAIT is not None:
         with suppress(OSError):
             if os.preadv(descriptor, [data := bytearray(size)], start, _NO_WAIT) == size:

@@ -11,7 +11,7 @@ from forebay.cache.cache import EntryKey, Parts
 from forebay.cache.packs import NEIGHBOURS
 from forebay.formats.base import Columns, Stored
 from forebay.samples.samples import Context, Loose, Samples, items
-from forebay.steps.cached_values import _join, _pack, _unpack
+from forebay.steps.cached_values import join_values, pack_values, unpack_values
 from forebay.steps.randomness import RepeatCheck
 from forebay.steps.signatures import Digest, describe
 from forebay.steps.step import Step, run_steps, spans_needed
@@ -19,10 +19,10 @@ from forebay.storage.files import ID_BYTES, Span
 from forebay.usercode.fingerprints import Fingerprint
 
 FORMAT = 1  # Raise it when entries change, or when a built-in step gives other values.
-# Entries of other files have a mark in their names. Those without it may hold a deep image that was
-# scaled by its own values.
+# The entries of files with other endings have a mark in their names, so that earlier entries do not
+# serve: those may hold an image of more than 8 bits that was scaled by its own values.
 _EIGHT_BITS = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
-# What was decoded from other files has a mark too. Without it, it may be one channel of a TIFF.
+# The same, for earlier entries that may hold only one channel of a TIFF.
 _NEVER_TIFF = (*_EIGHT_BITS, ".png")
 
 
@@ -60,7 +60,7 @@ class Cached(Step):
         return (self._after(steps),)
 
     def _after(self, steps: Sequence[Step]) -> "Cached":
-        """With a source's own steps inside, so that their work is saved too."""
+        """This step with a source's own steps inside it, so that their work is saved too."""
         if not steps:
             return self
         if self._steps and isinstance(inner := self._steps[0], Cached):
@@ -89,36 +89,34 @@ class Cached(Step):
     def needs(self, samples: Samples, context: Context) -> list[Span]:
         if all(span.file.place.local for span in _spans(samples)):
             return []
-        missing = context.session.cache.lacking(
-            self._identify(samples, self._fingerprint.latest)[0]
-        )
-        if not missing:
+        entries, _ = self._identify(samples, self._fingerprint.latest)
+        if not (missing := context.session.cache.lacking(entries)):
             return []
         return spans_needed(self._steps, samples.take(np.array(missing, np.int64)), context)
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
         entries, keys = self._identify(samples, self._fingerprint.of)
-        # With keys of their own, so that it does not matter which epoch or job made an entry.
+        # The steps get seeds of the samples' own, so that any epoch or job makes the same entry.
         fresh = replace(samples, keys=np.array(keys, np.uint64), places=np.arange(len(samples)))
 
         def fill(missing: list[int]) -> Iterator[tuple[int, Columns | Loose, Parts]]:
             made = self._make(fresh.take(np.array(missing, np.int64)), context)
             for number, at in enumerate(made.places.tolist()):
                 values = made.take(slice(number, number + 1)).values
-                yield at, values, _pack(values, fresh.origins.name(at))
+                yield at, values, pack_values(values, fresh.origins.name(at))
 
         found = context.session.cache.get_or_fill_many(
-            entries, _unpack, fill, lambda: sum(span.size for span in _spans(fresh))
+            entries, unpack_values, fill, lambda: sum(span.size for span in _spans(fresh))
         )
         if len(found) < len(samples):
             samples = samples.take(np.array(sorted(found), np.int64))
-        values = _join([found[at] for at in sorted(found)]) if found else Loose()
+        values = join_values([found[at] for at in sorted(found)]) if found else Loose()
         return Samples(values, samples.keys, samples.places, samples.origins)
 
     def _identify(
         self, samples: Samples, fingerprint: Callable[[object], str]
     ) -> tuple[list[EntryKey], list[int]]:
-        """Each sample's entry, and a key that owes nothing to where its file is.
+        """Each sample's entry, and a seed that does not depend on where its file is.
 
         Both cover the values that go in, since `label` and `path` change while a file does not.
         """
@@ -135,16 +133,17 @@ class Cached(Step):
             digest.hash.reset()
             digest.dump((row, values))
             keys.append(digest.hash.intdigest() >> 64)
-            digest.dump((signature, entry := origins.all[which].entry, spans))
-            file = origins.all[which].text.lower()
+            origin = origins.all[which]
+            digest.dump((signature, origin.entry, spans))
+            file = origin.text.lower()
             if not file.endswith(_EIGHT_BITS):
                 digest.dump("one scale")
             if self._decodes and not file.endswith(_NEVER_TIFF):
                 digest.dump("all channels")
-            file_id = entry[: 2 * ID_BYTES] or signature
+            file_id = origin.entry[: 2 * ID_BYTES] or signature
             pack = None
             if row >= 0:  # Neighbouring rows share a pack. A whole file has no neighbours.
-                neighbours = f"{signature} {entry} {row // NEIGHBOURS}".encode()
+                neighbours = f"{signature} {origin.entry} {row // NEIGHBOURS}".encode()
                 pack = f"{file_id}-pack1-{xxhash.xxh3_128_hexdigest(neighbours)}"
             entries.append(EntryKey(f"{file_id}-{digest.hash.hexdigest()}", pack))
         return entries, keys
@@ -157,7 +156,7 @@ class Cached(Step):
 
 
 def _parts(samples: Samples) -> list[tuple[int, Samples]]:
-    """Joined datasets' samples are still apart, each with its dataset's number."""
+    """The samples of a concat or a mix by dataset, each with its number. Empty for others."""
     return getattr(samples, "parts", [])
 
 
@@ -166,7 +165,7 @@ def _spans(samples: Samples) -> list[Span]:
 
 
 def _inputs(samples: Samples) -> Iterator[tuple[object, object]]:
-    """For each sample, the values that it has, and where those are that it has yet to read."""
+    """For each sample, its values in memory, and the names of the spans that are yet to be read."""
     if parts := _parts(samples):
         found = {
             place: ((number, values), spans)

@@ -17,7 +17,7 @@ _ALIGNMENT = 16
 _COUNT = struct.Struct("<Q")
 
 
-def _join(parts: list[Columns | Loose]) -> Columns | Loose:
+def join_values(parts: list[Columns | Loose]) -> Columns | Loose:
     """Samples' values side by side, with the types that the steps gave them."""
     tables = [part for part in parts if not isinstance(part, Loose)]
     if len(tables) == len(parts) and all(part.keys() == tables[0].keys() for part in tables):
@@ -41,7 +41,9 @@ def _join_column(parts: list[Column]) -> Column:
     return joined.transpose(0, *np.argsort(order) + 1)
 
 
-class _Packer(pickle.Pickler):
+class _ValuePickler(pickle.Pickler):
+    """Pickles a sample, with its arrays' memory out of band."""
+
     def reducer_override(self, value: Any) -> Any:
         """Keep an image channels-last. NumPy's own way is also five times as slow to load."""
         if type(value) is not np.ndarray or value.dtype.kind not in "biuf" or not value.size:
@@ -53,12 +55,12 @@ class _Packer(pickle.Pickler):
         return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(memory), 0, strides)
 
 
-def _pack(values: Columns | Loose, name: str) -> list[memoryview]:
-    """The number of parts and their sizes, then the parts: a pickle and its arrays' memory."""
+def pack_values(values: Columns | Loose, name: str) -> list[memoryview]:
+    """An entry: the number of parts and their sizes, then a pickle and its arrays' memory."""
     stream = io.BytesIO()
     buffers = list[pickle.PickleBuffer]()
     try:
-        _Packer(stream, 5, buffer_callback=buffers.append).dump(_without_our_types(values))
+        _ValuePickler(stream, 5, buffer_callback=buffers.append).dump(_without_our_types(values))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UsageError(
             f"cache() cannot store {name}: {error}. Return arrays and plain values before it."
@@ -70,14 +72,15 @@ def _pack(values: Columns | Loose, name: str) -> list[memoryview]:
     return [piece for pair in padded for piece in pair]
 
 
-def _unpack(memory: memoryview) -> Columns | Loose:
+def unpack_values(memory: memoryview) -> Columns | Loose:
     (count,) = _COUNT.unpack_from(memory)
     parts = []
     end = _COUNT.size * (count + 1)
     for size in struct.unpack_from(f"<{count}Q", memory, _COUNT.size):
         start = end + -end % _ALIGNMENT
-        parts.append(memory[start : (end := start + size)])
-    stored = _Unpacker(io.BytesIO(parts[0]), buffers=parts[1:]).load()
+        end = start + size
+        parts.append(memory[start:end])
+    stored = _ValueUnpickler(io.BytesIO(parts[0]), buffers=parts[1:]).load()
     if not isinstance(stored, tuple):  # Earlier entries hold the values as they are.
         return stored  # type: ignore[no-any-return]
     columns, one_by_one = stored
@@ -94,8 +97,8 @@ def _without_our_types(values: Columns | Loose) -> tuple[Any, list[str] | None]:
     return values | {name: list(values[name]) for name in one_by_one}, one_by_one
 
 
-class _Unpacker(pickle.Unpickler):
-    """Reads entries, of which earlier ones name a class of Forebay's by its place of that time."""
+class _ValueUnpickler(pickle.Unpickler):
+    """Unpickles a sample. Earlier entries name `Loose` by the module that it was in then."""
 
     def find_class(self, module: str, name: str) -> Any:
         earlier = (*module.split("."), name) == _EARLIER_LOOSE

@@ -18,10 +18,10 @@ _ROW_FORMATS = (None, "python", "numpy", "torch")
 
 @dataclass(frozen=True, eq=False)
 class Batched:
-    """A dataset whose library reads a list of rows much sooner than each of them."""
+    """A dataset whose library reads a list of rows much faster than one row at a time."""
 
     dataset: Any
-    columns: list[str] | None  # Those to read, where the library can leave others out.
+    columns: list[str] | None  # The columns to read, where the library can leave others out.
 
     def only(self, columns: Sequence[str]) -> "Batched":
         if self.columns is None:
@@ -39,12 +39,14 @@ class Batched:
 
 
 class _HuggingFace(Batched):
+    """A `datasets.Dataset`."""
+
     def read(self, indices: list[int]) -> Loose:
         return Loose(self.dataset.__getitems__(indices))
 
 
 class _Lance(Batched):
-    """Its columns get the types that they would have in a Parquet file."""
+    """A Lance dataset. Its columns get the types that they would have in a Parquet file."""
 
     def read(self, indices: list[int]) -> Columns:
         import pyarrow as pa
@@ -54,7 +56,7 @@ class _Lance(Batched):
         table = self.dataset.take(indices, self.columns)
         rows = np.arange(len(indices))
         for at, name in enumerate(table.column_names):
-            if _is_blob(self.dataset.schema.field(name)):  # `take` tells only where those are.
+            if _is_blob(self.dataset.schema.field(name)):  # `take` gives only a blob's place.
                 blobs = self.dataset.read_blobs(name, indices=indices, preserve_order=True)
                 values = pa.array([data for _, data in blobs], pa.large_binary())
                 table = table.set_column(at, name, values)
@@ -70,7 +72,9 @@ def _is_blob(field: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class _DeepLake(Batched):
-    state: tuple[int, object]  # A worker opens the dataset again, at its newest version.
+    """A Deep Lake dataset or query, which must stay as it was when it was given."""
+
+    state: tuple[int, object]  # Its length and version. A worker would open the newest version.
 
     def read(self, indices: list[int]) -> Loose:
         if _state(self.dataset) != self.state:
@@ -94,7 +98,7 @@ def _plain(column: Any) -> Sequence[Any]:
 
 
 def batched(dataset: Any) -> Batched | None:
-    """The quick way to read this object, if it is one of theirs. A user's subclass is not."""
+    """The quick way to read a library's dataset. None for other objects, and for subclasses."""
     library = type(dataset).__module__.partition(".")[0]
     name = type(dataset).__name__
     if (library, name) == ("datasets", "Dataset") and dataset.format["type"] in _ROW_FORMATS:

@@ -54,15 +54,16 @@ def describe(thing: Any) -> object:
         name = getattr(thing, "stored_name", type(thing).__name__)
         if hasattr(thing, "signature"):
             return name, thing.signature
-        fields = dataclasses.fields(thing)  # type: ignore[arg-type]
-        return name, [describe(getattr(thing, field.name)) for field in fields]
+        if dataclasses.is_dataclass(thing):
+            fields = dataclasses.fields(thing)
+            return name, [describe(getattr(thing, field.name)) for field in fields]
     if type(thing) in _STORED_TRANSFORMS:
         return _STORED_TRANSFORMS[type(thing)].format(thing)
     if isinstance(thing, Mapping):
         return [(name, describe(value)) for name, value in thing.items()]
     if isinstance(thing, list | tuple):
         return [describe(value) for value in thing]
-    if callable(thing):
+    if callable(thing) and not isinstance(thing, Step):
         return "a function"
     return _ADDRESS.sub("", repr(thing))
 

@@ -17,15 +17,17 @@ from forebay.storage.redaction import redact_message
 
 @dataclass(eq=False)
 class Download:
+    """One span on its way, shared by all who want it."""
+
     span: Span
     cache: Cache
     counters: Counter[str]
     holders: int = 0
     task: "asyncio.Task[None] | None" = None
     done: asyncio.Event = field(default_factory=asyncio.Event)
-    parts: list[memoryview] | None = None  # Kept only if the cache did not take them,
-    keep: bool = False  # or if the reader could not get them from there.
-    passing: bool = False  # Whether it goes past the cache.
+    parts: list[memoryview] | None = None  # The bytes, if the cache did not take them or `keep`.
+    keep: bool = False  # Whether a reader needs the bytes in a message.
+    passing: bool = False  # Whether the bytes are left out of the cache.
     error: ForebayError | None = None
 
     @property
@@ -37,6 +39,8 @@ class Download:
 
 
 class Downloads:
+    """The queue of wanted spans, of which as many run as `Requests` allows."""
+
     def __init__(self, remotes: Remotes, descriptors: int) -> None:
         self._requests = Requests(remotes, descriptors)
         self._known: dict[str, Download] = {}
@@ -46,7 +50,7 @@ class Downloads:
     def hold(
         self, spans: Sequence[Span], cache: Cache, counters: Counter[str], urgent: bool = False
     ) -> list[Download]:
-        """Want these spans until `release`."""
+        """Fetch these spans and keep them until `release`. Urgent ones go to the front."""
         held = []
         for span in spans:
             download = self._known.get(name := cache.path(span.entry))
@@ -71,7 +75,10 @@ class Downloads:
     async def read(
         self, spans: Sequence[Span], cache: Cache, counters: Counter[str], delivery: str
     ) -> list[list[memoryview] | None]:
-        """The spans' bytes, through the "cache" (None for those), a "message" or "both"."""
+        """Fetch spans now. `delivery` is by the "cache", by a "message" or by "both".
+
+        Gives each span's bytes, or None where the reader is to take them from the cache.
+        """
         inline = delivery != "cache"
         if inline:  # The reader found no sound entry, so what was fetched before is of no use.
             for span in spans:
@@ -105,7 +112,7 @@ class Downloads:
 
     async def _run(self, download: Download) -> None:
         try:
-            while download.holders:  # It may be wanted again just as it is abandoned.
+            while download.holders:  # A span may be wanted again just as it is abandoned.
                 with suppress(Abandoned):
                     await self._fill(download)
                     break

@@ -62,9 +62,9 @@ async def _find_one(
     if place.scheme in WEB:
         entry = await file()
     elif "." in key.rpartition("/")[2] and (entry := await _or_none(remote, key)) and entry.size:
-        pass  # It looked like a file and is one: a listing would be a wasted request.
+        pass  # The key looked like a file and is one, so a listing would be a wasted request.
     else:
-        # Permission for one of the two is enough.
+        # Ask for both the file and the folder: permission for one of them is enough.
         entry, listed = await asyncio.gather(file(), folder(), return_exceptions=True)
     if listed is True:
         return

@@ -10,11 +10,11 @@ from forebay.storage.clouds.remote import Remote
 from forebay.storage.files import CLOUD_VARIABLES, Place, Span
 
 MOST_OPEN = 64
-MOST_IDLE_CONNECTIONS = 96  # Of the stores that no session is reading from.
+MOST_IDLE_CONNECTIONS = 96  # In all, for the stores that no session is reading from.
 
 
 class Remotes:
-    """A store keeps its connections until it is dropped, and is opened again when needed."""
+    """The open stores. Each keeps its connections until it is dropped, and can be reopened."""
 
     def __init__(self) -> None:
         self._open: dict[Place, Remote] = {}
@@ -22,7 +22,7 @@ class Remotes:
         self._used_by: dict[bytes, set[Place]] = {}
 
     def use(self, session: bytes, spans: Iterable[Span]) -> None:
-        if session:  # One with no name never says that it has ended.
+        if session:  # A session with no name never says that it has ended.
             self._used_by.setdefault(session, set()).update(span.file.place for span in spans)
 
     def leave(self, session: bytes) -> None:
@@ -32,10 +32,10 @@ class Remotes:
     async def get(self, place: Place) -> Remote:
         if (remote := self._open.get(place)) is not None:
             return remote
-        async with self._opening:  # One at a time, since each brings its own environment.
+        async with self._opening:  # One store at a time, since each sets the environment.
             if place not in self._open:
                 options, variables, nonce = pickle.loads(place.access)
-                if place.scheme == "hf" and not nonce:  # It serves every `open`, not one listing.
+                if place.scheme == "hf" and not nonce:  # This store serves every `fb.open`.
                     options["follow_commits"] = True
                 for name in [name for name in os.environ if name.startswith(CLOUD_VARIABLES)]:
                     if name not in variables:

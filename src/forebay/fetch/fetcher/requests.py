@@ -10,7 +10,7 @@ from forebay.storage.clouds.remote import FileVersion
 from forebay.storage.files import Span
 
 PART_BYTES = 8 << 20  # One connection to S3 carries about 90 MB/s, so this takes 0.1 s.
-PARTS_AT_ONCE = 16  # Of one span.
+PARTS_AT_ONCE = 16  # Of the parts of one span.
 WEIGHT_BYTES = 1 << 20  # Towards the limit, a request counts once for each of these.
 FIRST_LIMIT = 64
 LEAST_LIMIT = 32
@@ -29,13 +29,15 @@ class Abandoned(Exception):
 
 
 class Requests:
+    """Makes the requests for spans, and learns how many may be in flight."""
+
     def __init__(self, remotes: Remotes, descriptors: int) -> None:
         self._remotes = remotes
         self._most = max(8, min(MOST_LIMIT, descriptors - SPARE_DESCRIPTORS))
         self.limit = float(min(FIRST_LIMIT, self._most))
         self.backlog = False  # Whether the limit is holding anything back.
-        self._unloaded: float | None = None  # The latency of a quiet link,
-        self._typical = 1.0  # and of this one as it is now.
+        self._unloaded: float | None = None  # The latency of the link when it is quiet.
+        self._typical = 1.0  # Its latency now.
         self._repeat_budget = 0.0
 
     @staticmethod
@@ -101,7 +103,7 @@ class Requests:
                 first.cancel()
 
         def look() -> None:
-            """Again and again, since the first requests leave before any latency is known."""
+            """Check for a straggler, repeatedly: no latency is known when the first ones leave."""
             nonlocal timer
             expected = STRAGGLER_FACTOR * (self._typical + size / CONNECTION_RATE)
             patience = (1 + len(repeats)) * max(expected, LEAST_STRAGGLER_S)
@@ -127,7 +129,7 @@ class Requests:
         return data
 
     def _adapt(self, latency: float) -> None:
-        """More requests help for as long as they do not make each other slower."""
+        """Allow more requests for as long as they do not make each other slower."""
         if self._unloaded is None:
             self._unloaded = self._typical = latency
         self._typical += 0.02 * (min(latency, 4 * self._typical) - self._typical)

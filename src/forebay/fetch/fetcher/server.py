@@ -5,7 +5,7 @@ import os
 import pickle
 import resource
 import socket
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -24,11 +24,19 @@ from forebay.storage.redaction import redact_message
 MOST_DESCRIPTORS = 8192
 
 
-class Connection:
-    """Each public method handles the message of its name."""
+class ClientConnection:
+    """One connection to the fetcher. Each public method handles the message of its name."""
 
-    def __init__(self, server: "Server", writer: asyncio.StreamWriter) -> None:
-        self._server = server
+    def __init__(
+        self,
+        remotes: Remotes,
+        downloads: Downloads,
+        counters: defaultdict[bytes, Counter[str]],
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        self._remotes = remotes
+        self._downloads = downloads
+        self._counters = counters  # By session.
         self._writer = writer
         self._tickets: dict[int, list[Download]] = {}
         self._session: bytes | None = None
@@ -41,30 +49,30 @@ class Connection:
         self._send(None)
 
     async def find(self, settings: Settings, place: Place, keys: list[str], asked: float) -> None:
-        remote = await self._server.remotes.get(place)
+        remote = await self._remotes.get(place)
         await find(remote, place, keys, asked, open_cache(settings), self._send)
         self._send(None)
 
     async def want(self, settings: Settings, name: bytes, ticket: int, spans: list[Span]) -> None:
         cache = open_cache(settings)
-        counters = self._server.counters.setdefault(name, Counter())
+        counters = self._counters[name]
         if self._session is None:
             self._session = name
             cache.space.look_again()
-        self._server.remotes.use(name, spans)
+        self._remotes.use(name, spans)
         missing = [span for span in spans if not cache.has(span.entry)]
         counters["cache_hits"] += len(spans) - len(missing)
-        self._tickets[ticket] = self._server.downloads.hold(missing, cache, counters)
+        self._tickets[ticket] = self._downloads.hold(missing, cache, counters)
 
     async def release(self, tickets: Sequence[int]) -> None:
         for ticket in tickets:
-            self._server.downloads.release(self._tickets.pop(ticket, []))
+            self._downloads.release(self._tickets.pop(ticket, []))
 
     async def read(self, settings: Settings, name: bytes, spans: list[Span], delivery: str) -> None:
-        cache = open_cache(settings)
-        counters = self._server.counters.setdefault(name, Counter())
-        self._server.remotes.use(name, spans)
-        found = await self._server.downloads.read(spans, cache, counters, delivery)
+        self._remotes.use(name, spans)
+        found = await self._downloads.read(
+            spans, open_cache(settings), self._counters[name], delivery
+        )
         self._send([None if parts is None else sum(map(len, parts)) for parts in found])
         for parts in found:
             for part in parts or ():
@@ -72,11 +80,11 @@ class Connection:
                 await self._writer.drain()
 
     async def encoding(self, file: File) -> None:
-        remote = await self._server.remotes.get(file.place)
+        remote = await self._remotes.get(file.place)
         self._send(await remote.encoding(FileVersion(file.key, file.size, file.version)))
 
     async def counters(self, name: bytes) -> None:
-        self._send(dict(self._server.counters.get(name, {})))
+        self._send(dict(self._counters.get(name, {})))
 
     async def _serve(self, reader: asyncio.StreamReader) -> None:
         try:
@@ -93,8 +101,8 @@ class Connection:
                     self._send(SourceError(f"cannot {kind} files: {redact_message(repr(error))}"))
         except (asyncio.IncompleteReadError, ConnectionError):
             await self.release(list(self._tickets))
-            self._server.counters.pop(self._session or b"", None)
-            self._server.remotes.leave(self._session or b"")
+            self._counters.pop(self._session or b"", None)
+            self._remotes.leave(self._session or b"")
             self._writer.close()
 
     def _send(self, message: Any) -> None:
@@ -103,23 +111,22 @@ class Connection:
             self._writer.write(HEADER.pack(len(body), 0) + body)
 
 
-class Server:
-    def __init__(self, descriptors: int) -> None:
-        self.remotes = Remotes()
-        self.downloads = Downloads(self.remotes, descriptors)
-        self.counters: dict[bytes, Counter[str]] = {}
-
-    async def run(self, door: socket.socket) -> None:
-        connections = set()
-        with suppress(EOFError, ConnectionError):
-            while True:
-                descriptor = await asyncio.to_thread(receive_descriptor, door)
-                reader, writer = await asyncio.open_unix_connection(
-                    sock=socket.socket(fileno=descriptor), limit=1 << 22
-                )
-                task = asyncio.create_task(Connection(self, writer)._serve(reader))
-                connections.add(task)
-                task.add_done_callback(connections.discard)
+async def _accept(door: socket.socket, descriptors: int) -> None:
+    """Serve each connection that is sent over `door`, until all its senders have closed it."""
+    remotes = Remotes()
+    downloads = Downloads(remotes, descriptors)
+    counters = defaultdict[bytes, Counter[str]](Counter)
+    tasks = set()  # The event loop keeps only weak references to them.
+    with suppress(EOFError, ConnectionError):
+        while True:
+            descriptor = await asyncio.to_thread(receive_descriptor, door)
+            reader, writer = await asyncio.open_unix_connection(
+                sock=socket.socket(fileno=descriptor), limit=1 << 22
+            )
+            connection = ClientConnection(remotes, downloads, counters, writer)
+            task = asyncio.create_task(connection._serve(reader))
+            tasks.add(task)
+            task.add_done_callback(tasks.discard)
 
 
 def main(door: socket.socket) -> None:
@@ -129,4 +136,4 @@ def main(door: socket.socket) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     # obstore would start a thread for each CPU, which spend much of their time waking each other.
     os.environ.setdefault("TOKIO_WORKER_THREADS", str(max(1, usable_cpus() // 2)))
-    asyncio.new_event_loop().run_until_complete(Server(wanted).run(door))
+    asyncio.new_event_loop().run_until_complete(_accept(door, wanted))

@@ -24,14 +24,14 @@ _APART_ADVICE = "If they are unrelated pictures, give each a decode() of its own
 
 
 class Misaligned(Exception):
-    """Two columns of a sample cannot be lined up without the user's word."""
+    """Two columns of a sample cannot be lined up unless the user says how."""
 
 
 class _FirstCrop(NamedTuple):
     """A column's first crop, which is where the size of its image begins to matter."""
 
     transform: Any
-    name: str  # Of its class.
+    name: str  # The name of the transform's class.
     size: tuple[int, ...] | None  # Height and width, where the transform tells.
     resized: bool  # Whether a resize that keeps the image's shape comes before it.
 
@@ -94,7 +94,7 @@ class Alignment:
         return min(self._images, key=distance)
 
     def _turn_mask(self, name: str, image_name: str, pictures: Mapping[str, Picture]) -> None:
-        """A mask has no orientation of its own. Its shape may show how it was drawn."""
+        """Turn a mask with its image, if its shape shows that it was drawn on the stored pixels."""
         mask = pictures[name]
         image = pictures[image_name]
         if name in self._exif or image.orientation == 1 or mask.orientation != 1:
@@ -204,7 +204,7 @@ def _unknown_turn(name: str, turned: str) -> Misaligned:
 
 
 def _first_crop(transforms: Sequence[Any]) -> _FirstCrop | None:
-    """None if there is none, or if all images have been given one size before it."""
+    """The first crop. None if there is none, or if a resize to one size comes before it."""
     resized = False
     for link in flatten(transforms):
         name = type(link.transform).__name__

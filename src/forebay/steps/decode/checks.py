@@ -14,9 +14,9 @@ from forebay.decoders.stored import Read, read_by_tiles
 from forebay.steps.decode.recipes import Recipe
 from forebay.storage.files import Span
 
-MOST_COORDINATES = 9  # In a row: a turned box's four corners, and its class.
+MOST_COORDINATES = 9  # The longest row of them: a turned box's four corners, and its class.
 BOX_COLUMNS = (2, 4, 5)  # Points, boxes, and boxes with a class.
-EQUAL_SAMPLES = 4  # Fewer may be chance, as when an anchor is drawn as its own positive.
+EQUAL_SAMPLES = 4  # Fewer equal pairs may be chance, as when an anchor is its own positive.
 _COORDINATES_NAME = re.compile(
     r"(box(es)?|points?|kpts|landmarks?|joints|polygons?|coords|coordinates)$", re.IGNORECASE
 )

@@ -70,6 +70,7 @@ class Recipe:
 
     @property
     def signature(self) -> str:
+        """What decides the result. This text is in the names of cache entries."""
         # Cache entries whose names lack this mark may hold blends of a palette's indices.
         may_blend = self.options.mode is None and (self.options.resizes or self._later)
         mark = ", whole indices" if may_blend else ""
@@ -111,7 +112,7 @@ class Recipe:
         return [_passes(transforms, picture, draw) for draw in draws]
 
     def finish(self, crops: Pixels, indexed: bool, key: int, draws: list[Draws], name: str) -> Any:
-        """The sample's value, from what the fused transforms gave. `indexed` is the picture's."""
+        """The sample's value, from what the fused transforms gave. `indexed`: a palette image."""
         if not self._later:
             return crops.transpose(0, 3, 1, 2) if self.crops else crops[0].transpose(2, 0, 1)
         from forebay.decoders.pillow import from_pillow, to_pillow

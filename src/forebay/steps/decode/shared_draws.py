@@ -37,7 +37,7 @@ class Condition:
 
     probability: float
     links: list[Link] = field(default_factory=list)
-    slot: int = 0  # That of its first shared link.
+    slot: int = 0  # The slot of its first shared link.
     nested: int = 0  # How many other conditions stand between it and that link.
 
 
@@ -95,7 +95,7 @@ def share_draws(
 def _pair_own_functions(column: list[Link], shared: set[int | None], first_slot: int) -> None:
     """Number each row of the user's unshared functions, so that two flips draw alike."""
     slots = itertools.count(first_slot)
-    start: Link | None = None  # Of the row.
+    start: Link | None = None  # The first link of the row.
     for link in column:
         own = _library_name(link.transform) in (None, "Lambda") and link.slot not in shared
         harmless = link.slot is None
@@ -210,7 +210,7 @@ def _children(transform: Any) -> list[Any]:
 
 
 def _may_draw(transform: Any) -> bool:
-    """Whether it may draw from the seeded generators, which built-in transforms never do."""
+    """Whether a transform may draw from the seeded generators. Built-in ones never do."""
     if isinstance(transform, Transform):
         return False
     name = _library_name(transform)
@@ -218,6 +218,6 @@ def _may_draw(transform: Any) -> bool:
 
 
 def _library_name(transform: Any) -> str | None:
-    """The name of its class, if that is one of torch's or torchvision's."""
+    """The name of a transform's class, if that is one of torch's or torchvision's."""
     kind = type(transform)
     return kind.__name__ if kind.__module__.startswith(("torch.", "torchvision.")) else None
