@@ -1,13 +1,14 @@
 """Make a picture of whatever a column holds. A file's format is told from its first bytes."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from forebay.decoders import jpeg
 from forebay.decoders.picture import Decoded, Options, Picture
+from forebay.storage.ranges import DirectReader
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -19,15 +20,6 @@ COORDINATES_ADVICE = (
     "coordinates together in a map()."
 )
 _COORDINATE_TYPES = ("BoundingBoxes", "KeyPoints")  # Of torchvision.
-
-
-class InMemory:
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        self.size = len(data)
-
-    def read(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        return [self._data[start:stop] for start, stop in ranges]
 
 
 def open_picture(value: Any, options: Options, name: str) -> Picture:
@@ -65,7 +57,9 @@ def _open_file(data: bytes, options: Options, name: str) -> Picture:
     if data.startswith(TIFF_MAGIC):
         from forebay.decoders.tiff import Layout, Tiff
 
-        if (layout := Layout(source := InMemory(data), options)).serves(options):
+        source = DirectReader.of_bytes(data)
+        layout = Layout(source, options)
+        if layout.serves(options):
             return Tiff(source, layout, options)
     from forebay.decoders.pillow import PillowFile
 

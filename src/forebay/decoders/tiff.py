@@ -1,11 +1,10 @@
 """TIFF by tiles or strips: only those under a crop are read, from the least level that serves."""
 
-import io
 import math
 import re
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any, Protocol, TypeAlias
+from typing import Any
 
 import numpy as np
 import tifffile
@@ -24,8 +23,7 @@ from forebay.decoders.colour import (
 from forebay.decoders.geometry import Box
 from forebay.decoders.picture import TURNS, Options, Picture, Pixels, cut, decoding
 from forebay.order.hashing import hash_each
-
-Range: TypeAlias = tuple[int, int]  # Start, stop.
+from forebay.storage.ranges import DirectReader, Range, RangeReader, SeekableFile, join_chunks
 
 HEADER_BLOCK = 64 << 10  # One request holds the tags of most files.
 STRIP_BYTES = 256 << 10  # Thin strips are read in runs of this size, and raw thick ones cut to it.
@@ -43,14 +41,6 @@ _FAX = (2, 3, 4)
 _APERIO_JPEG_2000 = (33003, 33005)
 # How ImageJ, OME, tifffile and Akoya's scanners say in a description that pages may be channels.
 _NAMES_CHANNELS = re.compile(r'channels=|SizeC=.(?!1\D)|"axes": "\w*C|PerkinElmer-QPI')
-
-
-class Ranges(Protocol):
-    """A file's bytes."""
-
-    size: int
-
-    def read(self, ranges: Sequence[Range]) -> list[bytes]: ...
 
 
 class Level:
@@ -170,8 +160,8 @@ class Level:
 class Layout:
     """What a file's tags say. It holds none of the file's pixels, so it is cheap to keep."""
 
-    def __init__(self, source: Ranges, options: Options) -> None:
-        header = _Header(source)
+    def __init__(self, source: DirectReader, options: Options) -> None:
+        header = SeekableFile(_TagReader(source))
         with decoding(), tifffile.TiffFile(header, **_NO_DIALECTS) as file:
             if not file.pages:
                 raise ValueError("the TIFF ends early, or holds no image")
@@ -192,7 +182,7 @@ class Layout:
 class Tiff(Picture):
     """The first page of a file, or the pages that are the channels of its first image."""
 
-    def __init__(self, source: Ranges, layout: Layout, options: Options) -> None:
+    def __init__(self, source: DirectReader, layout: Layout, options: Options) -> None:
         self._source = source
         self._options = options
         base = layout.levels[0]
@@ -234,7 +224,7 @@ class Tiff(Picture):
         step = max(1, READ_BYTES // max(1, *(stop - start for start, stop in ranges)))
         for at in range(0, len(ranges), step):
             some = ranges[at : at + step]
-            for found, data in zip(some, self._source.read(some), strict=True):
+            for found, data in zip(some, self._source.fetch(some), strict=True):
                 for tile, users in wanted[found].items():
                     level.paste(tile, data, [targets[user] for user in users])
         return [pixels for _, pixels in targets]
@@ -294,37 +284,25 @@ class Tiff(Picture):
 _NO_DIALECTS = {"is_ome": False, "is_lsm": False, "is_scanimage": False, "is_mmstack": False}
 
 
-class _Header(io.RawIOBase):
-    """A file for tifffile to read tags from, in aligned blocks."""
+class _TagReader(RangeReader):
+    """Reads in aligned blocks and keeps them, since tifffile reads tags a few bytes at a time."""
 
-    def __init__(self, source: Ranges) -> None:
-        self._source = source
-        self._at = 0
-        self._blocks: dict[int, bytes] = {}
+    def __init__(self, source: DirectReader) -> None:
+        self.size = source.size
+        self._fetch = source.fetch
+        self._blocks: dict[int, memoryview] = {}
 
-    def tell(self) -> int:
-        return self._at
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = (0, self._at, self._source.size)[whence] + offset
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")
-        size = self._source.size
-        skip = self._at % HEADER_BLOCK
-        stop = min(self._at + len(target), size)
-        starts = range(self._at - skip, stop, HEADER_BLOCK)
-        if missing := [start for start in starts if start not in self._blocks]:
-            found = self._source.read([(at, min(at + HEADER_BLOCK, size)) for at in missing])
-            self._blocks.update(zip(missing, found, strict=True))
-        data = b"".join(self._blocks[start] for start in starts)[skip : skip + len(target)]
-        target[: len(data)] = data
-        self._at += len(data)
-        return len(data)
+    def read(self, start: int, stop: int) -> memoryview:
+        numbers = range(start // HEADER_BLOCK, -(-stop // HEADER_BLOCK))
+        if missing := [at for at in numbers if at not in self._blocks]:
+            ranges = [
+                (at * HEADER_BLOCK, min((at + 1) * HEADER_BLOCK, self.size)) for at in missing
+            ]
+            self._blocks.update(zip(missing, map(memoryview, self._fetch(ranges)), strict=True))
+        return join_chunks(self._blocks.__getitem__, HEADER_BLOCK, start, stop)
 
 
-def _channel_levels(header: _Header, page: Any, options: Options) -> list[Level]:
+def _channel_levels(header: SeekableFile, page: Any, options: Options) -> list[Level]:
     """The levels of a file that keeps a page for each channel, at its first time and depth."""
     if page.samplesperpixel > 1 or not _NAMES_CHANNELS.search(page.description):
         return []

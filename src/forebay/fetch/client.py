@@ -36,6 +36,7 @@ from forebay.storage.files import File, Page, Place, Span
 from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import RESTARTS, Interrupted
 from forebay.storage.local import check_unchanged, map_local, read_local
+from forebay.storage.ranges import as_bytes
 
 T = TypeVar("T")
 
@@ -100,7 +101,7 @@ class Session:
         needs = [members.needs(self, span) for span in spans]
         found = self.read([each for some in needs for each in some], keep)[::-1]
         return [
-            bytes(members.assemble(self, span, [found.pop() for _ in some]))
+            as_bytes(memoryview(members.assemble(self, span, [found.pop() for _ in some])))
             for span, some in zip(spans, needs, strict=True)
         ]
 

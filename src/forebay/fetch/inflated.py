@@ -4,23 +4,26 @@ import os
 import struct
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from forebay._kept import Kept
 from forebay._progress import log
+from forebay.cache.cache import is_mapped
+from forebay.fetch.span_source import SpanSource
+from forebay.fetch.threads import in_order, waiting
 from forebay.storage.archives import zips
-from forebay.storage.compression import Codec, Inflater
+from forebay.storage.compression import Inflater
 from forebay.storage.files import File, Span
-
-if TYPE_CHECKING:
-    from forebay.fetch.client import Session
+from forebay.storage.ranges import chunk_spans, join_chunks
 
 FORMAT = 1
 PIECE = 1 << 19  # An entry is verified whole for each read, so it is not much larger than a photo.
 CHUNK = 1 << 20  # Of an archive, in one request. WebDataset's blocks, and so its order, follow it.
-CHUNKS_AT_ONCE = 4  # About what it takes to keep up with inflating.
-MOST_CURSORS = 128  # Two for each lane.
+CHUNKS_AHEAD = 2  # About what it takes to keep up with inflating.
+MOST_PAUSED = 128  # Unfinished inflations that are kept: two for each lane.
 MOST_REFUSED = 128  # Pieces that the cache had no room for, kept in memory.
 WARN_AFTER_RESTARTS = 8
 
@@ -28,79 +31,60 @@ _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(7)
 _CHUNK_NUMBER = struct.Struct("<q")  # Ends each entry.
 
 
-class Stream(NamedTuple):
+class Compressed(NamedTuple):
     """A compressed file or, with no codec, a deflated member of a zip."""
 
     file: File
-    codec: Codec | None = None
+    codec: str | None = None
+    at_once: Callable[[bytes], bytes] | None = None  # For a codec that needs all of its input.
 
-    @property
-    def name(self) -> str:
-        return f"{self.file.id}-{self.codec or 'deflate'}{FORMAT}"
-
-
-def read_piece(session: "Session", stream: Stream, number: int) -> tuple[memoryview, int]:
-    """A piece, and the number of the chunk that its start came from. The last is short or empty."""
-    name = f"{stream.name}-{number}"
-    if (entry := _state.find(session, name)) is None:
-        with _state.turn(stream):
-            entry = _state.find(session, name) or _inflate(session, stream, number)
-    return entry[: -_CHUNK_NUMBER.size], _CHUNK_NUMBER.unpack(entry[-_CHUNK_NUMBER.size :])[0]
+    def entry(self, piece: int) -> str:
+        """A piece's name in the cache."""
+        return f"{self.file.id}-{self.codec or 'deflate'}{FORMAT}-{piece}"
 
 
-def read_inflated(session: "Session", stream: Stream, start: int, stop: int) -> bytes:
-    return b"".join(
-        read_piece(session, stream, edge // PIECE)[0][max(0, start - edge) : stop - edge]
-        for edge in range(start - start % PIECE, stop, PIECE)
-    )
+class _Inflation:
+    """One pass through a compressed file, which can be paused after any piece."""
 
+    session: SpanSource  # That of the current reader. A paused inflation keeps none alive.
 
-def _inflate(session: "Session", stream: Stream, number: int) -> memoryview:
-    cursor = _state.take_cursor(stream, number)
-    cursor.session = session
-    for entry in cursor.entries:
-        name = f"{stream.name}-{cursor.next}"
-        if not (session.cache.has(name) or session.cache.write(name, [entry])):
-            _state.refuse(name, entry)
-        cursor.next += 1
-        if cursor.next > number:
-            del cursor.session
-            if len(entry) == PIECE + _CHUNK_NUMBER.size:
-                _state.return_cursor(cursor)
-            return memoryview(entry)
-    return memoryview(_CHUNK_NUMBER.pack(0))
+    def __init__(self, compressed: Compressed) -> None:
+        self.name = compressed.entry(0)
+        self.next = 0  # The number of the next piece.
+        self.entries = self._entries(compressed)
 
-
-class _Cursor:
-    """An inflater on its way through a stream."""
-
-    session: "Session"  # Of whoever is moving it.
-
-    def __init__(self, stream: Stream) -> None:
-        self.name = stream.name
-        self.next = 0
-        self.entries = self._entries(*stream)
-
-    def _entries(self, file: File, codec: Codec | None) -> Iterator[bytes]:
-        inflater = Inflater(codec or "gzip", file.url)
-        chunks = self._chunks(Span(file, 0, file.size)) if codec else self._as_gzip(file)
+    def _entries(self, compressed: Compressed) -> Iterator[bytes]:
         pending = bytearray()
         began = 0
-        total = 0
-        for number, chunk in enumerate(chunks):
-            for data in inflater.feed(chunk):
-                began = began if pending else number
-                pending += data
-                if (total := total + len(data)) > file.size and not codec:
-                    raise zips.wrong_size(file)
-                while len(pending) > PIECE:  # The last one waits for the checksum.
-                    yield b"".join([pending[:PIECE], _CHUNK_NUMBER.pack(began)])
-                    del pending[:PIECE]
-                    began = number
-        inflater.finish()
+        for number, data in self._inflated(*compressed):
+            began = began if pending else number
+            pending += data
+            del data  # It may be a whole file.
+            while len(pending) > PIECE:  # The last piece waits for the checksum.
+                yield b"".join([pending[:PIECE], _CHUNK_NUMBER.pack(began)])
+                del pending[:PIECE]
+                began = number
         yield b"".join([pending, _CHUNK_NUMBER.pack(began)])
         if len(pending) == PIECE:
             yield _CHUNK_NUMBER.pack(began)
+
+    def _inflated(
+        self, file: File, codec: str | None, at_once: Callable[[bytes], bytes] | None
+    ) -> Iterator[tuple[int, bytes]]:
+        """The inflated bytes, each time with the number of the chunk that completed them."""
+        whole = Span(file, 0, file.size)
+        if at_once:
+            yield 0, at_once(self.session.read([whole], keep=False)[0])
+            return
+        inflater = Inflater(codec or "gzip", file.url)  # type: ignore[arg-type]
+        total = 0
+        for number, chunk in enumerate(self._chunks(whole) if codec else self._as_gzip(file)):
+            for data in inflater.feed(chunk):
+                total += len(data)
+                if total > file.size and not codec:
+                    raise zips.wrong_size(file)
+                yield number, data
+        inflater.finish()
 
     def _as_gzip(self, file: File) -> Iterator[bytes]:
         """A deflated member differs from a gzip file only in where its checksum and size are."""
@@ -113,72 +97,93 @@ class _Cursor:
         yield struct.pack("<II", member.crc, file.size % 2**32)
 
     def _chunks(self, span: Span) -> Iterator[bytes]:
-        file = span.file
-        start = span.start
-        stop = span.stop
-        count = 1
-        while starts := range(start, stop, CHUNK)[:count]:
-            spans = [Span(file, at, min(at + CHUNK, stop)) for at in starts]
-            yield from self.session.read(spans, keep=False)
-            start = spans[-1].stop
-            count = 1 if file.place.local else min(2 * count, CHUNKS_AT_ONCE)
+        reads = (partial(self.session.read, [each], False) for each in chunk_spans(span, CHUNK))
+        if span.file.place.local:
+            return (read()[0] for read in reads)
+        return (data for (data,) in in_order(reads, CHUNKS_AHEAD, gradually=True))
 
 
-class _State:
-    """What this process keeps between reads. Losing any of it only costs time."""
+class Inflations:
+    """Paused inflations, and pieces that the cache refused. Losing any of them only costs time."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_refused: int = MOST_REFUSED) -> None:
         self._lock = threading.Lock()
-        self._turns: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
-        self._cursors: deque[_Cursor] = deque(maxlen=MOST_CURSORS)
-        self._refused: dict[str, bytes] = {}
+        self._file_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._paused: deque[_Inflation] = deque(maxlen=MOST_PAUSED)
+        self._refused = Kept(most_refused)
+        self._cache_is_full = False
         self._restarts: Counter[str] = Counter()
         self._warned = False
 
-    def find(self, session: "Session", name: str) -> memoryview | None:
-        if (mapped := session.cache.view(name)) is not None:
-            return mapped.data
-        return None if (entry := self._refused.get(name)) is None else memoryview(entry)
+    def piece(
+        self, session: SpanSource, compressed: Compressed, number: int
+    ) -> tuple[memoryview, int]:
+        """A piece, and the number of the chunk that it begins in. The last is short or empty."""
+        name = compressed.entry(number)
+        cache = session.cache
+        with waiting(not compressed.file.place.local):
+            if (entry := cache.view(name)) is None and (entry := self._refused.get(name)) is None:
+                with self._lock:
+                    lock = self._file_locks.setdefault(compressed.entry(0), threading.Lock())
+                with lock:
+                    if (entry := self._refused.get(name)) is None:
+                        fill = partial(self._inflate, session, compressed, number)
+                        entry = cache.get_or_fill(name, fill, (number + 1) * PIECE)
+                        assert entry is not None
+                        if not is_mapped(entry):
+                            self._refuse(name, entry)
+        data = memoryview(entry)  # type: ignore[arg-type]
+        return data[: -_CHUNK_NUMBER.size], _CHUNK_NUMBER.unpack(data[-_CHUNK_NUMBER.size :])[0]
 
-    def refuse(self, name: str, entry: bytes) -> None:
-        with self._lock:
-            self._refused[name] = entry
-            if len(self._refused) > MOST_REFUSED:
-                del self._refused[next(iter(self._refused))]
+    def read(
+        self, session: SpanSource, compressed: Compressed, start: int, stop: int
+    ) -> memoryview:
+        """A range of the inflated bytes. It is short if they end before `stop`."""
+        return join_chunks(lambda at: self.piece(session, compressed, at)[0], PIECE, start, stop)
 
-    def turn(self, stream: Stream) -> threading.Lock:
-        with self._lock:
-            return self._turns.setdefault(stream.name, threading.Lock())
+    def _inflate(self, session: SpanSource, compressed: Compressed, number: int) -> list[bytes]:
+        """The entry of this piece. Those that are passed on the way are stored."""
+        inflation = self._resume(compressed, number)
+        inflation.session = session
+        for entry in inflation.entries:
+            name = compressed.entry(inflation.next)
+            inflation.next += 1
+            if inflation.next > number:
+                del inflation.session
+                if len(entry) == PIECE + _CHUNK_NUMBER.size:
+                    with self._lock:
+                        self._paused.append(inflation)
+                return [entry]
+            if not (session.cache.has(name) or session.cache.write(name, [entry])):
+                self._refuse(name, entry)
+        return [_CHUNK_NUMBER.pack(0)]
 
-    def take_cursor(self, stream: Stream, number: int) -> _Cursor:
-        """The nearest one before this piece, or a new one."""
-        name = stream.name
+    def _refuse(self, name: str, entry: object) -> None:
+        self._cache_is_full = True
+        self._refused.put(name, entry, 1)
+
+    def _resume(self, compressed: Compressed, number: int) -> _Inflation:
+        """The paused inflation that is nearest before this piece, or a new one."""
+        name = compressed.entry(0)
         with self._lock:
-            if behind := [c for c in self._cursors if c.name == name and c.next <= number]:
-                self._cursors.remove(nearest := max(behind, key=lambda cursor: cursor.next))
+            if behind := [
+                each for each in self._paused if each.name == name and each.next <= number
+            ]:
+                nearest = max(behind, key=lambda each: each.next)
+                self._paused.remove(nearest)
                 return nearest
-            if self._refused and number > MOST_REFUSED:
+            if self._cache_is_full and number > MOST_REFUSED:
                 self._restarts[name] += 1
             if self._restarts[name] > WARN_AFTER_RESTARTS and not self._warned:
                 self._warned = True
                 log.warning(
                     "The cache has no room for what %s inflates to, so it is inflated again and "
                     "again. Raise FOREBAY_CACHE_LIMIT, or make the archive without compression.",
-                    stream.file.url,
+                    compressed.file.url,
                 )
-        return _Cursor(stream)
-
-    def return_cursor(self, cursor: _Cursor) -> None:
-        with self._lock:
-            self._cursors.append(cursor)
+        return _Inflation(compressed)
 
 
-_state = _State()
-
-
-def _after_fork() -> None:
-    global _state
-    _state = _State()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+# Archives' members are read by unrelated calls, so the whole process shares these.
+of_archives = Inflations()
+os.register_at_fork(after_in_child=of_archives.__init__)  # type: ignore[misc]

@@ -1,38 +1,36 @@
 """Find how a tar is compressed from its first bytes, whatever its name says."""
 
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
-from forebay.fetch.inflated import CHUNK, Stream
+from forebay._kept import Kept
+from forebay.fetch.inflated import CHUNK, Compressed
+from forebay.fetch.span_source import SpanSource
+from forebay.fetch.threads import waiting
 from forebay.storage.archives.tars import RECORD, is_header
 from forebay.storage.compression import Codec, codec_of_magic
 from forebay.storage.files import File, Span
 
-if TYPE_CHECKING:
-    from forebay.fetch.client import Session
-
 MOST_REMEMBERED = 1 << 16
 
-_remembered: dict[str, Codec | None] = {}  # By file id, since every read of a member asks.
+# Each tar's codec, or "" for none, by file id, since every read of a member asks.
+_remembered = Kept(MOST_REMEMBERED, MOST_REMEMBERED)
 
 
-def tar_codec(session: "Session", file: File, from_start: bool = True) -> Codec | None:
+def tar_codec(session: SpanSource, file: File, from_start: bool = True) -> Codec | None:
     """None for a plain tar. For one that will be read `from_start` this adds no request."""
-    try:
-        return _remembered[file.id]
-    except KeyError:
-        codec = _find_codec(session, file, from_start)
-    if len(_remembered) >= MOST_REMEMBERED:
-        _remembered.clear()
-    _remembered[file.id] = codec
-    return codec
+    if (codec := _remembered.get(file.id)) is None:
+        with waiting(not file.place.local):
+            codec = _find_codec(session, file, from_start) or ""
+        _remembered.put(file.id, codec, 1)
+    return codec or None
 
 
-def _find_codec(session: "Session", file: File, from_start: bool) -> Codec | None:
+def _find_codec(session: SpanSource, file: File, from_start: bool) -> Codec | None:
     span = Span(file, 0, min(RECORD, file.size))
     if not file.place.local:
         codecs: tuple[Codec, ...] = get_args(Codec)
         for codec in codecs:
-            if session.cache.has(f"{Stream(file, codec).name}-0"):  # It was inflated before.
+            if session.cache.has(Compressed(file, codec).entry(0)):  # It was inflated before.
                 return codec
         first_chunk = Span(file, 0, min(CHUNK, file.size))
         if from_start or session.cache.has(first_chunk.entry):

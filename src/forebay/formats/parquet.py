@@ -11,14 +11,15 @@ import pyarrow.parquet as pq
 
 from forebay._kept import Kept
 from forebay.fetch.access import Access
-from forebay.fetch.ranged import RangedFile, merged
+from forebay.fetch.ranged import merged
 from forebay.formats.base import Cut, Format
 from forebay.formats.columns.categories import is_categorical
 from forebay.formats.columns.schema import Schema, damaged, reading, settle
 from forebay.formats.expansion import check_expansion
 from forebay.storage.compression import FREE_EXPANSION
-from forebay.storage.files import File, Span
+from forebay.storage.files import File
 from forebay.storage.listing.listing import Listing
+from forebay.storage.ranges import Range, SeekableFile
 
 MAGIC = b"PAR1"
 TAIL_BYTES = 32 << 10  # Holds most footers, which then take one request.
@@ -61,7 +62,8 @@ class Parquet(Format):
     ) -> Iterator[pa.Table | Callable[[], pa.Table]]:
         stored = self.file(file)
         for number, size in enumerate(self.cuts[file].sizes[first:], first):
-            stream = RangedFile(stored, access)
+            reader = access.reader(stored)
+            stream = SeekableFile(reader)
             with reading(stored, "Parquet"):
                 metadata = self._metadata(stored, access)
                 if number >= metadata.num_row_groups or not metadata.row_group(number).num_rows:
@@ -69,7 +71,7 @@ class Parquet(Format):
                     continue
                 leaves = _leaves(_open(stream, metadata), self.columns)
                 if not stored.place.local:
-                    stream.hold(_chunks(stored, metadata.row_group(number), leaves))
+                    reader.hold(_chunks(stored, metadata.row_group(number), leaves))
             yield partial(self._decode, stored, stream, metadata, number, leaves, size)
 
     def _metadata(self, file: File, access: Access) -> pq.FileMetaData:
@@ -83,7 +85,7 @@ class Parquet(Format):
     def _decode(
         self,
         file: File,
-        stream: RangedFile,
+        stream: SeekableFile,
         metadata: pq.FileMetaData,
         number: int,
         leaves: list[int],
@@ -125,7 +127,7 @@ def open_parquet(
     def describe(number: int) -> tuple[File, pa.Schema, Cut]:
         file = listing.file(number)
         with reading(file, "Parquet"):
-            parquet = _open(RangedFile(file, access), _read_metadata(file, access))
+            parquet = _open(SeekableFile(access.reader(file)), _read_metadata(file, access))
             return file, parquet.schema_arrow, _cut(parquet, columns)
 
     cuts = []
@@ -141,15 +143,12 @@ def open_parquet(
 
 
 def _read_metadata(file: File, access: Access) -> pq.FileMetaData:
-    if file.place.local:
-        footer = _footer(file, access)
-    else:
-        footer = access.remember(file, "parquet-footer-1", lambda: _footer(file, access))
+    footer = access.remember_remote(file, "parquet-footer-1", lambda: _footer(file, access))
     return pq.read_metadata(pa.BufferReader(MAGIC + footer))
 
 
 def _open(
-    stream: RangedFile, metadata: pq.FileMetaData, dictionaries: list[int] | None = None
+    stream: SeekableFile, metadata: pq.FileMetaData, dictionaries: list[int] | None = None
 ) -> pq.ParquetFile:
     return pq.ParquetFile(
         stream,
@@ -163,16 +162,15 @@ def _open(
 
 
 def _footer(file: File, access: Access) -> bytes:
-    start = max(0, file.size - TAIL_BYTES)
-    tail = access.read([Span(file, start, file.size)], keep=False)[0]
+    reader = access.reader(file)
+    reader.hold([(max(0, file.size - TAIL_BYTES), file.size)])
+    tail = reader.read(max(0, file.size - 8), file.size).tobytes()
     size = int.from_bytes(tail[-8:-4], "little") + 8
     if tail.endswith(b"PARE"):
         raise damaged(file, "Parquet", "it is encrypted, and encryption is not supported")
     if not tail.endswith(MAGIC) or size > file.size:
         raise damaged(file, "Parquet", "it has no footer" if file.size else "it is empty")
-    if size > len(tail):
-        tail = access.read([Span(file, file.size - size, start)], keep=False)[0] + tail
-    return tail[-size:]
+    return reader.read(file.size - size, file.size).tobytes()
 
 
 def _leaves(parquet: pq.ParquetFile, columns: Sequence[str]) -> list[int]:
@@ -237,10 +235,12 @@ def _expanded(group: pq.RowGroupMetaData, plain: list[int], repeated: list[int])
     return int(stored + sum(_decoded(group.column(leaf)) for leaf in plain))
 
 
-def _chunks(file: File, group: pq.RowGroupMetaData, leaves: Sequence[int]) -> list[Span]:
+def _chunks(file: File, group: pq.RowGroupMetaData, leaves: Sequence[int]) -> list[Range]:
+    """The ranges that hold these columns of a row group."""
     chunks = [group.column(leaf) for leaf in leaves]
     # Some writers give 0 for a page that is not there.
     pages = [(chunk.dictionary_page_offset, chunk.data_page_offset) for chunk in chunks]
     starts = np.array([min(filter(None, pair), default=0) for pair in pages], np.int64)
     stops = starts + np.array([chunk.total_compressed_size for chunk in chunks], np.int64)
-    return merged(file, starts.clip(0, file.size), stops.clip(0, file.size), GAP_BYTES)
+    spans = merged(file, starts.clip(0, file.size), stops.clip(0, file.size), GAP_BYTES)
+    return [(span.start, span.stop) for span in spans]

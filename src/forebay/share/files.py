@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from forebay._errors import UsageError
 from forebay.cache.copies import copy_of
 from forebay.share.lookup import NotOneFile, file_lookup
-from forebay.share.reading import Ranges, Stream
+from forebay.share.reading import CachingReader
 from forebay.storage.archives.contents import bare
 from forebay.storage.files import WEB
 from forebay.storage.listing.sources import absolute
@@ -41,7 +41,7 @@ def open(
     if file.place.local and file.member is None:
         stream = builtins.open(file.key, "rb")  # noqa: SIM115
     else:
-        stream = io.BufferedReader(Stream(Ranges(lookup.session, file, lookup.keeper(file))))
+        stream = io.BufferedReader(CachingReader(lookup.session, file, lookup.keeper(file)).as_file())
     return stream if mode == "rb" else io.TextIOWrapper(stream, encoding, errors, newline)
 
 
@@ -69,4 +69,4 @@ def local_path(
     name = (unquote(name) if file.place.scheme in WEB else name).rpartition("/")[2]
     session = lookup.session
     keep = lookup.keeper(file)
-    return copy_of(session.cache, file, name, lambda: Ranges(session, file).pieces(), keep)
+    return copy_of(session.cache, file, name, lambda: CachingReader(session, file).pieces(), keep)

@@ -17,7 +17,7 @@ from forebay._extras import require
 from forebay._progress import log
 from forebay.fetch.client import Session
 from forebay.fetch.listings import list_files
-from forebay.share.reading import Ranges
+from forebay.share.reading import CachingReader
 from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import absolute, describe
 from forebay.storage.redaction import redact_path
@@ -88,7 +88,7 @@ class MountedFolder:
         self._session = session
         self._on_ready = on_ready
         self._folders: dict[str, dict[str, int | None]] = {"": {}}  # None stands for a folder.
-        self._open: dict[int, Ranges] = {}
+        self._open: dict[int, CachingReader] = {}
         self._handles = itertools.count(1)
         self._status = dict.fromkeys(("st_atime", "st_mtime", "st_ctime"), time.time_ns())
         self._status |= {"st_uid": os.getuid(), "st_gid": os.getgid(), "st_nlink": 1}
@@ -120,12 +120,12 @@ class MountedFolder:
 
     def open(self, path: str, flags: int) -> int:
         handle = next(self._handles)
-        self._open[handle] = Ranges(self._session, self._listing.file(self._number(path)))
+        self._open[handle] = CachingReader(self._session, self._listing.file(self._number(path)))
         return handle
 
     def read(self, path: str, size: int, offset: int, handle: int) -> bytes:
         try:
-            return self._open[handle].read(offset, size)
+            return self._open[handle].read(offset, offset + size).tobytes()
         except ForebayError as error:
             log.error("%s", error)  # The reading program gets only an errno.
             raise OSError(errno.EIO, path) from None

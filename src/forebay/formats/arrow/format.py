@@ -169,7 +169,7 @@ def _summary(file: File, access: Access) -> Summary:
         flags = first is not None, first and first.compressed, head.batches is not None
         return struct.pack("<3?q", *flags, len(head.schema)) + head.schema + sizes.tobytes()
 
-    data = find() if file.place.local else access.remember(file, "arrow-summary-1", find)
+    data = access.remember_remote(file, "arrow-summary-1", find)
     has_rows, compressed, has_footer, length = struct.unpack_from("<3?q", data)
     sizes = np.frombuffer(data[11 + length :], np.int64).tolist() if has_footer else None
     return Summary(data[11 : 11 + length], has_rows, compressed, sizes)

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
+from forebay.fetch.threads import waiting
 from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
 from forebay.formats.converted import shard_values as values
 from forebay.formats.converted.shard_values import DAMAGE, Encoding
-from forebay.formats.converted.shards import Field, Layout, Ranges, agree, damaged
+from forebay.formats.converted.shards import Field, Layout, ShardReader, agree, damaged
 from forebay.order.hashing import Indices
 from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing
@@ -67,7 +68,7 @@ class _Beton:
 
     def __init__(self, file: File, access: Access) -> None:
         self.file = file
-        source = Ranges(file, access, _HEAD_BYTES)
+        source = ShardReader(file, access, _HEAD_BYTES)
         header = source.get(0, _HEADER.size).tobytes()
         version, count, self._page, rows, self._end = _HEADER.unpack(header)
         if version != VERSION:
@@ -112,7 +113,7 @@ class _Beton:
         return self.encodings[name].name == "image" and bool(self.records[name]["mode"].any())
 
     def extents(self, name: str) -> _Extents:
-        with self._lock:
+        with waiting(not self.file.place.local), self._lock:
             if name not in self._extents:
                 self._extents[name] = self._measure(name)
             return self._extents[name]

@@ -26,11 +26,10 @@ from forebay.formats.converted.shard_values import Encoding
 from forebay.formats.converted.shards import (
     Body,
     Field,
-    Inflated,
     Items,
     Layout,
-    Ranges,
     Shard,
+    ShardReader,
     Shards,
     agree,
     check_count,
@@ -204,10 +203,10 @@ class _Chunks(Shards):
     def head(self, shard: Shard) -> int:
         return 28 + 4 * shard.rows + _FRAME.itemsize * (shard.rows // GROUP_ROWS + 1)
 
-    def block(self, source: Ranges | Inflated, shard: Shard, start: int, stop: int) -> Rows:
+    def block(self, source: ShardReader, shard: Shard, start: int, stop: int) -> Rows:
         if source.get(0, 4).tobytes() == _FRAMED[:4]:
             body = _frames(source, shard.rows, start, stop)
-        elif isinstance(source, Ranges) and shard.layout.arrow and _has_footer(source, shard.rows):
+        elif not shard.codec and shard.layout.arrow and _has_footer(source, shard.rows):
             from forebay.formats.converted.litdata_arrow import ArrowItems
 
             dtypes = {name: shard.layout.arrow.get(name) for name in self.columns}
@@ -225,12 +224,12 @@ class _Chunks(Shards):
         return Items(source, body, shard.layout, self)
 
 
-def _has_footer(source: Ranges, rows: int) -> bool:
+def _has_footer(source: ShardReader, rows: int) -> bool:
     check_count(source, 0, rows)
     return bool(read_offsets(source, 4, rows, rows)[0] < source.size)
 
 
-def _frames(source: Ranges | Inflated, rows: int, start: int, stop: int) -> Body:
+def _frames(source: ShardReader, rows: int, start: int, stop: int) -> Body:
     """The rows of a chunk whose offsets are followed by a table of zstd frames."""
     file = source.file
     if (mark := source.get(0, len(_FRAMED)).tobytes()) != _FRAMED:
@@ -260,10 +259,7 @@ class _Tokens(Shards):
     def head(self, shard: Shard) -> int:
         return 4
 
-    def edges(self, source: Inflated, shard: Shard, blocks: int) -> list[int]:
-        return [_token(shard, min(at * shard.step, shard.rows)) for at in range(blocks + 1)]
-
-    def block(self, source: Ranges | Inflated, shard: Shard, start: int, stop: int) -> Rows:
+    def block(self, source: ShardReader, shard: Shard, start: int, stop: int) -> Rows:
         check_count(source, 0, shard.items)
         data = source.get(_token(shard, start), _token(shard, stop))
         offsets = np.arange(stop - start + 1) * (shard.layout.sizes[0] or 0)

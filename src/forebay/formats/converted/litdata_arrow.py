@@ -14,7 +14,7 @@ from forebay.formats.arrow.messages import MAGIC, Malformed, compressed_sizes, p
 from forebay.formats.arrow.walk import hop
 from forebay.formats.base import Column, Columns, Rows
 from forebay.formats.columns.categories import as_indices
-from forebay.formats.converted.shards import BLOCK_BYTES, Ranges, damaged
+from forebay.formats.converted.shards import BLOCK_BYTES, ShardReader, damaged
 from forebay.formats.expansion import check_expansion
 from forebay.order.hashing import Indices
 
@@ -27,7 +27,7 @@ class ArrowItems(Rows):
     """Rows `start` to `stop`. `dtypes` has the columns, with a type for those of numbers."""
 
     def __init__(
-        self, source: Ranges, rows: int, start: int, stop: int, dtypes: Mapping[str, Any]
+        self, source: ShardReader, rows: int, start: int, stop: int, dtypes: Mapping[str, Any]
     ) -> None:
         self._file = source.file
         self._dtypes = dtypes
@@ -69,7 +69,7 @@ def _column(values: list[Any], dtype: np.dtype[Any] | None) -> Column:
     return np.ma.MaskedArray(filled, [value is None for value in values])
 
 
-def _read(source: Ranges, rows: int, start: int, stop: int) -> pa.Table:
+def _read(source: ShardReader, rows: int, start: int, stop: int) -> pa.Table:
     end = source.size - 12
     tail = source.get(max(0, source.size - _TAIL_BYTES), source.size).tobytes()
     if not tail.endswith(MARK):
@@ -113,13 +113,13 @@ def _detached(table: pa.Table) -> pa.Table:
     return pa.Table.from_arrays(list(map(detached, table.columns)), schema=table.schema)
 
 
-def _check_expansion(source: Ranges, messages: Iterable[Buffer]) -> None:
+def _check_expansion(source: ShardReader, messages: Iterable[Buffer]) -> None:
     expanded = sum(sum(compressed_sizes(message.data)) for message in messages)
     check_expansion(source.file.url, source.size, expanded)
 
 
 def _part_of_batch(
-    source: Ranges, schema: pa.Schema, at: int, head: int, body: int, rows: slice
+    source: ShardReader, schema: pa.Schema, at: int, head: int, body: int, rows: slice
 ) -> pa.RecordBatch | None:
     """An uncompressed batch in which only `rows` can be read, or None if that would save little.
 

@@ -6,7 +6,7 @@ has, so it is cut into blocks of rows without being read.
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +14,15 @@ import numpy as np
 from forebay._errors import FormatError
 from forebay._mapping import Buffer
 from forebay.fetch.access import Access
+from forebay.fetch.inflated import Compressed, Inflations
 from forebay.formats.base import Column, Columns, Cut, Format, Rows, Stored
 from forebay.formats.converted.shard_values import DAMAGE, Encoding, gather
 from forebay.formats.expansion import check_expansion
 from forebay.order.hashing import Indices
-from forebay.storage.compression import Codec, Inflater
+from forebay.storage.compression import Codec
 from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing
+from forebay.storage.ranges import RangeReader
 
 # Every lane opens a block before the first batch. Smaller ones would only cost more requests.
 BLOCK_BYTES = 1 << 20
@@ -81,20 +83,25 @@ def check_size(file: File, size: int, index: str) -> None:
         )
 
 
-class Ranges:
-    """Parts of one file. Its first `head` bytes are fetched together."""
+class ShardReader(RangeReader):
+    """Parts of one file, through the cache. Its first `head` bytes are fetched together."""
 
     def __init__(self, file: File, access: Access, head: int) -> None:
         self.file = file
         self.size = file.size
         self._access = access
-        self._head = access.view(Span(file, 0, min(head, HEAD_BYTES, file.size)))
+        self._head = self._fetch(0, min(head, HEAD_BYTES, file.size))
+
+    def read(self, start: int, stop: int) -> memoryview:
+        return self._head[start:stop] if stop <= len(self._head) else self._fetch(start, stop)
 
     def get(self, start: int, stop: int) -> Buffer:
-        _check_range(self, start, stop)
-        if stop <= len(self._head):
-            return self._head[start:stop]
-        return self._access.view(Span(self.file, start, stop))
+        """Like `read`, for a range that the file itself gave, and which may be outside it."""
+        if not 0 <= start <= stop <= self.size:
+            raise damaged(
+                self.file, f"it points to bytes {start:,} to {stop:,}, and has {self.size:,}"
+            )
+        return np.frombuffer(self.read(start, stop), np.uint8)
 
     def at_hand(self, span: Span) -> bool:
         """Whether any process can read parts of this span, which `get` gave, at little cost."""
@@ -102,101 +109,54 @@ class Ranges:
             return False
         return self.file.place.local or self._access.session.cache.has(span.entry)
 
+    def _fetch(self, start: int, stop: int) -> memoryview:
+        return self._access.view(Span(self.file, start, stop)).data
 
-class Inflated:
-    """Parts of a compressed shard's contents: its offsets, and later ones in turn."""
+
+class InflatedShardReader(ShardReader):
+    """Parts of a compressed shard's contents. Only the machine's first pass has to inflate."""
 
     def __init__(self, file: File, access: Access, shard: Shard) -> None:
         self.file = file
         self.size = shard.size + shard.table
-        self._access = access
         check_expansion(file.url, file.size, self.size)
-        self._pieces = self._inflate(shard.codec or "", shard.size)
-        self._piece = memoryview(b"")
-        self._position = 0
-        self._head = self._kept(0, shard.table)
+        codec = shard.codec or ""
+        at_once = partial(_decompress, file, codec, shard.size) if codec in AT_ONCE else None
+        self._compressed = Compressed(file, STREAMED.get(codec, codec), at_once)
+        self._session = access.session
+        self._inflations = Inflations(2)  # Blocks are read in turn, and may share a piece.
+        self._head = self._fetch(0, shard.table)
         # LitData's indexes of 2024 leave the offsets out of the size.
-        if self._head[-4:].view("<u4")[0] != self.size:
+        if int.from_bytes(self._head[-4:], "little") != self.size:
             self.size = shard.size
-
-    def get(self, start: int, stop: int) -> Buffer:
-        _check_range(self, start, stop)
-        return self._head[start:stop] if stop <= len(self._head) else self._kept(start, stop)
 
     def at_hand(self, span: Span) -> bool:
         return False
 
-    def catch_up(self, edges: Sequence[int]) -> None:
-        """Keep the blocks between these edges, if the last has to be inflated and they precede it.
-
-        Otherwise reading blocks in a random order would inflate the file once for each.
-        """
-        has = self._access.session.cache.has
-        blocks = list(pairwise(edges))
-        if blocks and not has(self._entry(*blocks[-1])):
-            for block in blocks[:-1]:
-                if not has(self._entry(*block)):
-                    self.get(*block)
-
-    def _entry(self, start: int, stop: int) -> str:
-        return f"{self.file.id}-inflated1-{start}-{stop}"
-
-    def _kept(self, start: int, stop: int) -> Buffer:
-        """From the cache, so that only the machine's first pass has to inflate."""
-        entry = self._entry(start, stop)
-        cache = self._access.session.cache
-        if (mapped := cache.view(entry)) is None:
-            with cache.filling(entry, stop, self._access.waiting):
-                if (mapped := cache.view(entry)) is None:
-                    cache.write(entry, [data := self._read(start, stop)])
-                    if (mapped := cache.view(entry)) is None:
-                        return np.frombuffer(data, np.uint8)
-        return mapped
-
-    def _read(self, start: int, stop: int) -> bytes:
-        parts: list[bytes | memoryview] = []
-        if start and start < len(self._head):
-            parts.append(self._head[start:].data)
-            start = len(self._head)
-        if start < self._position:
-            raise damaged(self.file, "its rows overlap")
-        while self._position < stop:
-            if not (piece := self._piece or memoryview(next(self._pieces, b""))):
-                raise damaged(self.file, "it holds fewer bytes than the index says")
-            used = piece[: stop - self._position]
-            if self._position + len(used) > start:
-                parts.append(used[max(0, start - self._position) :])
-            self._piece = piece[len(used) :]
-            self._position = self._position + len(used)
-        # Going on to the end also has the codec check its checksum.
-        if stop == self.size and (self._piece or next(self._pieces, b"")):
-            raise damaged(self.file, "it holds more bytes than the index says")
-        return b"".join(parts)
-
-    def _inflate(self, codec: str, size: int) -> Iterator[bytes]:
-        if codec in STREAMED:
-            inflater = Inflater(STREAMED[codec], self.file.url)
-            for chunk in self._access.chunks(self.file, BLOCK_BYTES, keep=False):
-                yield from inflater.feed(chunk)
-            inflater.finish()
-            return
-        import pyarrow as pa
-
-        (data,) = self._access.read([Span(self.file, 0, self.file.size)], keep=False)
-        try:
-            yield pa.decompress(data, size, AT_ONCE[codec], asbytes=True)
-        except (OSError, pa.ArrowException) as error:
-            raise damaged(self.file, f"it is not {AT_ONCE[codec]} data ({error})") from None
+    def _fetch(self, start: int, stop: int) -> memoryview:
+        # The first release kept each range that was read as an entry of its own.
+        released = self._session.cache.view(f"{self.file.id}-inflated1-{start}-{stop}")
+        if released is not None:
+            return released.data
+        # Asking for a byte past the end also has the codec check its checksum.
+        asked = stop + (stop == self.size)
+        data = self._inflations.read(self._session, self._compressed, start, asked)
+        if len(data) != stop - start:
+            amount = "fewer" if len(data) < stop - start else "more"
+            raise damaged(self.file, f"it holds {amount} bytes than the index says")
+        return data
 
 
-def _check_range(source: Ranges | Inflated, start: int, stop: int) -> None:
-    if not 0 <= start <= stop <= source.size:
-        raise damaged(
-            source.file, f"it points to bytes {start:,} to {stop:,}, and has {source.size:,}"
-        )
+def _decompress(file: File, codec: str, size: int, data: bytes) -> bytes:
+    import pyarrow as pa
+
+    try:
+        return pa.decompress(data, size, AT_ONCE[codec], asbytes=True)  # type: ignore[no-any-return]
+    except (OSError, pa.ArrowException) as error:
+        raise damaged(file, f"it is not {AT_ONCE[codec]} data ({error})") from None
 
 
-def read_offsets(source: Ranges | Inflated, table: int, start: int, stop: int) -> Indices:
+def read_offsets(source: ShardReader, table: int, start: int, stop: int) -> Indices:
     """Where rows `start` to `stop` begin and end, by the table at `table`."""
     offsets = source.get(table + 4 * start, table + 4 * stop + 4).view("<u4").astype(np.int64)
     if (np.diff(offsets) < 0).any():
@@ -204,7 +164,7 @@ def read_offsets(source: Ranges | Inflated, table: int, start: int, stop: int) -
     return offsets
 
 
-def check_count(source: Ranges | Inflated, at: int, rows: int) -> None:
+def check_count(source: ShardReader, at: int, rows: int) -> None:
     if (stored := int(source.get(at, at + 4).view("<u4")[0])) != rows:
         raise damaged(source.file, f"it has {stored:,} rows, and its index says {rows:,}")
 
@@ -217,7 +177,7 @@ class Body(NamedTuple):
     span: Span | None = None  # Where the same bytes can be read without a request.
 
 
-def read_body(source: Ranges | Inflated, shard: Shard, start: int, stop: int) -> Body:
+def read_body(source: ShardReader, shard: Shard, start: int, stop: int) -> Body:
     check_count(source, 0, shard.rows)
     offsets = read_offsets(source, 4, start, stop)
     span = Span(source.file, int(offsets[0]), int(offsets[-1]))
@@ -228,9 +188,7 @@ def read_body(source: Ranges | Inflated, shard: Shard, start: int, stop: int) ->
 class Items(Rows):
     """A block's rows. The `large` columns are left `Stored`, for the workers to read."""
 
-    def __init__(
-        self, source: Ranges | Inflated, body: Body, layout: Layout, shards: "Shards"
-    ) -> None:
+    def __init__(self, source: ShardReader, body: Body, layout: Layout, shards: "Shards") -> None:
         file = source.file
         (data, offsets, self._span) = body
         self._file = file
@@ -318,12 +276,11 @@ class Shards(Format):
 
     def blocks(self, file: int, first: int, access: Access) -> Iterator[Rows]:
         shard = self.shards[file]
-        source: Ranges | Inflated
-        if shard.codec:
-            source = Inflated(self.file(file), access, shard)
-            source.catch_up(self.edges(source, shard, first + 1) if first else [])
-        else:
-            source = Ranges(self.file(file), access, self.head(shard))
+        source = (
+            InflatedShardReader(self.file(file), access, shard)
+            if shard.codec
+            else ShardReader(self.file(file), access, self.head(shard))
+        )
         for start in range(first * shard.step, max(1, shard.rows), shard.step):
             yield self.block(source, shard, start, min(start + shard.step, shard.rows))
 
@@ -331,12 +288,7 @@ class Shards(Format):
         """How many bytes at a shard's start tell where its rows are."""
         return shard.table
 
-    def edges(self, source: Inflated, shard: Shard, blocks: int) -> list[int]:
-        """Where the first blocks begin and end."""
-        offsets = read_offsets(source, 4, 0, min(blocks * shard.step, shard.rows))
-        return [*offsets[: -1 : shard.step].tolist(), int(offsets[-1])]
-
-    def block(self, source: Ranges | Inflated, shard: Shard, start: int, stop: int) -> Rows:
+    def block(self, source: ShardReader, shard: Shard, start: int, stop: int) -> Rows:
         return Items(source, read_body(source, shard, start, stop), shard.layout, self)
 
     def only(self, columns: Sequence[str]) -> "Shards":

@@ -17,9 +17,9 @@ from numpy.lib import format as npy
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
-from forebay.fetch.ranged import RangedFile
 from forebay.formats.expansion import check_expansion
 from forebay.storage.files import File
+from forebay.storage.ranges import SeekableFile
 
 HEADER_BYTES = 4 << 10  # Read at once when looking for a header.
 MOST_HEADER_BYTES = 1 << 20
@@ -65,7 +65,7 @@ def arrays(file: File, access: Access) -> dict[str, Array]:
 
     found = {}
     with numpy_errors(file):
-        known = find() if file.place.local else access.remember(file, "numpy-headers-1", find)
+        known = access.remember_remote(file, "numpy-headers-1", find)
         for member, start, size, text in json.loads(known):
             header = bytes.fromhex(text)
             array = Array(member, start and start + len(header), len(header), *_parse(header), size)
@@ -82,7 +82,7 @@ def arrays(file: File, access: Access) -> dict[str, Array]:
 
 def open_array(file: File, member: str | None, access: Access, buffer: int) -> IO[bytes]:
     """The array's header and values as a stream, decompressed if need be."""
-    stream = io.BufferedReader(RangedFile(file, access), buffer)
+    stream = io.BufferedReader(SeekableFile(access.reader(file)), buffer)
     return stream if member is None else zipfile.ZipFile(stream).open(member)
 
 

@@ -2,7 +2,7 @@
 
 import marshal
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import groupby, takewhile
 
 import xxhash
@@ -42,8 +42,7 @@ class Shard:
         self._cache = access.session.cache
 
     def is_compressed(self, from_start: bool = True) -> bool:
-        with self._access.waiting(not self._file.place.local):
-            return tar_codec(self._access.session, self._file, from_start) is not None
+        return tar_codec(self._access.session, self._file, from_start) is not None
 
     @property
     def _can_be_entered(self) -> bool:
@@ -182,15 +181,8 @@ class Shard:
             back *= 2
         return 0, 0
 
-    @contextmanager
-    def _tape(self, ahead: int = BLOCKS_AHEAD) -> Iterator[Tape]:
-        access = self._access
-        self.is_compressed()  # The tape would ask too, but without lending this thread's turn.
-        with (
-            access.watching(self._file),
-            Tape(access.session, self._file, ahead, access.waiting) as tape,
-        ):
-            yield tape
+    def _tape(self, ahead: int = BLOCKS_AHEAD) -> Tape:
+        return Tape(self._access.session, self._file, ahead)
 
     def _name(self, what: str, *options: object) -> str:
         digest = xxhash.xxh3_64_hexdigest(encode(repr((self._rule, options))))

@@ -10,9 +10,10 @@ import numpy as np
 from forebay._errors import UsageError
 from forebay.decoders.opening import COORDINATES_ADVICE, EXTENSIONS, is_pillow
 from forebay.decoders.picture import Picture
-from forebay.decoders.stored import Read, read_by_tiles
+from forebay.decoders.stored import read_by_tiles
 from forebay.steps.decode.recipes import Recipe
 from forebay.storage.files import Span
+from forebay.storage.ranges import ReadSpans
 
 MOST_COORDINATES = 9  # The longest row of them: a turned box's four corners, and its class.
 BOX_COLUMNS = (2, 4, 5)  # Points, boxes, and boxes with a class.
@@ -69,7 +70,7 @@ class ViewCheck:
         }
 
     def check(
-        self, columns: Mapping[str, list[Any]], read: Read, is_random: Callable[[str], bool]
+        self, columns: Mapping[str, list[Any]], read: ReadSpans, is_random: Callable[[str], bool]
     ) -> None:
         for (one, two), count in list(self._equal_samples.items()):
             pairs = list(zip(columns[one], columns[two], strict=True))
@@ -88,7 +89,7 @@ class ViewCheck:
                 )
 
 
-def _equal(one: Any, other: Any, read: Read) -> bool:
+def _equal(one: Any, other: Any, read: ReadSpans) -> bool:
     if one is other:
         return one is not None
     if isinstance(one, Span) and isinstance(other, Span):

@@ -1,11 +1,10 @@
 """Read a zip's directory, and unpack a member's bytes."""
 
-import io
 import re
 import stat
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from zlib_ng import zlib_ng as zlib  # Inflates twice as fast as zlib, and sums ten times.
@@ -15,6 +14,7 @@ from forebay.storage.archives import contents as archives
 from forebay.storage.archives.links import follow_links, link_target
 from forebay.storage.compression import FREE_EXPANSION, MAX_EXPANSION
 from forebay.storage.files import DEFLATED, STORED, File, Member, encode
+from forebay.storage.ranges import DirectReader, Range, SeekableFile
 
 HEADER = struct.Struct("<4s22xHH")  # A member's own: a mark, and the lengths of what follows it.
 LONGEST_HEADER = HEADER.size + 2 * 0xFFFF
@@ -25,19 +25,20 @@ _UTF8_FLAG = 1 << 11
 _BACKSLASH_AFTER_ASCII = re.compile(rb"(?<![\x80-\xff])\\")
 _SHIFT_JIS_PAIR = re.compile(rb"[\x81-\x9f\xe0-\xfc].")
 
-ReadRanges: TypeAlias = Callable[[Sequence[tuple[int, int]]], list[bytes]]
-
 
 class DamagedMember(FormatError, SampleError):
     """The other members may be sound, so one that is a whole sample can be skipped."""
 
 
-def read_directory(file: File, read: ReadRanges) -> archives.ArchiveMembers:
+def read_directory(
+    file: File, read: Callable[[Sequence[Range]], list[bytes]]
+) -> archives.ArchiveMembers:
     import zipfile
 
+    reader = DirectReader(file.size, read)
+    reader.hold([(max(0, file.size - TAIL_BYTES), file.size)])  # zipfile reads it in many parts.
     try:
-        ranges = _Ranges(file.size, lambda start, stop: read([(start, stop)])[0])
-        with zipfile.ZipFile(ranges) as archive:
+        with zipfile.ZipFile(SeekableFile(reader)) as archive:
             infos = archive.infolist()
             contents = archives.tabulate(_members(file, infos, archive.start_dir))
     except (zipfile.BadZipFile, NotImplementedError, OverflowError, ValueError) as error:
@@ -45,11 +46,11 @@ def read_directory(file: File, read: ReadRanges) -> archives.ArchiveMembers:
             f"{file.url} is cut short, damaged or not a zip archive ({error}). Replace the file."
         ) from None
     links = {info.header_offset for info in infos if stat.S_ISLNK(info.external_attr >> 16)}
-    return _with_links_followed(file, contents, links, read) if links else contents
+    return _with_links_followed(file, contents, links, reader) if links else contents
 
 
 def _with_links_followed(
-    file: File, contents: archives.ArchiveMembers, starts: set[int], read: ReadRanges
+    file: File, contents: archives.ArchiveMembers, starts: set[int], reader: DirectReader
 ) -> archives.ArchiveMembers:
     """In a zip, a link is a member whose data is the path that it points to."""
     links = {}
@@ -59,7 +60,7 @@ def _with_links_followed(
         contents.table[at, 1] = archives.LINK
         if member.kind in (STORED, DEFLATED) and max(size, member.packed) <= LONGEST_PATH:
             links[contents.names[at]] = file._replace(size=size), member
-    records = read([(member.start, member.stop) for _, member in links.values()])
+    records = reader.fetch([(member.start, member.stop) for _, member in links.values()])
     targets = {
         name: link_target(name, bytes(unpack(*link, record)))
         for (name, link), record in zip(links.items(), records, strict=True)
@@ -172,31 +173,3 @@ def _kind(file: File, info: Any) -> int:
         return archives.OTHER_METHOD
     dense = info.file_size > FREE_EXPANSION + MAX_EXPANSION * info.compress_size
     return archives.TOO_DENSE if dense else DEFLATED
-
-
-class _Ranges(io.BytesIO):
-    """A file for `zipfile`, whose several small reads near the end take one request."""
-
-    def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
-        self._size = size
-        self._read = read
-        self._at = 0
-        self._tail_start = max(0, size - TAIL_BYTES)
-        self._tail = read(self._tail_start, size)
-
-    def tell(self) -> int:
-        return self._at
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if (at := offset + (0, self._at, self._size)[whence]) < 0:
-            raise OSError("before the start of the file")
-        self._at = at
-        return at
-
-    def read(self, size: int | None = -1) -> bytes:
-        start = min(self._at, self._size)
-        stop = self._size if size is None or size < 0 else min(start + size, self._size)
-        self._at = stop
-        edge = self._tail_start
-        head = self._read(start, min(stop, edge)) if start < edge else b""
-        return head + self._tail[max(0, start - edge) : max(0, stop - edge)]
