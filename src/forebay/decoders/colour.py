@@ -24,7 +24,7 @@ class UnknownScale(ValueError):
 
 
 def colour_bands(pixels: Pixels) -> Pixels:
-    """Without transparency and further bands."""
+    """The grey or RGB bands, without transparency and further bands."""
     return pixels[:, :, : 1 if pixels.shape[2] < 3 else 3]
 
 
@@ -77,7 +77,7 @@ def to_bytes(pixels: Pixels, bits: int = 0, scale: Scale | None = None) -> Pixel
 
 
 def to_mode(pixels: Pixels, mode: str) -> Pixels:
-    """From 8-bit grey or RGB. Further bands, such as transparency, are dropped."""
+    """Convert 8-bit grey or RGB to `mode`. Further bands, such as transparency, are dropped."""
     if pixels.shape[2] < 3:
         return pixels[:, :, :1] if mode == "L" else pixels[:, :, :1].repeat(3, 2)
     if mode == "L":

@@ -36,8 +36,8 @@ class Pass(NamedTuple):
         return self.size != self.source[2:]
 
 
-class Plan:
-    """Passes, built up one crop, resize or flip at a time and merged where no pixel changes."""
+class PassBuilder:
+    """Builds passes from crops, resizes and flips, and merges them where no pixel would change."""
 
     def __init__(self, width: int, height: int) -> None:
         self.width = width
@@ -83,6 +83,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Transform:
+    """A built-in transform. It only adds to a `PassBuilder`, so that several can be merged."""
+
     size: Size
     _: KW_ONLY
     flip: bool = False
@@ -111,12 +113,14 @@ class Transform:
     def _fixes_size(self) -> bool:
         return True
 
-    def _apply(self, plan: Plan, draw: Draw) -> None:
+    def _apply(self, plan: PassBuilder, draw: Draw) -> None:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class RandomTransform(Transform):
+    """A transform that crops at random, and can give several `crops` of one image."""
+
     _: KW_ONLY
     crops: int | None = None
 
@@ -146,7 +150,7 @@ class Resize(Transform):
     def _fixes_size(self) -> bool:
         return not isinstance(self.size, int)
 
-    def _apply(self, plan: Plan, draw: Draw) -> None:
+    def _apply(self, plan: PassBuilder, draw: Draw) -> None:
         width, height = self._shape
         if isinstance(self.size, int) and plan.width <= plan.height:
             height = int(self.size * plan.height / plan.width)
@@ -162,7 +166,7 @@ class CenterCrop(Transform):
     fb.read_images("photos", transform=fb.CenterCrop(224))
     """
 
-    def _apply(self, plan: Plan, draw: Draw) -> None:
+    def _apply(self, plan: PassBuilder, draw: Draw) -> None:
         def start(whole: int, part: int) -> int:
             return round((whole - part) / 2) if whole >= part else -((part - whole) // 2)
 
@@ -179,7 +183,7 @@ class RandomCrop(RandomTransform):
         fb.read_images("slides", transform=fb.RandomCrop(512, flip=True, crops=8))
     """
 
-    def _apply(self, plan: Plan, draw: Draw) -> None:
+    def _apply(self, plan: PassBuilder, draw: Draw) -> None:
         width, height = self._shape
         if width > plan.width or height > plan.height:
             raise ValueError(
@@ -209,7 +213,7 @@ class RandomResizedCrop(RandomTransform):
             if len(bounds) != 2 or not 0 <= bounds[0] <= bounds[1] or self.ratio[0] == 0:
                 raise UsageError(f"{name} is {bounds!r}. Give (least, most), both above zero.")
 
-    def _apply(self, plan: Plan, draw: Draw) -> None:
+    def _apply(self, plan: PassBuilder, draw: Draw) -> None:
         (smallest, largest) = self.scale
         (narrowest, widest) = self.ratio
         for _ in range(CROP_ATTEMPTS):
@@ -235,15 +239,15 @@ class Magnified(Transform):
     factor: int
     interpolation: str = "bilinear"
 
-    def _apply(self, plan: Plan, draw: Draw) -> None:
-        small = Plan(plan.width // self.factor, plan.height // self.factor)
+    def _apply(self, plan: PassBuilder, draw: Draw) -> None:
+        small = PassBuilder(plan.width // self.factor, plan.height // self.factor)
         self.crop._apply(small, draw)
         plan.crop(*(self.factor * side for side in small.passes[0].source))
         plan.resize(*self._shape, self.interpolation)
 
 
 def plan_passes(transforms: Sequence[Transform], width: int, height: int, draw: Draw) -> list[Pass]:
-    plan = Plan(width, height)
+    plan = PassBuilder(width, height)
     for transform in transforms:
         transform._apply(plan, draw)
         if transform.flip and draw() < 0.5:
@@ -251,7 +255,7 @@ def plan_passes(transforms: Sequence[Transform], width: int, height: int, draw: 
     return plan.passes
 
 
-def _crop_anywhere(plan: Plan, width: int, height: int, draw: Draw) -> None:
+def _crop_anywhere(plan: PassBuilder, width: int, height: int, draw: Draw) -> None:
     left = int(draw() * (plan.width - width + 1))
     top = int(draw() * (plan.height - height + 1))
     plan.crop(left, top, width, height)

@@ -37,6 +37,8 @@ _thread = threading.local()
 
 
 class Jpeg(Picture):
+    """A JPEG whose header has been read. `name` tells it from its copies in the ledger."""
+
     def __init__(self, data: bytes, options: Options, name: str) -> None:
         self._data = data
         self._options = options
@@ -89,13 +91,13 @@ class Jpeg(Picture):
         except ValueError:
             self._refuse_damage(colours)
             return cut(self._tolerant(scale), boxes)
-        if self._bands == 4:  # That only checked it. Pillow knows whose inks are inverted.
+        if self._bands == 4:  # That was only a check. Pillow knows which files invert their inks.
             return cut(self._tolerant(scale), boxes)
         parts = cut(pixels, boxes)
         return [to_mode(part, mode) for part in parts] if mode == "L" else parts
 
     def _decode(self, colours: str, scale: int, rows: int) -> Pixels:
-        """At least the first `rows` rows."""
+        """Decode at least the first `rows` rows."""
         data: bytes | bytearray = self._data
         width = -(-self.width // scale)
         height = -(-self.height // scale)
@@ -116,7 +118,7 @@ class Jpeg(Picture):
         return pixels
 
     def _refuse_damage(self, colours: str) -> None:
-        """The decoder stops at its first complaint, so look past the header's quirks."""
+        """Raise if pixels are lost. The header is tidied first, since a quirk would hide that."""
         tidy = b"".join([b"\xff\xd8", *(self._data[start:end] for start, end in self._kept)])
         if self._frame:  # One scan that has all its rows is whole, with or without its end mark.
             tidy += _END
@@ -142,7 +144,7 @@ class Jpeg(Picture):
 
     def _deep(self) -> Pixels:
         codecs = require("imagecodecs", "codecs", "A 12-bit JPEG")
-        if self._data.rfind(_END) < self._data.rfind(b"\xff\xda"):  # It would not say.
+        if self._data.rfind(_END) < self._data.rfind(b"\xff\xda"):  # The decoder would not notice.
             raise ValueError("the JPEG ends early")
         with decoding():
             pixels: Pixels = np.atleast_3d(codecs.jpeg8_decode(self._data))

@@ -55,10 +55,10 @@ def _open_file(data: bytes, options: Options, name: str) -> Picture:
     if data.startswith(jpeg.MAGIC):
         return jpeg.Jpeg(data, options, name)
     if data.startswith(TIFF_MAGIC):
-        from forebay.decoders.tiff import Layout, Tiff
+        from forebay.decoders.tiff import Tiff, TiffTags
 
         source = DirectReader.of_bytes(data)
-        layout = Layout(source, options)
+        layout = TiffTags(source, options)
         if layout.serves(options):
             return Tiff(source, layout, options)
     from forebay.decoders.pillow import PillowFile

@@ -35,6 +35,8 @@ TURNS = {
 
 @dataclass(frozen=True)
 class Options:
+    """How a column's images are to be decoded."""
+
     mode: str | None = "RGB"
     exif: bool = True
     max_pixels: int = MAX_PIXELS
@@ -76,7 +78,10 @@ class Options:
 
 
 class Picture:
-    """Sizes and boxes are as stored, before turning. What is wrong with it is a `ValueError`."""
+    """An opened image. Its sizes and boxes are as stored, before it is turned upright.
+
+    A damaged image raises a `ValueError`.
+    """
 
     width: int
     height: int
@@ -98,6 +103,8 @@ class Picture:
 
 
 class Decoded(Picture):
+    """A picture whose pixels are already in memory."""
+
     def __init__(self, pixels: Pixels) -> None:
         self.pixels = pixels
         self.height, self.width = pixels.shape[:2]

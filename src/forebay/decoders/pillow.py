@@ -35,7 +35,7 @@ PLUGINS = ("Png", "Jpeg", "WebP", "Bmp", "Gif", "Ppm", "Tiff", "Jpeg2K", "Avif")
 _FORMATS = {"Jpeg2K": "JPEG2000"}
 _PNG_DEPTH_AT = 24
 _JPEG2000_START = b"\xff\x4f\xff\x51"
-_JPEG2000_DEPTH_AT = 42  # From that start.
+_JPEG2000_DEPTH_AT = 42  # Counted from that marker.
 _DIM_BYTE = 64  # A quarter of the range, once Pillow has rounded it to 8 bits.
 _PHOTOMETRIC_TAG = 262
 _PALETTE_MODES = ("P", "PA")
@@ -44,7 +44,7 @@ _UNDO = {6: 8, 8: 6}  # The other turns undo themselves.
 
 
 class PillowImage(Decoded):
-    """An image that somebody else opened."""
+    """A PIL image that the user's code opened."""
 
     def __init__(self, image: Image.Image, options: Options) -> None:
         with decoding():
@@ -56,7 +56,7 @@ class PillowImage(Decoded):
 
 
 class PillowFile(Picture):
-    """The first frame of a file."""
+    """The first frame of a file that Pillow decodes."""
 
     def __init__(self, data: bytes, options: Options) -> None:
         self._data = data
@@ -116,7 +116,7 @@ class PillowFile(Picture):
 
 
 def from_pillow(image: Image.Image, options: Options, widened: bool = False) -> Pixels:
-    """`widened` says that the file states fewer than 16 bits, which Pillow has spread over 16."""
+    """A PIL image's pixels. `widened` says that Pillow has spread fewer than 16 bits over 16."""
     mode = options.mode
     if mode is not None and not _is_deep(image) and image.mode != mode:
         if image.mode == "P" and "transparency" in image.info:
@@ -162,7 +162,7 @@ def _stored_bits(image: Any, data: bytes) -> int:
 
 
 def to_pillow(pixels: Pixels, indexed: bool = False) -> Image.Image:
-    """Indices get a palette of greys: Pillow then never blends them, and converting keeps them."""
+    """Pixels as a PIL image. Indices get a palette of greys, so that Pillow never blends them."""
     try:
         image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
     except TypeError:

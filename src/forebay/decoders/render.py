@@ -11,10 +11,10 @@ from forebay.decoders.picture import TURNS, Picture, Pixels, upright
 from forebay.decoders.resample import Area, copy_into, cut_padded, resize
 
 OVERSAMPLING = 2  # A reduced image keeps this many pixels for each of the result's: 51 dB, not 41.
-_REACH = {"nearest": 1, "bilinear": 1, "bicubic": 2, "lanczos": 3}  # Of a filter, in pixels.
+_REACH = {"nearest": 1, "bilinear": 1, "bicubic": 2, "lanczos": 3}  # A filter's radius.
 
 
-class Request(NamedTuple):
+class NeededAreas(NamedTuple):
     """What some crops need of a picture."""
 
     boxes: list[Box]  # In the stored, reduced image.
@@ -22,7 +22,7 @@ class Request(NamedTuple):
     areas: list[Area]  # The part to resize of each box, once that is upright.
 
 
-def request(picture: Picture, plans: Sequence[Sequence[Pass]]) -> Request:
+def request(picture: Picture, plans: Sequence[Sequence[Pass]]) -> NeededAreas:
     most = math.inf
     for first, *_ in plans:
         shrinks = min(first.source[2] / first.size[0], first.source[3] / first.size[1])
@@ -38,7 +38,7 @@ def request(picture: Picture, plans: Sequence[Sequence[Pass]]) -> Request:
         top, tall, y, area_tall = _along(first, 1, height, down, inverted)
         boxes.append((top, left, tall, wide) if transposed else (left, top, wide, tall))
         areas.append((x, y, area_wide, area_tall))
-    return Request(boxes, reduction, areas)
+    return NeededAreas(boxes, reduction, areas)
 
 
 def render(picture: Picture, plans: Sequence[Sequence[Pass]], out: Pixels | None = None) -> Pixels:

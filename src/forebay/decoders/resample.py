@@ -12,7 +12,7 @@ from forebay.decoders.picture import Pixels
 
 Area: TypeAlias = tuple[float, float, float, float]  # Left, top, width, height.
 
-MIRROR_PIXELS = 1 << 16  # At a time, so that they stay in the CPU's cache.
+MIRROR_PIXELS = 1 << 16  # This many are mirrored at a time, to stay in the CPU's cache.
 # Resizing across costs three times as much as down, and the resizer does it last. Under this share
 # of the result's rows, it pays to do it first in a call of its own.
 WIDEN_FIRST_BELOW = 0.8
@@ -29,11 +29,11 @@ def resize(source: Pixels, area: Area, size: tuple[int, int], interpolation: str
         return source.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
     left = max(area[0], 0.0)
     top = max(area[1], 0.0)
-    area = (
+    area = (  # The area must not pass the edge, even by a rounding error.
         left,
         top,
-        min(area[2], (source.shape[1] - left) * (1 - 1e-12)),  # Never past the edge,
-        min(area[3], (source.shape[0] - top) * (1 - 1e-12)),  # not even by rounding.
+        min(area[2], (source.shape[1] - left) * (1 - 1e-12)),
+        min(area[3], (source.shape[0] - top) * (1 - 1e-12)),
     )
     convolve = _resize_simd if _simd() else _resize_pillow
     if source.dtype == np.uint8 and source.shape[2] in (1, 3):
@@ -58,7 +58,7 @@ def _centres(start: float, length: float, count: int) -> Pixels:
 
 
 def copy_into(target: Pixels, pixels: Pixels, flip: bool) -> None:
-    """`target` is contiguous."""
+    """Copy the pixels, mirrored if `flip`, into the contiguous `target`."""
     height, width, bands = pixels.shape
     if flip:
         pixels = pixels[:, ::-1]

@@ -15,15 +15,15 @@ if TYPE_CHECKING:
     from forebay.decoders.tiff import Tiff
 
 TILED_FROM_BYTES = 1 << 20  # A smaller file arrives in less time than a second request takes.
-KEPT_TILES = 1 << 20  # Of the layouts that a process remembers: 16 bytes a tile.
-LAYOUT_TILES = 1 << 10  # What a layout itself weighs, in tiles.
+KEPT_TILES = 1 << 20  # A process keeps the tags of this many tiles, at 16 bytes a tile.
+LAYOUT_TILES = 1 << 10  # The rest of a file's tags weigh as much as this many tiles.
 _NEVER_TILED = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".ppm", ".pgm", ".jp2", ".avif")
 
 _layouts = Kept(KEPT_TILES)
 
 
 def read_by_tiles(span: Span) -> bool:
-    """Whether it may be, so that its header is worth a request."""
+    """Whether this may be a large TIFF, so that its header is worth a request."""
     return span.size >= TILED_FROM_BYTES and not span.file.key.lower().endswith(_NEVER_TILED)
 
 
@@ -36,7 +36,7 @@ def open_stored(span: Span, read: ReadSpans, options: Options, name: str) -> Pic
 def tile_spans(
     span: Span, read: ReadSpans, options: Options, plans: Callable[[Picture], list[list[Pass]]]
 ) -> list[Span]:
-    """What rendering these plans will read, now that the header has been."""
+    """The spans that rendering these plans will read. Finding them reads the header."""
     if (tiff := _open_tiff(span, read, options)) is None:
         return [span]
     boxes, reduction, _ = request(tiff, plans(tiff))
@@ -44,13 +44,13 @@ def tile_spans(
 
 
 def _open_tiff(span: Span, read: ReadSpans, options: Options) -> "Tiff | None":
-    from forebay.decoders.tiff import HEADER_BLOCK, Layout, Tiff
+    from forebay.decoders.tiff import HEADER_BLOCK, Tiff, TiffTags
 
     source = DirectReader.of_span(span, read)
     name = f"{span.entry} {options.resizes}"
     if (layout := _layouts.get(name)) is None:
         if not source.fetch([(0, HEADER_BLOCK)])[0].startswith(TIFF_MAGIC):
             return None
-        layout = Layout(source, options)
+        layout = TiffTags(source, options)
         _layouts.put(name, layout, LAYOUT_TILES + sum(level.tiles for level in layout.levels))
     return Tiff(source, layout, options) if layout.serves(options) else None

@@ -27,9 +27,9 @@ from forebay.storage.ranges import DirectReader, Range, RangeReader, SeekableFil
 
 HEADER_BLOCK = 64 << 10  # One request holds the tags of most files.
 STRIP_BYTES = 256 << 10  # Thin strips are read in runs of this size, and raw thick ones cut to it.
-READ_BYTES = 32 << 20  # Of tiles held undecoded at once.
+READ_BYTES = 32 << 20  # At most this much of tiles is held undecoded at once.
 MOST_LEVELS = 16
-SEARCH_BYTES = 256 << 20  # Of pixels, to look through for a bright one before giving up.
+SEARCH_BYTES = 256 << 20  # This many bytes of pixels are searched for a bright one.
 _WHITE_IS_ZERO = 0
 _PALETTE = 3
 _INKS = 5
@@ -43,7 +43,7 @@ _APERIO_JPEG_2000 = (33003, 33005)
 _NAMES_CHANNELS = re.compile(r'channels=|SizeC=.(?!1\D)|"axes": "\w*C|PerkinElmer-QPI')
 
 
-class Level:
+class TiffLevel:
     """One resolution, as a grid of tiles in one plane or in a plane for each band."""
 
     def __init__(self, page: Any, *channels: Any) -> None:
@@ -157,7 +157,7 @@ class Level:
         return decoded[0][0]  # type: ignore[no-any-return]
 
 
-class Layout:
+class TiffTags:
     """What a file's tags say. It holds none of the file's pixels, so it is cheap to keep."""
 
     def __init__(self, source: DirectReader, options: Options) -> None:
@@ -171,18 +171,18 @@ class Layout:
             self.levels = _channel_levels(header, page, options)
             if not self.levels and _readable(page):
                 smaller = _reductions(file, page) if page.is_tiled and options.resizes else ()
-                self.levels = [Level(page), *map(Level, smaller)]
+                self.levels = [TiffLevel(page), *map(TiffLevel, smaller)]
         self._exotic = page.photometric > _INKS and not _gives_rgb(page)  # Such as L*a*b*.
 
     def serves(self, options: Options) -> bool:
-        """If not, the file is for Pillow."""
+        """Whether tifffile is to decode this file. If not, Pillow does."""
         return bool(self.levels) and (options.mode is None or not self._exotic)
 
 
 class Tiff(Picture):
     """The first page of a file, or the pages that are the channels of its first image."""
 
-    def __init__(self, source: DirectReader, layout: Layout, options: Options) -> None:
+    def __init__(self, source: DirectReader, layout: TiffTags, options: Options) -> None:
         self._source = source
         self._options = options
         base = layout.levels[0]
@@ -203,7 +203,7 @@ class Tiff(Picture):
         return max(ratios for ratios in self._levels if max(ratios) <= max(most, 1))
 
     def ranges(self, boxes: Sequence[Box], reduction: tuple[float, float]) -> list[Range]:
-        """What `read` will ask for."""
+        """The ranges of the file that `read` will ask for."""
         level = self._levels[reduction]
         return list(self._wanted(level, self._boxes(level, boxes)))
 
@@ -216,7 +216,7 @@ class Tiff(Picture):
         results = [self._convert(level, pixels) for pixels in parts]
         return cut(results[0], boxes) if self._whole else results
 
-    def _stored(self, level: Level, boxes: Sequence[Box]) -> list[Pixels]:
+    def _stored(self, level: TiffLevel, boxes: Sequence[Box]) -> list[Pixels]:
         wanted = self._wanted(level, boxes)
         bands = level.planes * level.bands
         targets = [(box, np.empty((box[3], box[2], bands), level.dtype)) for box in boxes]
@@ -229,8 +229,8 @@ class Tiff(Picture):
                     level.paste(tile, data, [targets[user] for user in users])
         return [pixels for _, pixels in targets]
 
-    def _check_scale(self, level: Level, pixels: Pixels) -> None:
-        """A dim crop is only a dark place if the image is bright somewhere else."""
+    def _check_scale(self, level: TiffLevel, pixels: Pixels) -> None:
+        """Raise if the scale is unknown. A dim crop is fine if the image is bright elsewhere."""
         if self._whole:
             check_scale(pixels)
         elif not level.has_bright_tile and is_dim(pixels):
@@ -239,7 +239,7 @@ class Tiff(Picture):
             if not level.has_bright_tile:
                 raise UnknownScale(pixels)
 
-    def _find_bright_tile(self, level: Level) -> bool:
+    def _find_bright_tile(self, level: TiffLevel) -> bool:
         """Look at tiles from all over the image, twice as many each time."""
         tile_bytes = math.prod(level.tile) * level.planes * level.bands * level.dtype.itemsize
         scattered = np.argsort(hash_each(np.arange(level.tiles // level.planes), 0))
@@ -253,10 +253,10 @@ class Tiff(Picture):
             count = min(2 * count, max(1, READ_BYTES // tile_bytes))
         return False
 
-    def _boxes(self, level: Level, boxes: Sequence[Box]) -> Sequence[Box]:
+    def _boxes(self, level: TiffLevel, boxes: Sequence[Box]) -> Sequence[Box]:
         return [(0, 0, level.width, level.height)] if self._whole else boxes
 
-    def _wanted(self, level: Level, boxes: Sequence[Box]) -> dict[Range, dict[int, list[int]]]:
+    def _wanted(self, level: TiffLevel, boxes: Sequence[Box]) -> dict[Range, dict[int, list[int]]]:
         """For each range, its tiles, and for each of those, the boxes that it is under."""
         wanted: dict[Range, dict[int, list[int]]] = {}
         if level.end > self._source.size:
@@ -268,7 +268,7 @@ class Tiff(Picture):
                 wanted.setdefault(level.range(tile), {}).setdefault(tile, []).append(user)
         return wanted
 
-    def _convert(self, level: Level, pixels: Pixels) -> Pixels:
+    def _convert(self, level: TiffLevel, pixels: Pixels) -> Pixels:
         if (mode := self._options.mode) is None:
             return pixels
         if level.colormap is not None:
@@ -298,11 +298,12 @@ class _TagReader(RangeReader):
             ranges = [
                 (at * HEADER_BLOCK, min((at + 1) * HEADER_BLOCK, self.size)) for at in missing
             ]
-            self._blocks.update(zip(missing, map(memoryview, self._fetch(ranges)), strict=True))
+            for number, data in zip(missing, self._fetch(ranges), strict=True):
+                self._blocks[number] = memoryview(data)
         return join_chunks(self._blocks.__getitem__, HEADER_BLOCK, start, stop)
 
 
-def _channel_levels(header: SeekableFile, page: Any, options: Options) -> list[Level]:
+def _channel_levels(header: SeekableFile, page: Any, options: Options) -> list[TiffLevel]:
     """The levels of a file that keeps a page for each channel, at its first time and depth."""
     if page.samplesperpixel > 1 or not _NAMES_CHANNELS.search(page.description):
         return []
@@ -319,7 +320,7 @@ def _channel_levels(header: SeekableFile, page: Any, options: Options) -> list[L
                 break
             if not _readable(series.keyframe):  # Pillow would give only the first channel.
                 require("imagecodecs", "codecs", "This compressed TIFF of several channels")
-            levels.append(Level(series.keyframe, *pages[1:]))
+            levels.append(TiffLevel(series.keyframe, *pages[1:]))
     return levels
 
 

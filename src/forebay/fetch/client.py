@@ -68,7 +68,10 @@ def find_remote(place: Place, keys: Sequence[str]) -> Iterator[tuple[int, bool, 
 
 
 class Session:
-    """One user of the cache and the fetcher, such as a loader. Its copies count towards it."""
+    """One user of the cache and the fetcher, such as a loader.
+
+    Requests from its pickled copies in workers are added to its counters.
+    """
 
     def __init__(self, settings: Settings | None = None, name: bytes | None = None) -> None:
         self.settings = settings or current_settings()
@@ -77,7 +80,7 @@ class Session:
         self._original = name is None
         self._leases: dict[Listing, Lease | None] = {}
         self._hints: Channel | None = None
-        self.read_seconds = 0.0  # Summed over this process's threads.
+        self.read_seconds = 0.0  # The time spent reading, summed over this process's threads.
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -95,7 +98,7 @@ class Session:
                 fetcher.call("silence", self.settings)
 
     def read(self, spans: Sequence[Span], keep: bool = True) -> list[bytes]:
-        """Without `keep`, what has to be fetched is not put in the cache."""
+        """The bytes of these spans. Without `keep`, what is fetched is not put in the cache."""
         if all(span.file.member is None for span in spans):
             return self._get(spans, read_local, self.cache.read, keep)
         needs = [members.needs(self, span) for span in spans]
@@ -138,7 +141,7 @@ class Session:
         return None if stored is None else ENCODINGS.get(stored.tobytes().decode())
 
     def view(self, span: Span, sparse: bool = False) -> Buffer:
-        """Read-only, and mapped where it can be."""
+        """The span's bytes, read-only, and mapped where they can be."""
         if span.file.member is not None:
             parts = [self.view(each, sparse).data for each in members.needs(self, span)]
             return np.frombuffer(members.assemble(self, span, parts, view=True), np.uint8)
@@ -172,7 +175,7 @@ class Session:
         return ticket
 
     def release(self, tickets: Sequence[int]) -> None:
-        """These tickets' spans have been read, or are no longer wanted."""
+        """Tell the fetcher that these tickets' spans have been read, or are no longer wanted."""
         if tickets and self._hints is not None:
             self._hint("release", tickets)
 

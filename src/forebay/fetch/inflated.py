@@ -21,14 +21,14 @@ from forebay.storage.ranges import chunk_spans, join_chunks
 
 FORMAT = 1
 PIECE = 1 << 19  # An entry is verified whole for each read, so it is not much larger than a photo.
-CHUNK = 1 << 20  # Of an archive, in one request. WebDataset's blocks, and so its order, follow it.
-CHUNKS_AHEAD = 2  # About what it takes to keep up with inflating.
+CHUNK = 1 << 20  # The stored bytes in one request. WebDataset's blocks and order depend on it.
+CHUNKS_AHEAD = 2  # This many chunks on their way about keep up with inflating.
 MOST_PAUSED = 128  # Unfinished inflations that are kept: two for each lane.
 MOST_REFUSED = 128  # Pieces that the cache had no room for, kept in memory.
 WARN_AFTER_RESTARTS = 8
 
 _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(7)
-_CHUNK_NUMBER = struct.Struct("<q")  # Ends each entry.
+_CHUNK_NUMBER = struct.Struct("<q")  # Each entry ends with the chunk that its piece begins in.
 
 
 class Compressed(NamedTuple):

@@ -12,7 +12,7 @@ from forebay.storage.files import COMPRESSED_TAR, SMALL_MEMBER, STORED, TAR, Fil
 from forebay.storage.ranges import join_chunks
 
 NEAR = 4 * CHUNK  # A walk through a remote tar fetches members up to this size, and hops over more.
-MOST_CHECKED_VIEW = 16 << 20  # A larger view is there to be read in part.
+MOST_CHECKED_VIEW = 16 << 20  # A larger view skips the zip's checksum: it is read only in part.
 
 
 def chunk(archive: File, number: int) -> Span:
@@ -20,7 +20,7 @@ def chunk(archive: File, number: int) -> Span:
 
 
 def needs(session: SpanSource, span: Span) -> list[Span]:
-    """What `assemble` must be given. A span of a plain file needs only itself."""
+    """The spans whose bytes `assemble` needs. A span of a plain file needs only itself."""
     file, start, stop = span[:3]
     if (member := file.member) is None:
         return [span]
@@ -39,7 +39,7 @@ def needs(session: SpanSource, span: Span) -> list[Span]:
         return [Span(archive, member.start, member.stop)]
     if member.kind != STORED:
         return []
-    # Only the header tells its own length, so take enough for any, and need not wait for it.
+    # The header's length is unknown, so fetch enough for any length and save a round trip.
     return [
         Span(archive, member.start, member.start + zips.HEADER.size),
         Span(archive, member.start + start, member.stop - member.packed + stop),

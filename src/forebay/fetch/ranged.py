@@ -22,7 +22,7 @@ def merged(file: File, starts: Indices, stops: Indices, gap: int) -> list[Span]:
     return [Span(file, *pair) for pair in zip(firsts.tolist(), lasts.tolist(), strict=True)]
 
 
-class Fetched:
+class MergedRanges:
     """Some ranges of a file, read at once through the cache and laid end to end in `data`."""
 
     def __init__(self, access: Access, file: File, starts: Indices, stops: Indices, gap: int = 0):

@@ -17,7 +17,7 @@ _remembered = Kept(MOST_REMEMBERED, MOST_REMEMBERED)
 
 
 def tar_codec(session: SpanSource, file: File, from_start: bool = True) -> Codec | None:
-    """None for a plain tar. For one that will be read `from_start` this adds no request."""
+    """The codec, or None for a plain tar. It costs no request if the tar is read `from_start`."""
     if (codec := _remembered.get(file.id)) is None:
         with waiting(not file.place.local):
             codec = _find_codec(session, file, from_start) or ""

@@ -1,5 +1,6 @@
 """What a format of many samples a file must offer. It reads only through an `Access`."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
@@ -29,10 +30,11 @@ class Stored(list[Span | None]):
 class Rows:
     """An open block."""
 
-    nbytes: int = 0  # What it keeps mapped or in memory,
-    private: int = 0  # and how much of that is no map even where its file is local.
-    mapped = False  # Whether it is known to be a map, of the cache if its file is remote.
-    kind: object = None  # Those that have the same one, other than None, can `gather` together.
+    nbytes: int = 0  # The bytes that the block keeps mapped or in memory.
+    private: int = 0  # How many of those bytes are not mapped, even if the file is local.
+    mapped = False  # Whether the block is a map: of its file, or of the cache for a remote file.
+    # Blocks with the same memory layout can be gathered in one call. None if this block cannot.
+    kind: object = None
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -44,18 +46,18 @@ class Rows:
     def gather(
         self, parts: Sequence[tuple[Any, Indices]], which: Indices, rows: Indices
     ) -> Columns | None:
-        """Rows of several of its `kind`, or None to have them taken one by one after all.
+        """Rows from several blocks of this `kind`. None means that each block must `take` its own.
 
-        Each part comes with its places among `rows`, and `which` gives the part at each place.
+        A part is a block and its positions in `rows`. `which` gives each position's part.
         """
         raise NotImplementedError
 
 
 class Cut(NamedTuple):
-    """A file's blocks. The order depends on it, so it owes nothing to where the file is."""
+    """A file's blocks. The order depends on them, so they must not depend on where the file is."""
 
-    sizes: Sequence[int]  # About how many bytes each takes when open.
-    rows: Sequence[int] | None = None  # Where a footer or an index tells.
+    sizes: Sequence[int]  # About how many bytes each block takes when open.
+    rows: Sequence[int] | None = None  # Each block's rows, if a footer or an index tells them.
     sequential: bool = False  # Whether a block can be found only by reading those before it.
 
 
@@ -66,7 +68,7 @@ class Format:
     stored_name: ClassVar[str]
     listing: Listing  # The files that hold samples, in order.
     columns: list[str]
-    signature: str = ""  # Stands for all that decides a decoded block, besides its file.
+    signature: str = ""  # Names the options and the schema, which decide what a block decodes to.
     classes: list[str] | None = None  # The names of a stored `label` column's values.
     skims = False  # Whether `count` reads only headers, and so is quick on a local disk.
     exact = False  # Whether `index` serves every file, and a shuffle is always a permutation.
@@ -89,7 +91,7 @@ class Format:
         raise NotImplementedError
 
     def revision(self, file: File, block: int) -> str:
-        """Ends a block's name in the cache, where only some blocks have to be made again."""
+        """A suffix for a block's name in the cache, so that only some blocks are made again."""
         return ""
 
     def count(self, file: int, access: Access) -> Sequence[int] | None:
@@ -102,7 +104,9 @@ class Format:
 
     def only(self, columns: Sequence[str]) -> "Format":
         """The same blocks, with the work for other columns left undone where that is possible."""
-        return self
+        narrow = copy.copy(self)
+        narrow.columns = [name for name in self.columns if name in columns]
+        return narrow
 
     def file(self, number: int) -> File:
         return self.listing.file(number)
@@ -111,8 +115,8 @@ class Format:
 class Opener:
     """A reader's options. It is a small pickle, and its `repr` holds no secret and no path."""
 
-    name: str  # The reader's.
-    extensions: tuple[str, ...] | None  # Of the files to take from a folder, in lower case.
+    name: str  # The reader's name, such as `read_csv`.
+    extensions: tuple[str, ...] | None  # The lower-case endings of the files to take from a folder.
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
         """Settle the schema. Of `columns`, leave out those that the files do not have."""

@@ -13,7 +13,7 @@ from forebay._kept import Kept
 from forebay.fetch.access import Access
 from forebay.fetch.ranged import merged
 from forebay.formats.base import Cut, Format
-from forebay.formats.columns.categories import is_categorical
+from forebay.formats.columns.categories import BLOBS, is_categorical
 from forebay.formats.columns.schema import Schema, damaged, reading, settle
 from forebay.formats.expansion import check_expansion
 from forebay.storage.compression import FREE_EXPANSION
@@ -22,26 +22,27 @@ from forebay.storage.listing.listing import Listing
 from forebay.storage.ranges import Range, SeekableFile
 
 MAGIC = b"PAR1"
-TAIL_BYTES = 32 << 10  # Holds most footers, which then take one request.
+TAIL_BYTES = 32 << 10  # Most footers fit in this much, and then take one request.
 GAP_BYTES = 16 << 10  # Fetching this much in vain costs less than another request.
 READ_BYTES = 1 << 20  # Pages are read this much at a time, instead of a whole column at once.
-DECODE_BYTES = 2 << 20  # And decoded so, since a list's levels take as much room as its values.
+DECODE_BYTES = 2 << 20  # Rows are decoded this much at a time: list levels double the memory.
 UNKNOWN_WIDTH = 8  # The least bytes that a text or a list takes once open.
 FOOTER_GROWTH = 10  # About how much larger a footer is once it is parsed.
 FOOTER_SHARE = 16  # Parsed footers may take one part in so many of the memory limit.
 REPEATS = 8  # Text that is this much larger spelled out than stored keeps its dictionary.
 LONG_VALUE = 4 << 10  # Writers give no statistics for a column with longer values.
 VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
-_BLOBS = {pa.string(), pa.large_string(), pa.binary(), pa.large_binary()}
 
 
 @dataclass(eq=False)
-class Parquet(Format):
+class ParquetFormat(Format):
+    """Parquet files, whose footers have all been read and agree on one schema."""
+
     stored_name = "Parquet"
     listing: Listing
     schema: Schema
     cuts: list[Cut]
-    footers: Kept  # Parsed, by file. Parsing one takes time for each of the file's row groups.
+    footers: Kept  # Parsed footers by file, since parsing takes time for every row group.
 
     def __post_init__(self) -> None:
         self.columns = list(self.schema.types)
@@ -54,7 +55,7 @@ class Parquet(Format):
     def count(self, file: int, access: Access) -> Sequence[int] | None:
         return self.cuts[file].rows
 
-    def only(self, columns: Sequence[str]) -> "Parquet":
+    def only(self, columns: Sequence[str]) -> "ParquetFormat":
         return replace(self, schema=self.schema.only(columns))
 
     def blocks(
@@ -100,7 +101,7 @@ class Parquet(Format):
             others = sorted(set(leaves).difference(repeated))
             if size > FREE_EXPANSION or group.total_byte_size > FREE_EXPANSION:
                 check_expansion(file.url, file.size, _expanded(group, others, repeated))
-            if repeated:  # In one piece, since each piece would get a copy of the dictionary.
+            if repeated:  # These are read whole: each piece would get a copy of the dictionary.
                 reader = _open(stream, metadata, repeated).reader
                 tables.append(reader.read_row_group(number, repeated, use_threads=False))
                 size -= sum(_decoded(group.column(leaf)) for leaf in repeated)
@@ -121,7 +122,7 @@ class Parquet(Format):
 
 def open_parquet(
     listing: Listing, columns: Sequence[str] | None, types: Mapping[str, Any], access: Access
-) -> Parquet:
+) -> ParquetFormat:
     """Read every footer, so that a file that does not fit is reported before training starts."""
 
     def describe(number: int) -> tuple[File, pa.Schema, Cut]:
@@ -134,12 +135,12 @@ def open_parquet(
     schemas = dict[bool, dict[bytes, tuple[File, pa.Schema]]]()
     for file, stored, cut in access.each(describe, range(len(listing))):
         cuts.append(cut)
-        # A file with no rows has no say: its writer had no values to take the types from.
+        # A file with no rows is ignored: its writer had no values to take the types from.
         alike = schemas.setdefault(any(cut.rows or ()), {})
         alike.setdefault(stored.serialize().to_pybytes(), (file, stored))
     schema = settle(list(schemas[max(schemas)].values()), columns, types)
     footers = Kept(access.session.settings.memory_limit // FOOTER_SHARE)
-    return Parquet(listing, schema, cuts, footers)
+    return ParquetFormat(listing, schema, cuts, footers)
 
 
 def _read_metadata(file: File, access: Access) -> pq.FileMetaData:
@@ -221,7 +222,7 @@ def _repeated(
         kind = fields[paths[leaf][0]]
         if is_categorical(kind):
             found.append(leaf)
-        elif kind in _BLOBS and (chunk := group.column(leaf)).has_dictionary_page:
+        elif kind in BLOBS and (chunk := group.column(leaf)).has_dictionary_page:
             measured = chunk.statistics is not None and chunk.statistics.has_min_max
             spelled = _decoded(chunk) if measured else chunk.num_values * LONG_VALUE
             if spelled > max(DECODE_BYTES, REPEATS * chunk.total_uncompressed_size):

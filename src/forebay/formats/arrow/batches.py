@@ -19,7 +19,7 @@ from forebay.formats.arrow.messages import (
     header_size,
     is_native,
 )
-from forebay.formats.arrow.walk import Layout, needed
+from forebay.formats.arrow.walk import ArrowOffsets, needed
 from forebay.formats.columns.schema import Schema
 from forebay.formats.expansion import check_expansion
 from forebay.storage.files import File, Span
@@ -27,7 +27,7 @@ from forebay.storage.files import File, Span
 GAP_BYTES = 1 << 10  # Between two wanted buffers, this much is fetched instead of asking twice.
 
 
-class Place(NamedTuple):
+class ColumnParts(NamedTuple):
     """Which of a batch's arrays and buffers make up a column."""
 
     type: pa.DataType
@@ -35,13 +35,15 @@ class Place(NamedTuple):
     buffers: range
 
 
-def places(fields: Sequence[pa.Field], node: int = 0, buffer: int = 0) -> list[Place]:
+def places(fields: Sequence[pa.Field], node: int = 0, buffer: int = 0) -> list[ColumnParts]:
     found = []
     for field in fields:
         nodes, buffers = _parts(field.type)
-        found.append(Place(field.type, range(node, node + nodes), range(buffer, buffer + buffers)))
-        node = node + nodes
-        buffer = buffer + buffers
+        found.append(
+            ColumnParts(field.type, range(node, node + nodes), range(buffer, buffer + buffers))
+        )
+        node += nodes
+        buffer += buffers
     return found
 
 
@@ -54,8 +56,8 @@ def _parts(kind: pa.DataType) -> tuple[int, int]:
     return sum(nodes), sum(buffers)
 
 
-@lru_cache(16)  # The files of a dataset mostly have the same one.
-def stored_schema(message: bytes) -> tuple[pa.Schema, list[Place]]:
+@lru_cache(16)  # The files of a dataset mostly have the same schema.
+def stored_schema(message: bytes) -> tuple[pa.Schema, list[ColumnParts]]:
     schema = decode([message]).schema
     return schema, places(schema)
 
@@ -70,7 +72,7 @@ def checked_fields(file: File, message: bytes, schema: Schema) -> list[int]:
 def to_table(
     file: File, messages: Sequence[Bytes], fields: Sequence[int], schema: Schema, raw: bool = False
 ) -> pa.Table:
-    """The first message is the file's schema. `raw` says that none is compressed."""
+    """Decode and check these messages. The first is the schema. If `raw`, none is compressed."""
     if not raw:
         check_expansion(file.url, file.size, _expanded(messages, fields or [0]))
     mapped = file.place.local
@@ -107,7 +109,9 @@ def _headers_copied(messages: Sequence[Bytes]) -> Iterator[Bytes]:
 
 
 class Batches:
-    def __init__(self, file: File, layout: Layout, schema: Schema, access: Access) -> None:
+    """The record batches of one file, which are read as they are asked for."""
+
+    def __init__(self, file: File, layout: ArrowOffsets, schema: Schema, access: Access) -> None:
         self.file = file
         self.layout = layout
         self.schema = schema
@@ -118,7 +122,7 @@ class Batches:
         # Whether values are stored as they are used, so that nothing is worth caching.
         self.raw = is_native(layout.schema) and not layout.batches[:, 4].any()
         # Unknown where a type's buffers are not as many as expected, as with views and old unions.
-        self.places: list[Place] | None = None
+        self.places: list[ColumnParts] | None = None
         counts = layout.nodes.shape[1], layout.buffers.shape[1]
         if found and (found[-1].nodes.stop, found[-1].buffers.stop) == counts:
             offsets = layout.buffers[:, :, 0]

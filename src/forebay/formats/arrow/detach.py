@@ -7,12 +7,14 @@ them, it would read outside its buffers and crash. Values that change are caught
 import pyarrow as pa
 from pyarrow import types as kinds
 
+from forebay.formats.columns.categories import BLOBS
+
 _Copies = dict[tuple[int, int], pa.Buffer]  # By address and size, since batches share dictionaries.
-_BLOBS = {each.id for each in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())}
+_BLOBS = {each.id for each in BLOBS}
 
 
 def detached(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """The same column. Validate it fully afterwards."""
+    """The column, with its offsets copied. Validate it fully afterwards."""
     if kinds.is_primitive(column.type):
         return column
     column.validate()

@@ -25,25 +25,28 @@ from forebay.storage.listing.listing import Listing
 BLOCK_BYTES = 4 << 20  # A block is the record batches that start within this much of a file.
 CHUNK_BYTES = 2 << 20  # A remote stream holds a few of these in memory.
 EXPANSION = 3  # A guess at how much a compressed batch grows.
-ALL_PROBED, PROBES = 8, 4  # The schema comes from all of a few files, or else from so many.
-OPEN_FILES = 64  # Whose layouts are kept between blocks.
+ALL_PROBED = 8  # With up to this many files, the schema comes from all of them.
+PROBES = 4  # With more, it comes from this many and the largest.
+OPEN_FILES = 64  # The offsets of this many files are kept between blocks.
 
 
-class Summary(NamedTuple):
+class FileSummary(NamedTuple):
     """What the two ends of a file tell."""
 
     schema: bytes
     has_rows: bool
     compressed: bool
-    sizes: list[int] | None  # Of its blocks, if it has a footer.
+    sizes: list[int] | None  # The sizes of the file's blocks, if it has a footer.
 
 
 @dataclass(eq=False)
-class Arrow(Format):
+class ArrowFormat(Format):
+    """Arrow streams or files with one schema. A block is some neighbouring record batches."""
+
     stored_name = "Arrow"
     listing: Listing
     schema: Schema
-    footers: bool  # Whether to look for them. Streams have none, and then the listing is enough.
+    footers: bool  # Whether to read footers. Streams have none, and are cut by size alone.
     expansion: int
 
     def __post_init__(self) -> None:
@@ -53,7 +56,7 @@ class Arrow(Format):
         self.skims = True
         self._batches = lru_cache(OPEN_FILES)(self._open)
 
-    def only(self, columns: Sequence[str]) -> "Arrow":
+    def only(self, columns: Sequence[str]) -> "ArrowFormat":
         return replace(self, schema=self.schema.only(columns))
 
     def cut(self, access: Access) -> list[Cut]:
@@ -81,7 +84,7 @@ class Arrow(Format):
         stored = self.file(file)
         with arrow_errors(stored):
             if not (first or stored.place.local or self.footers):
-                stream = _Forward(stored, access)
+                stream = _ChunkWindow(stored, access)
                 if stream.read(0, min(len(MAGIC), stored.size)) != MAGIC:
                     yield from self._streamed(stored, stream)
                     return
@@ -105,7 +108,7 @@ class Arrow(Format):
         limits = np.arange(0, max(1, batches.file.size) + BLOCK_BYTES, BLOCK_BYTES)
         return np.maximum.accumulate(starts).searchsorted(limits)
 
-    def _streamed(self, file: File, stream: "_Forward") -> Iterator[pa.Table]:
+    def _streamed(self, file: File, stream: "_ChunkWindow") -> Iterator[pa.Table]:
         """A remote stream's blocks as its bytes arrive, with no walk first."""
         messages = hop(stream.read, 0, file.size)
         if (message := next(messages, None)) is None or message.kind != SCHEMA:
@@ -122,7 +125,7 @@ class Arrow(Format):
                 parts.append(stream.read(message.start, message.stop))
                 if message.kind != BATCH:
                     dictionaries[message] = bytes(parts[-1])
-                rows = rows + message.rows
+                rows += message.rows
                 message = next(messages, None)
             if not rows:
                 yield self.schema.conform(file, pa.table({}))
@@ -133,7 +136,7 @@ class Arrow(Format):
 
 def open_arrow(
     listing: Listing, columns: Sequence[str] | None, types: Mapping[str, Any], access: Access
-) -> Arrow:
+) -> ArrowFormat:
     listing = data_files(listing, access)
     count = len(listing)
     numbers = (
@@ -141,7 +144,7 @@ def open_arrow(
     )
     files = listing.files(np.unique(np.append(numbers, listing.sizes.argmax())))
     found = list(zip(files, access.each(lambda file: _summary(file, access), files), strict=True))
-    # A file with no rows has no say: its writer had no values to take the types from.
+    # A file with no rows is ignored: its writer had no values to take the types from.
     found = [(file, each) for file, each in found if each.has_rows] or found
     schemas = []
     for file, summary in found:
@@ -149,16 +152,16 @@ def open_arrow(
             schemas.append((file, stored_schema(summary.schema)[0]))
     footers = all(summary.sizes is not None for _, summary in found)
     expansion = EXPANSION if any(summary.compressed for _, summary in found) else 1
-    return Arrow(listing, settle(schemas, columns, types), footers, expansion)
+    return ArrowFormat(listing, settle(schemas, columns, types), footers, expansion)
 
 
 def _footer_edges(starts: Indices) -> Indices:
-    """As for a stream, but with no empty block unless there are no batches."""
+    """Each block's first batch in a file with a footer. No block is empty unless the file is."""
     blocks = np.maximum.accumulate(starts) // BLOCK_BYTES
     return np.concatenate([[0], np.flatnonzero(np.diff(blocks)) + 1, [len(starts)]])
 
 
-def _summary(file: File, access: Access) -> Summary:
+def _summary(file: File, access: Access) -> FileSummary:
     def find() -> bytes:
         with access.unchanged(file), arrow_errors(file):
             head = (opened := ArrowFile(file, access)).head()
@@ -172,10 +175,10 @@ def _summary(file: File, access: Access) -> Summary:
     data = access.remember_remote(file, "arrow-summary-1", find)
     has_rows, compressed, has_footer, length = struct.unpack_from("<3?q", data)
     sizes = np.frombuffer(data[11 + length :], np.int64).tolist() if has_footer else None
-    return Summary(data[11 : 11 + length], has_rows, compressed, sizes)
+    return FileSummary(data[11 : 11 + length], has_rows, compressed, sizes)
 
 
-class _Forward:
+class _ChunkWindow:
     """A remote file that is read from start to end, each read starting no earlier than the last."""
 
     def __init__(self, file: File, access: Access) -> None:

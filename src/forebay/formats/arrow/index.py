@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from pyarrow import types as kinds
 
 from forebay._mapping import Buffer
-from forebay.fetch.ranged import Fetched, records
-from forebay.formats.arrow.batches import Batches, Place, places
+from forebay.fetch.ranged import MergedRanges, records
+from forebay.formats.arrow.batches import Batches, ColumnParts, places
 from forebay.formats.arrow.messages import Malformed
 from forebay.formats.arrow.walk import arrow_errors
 from forebay.formats.base import Column, Columns, Rows, Stored
@@ -32,12 +32,12 @@ WIDE_REMOTE = 256
 WIDE_LOCAL = 32 << 10  # From a cold disk, one read then beats a fault for each page.
 
 
-class _Direct(NamedTuple):
+class _DirectColumn(NamedTuple):
     """A column that has a record for each row in one buffer of each batch."""
 
     name: str
-    step: int
-    size: int  # Of a record. A pair of offsets takes two steps.
+    step: int  # The bytes from one row's record to the next.
+    size: int  # The bytes of a record. A pair of offsets takes two steps.
     stored: np.dtype[Any]
     form: Literal["numbers", "text", "bytes", "wide"]
     shape: tuple[int, ...] = ()
@@ -45,6 +45,8 @@ class _Direct(NamedTuple):
 
 
 class ArrowIndex(Rows):
+    """All the rows of one uncompressed file, any of which can be taken without the others."""
+
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
         self._file = batches.file
@@ -138,17 +140,17 @@ class ArrowIndex(Rows):
             return None  # Taking them file by file names the damaged one.
         return columns
 
-    def _blobs(self, column: _Direct, starts: Indices, stops: Indices) -> Column:
+    def _blobs(self, column: _DirectColumn, starts: Indices, stops: Indices) -> Column:
         if column.form == "wide":
             pairs = zip(starts.tolist(), stops.tolist(), strict=True)
             return Stored([Span(self._file, start, stop) for start, stop in pairs])
         if self._map is not None:
             return _values(column, self._map, starts, stops)
-        fetched = Fetched(self._access, self._file, starts, stops)
+        fetched = MergedRanges(self._access, self._file, starts, stops)
         moved = fetched.find(starts)
         return _values(column, fetched.data, moved, moved + stops - starts)
 
-    def _fetch(self, rows: Indices, batch: Indices) -> Fetched:
+    def _fetch(self, rows: Indices, batch: Indices) -> MergedRanges:
         """The pages that hold these rows' records, for all columns in one round trip."""
         starts = []
         stops = []
@@ -162,7 +164,7 @@ class ArrowIndex(Rows):
             starts.append(origins + page * column.step)
             stops.append(origins + last * column.step + column.size)
         ranges = np.concatenate(starts), np.concatenate(stops)
-        return Fetched(self._access, self._file, *ranges, PADDING_BYTES)
+        return MergedRanges(self._access, self._file, *ranges, PADDING_BYTES)
 
     def _opened(self, rows: Indices, batch: Indices) -> Columns:
         """The columns that only pyarrow can read, from just the batches that hold these rows."""
@@ -173,8 +175,8 @@ class ArrowIndex(Rows):
         return TableRows(table).take(rows - self._firsts[batch] + (counts.cumsum() - counts)[which])
 
     def _locate(
-        self, name: str, place: Place, target: pa.DataType
-    ) -> tuple[_Direct, list[Indices]] | None:
+        self, name: str, place: ColumnParts, target: pa.DataType
+    ) -> tuple[_DirectColumn, list[Indices]] | None:
         """Where a column's values are, if they are plain numbers, text or bytes with no nulls."""
         layout = self._batches.layout
         kind = place.type
@@ -195,7 +197,7 @@ class ArrowIndex(Rows):
             least = WIDE_LOCAL if self._file.place.local else WIDE_REMOTE
             wide = target == BYTES and sizes.sum() >= least * len(self)
             form: Any = "wide" if wide else "text" if target == TEXT else "bytes"
-            column = _Direct(name, width, 2 * width, np.dtype(f"u{width}"), form)
+            column = _DirectColumn(name, width, 2 * width, np.dtype(f"u{width}"), form)
             return column, [self._origins(last - 1, column), layout.batches[:, 1] + offsets, sizes]
         if isinstance(kind, pa.FixedShapeTensorType):
             kind = kind.storage_type
@@ -211,12 +213,12 @@ class ArrowIndex(Rows):
         if not exact or count != math.prod(stored_shape) or bool(shape) != bool(stored_shape):
             return None
         size = count * item.byte_width
-        column = _Direct(
+        column = _DirectColumn(
             name, size, size, numpy_type(item), "numbers", (-1, *shape), numpy_type(wanted)
         )
         return column, [self._origins(last, column)] * 3
 
-    def _origins(self, buffer: int, column: _Direct) -> Indices:
+    def _origins(self, buffer: int, column: _DirectColumn) -> Indices:
         offsets, sizes = self._batches.layout.buffers[:, buffer].T
         if ((sizes - column.size) // column.step < self._counts - 1)[self._counts > 0].any():
             raise Malformed("a batch's buffer is too short for its rows")
@@ -224,11 +226,13 @@ class ArrowIndex(Rows):
         return origins
 
 
-def _numbers(column: _Direct, found: NDArray[np.void]) -> Column:
+def _numbers(column: _DirectColumn, found: NDArray[np.void]) -> Column:
     return found.view(column.stored).reshape(column.shape).astype(column.type, copy=False)
 
 
-def _ranges(column: _Direct, found: NDArray[np.void], places: Indices) -> tuple[Indices, Indices]:
+def _ranges(
+    column: _DirectColumn, found: NDArray[np.void], places: Indices
+) -> tuple[Indices, Indices]:
     # They are unsigned, so that a negative one is too large.
     starts, stops = found.view(column.stored).reshape(-1, 2).T
     if np.count_nonzero((starts > stops) | (stops > places[:, 2])):
@@ -236,7 +240,7 @@ def _ranges(column: _Direct, found: NDArray[np.void], places: Indices) -> tuple[
     return places[:, 1] + starts.astype(np.int64), places[:, 1] + stops.astype(np.int64)
 
 
-def _values(column: _Direct, data: Buffer, starts: Indices, stops: Indices) -> Column:
+def _values(column: _DirectColumn, data: Buffer, starts: Indices, stops: Indices) -> Column:
     found = copies(data, starts, stops)
     return list(map(bytes.decode, found)) if column.form == "text" else found
 

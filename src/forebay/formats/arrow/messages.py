@@ -1,4 +1,4 @@
-"""The messages of an Arrow file. pyarrow does not tell where their parts are, so this does."""
+"""Parse the headers of Arrow messages, since pyarrow does not tell where their parts are."""
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,24 +19,26 @@ _short, _int, _long = (struct.Struct(f"<{code}").unpack_from for code in "Hiq")
 
 
 class Malformed(Exception):
-    """Bytes that are not the message that they should be."""
+    """Some bytes of an Arrow file are not the message that should be there."""
 
 
 class Message(NamedTuple):
+    """Where one message is in its file, and what its header says."""
+
     kind: int
     start: int
     body: int  # Where its header ends.
     stop: int
     rows: int = 0
     compressed: bool = False
-    dictionary: int = 0  # The id of the dictionary that it holds,
-    delta: bool = False  # and whether it adds to that instead of replacing it.
+    dictionary: int = 0  # The id of the dictionary that the message holds.
+    delta: bool = False  # Whether the message adds to that dictionary instead of replacing it.
     nodes: bytes = b""  # A length and a null count for each array, depth first, as int64.
     buffers: bytes = b""  # An offset in the body and a size for each of their buffers.
 
 
 def header_size(data: Bytes) -> int:
-    """Of the message whose first 8 bytes these are. It is 0 at the stream's end."""
+    """The size of a message's header, given its first 8 bytes. It is 0 at the stream's end."""
     prefix = 8 if data[:4] == MARKER else 4
     if len(data) < prefix:
         raise Malformed("it ends early")
@@ -49,7 +51,7 @@ def header_size(data: Bytes) -> int:
 def parse(header: Bytes, start: int) -> Message:
     body = start + len(header)
     try:
-        root = _follow(header, 8 if header[:4] == MARKER else 4)
+        root = _root(header)
         _, kind_at, content_at, size_at = _fields(header, root, 4)
         kind = header[kind_at]
         size = size_at and _long(header, size_at)[0]
@@ -78,7 +80,7 @@ def compressed_sizes(message: Bytes) -> list[int]:
     """What each buffer of a batch or a dictionary says that it expands to, if it is compressed."""
     header = message[: header_size(message)]
     try:
-        root = _follow(header, 8 if header[:4] == MARKER else 4)
+        root = _root(header)
         _, kind_at, content_at = _fields(header, root, 3)
         if header[kind_at] not in (BATCH, DICTIONARY):
             return []
@@ -127,18 +129,18 @@ def parse_footer(
 
 def is_native(schema: bytes) -> bool:
     """Whether this schema's numbers are little-endian."""
-    content = _fields(schema, _follow(schema, 8 if schema[:4] == MARKER else 4), 3)[2]
+    content = _fields(schema, _root(schema), 3)[2]
     (order_at,) = _fields(schema, _follow(schema, content), 1)
     return not (order_at and schema[order_at])
 
 
 def decode(messages: Iterable[Bytes], fields: Sequence[int] = ()) -> pa.Table:
-    """The batches among these messages, in place if they can be: of `fields`, or else of all."""
+    """These messages' batches, not copied if possible. With no `fields`, all columns are read."""
     options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=list(fields))
-    return pa.ipc.open_stream(_Joined(iter(messages)), options=options).read_all()
+    return pa.ipc.open_stream(_MessageStream(iter(messages)), options=options).read_all()
 
 
-class _Joined:
+class _MessageStream:
     """Messages from anywhere as one stream, not copied. pyarrow never reads across two."""
 
     closed = False
@@ -158,6 +160,11 @@ class _Joined:
 
     def close(self) -> None:
         pass
+
+
+def _root(header: Bytes) -> int:
+    """Where a message's outermost table is."""
+    return _follow(header, 8 if header[:4] == MARKER else 4)
 
 
 def _follow(data: Bytes, at: int) -> int:

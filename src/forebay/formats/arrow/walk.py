@@ -26,37 +26,38 @@ from forebay.formats.columns.schema import damaged, reading
 from forebay.order.hashing import Indices
 from forebay.storage.files import File, Span
 
-EDGE_BYTES = 16 << 10  # Of a remote file's start or end: enough for most schemas and footers.
+EDGE_BYTES = 16 << 10  # This much of a file's start or end holds most schemas and footers.
 REMEMBER_BYTES = 16 << 20  # A smaller local file is walked sooner than its offsets are stored.
-HOPS = 24  # The least for each scout, whose search then adds a twentieth of the file at most.
+HOPS = 24  # The fewest hops a scout gets, so that searching adds at most 5% of the file.
 MOST_SCOUTS = 128
-SMALL_BATCH, STRIDE = 32 << 10, 1 << 20  # Smaller batches cost less to fetch than to hop over.
+SMALL_BATCH = 32 << 10  # Smaller batches cost less to fetch than to hop over.
+STRIDE = 1 << 20  # Such batches are fetched this much at a time.
 HEADERS_AT_ONCE = 1024
 MOST_PADDING = 64
 
 
-class Head(NamedTuple):
+class FileHead(NamedTuple):
     """What a file says before any of its batches is read."""
 
-    schema: bytes  # The message.
+    schema: bytes  # The schema's message.
     # Each is (start, body, stop). Only the file format, which has a footer, lists them.
     dictionaries: list[tuple[int, int, int]] | None = None
     batches: list[tuple[int, int, int]] | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ArrowOffsets:
     """Where everything in a file is."""
 
     schema: bytes
     has_footer: bool
     dictionaries: list[Message]
     batches: Indices  # Start, body, stop, rows and whether it is compressed, for each.
-    nodes: Indices  # By batch and array: the length and the null count,
-    buffers: Indices  # and by batch and buffer: the offset in the body and the size.
+    nodes: Indices  # By batch and array: the length and the null count.
+    buffers: Indices  # By batch and buffer: the offset in the body and the size.
 
     @classmethod
-    def of(cls, head: Head, messages: Sequence[Message]) -> "Layout":
+    def of(cls, head: FileHead, messages: Sequence[Message]) -> "ArrowOffsets":
         batches = [message for message in messages if message.kind == BATCH]
 
         def stack(parts: list[bytes]) -> Indices:
@@ -84,7 +85,7 @@ class Layout:
         return zlib.compress(b"".join([numbers, *arrays, self.schema]), 1)
 
     @classmethod
-    def unpack(cls, packed: bytes) -> "Layout":
+    def unpack(cls, packed: bytes) -> "ArrowOffsets":
         data = zlib.decompress(packed)
         has_footer, dictionaries, batches, nodes, buffers = struct.unpack_from("5q", data)
         arrays = []
@@ -125,6 +126,8 @@ def hop(read: Callable[[int, int], Bytes], at: int, size: int) -> Iterator[Messa
 
 
 class ArrowFile:
+    """Reads the headers of one Arrow file, local or remote, to find its `ArrowOffsets`."""
+
     def __init__(self, file: File, access: Access) -> None:
         self.file = file
         self.access = access
@@ -134,7 +137,7 @@ class ArrowFile:
             self._map = access.view(Span(file, 0, file.size), sparse=True).data
 
     def read(self, start: int, stop: int) -> Bytes:
-        """A few bytes. Of a remote file, those after them are kept for the next call."""
+        """A few bytes. In a remote file, the bytes after them are fetched for the next call."""
         if self._map is not None:
             return self._map[start:stop]
         first, data = self._held
@@ -142,7 +145,7 @@ class ArrowFile:
             self._held = first, data = start, self._fetch([start], max(stop - start, EDGE_BYTES))[0]
         return data[start - first : stop - first]
 
-    def head(self) -> Head:
+    def head(self) -> FileHead:
         size = self.file.size
         if size < 8:
             raise Malformed("it is empty" if not size else "it is too short")
@@ -154,32 +157,32 @@ class ArrowFile:
                 )
             with suppress(Malformed, StopIteration):
                 if (first := next(hop(self.read, 0, size))).kind == SCHEMA:
-                    return Head(bytes(self.read(0, first.stop)))
+                    return FileHead(bytes(self.read(0, first.stop)))
             raise Malformed("it does not start with a schema")
         tail = self.read(max(0, size - EDGE_BYTES), size)
         length = int.from_bytes(tail[-10:-6], "little")
         if tail[-6:] != MAGIC or length > size - 18:
             raise Malformed("it has no footer")
-        head = Head(*parse_footer(bytes(self.read(size - 10 - length, size - 10))))
+        head = FileHead(*parse_footer(bytes(self.read(size - 10 - length, size - 10))))
         listed = [*(head.dictionaries or ()), *(head.batches or ())]
         if not all(0 < start < body <= stop <= size for start, body, stop in listed):
             raise Malformed("its footer is damaged")
         return head
 
-    def first_rows(self, head: Head) -> Message | None:
+    def first_rows(self, head: FileHead) -> Message | None:
         """The first batch that is not empty."""
         messages = hop(self.read, len(head.schema), self.file.size)
         if head.batches is not None:
             messages = (parse(self.read(start, body), start) for start, body, _ in head.batches)
         return next((message for message in messages if message.rows), None)
 
-    def layout(self) -> Layout:
+    def layout(self) -> ArrowOffsets:
         if self.file.place.local and self.file.size < REMEMBER_BYTES:
             return self._walk()
         packed = self.access.remember(self.file, "arrow-layout-1", lambda: self._walk().pack())
-        return Layout.unpack(packed)
+        return ArrowOffsets.unpack(packed)
 
-    def _walk(self) -> Layout:
+    def _walk(self) -> ArrowOffsets:
         head = self.head()
         if head.batches is not None:
             messages = self._headers([*(head.dictionaries or ()), *head.batches])
@@ -188,7 +191,7 @@ class ArrowFile:
         else:
             messages = self._scout(len(head.schema))
         self.access.check(self.file)
-        return Layout.of(head, messages)
+        return ArrowOffsets.of(head, messages)
 
     def _headers(self, places: list[tuple[int, int, int]]) -> list[Message]:
         found: list[Message] = []

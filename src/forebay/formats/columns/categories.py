@@ -9,16 +9,16 @@ from pyarrow import types as kinds
 
 from forebay.order.hashing import Indices
 
+BLOBS = {pa.string(), pa.large_string(), pa.binary(), pa.large_binary()}
+
 
 def is_categorical(kind: pa.DataType) -> bool:
-    if not kinds.is_dictionary(kind):
-        return False
-    return kind.value_type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+    return bool(kinds.is_dictionary(kind) and kind.value_type in BLOBS)
 
 
 def joined(chunks: Sequence[pa.Array]) -> pa.Array:
     """One array, whose dictionary has only the values that are used."""
-    runs: list[tuple[pa.Array, list[Indices]]] = []  # Of chunks that have the same dictionary.
+    runs: list[tuple[pa.Array, list[Indices]]] = []  # A run is chunks with the same dictionary.
     for chunk in chunks:
         dictionary = chunk.dictionary
         if not runs or not runs[-1][0].equals(dictionary):
@@ -44,13 +44,13 @@ def from_runs(array: pa.Array) -> pa.Array:
 
 
 def listed(array: pa.Array) -> list[Any]:
-    """Rows with the same category share one Python object."""
+    """The values as a list, in which rows of the same category share one Python object."""
     values, places = _used(array.dictionary, _numbers(array.indices))
     return list(map(values.to_pylist().__getitem__, places.tolist()))
 
 
 def as_indices(numbers: Indices) -> pa.Array:
-    """`pa.array` would do, but it imports pandas."""
+    """The numbers as an Arrow array. `pa.array` would do, but it imports pandas."""
     buffer = pa.py_buffer(np.ascontiguousarray(numbers, np.int64))
     return pa.Array.from_buffers(pa.int64(), len(numbers), [None, buffer])
 
@@ -69,7 +69,7 @@ def _used(dictionary: pa.Array, codes: Indices) -> tuple[pa.Array, Indices]:
     """The values that these codes name, a null among them if need be, and each code's place."""
     if len(dictionary) > len(codes):
         used, places = np.unique(codes, return_inverse=True)
-    else:  # Quicker than sorting many codes.
+    else:  # Marking the codes is quicker than sorting so many.
         present = np.zeros(len(dictionary) + 1, bool)
         present[codes + 1] = True
         used = np.flatnonzero(present) - 1

@@ -21,7 +21,7 @@ from forebay.order.hashing import Indices
 if TYPE_CHECKING:
     import pyarrow as pa
 
-FORMAT = 1  # In the entries' names.
+FORMAT = 1  # This version is in the names of cache entries.
 ALIGN = 64
 ROWS_AT_ONCE = 2048  # Turning columns into rows is quick while the rows fit the CPU's cache.
 
@@ -36,7 +36,7 @@ def pack(table: "pa.Table") -> list[memoryview]:
     narrow = [name for name in arrays if arrays[name].ndim == 1 and not name.startswith(NULLS)]
     described: dict[str, Any] = {}
     if len(narrow) > 1:
-        narrow.sort(key=lambda name: -arrays[name].itemsize)  # So that no field needs padding.
+        narrow.sort(key=lambda name: -arrays[name].itemsize)  # Widest first needs no padding.
         columns = {name: arrays.pop(name) for name in narrow}
         described[BUNDLE] = [(name, column.dtype.str) for name, column in columns.items()]
         bundle = arrays[BUNDLE] = np.zeros(table.num_rows, _dtype(described[BUNDLE]))
@@ -68,6 +68,8 @@ def pack(table: "pa.Table") -> list[memoryview]:
 
 
 class PackedRows(DenseRows):
+    """The rows of a block that `pack` laid out, read in place."""
+
     def __init__(self, buffer: Buffer) -> None:
         at = 8 + int.from_bytes(buffer[:8].tobytes(), "little")
         header = json.loads(buffer[8:at].tobytes())

@@ -1,4 +1,4 @@
-"""Gather scattered rows from memory and maps: many blocks at once, and no page after another."""
+"""Gather scattered rows from many blocks at once. Pages on a disk are read in parallel."""
 
 import ctypes
 import mmap
@@ -18,7 +18,7 @@ T = TypeVar("T", bound=Hashable)
 
 WIDE_BYTES = 512  # The CPU overlaps the copies of narrower rows by itself.
 COPIES_AT_ONCE = 128
-PROBES = 4  # So many rows tell whether a draw's pages are in memory.
+PROBES = 4  # This many rows are tested to tell whether a draw's pages are in memory.
 
 _libc = ctypes.CDLL(None)
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -26,9 +26,10 @@ _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 
 
 class DenseRows(Rows):
-    """Where all its columns are plain arrays, each row is copied once, straight to its place."""
+    """Rows that, if every column is a plain array, are copied once, straight into a batch."""
 
     def offer(self, arrays: Mapping[str, NDArray[Any]], sparse: bool = False) -> None:
+        """Let `gather` use these columns, if they are all contiguous."""
         if arrays and all(array.flags.c_contiguous and array.size for array in arrays.values()):
             self._offered = list(arrays.values())
             self._extents = np.array([(a.ctypes.data, a.nbytes) for a in self._offered])
@@ -52,7 +53,7 @@ class DenseRows(Rows):
             if self._sparse:
                 page_in(memory, at, at + size)
             if size >= WIDE_BYTES:
-                memory.take(at)  # As in `copies`.
+                memory.take(at)  # Touch the rows first, so that the CPU overlaps these loads.
             columns[name] = records(memory, size)[at].view(kind).reshape(len(rows), *shape)
         return columns
 

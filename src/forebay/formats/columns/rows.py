@@ -12,6 +12,7 @@ from forebay._errors import FormatError
 from forebay.formats.base import NULLS, Columns
 from forebay.formats.columns import categories
 from forebay.formats.columns.pages import DenseRows
+from forebay.formats.columns.schema import numpy_type
 from forebay.order.hashing import Indices
 
 
@@ -90,8 +91,7 @@ def _dtype(kind: pa.DataType) -> np.dtype[Any] | None:
     if types.is_boolean(kind):
         return np.dtype(bool)
     if types.is_integer(kind) or types.is_floating(kind):
-        letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
-        return np.dtype(f"{letter}{kind.byte_width}")
+        return numpy_type(kind)
     if types.is_date(kind):
         return np.dtype("M8[D]" if types.is_date32(kind) else "M8[ms]")
     if types.is_timestamp(kind):
@@ -114,9 +114,7 @@ def _plain(array: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(kind):
         return _plain(_plain(array.dictionary).take(array.indices))
     if pa.types.is_run_end_encoded(kind):
-        ends = _dense(array.run_ends)[0]
-        runs = np.searchsorted(ends, array.offset + np.arange(len(array)), "right")
-        return _plain(array.values).take(categories.as_indices(runs))
+        return _plain(categories.from_runs(array))
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         return array.cast(pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary())
     return array

@@ -17,16 +17,18 @@ from forebay._errors import ForebayError, FormatError
 from forebay.formats.columns import categories
 from forebay.storage.files import File
 
-VERSION = 1  # Of what `conform` makes of a table, which the cache keeps.
+VERSION = 1  # The version of `conform`'s results, which the cache keeps.
 TEXT = pa.large_string()
 BYTES = pa.large_binary()
 _PYTHON = {"int": pa.int64(), "float": pa.float64(), "str": TEXT, "bytes": BYTES}
-_PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # Stored only if it is no plain range.
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # pandas stores it unless it is a range.
 _NO_PYTHON_VALUE = ("month_interval", "day_time_interval")
 
 
 @dataclass(frozen=True)
 class Schema:
+    """A dataset's columns and their types, to which every file is converted."""
+
     types: dict[str, pa.DataType]
     forced: frozenset[str]  # The columns that `types=` names. A file may lack them.
     complete: bool  # Whether no `columns=` was given, so that any other column would be lost.

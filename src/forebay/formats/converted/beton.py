@@ -1,6 +1,5 @@
 """FFCV's `.beton` files: a table of fixed-size records, which point to the larger values."""
 
-import copy
 import json
 import struct
 import threading
@@ -18,7 +17,7 @@ from forebay.fetch.threads import waiting
 from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
 from forebay.formats.converted import shard_values as values
 from forebay.formats.converted.shard_values import DAMAGE, Encoding
-from forebay.formats.converted.shards import Field, Layout, ShardReader, agree, damaged
+from forebay.formats.converted.shards import Field, RowEncoding, ShardReader, agree, damaged
 from forebay.order.hashing import Indices
 from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing
@@ -48,12 +47,18 @@ KINDS: dict[int, tuple[str, np.dtype[Any]]] = {
 
 @dataclass(frozen=True)
 class BetonOpener(Opener):
+    """Opens the files of `read_beton`, which has no options of its own."""
+
     name = "read_beton"
     extensions = (".beton", ".ffcv")
 
-    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> "Betons":
+    def open(
+        self, listing: Listing, columns: Sequence[str] | None, access: Access
+    ) -> "BetonFormat":
         files = listing.files(np.arange(len(listing)))
-        return Betons(listing, list(access.each(partial(_Beton, access=access), files)), columns)
+        return BetonFormat(
+            listing, list(access.each(partial(_BetonFile, access=access), files)), columns
+        )
 
 
 class _Extents(NamedTuple):
@@ -63,7 +68,7 @@ class _Extents(NamedTuple):
     sizes: Indices
 
 
-class _Beton:
+class _BetonFile:
     """One file's records."""
 
     def __init__(self, file: File, access: Access) -> None:
@@ -106,8 +111,8 @@ class _Beton:
         self._extents: dict[str, _Extents] = {}
 
     @property
-    def layout(self) -> Layout:
-        return Layout((), {name: Field((), each) for name, each in self.encodings.items()})
+    def layout(self) -> RowEncoding:
+        return RowEncoding((), {name: Field((), each) for name, each in self.encodings.items()})
 
     def has_raw(self, name: str) -> bool:
         return self.encodings[name].name == "image" and bool(self.records[name]["mode"].any())
@@ -188,11 +193,15 @@ def _image(stored: Any) -> bytes | NDArray[np.uint8]:
     return values.array(np.dtype(np.uint8), shape, data).transpose(2, 0, 1)
 
 
-class Betons(Format):
+class BetonFormat(Format):
+    """Beton files. Each is one block, and any of its rows can be read by range."""
+
     stored_name = "Betons"
     exact = True
 
-    def __init__(self, listing: Listing, files: list[_Beton], wanted: Sequence[str] | None) -> None:
+    def __init__(
+        self, listing: Listing, files: list[_BetonFile], wanted: Sequence[str] | None
+    ) -> None:
         self.listing = listing
         self._files = files
         self.columns = agree({each.file.url: each.layout for each in files}, wanted)
@@ -215,18 +224,13 @@ class Betons(Format):
         yield self.index(file, access)
 
     def index(self, file: int, access: Access) -> Rows:
-        return _Records(self._files[file], self.columns, access if self._mapped else None)
-
-    def only(self, columns: Sequence[str]) -> "Betons":
-        narrow = copy.copy(self)
-        narrow.columns = [name for name in self.columns if name in columns]
-        return narrow
+        return _BetonRows(self._files[file], self.columns, access if self._mapped else None)
 
 
-class _Records(Rows):
-    """With `local`, arrays are gathered from the mapped file instead of read one by one."""
+class _BetonRows(Rows):
+    """A beton file's rows. With `local`, arrays are gathered from its map, not read one by one."""
 
-    def __init__(self, beton: _Beton, columns: list[str], local: Access | None) -> None:
+    def __init__(self, beton: _BetonFile, columns: list[str], local: Access | None) -> None:
         self._beton = beton
         self._columns = columns
         self.nbytes = beton.records.nbytes

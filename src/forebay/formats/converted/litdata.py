@@ -21,16 +21,22 @@ from forebay.formats.converted.litdata_values import (
     nested,
     numpy_types,
 )
-from forebay.formats.converted.shard_index import Finder, Found, Index, count, load_indexes
+from forebay.formats.converted.shard_index import (
+    FoundFile,
+    ShardFinder,
+    ShardIndex,
+    count,
+    load_indexes,
+)
 from forebay.formats.converted.shard_values import Encoding
 from forebay.formats.converted.shards import (
-    Body,
     Field,
-    Items,
-    Layout,
-    Shard,
+    RowBytes,
+    RowEncoding,
+    ShardFormat,
+    ShardInfo,
     ShardReader,
-    Shards,
+    ShardRows,
     agree,
     check_count,
     check_size,
@@ -42,7 +48,7 @@ from forebay.formats.converted.shards import (
 from forebay.storage.compression import Inflater, inflate
 from forebay.storage.listing.listing import Listing
 
-GROUP_ROWS = 256  # In an Arrow batch and, unless the index says otherwise, in a frame.
+GROUP_ROWS = 256  # The rows in an Arrow batch and, unless the index says otherwise, in a frame.
 TEXT_EXPANSION = 3  # The index does not tell what compressed frames hold, so this is a guess.
 MEDIA_ROW_BYTES = 16 << 10  # Rows that are larger when compressed are taken to be media.
 PLAIN = {"str", "int", "float", "bool", "bytes", "json", "pickle"}  # Leaves that Arrow may replace.
@@ -54,17 +60,19 @@ _FRAME = np.dtype([("row", "<u4"), ("rows", "<u4"), ("at", "<u8"), ("size", "<u4
 
 @dataclass(frozen=True)
 class LitDataOpener(Opener):
+    """The options of `read_litdata`."""
+
     allow_pickle: bool = False
     block_size: int | None = None
 
     name = "read_litdata"
     extensions = None
 
-    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Shards:
-        finder = Finder(listing)
-        found = list[Found]()
-        shards = list[Shard]()
-        layouts: dict[str, Layout] = {}
+    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> ShardFormat:
+        finder = ShardFinder(listing)
+        found = list[FoundFile]()
+        shards = list[ShardInfo]()
+        layouts: dict[str, RowEncoding] = {}
         indexes = load_indexes(listing, self.name, access)
         for index in indexes:
             with index.trusted():
@@ -79,10 +87,10 @@ class LitDataOpener(Opener):
                     found.append(one)
         if not shards:
             raise FormatError(f"{indexes[0].url} names no chunk. Write the dataset again.")
-        kind = _Tokens if self.block_size else _Chunks
+        kind = _TokenFormat if self.block_size else _ChunkFormat
         return kind(finder.listing(found), shards, agree(layouts, columns))
 
-    def _holds_tokens(self, index: Index) -> bool:
+    def _holds_tokens(self, index: ShardIndex) -> bool:
         config = index.content["config"]
         has_dim = index.content["chunks"][0].get("dim") is not None
         loader = config.get("item_loader") or ("TokensLoader" if has_dim else "PyTreeLoader")
@@ -103,14 +111,14 @@ class LitDataOpener(Opener):
             raise FormatError(f"{index.url} lists {problem}.")
         return bool(self.block_size)
 
-    def _tokens(self, index: Index) -> Layout:
+    def _tokens(self, index: ShardIndex) -> RowEncoding:
         config = index.content["config"]
         if (dtype := bare_type(name := config["data_format"][0], numpy_types(config))) is None:
             raise values.unknown(index.url, "data", name)
         encoding = Encoding(dtype.name, dtype=dtype, shape=(self.block_size or 0,))
-        return Layout((encoding.size,), {"data": Field((0,), encoding)})
+        return RowEncoding((encoding.size,), {"data": Field((0,), encoding)})
 
-    def _layout(self, index: Index, wanted: Sequence[str] | None) -> Layout:
+    def _layout(self, index: ShardIndex, wanted: Sequence[str] | None) -> RowEncoding:
         config = index.content["config"]
         formats = config["data_format"]
         (version, spec) = json.loads(config["data_spec"])
@@ -139,7 +147,7 @@ class LitDataOpener(Opener):
         # A key that the first sample lacks is only in Arrow chunks.
         for name in [name for name in types if name not in fields]:
             fields[name] = Field((), Encoding("json", _nothing))
-        return Layout((None,) * len(formats), fields, {n: _dtype(t) for n, t in types.items()})
+        return RowEncoding((None,) * len(formats), fields, {n: _dtype(t) for n, t in types.items()})
 
     def _checked(
         self, url: str, column: str, name: str, encoding: Encoding | None, types: dict[str, Any]
@@ -151,9 +159,11 @@ class LitDataOpener(Opener):
             if '"json"' in json.dumps(types.get(column, "json")):
                 raise values.refusal(url, column)
             return Encoding(name, partial(_refuse, url, column))
-        return encoding._replace(late=False) if types else encoding  # Arrow's need no decoding.
+        return encoding._replace(late=False) if types else encoding  # Arrow's come decoded.
 
-    def _shard(self, index: Index, chunk: Any, found: Found, layout: Layout) -> Shard:
+    def _shard(
+        self, index: ShardIndex, chunk: Any, found: FoundFile, layout: RowEncoding
+    ) -> ShardInfo:
         config = index.content["config"]
         file = found.file
         items = count(chunk["chunk_size"])
@@ -173,7 +183,7 @@ class LitDataOpener(Opener):
         if (least > 1 or level == "sample") and size < MEDIA_ROW_BYTES * rows:
             size *= TEXT_EXPANSION
         step = max(1, rows_a_block(rows, size) // least) * least
-        return Shard(rows, size, step, layout, codec, items)
+        return ShardInfo(rows, size, step, layout, codec, items)
 
 
 def _plain_types(config: Any, root: Node) -> dict[str, Any]:
@@ -195,22 +205,22 @@ def _refuse(url: str, column: str, _: object) -> None:
     raise values.refusal(url, column)
 
 
-class _Chunks(Shards):
-    """One dataset may mix the kinds, so each chunk is told by its own first bytes."""
+class _ChunkFormat(ShardFormat):
+    """LitData's chunks of samples. A dataset may mix their kinds, so first bytes tell each."""
 
     stored_name = "_Chunks"
 
-    def head(self, shard: Shard) -> int:
+    def head(self, shard: ShardInfo) -> int:
         return 28 + 4 * shard.rows + _FRAME.itemsize * (shard.rows // GROUP_ROWS + 1)
 
-    def block(self, source: ShardReader, shard: Shard, start: int, stop: int) -> Rows:
+    def block(self, source: ShardReader, shard: ShardInfo, start: int, stop: int) -> Rows:
         if source.get(0, 4).tobytes() == _FRAMED[:4]:
             body = _frames(source, shard.rows, start, stop)
         elif not shard.codec and shard.layout.arrow and _has_footer(source, shard.rows):
-            from forebay.formats.converted.litdata_arrow import ArrowItems
+            from forebay.formats.converted.litdata_arrow import ArrowChunkRows
 
             dtypes = {name: shard.layout.arrow.get(name) for name in self.columns}
-            return ArrowItems(source, shard.rows, start, stop, dtypes)
+            return ArrowChunkRows(source, shard.rows, start, stop, dtypes)
         else:
             data, offsets, _ = body = read_body(source, shard, start, stop)
             if data[:4].tobytes() == _ZSTD:  # As a field's size, these bytes would be over 4 GB.
@@ -220,8 +230,8 @@ class _Chunks(Shards):
                     rows.append(b"".join(inflater.feed(data[begin:end])))
                     inflater.finish()
                 data = np.frombuffer(b"".join(rows), np.uint8)
-                body = Body(data, np.cumsum([0, *map(len, rows)]))
-        return Items(source, body, shard.layout, self)
+                body = RowBytes(data, np.cumsum([0, *map(len, rows)]))
+        return ShardRows(source, body, shard.layout, self)
 
 
 def _has_footer(source: ShardReader, rows: int) -> bool:
@@ -229,7 +239,7 @@ def _has_footer(source: ShardReader, rows: int) -> bool:
     return bool(read_offsets(source, 4, rows, rows)[0] < source.size)
 
 
-def _frames(source: ShardReader, rows: int, start: int, stop: int) -> Body:
+def _frames(source: ShardReader, rows: int, start: int, stop: int) -> RowBytes:
     """The rows of a chunk whose offsets are followed by a table of zstd frames."""
     file = source.file
     if (mark := source.get(0, len(_FRAMED)).tobytes()) != _FRAMED:
@@ -248,24 +258,24 @@ def _frames(source: ShardReader, rows: int, start: int, stop: int) -> Body:
     offsets = read_offsets(source, 24, first, stop)
     if offsets[-1] - offsets[0] > len(data):
         raise damaged(file, f"the frame of row {start:,} is shorter than its rows")
-    return Body(data, offsets[start - first :] - offsets[0])
+    return RowBytes(data, offsets[start - first :] - offsets[0])
 
 
-class _Tokens(Shards):
+class _TokenFormat(ShardFormat):
     """A chunk is one run of tokens, cut into samples of one length. The rest is dropped."""
 
     stored_name = "_Tokens"
 
-    def head(self, shard: Shard) -> int:
+    def head(self, shard: ShardInfo) -> int:
         return 4
 
-    def block(self, source: ShardReader, shard: Shard, start: int, stop: int) -> Rows:
+    def block(self, source: ShardReader, shard: ShardInfo, start: int, stop: int) -> Rows:
         check_count(source, 0, shard.items)
         data = source.get(_token(shard, start), _token(shard, stop))
         offsets = np.arange(stop - start + 1) * (shard.layout.sizes[0] or 0)
-        return Items(source, Body(data, offsets), shard.layout, self)
+        return ShardRows(source, RowBytes(data, offsets), shard.layout, self)
 
 
-def _token(shard: Shard, row: int) -> int:
+def _token(shard: ShardInfo, row: int) -> int:
     """Where a row's first token is: the offsets that precede the tokens are of no use."""
     return shard.table + row * (shard.layout.sizes[0] or 0)

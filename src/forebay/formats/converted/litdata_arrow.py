@@ -23,7 +23,7 @@ BATCH_ROWS = 256
 _TAIL_BYTES = 16 << 10  # Most footers fit, and then one request finds them.
 
 
-class ArrowItems(Rows):
+class ArrowChunkRows(Rows):
     """Rows `start` to `stop`. `dtypes` has the columns, with a type for those of numbers."""
 
     def __init__(

@@ -14,7 +14,7 @@ from forebay.formats.converted import shard_values as values
 from forebay.formats.converted.shard_values import Encoding
 
 _REALS = dict(enumerate(("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")))
-# Most have two codes. 10 is bfloat16, which LitData cannot write.
+# Most of torch's types have two codes. 10 is bfloat16, which LitData cannot write.
 TORCH_TYPES = {
     **dict(enumerate(("f4", "f4", "f8", "f8", "c8", "c8", "c16", "c16", "f2", "f2"))),
     **dict(enumerate(("u1", "i1", "i2", "i2", "i4", "i4", "i8", "i8", "?", "u2"), 11)),
@@ -27,7 +27,7 @@ SEQUENCES = {"builtins.list": list, "collections.deque": list}  # The others are
 
 
 def _array(types: dict[int, str], orders: str, data: bytes) -> NDArray[Any]:
-    """A type's code, the rank and the sizes come first, in whichever byte order adds up."""
+    """Decode an array. Its type's code, rank and shape come first, in any of these byte orders."""
     for order in orders:
         code, rank = struct.unpack_from(f"{order}II", data)
         if code in types and rank <= 64:
@@ -38,7 +38,7 @@ def _array(types: dict[int, str], orders: str, data: bytes) -> NDArray[Any]:
     raise ValueError("its type is unknown, or its shape does not fit its size")
 
 
-class _Tagged:
+class _TaggedJson:
     """LitData's compact form of JSON: each value is a byte that tells its kind, and then itself."""
 
     def __init__(self, data: bytes) -> None:
@@ -86,7 +86,7 @@ class _Tagged:
 
 
 def _json(data: bytes) -> Any:
-    return values.json_text(data) if data[0] > 0x20 else _Tagged(data).value()
+    return values.json_text(data) if data[0] > 0x20 else _TaggedJson(data).value()
 
 
 LEAVES = {
@@ -135,7 +135,7 @@ class Node(NamedTuple):
     """A sample's structure, or a part of it."""
 
     kind: str | None  # None for a leaf.
-    keys: tuple[Any, ...] | None  # Of a dict.
+    keys: tuple[Any, ...] | None  # The keys, for a dict.
     children: tuple["Node", ...]
 
     @classmethod

@@ -14,15 +14,21 @@ from forebay._errors import FormatError
 from forebay.fetch.access import Access
 from forebay.formats.base import Opener
 from forebay.formats.converted import shard_values as values
-from forebay.formats.converted.shard_index import Finder, Found, Index, count, load_indexes
+from forebay.formats.converted.shard_index import (
+    FoundFile,
+    ShardFinder,
+    ShardIndex,
+    count,
+    load_indexes,
+)
 from forebay.formats.converted.shard_values import Encoding
 from forebay.formats.converted.shards import (
     AT_ONCE,
     STREAMED,
     Field,
-    Layout,
-    Shard,
-    Shards,
+    RowEncoding,
+    ShardFormat,
+    ShardInfo,
     agree,
     check_size,
     damaged,
@@ -42,7 +48,7 @@ def _decimal(data: bytes) -> Decimal:
 
 
 def _array(dtype: str | None, data: bytes) -> NDArray[Any]:
-    """A byte for the type unless it is given, a byte for the rank and the sizes' width, sizes."""
+    """Decode an array, stored after its type (unless given), its rank and width, and its shape."""
     at = 0 if dtype else 1
     rank, width = divmod(data[at], 4)
     shape = struct.unpack_from(f"<{rank}{'BHIQ'[width]}", data, at + 1)
@@ -83,16 +89,18 @@ def _encoding(name: str) -> Encoding | None:
 
 @dataclass(frozen=True)
 class MdsOpener(Opener):
+    """The options of `read_mds`."""
+
     allow_pickle: bool = False
 
     name = "read_mds"
     extensions = None
 
-    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Shards:
-        finder = Finder(listing)
-        found = list[Found]()
-        shards = list[Shard]()
-        layouts: dict[str, tuple[str, Layout]] = {}  # Each one once, with a file that has it.
+    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> ShardFormat:
+        finder = ShardFinder(listing)
+        found = list[FoundFile]()
+        shards = list[ShardInfo]()
+        layouts: dict[str, tuple[str, RowEncoding]] = {}  # Each distinct one, and a file with it.
         indexes = load_indexes(listing, self.name, access)
         for index in indexes:
             with index.trusted():
@@ -110,7 +118,7 @@ class MdsOpener(Opener):
                     found.append(one)
         if not shards:
             raise FormatError(f"{indexes[0].url} names no shard. Write the dataset again.")
-        return Shards(finder.listing(found), shards, agree(dict(layouts.values()), columns))
+        return ShardFormat(finder.listing(found), shards, agree(dict(layouts.values()), columns))
 
     def _layout(
         self,
@@ -119,7 +127,7 @@ class MdsOpener(Opener):
         names: list[str],
         encodings: list[str],
         sizes: list[int | None],
-    ) -> Layout:
+    ) -> RowEncoding:
         fields = {}
         for at, (name, stored, _) in enumerate(zip(names, encodings, sizes, strict=True)):
             encoding = _encoding(stored)
@@ -129,10 +137,10 @@ class MdsOpener(Opener):
                 if stored == "pkl" and not self.allow_pickle:
                     raise values.refusal(url, name)
             fields[name] = Field((at,), encoding or Encoding(stored))
-        return Layout(tuple(count(size) if size else None for size in sizes), fields)
+        return RowEncoding(tuple(count(size) if size else None for size in sizes), fields)
 
 
-def _entries(index: Index) -> list[Any]:
+def _entries(index: ShardIndex) -> list[Any]:
     entries: list[Any] = index.content["shards"]
     for version in [index.content.get("version"), *(e.get("version", VERSION) for e in entries)]:
         if version != VERSION:
@@ -148,7 +156,7 @@ def _entries(index: Index) -> list[Any]:
     return entries
 
 
-def _shard(found: Found, entry: Any, layout: Layout, zipped: bool) -> Shard:
+def _shard(found: FoundFile, entry: Any, layout: RowEncoding, zipped: bool) -> ShardInfo:
     rows = count(entry["samples"])
     size = count(entry["raw_data"]["bytes"])
     codec = entry["compression"].partition(":")[0] if zipped else None
@@ -159,4 +167,4 @@ def _shard(found: Found, entry: Any, layout: Layout, zipped: bool) -> Shard:
         )
     if 4 * rows + 8 > size:
         raise damaged(found.file, f"{size:,} bytes cannot hold the {rows:,} rows in its index")
-    return Shard(rows, size, rows_a_block(rows, size), layout, codec)
+    return ShardInfo(rows, size, rows_a_block(rows, size), layout, codec)

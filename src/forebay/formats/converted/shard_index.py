@@ -19,10 +19,10 @@ from forebay.storage.local import find_local
 
 INDEX = "index.json"
 MOST_INDEX_BYTES = 1 << 30  # A million shards take about half of this.
-READERS = {"shards": "read_mds", "chunks": "read_litdata"}  # By the key that only its index has.
+READERS = {"shards": "read_mds", "chunks": "read_litdata"}  # By a key that only one index has.
 
 
-class Found(NamedTuple):
+class FoundFile(NamedTuple):
     """A file of a listing, or one that is to join it."""
 
     name: str
@@ -30,8 +30,10 @@ class Found(NamedTuple):
     origin: int
 
 
-class Index(NamedTuple):
-    found: Found
+class ShardIndex(NamedTuple):
+    """One `index.json`: where it is, and what it says."""
+
+    found: FoundFile
     content: Any
 
     @property
@@ -61,13 +63,13 @@ def count(value: object) -> int:
     return value
 
 
-def find_indexes(listing: Listing) -> list[Found]:
+def find_indexes(listing: Listing) -> list[FoundFile]:
     """The outermost indexes. One in a folder below another is a part that has been merged."""
     numbers = [at for at, name in enumerate(listing.names) if posixpath.basename(name) == INDEX]
     found = _found(listing, numbers)
     folders = {(listing.places[each.origin], _folder(each.file)) for each in found}
 
-    def merged(index: Found) -> bool:
+    def merged(index: FoundFile) -> bool:
         place = listing.places[index.origin]
         folder = _folder(index.file)
         above = [folder[: at + 1] for at, char in enumerate(folder[:-1]) if char == "/"]
@@ -76,17 +78,17 @@ def find_indexes(listing: Listing) -> list[Found]:
     return [each for each in found if not merged(each)]
 
 
-def load_index(found: Found, access: Access) -> Index:
+def load_index(found: FoundFile, access: Access) -> ShardIndex:
     file = found.file
     if file.size > MOST_INDEX_BYTES:
         raise FormatError(f"{file.url} is over the limit of 1 GB for an index. Split the dataset.")
     try:
-        return Index(found, json.loads(access.read([Span(file, 0, file.size)])[0]))
+        return ShardIndex(found, json.loads(access.read([Span(file, 0, file.size)])[0]))
     except (RecursionError, ValueError) as error:
         raise FormatError(f"{file.url} is not valid JSON ({error}). Replace the file.") from None
 
 
-def load_indexes(listing: Listing, reader: str, access: Access) -> list[Index]:
+def load_indexes(listing: Listing, reader: str, access: Access) -> list[ShardIndex]:
     indexes = list(access.each(lambda found: load_index(found, access), find_indexes(listing)))
     if not indexes:
         raise FormatError(
@@ -100,7 +102,7 @@ def load_indexes(listing: Listing, reader: str, access: Access) -> list[Index]:
     return indexes
 
 
-class Finder:
+class ShardFinder:
     """Finds the files that an index names."""
 
     def __init__(self, listing: Listing) -> None:
@@ -108,7 +110,9 @@ class Finder:
         everything = _found(listing, range(len(listing)))
         self._known = {(listing.places[each.origin], each.file.key): each for each in everything}
 
-    def find(self, index: Index, shards: Sequence[Sequence[str]]) -> list[tuple[int, Found]]:
+    def find(
+        self, index: ShardIndex, shards: Sequence[Sequence[str]]
+    ) -> list[tuple[int, FoundFile]]:
         """For each shard, the first of its names that exists, and which one that is."""
         place = self._listing.places[index.found.origin]
         found = []
@@ -132,11 +136,11 @@ class Finder:
             found.append((present[0], self._known[place, options[present[0]]]))
         return found
 
-    def listing(self, found: Sequence[Found]) -> Listing:
+    def listing(self, found: Sequence[FoundFile]) -> Listing:
         return self._listing.holding(*zip(*found, strict=True))
 
     @restarting
-    def _look_up(self, index: Found, names: dict[str, str]) -> None:
+    def _look_up(self, index: FoundFile, names: dict[str, str]) -> None:
         place = index.file.place
         keys = list(names)
         if place.local:
@@ -149,12 +153,14 @@ class Finder:
                 size = int(np.frombuffer(page.sizes, np.int64)[0])
                 file = File(place, keys[at], size, decode(page.versions), page.ids.hex())
                 name = index.name.removesuffix(INDEX) + posixpath.normpath(names[file.key])
-                self._known[place, file.key] = Found(name, file, index.origin)
+                self._known[place, file.key] = FoundFile(name, file, index.origin)
 
 
-def _found(listing: Listing, numbers: Sequence[int]) -> list[Found]:
+def _found(listing: Listing, numbers: Sequence[int]) -> list[FoundFile]:
     at = np.array(numbers, np.int64)
-    return list(map(Found, listing.names.take(at), listing.files(at), listing.origins[at].tolist()))
+    return list(
+        map(FoundFile, listing.names.take(at), listing.files(at), listing.origins[at].tolist())
+    )
 
 
 def _folder(index: File) -> str:
@@ -162,7 +168,7 @@ def _folder(index: File) -> str:
     return path.removesuffix(INDEX)
 
 
-def _key(index: Index, name: str) -> str:
+def _key(index: ShardIndex, name: str) -> str:
     parts = name.replace("\\", "/").split("/")
     if not parts[0] or ".." in parts or "://" in name or "\0" in name:
         raise FormatError(

@@ -20,11 +20,14 @@ _NOT_RGB = ("CMYK", "YCbCr", "LAB", "HSV")  # As bare bands, these would pass fo
 
 
 class Encoding(NamedTuple):
+    """How one column's values are stored, and how to decode one."""
+
     name: str
     decode: Callable[[Any], Any] | None = None  # None for bytes that stay as they are.
     late: bool = False  # Whether decoding is left to the workers.
-    dtype: np.dtype[Any] | None = None  # Of a number, or of an array that always has one shape,
-    shape: tuple[int, ...] = ()  # either of which is gathered for many rows at once.
+    # The type and shape of a number, or of an array of fixed shape. Both are gathered in bulk.
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int, ...] = ()
 
     @property
     def size(self) -> int | None:
@@ -92,7 +95,7 @@ def pixels(data: bytes) -> NDArray[Any]:
 
 
 def several(each: Callable[[bytes], Any], at: int, data: bytes) -> list[Any]:
-    """A count at `at`, then the items' sizes, then the items."""
+    """Decode a list that is stored from `at` on as a count, the items' sizes, and the items."""
     (count,) = struct.unpack_from("<I", data, at)
     sizes = np.frombuffer(data, "<u4", count, at + 4).tolist()
     at = at + 4 + 4 * count

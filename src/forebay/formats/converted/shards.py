@@ -4,7 +4,6 @@ A row is the sizes of some of its fields, and then the fields. The index tells h
 has, so it is cut into blocks of rows without being read.
 """
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,7 +26,7 @@ from forebay.storage.ranges import RangeReader
 # Every lane opens a block before the first batch. Smaller ones would only cost more requests.
 BLOCK_BYTES = 1 << 20
 HEAD_BYTES = 64 << 10  # Offsets that fit are fetched once a shard; the rest, once a block.
-LARGE_ROW_BYTES = 16 << 10  # From here on, a worker reads a value sooner than it is sent one.
+LARGE_ROW_BYTES = 16 << 10  # For larger rows, a worker reading a value is quicker than sending it.
 STREAMED: dict[str, Codec] = {"gz": "gzip", "bz2": "bz2", "zstd": "zstd"}
 AT_ONCE = {"br": "brotli", "snappy": "snappy"}
 
@@ -35,7 +34,7 @@ AT_ONCE = {"br": "brotli", "snappy": "snappy"}
 class Field(NamedTuple):
     """Where a column is in a row, and how it is encoded."""
 
-    places: tuple[int, ...]  # With other than one, `encoding` decodes a tuple of their bytes.
+    places: tuple[int, ...]  # Its fields. Unless there is one, `encoding` decodes a tuple.
     encoding: Encoding
 
     @property
@@ -45,20 +44,24 @@ class Field(NamedTuple):
         return len(self.places) == 1 and dtype is None and (late or decode is None)
 
 
-class Layout(NamedTuple):
-    sizes: tuple[int | None, ...]  # Of each of a row's fields. None where the row tells.
+class RowEncoding(NamedTuple):
+    """The fields of a stored row, and the columns that they make."""
+
+    sizes: tuple[int | None, ...]  # Each field's size, or None where the row stores it.
     fields: Mapping[str, Field]
     # If LitData may keep the rows as Arrow instead: each column, with its type if it is of numbers.
     arrow: Mapping[str, np.dtype[Any] | None] = {}
 
 
-class Shard(NamedTuple):
+class ShardInfo(NamedTuple):
+    """What the index says about one shard, and how the shard is cut into blocks."""
+
     rows: int
     size: int  # About how many bytes the rows take, uncompressed.
     step: int  # The rows in a block.
-    layout: Layout
-    codec: str | None = None  # Of the file as a whole. `size` is then the index's.
-    items: int = 0  # How many the writer stored, where the reader cuts them into other rows.
+    layout: RowEncoding
+    codec: str | None = None  # What the whole file is compressed with. `size` is then the index's.
+    items: int = 0  # The items that the writer stored, if the reader cuts them into other rows.
 
     @property
     def table(self) -> int:
@@ -67,7 +70,7 @@ class Shard(NamedTuple):
 
 
 def rows_a_block(rows: int, size: int) -> int:
-    """A power of two, so that blocks line up with the groups of rows that LitData writes."""
+    """The rows in a block: a power of two, so that blocks line up with LitData's groups."""
     return 1 << (max(1, 3 * BLOCK_BYTES * rows // max(1, 2 * size)).bit_length() - 1)
 
 
@@ -116,7 +119,7 @@ class ShardReader(RangeReader):
 class InflatedShardReader(ShardReader):
     """Parts of a compressed shard's contents. Only the machine's first pass has to inflate."""
 
-    def __init__(self, file: File, access: Access, shard: Shard) -> None:
+    def __init__(self, file: File, access: Access, shard: ShardInfo) -> None:
         self.file = file
         self.size = shard.size + shard.table
         check_expansion(file.url, file.size, self.size)
@@ -169,7 +172,7 @@ def check_count(source: ShardReader, at: int, rows: int) -> None:
         raise damaged(source.file, f"it has {stored:,} rows, and its index says {rows:,}")
 
 
-class Body(NamedTuple):
+class RowBytes(NamedTuple):
     """Some rows' bytes, and where in them each row begins and the last one ends."""
 
     data: Buffer
@@ -177,18 +180,20 @@ class Body(NamedTuple):
     span: Span | None = None  # Where the same bytes can be read without a request.
 
 
-def read_body(source: ShardReader, shard: Shard, start: int, stop: int) -> Body:
+def read_body(source: ShardReader, shard: ShardInfo, start: int, stop: int) -> RowBytes:
     check_count(source, 0, shard.rows)
     offsets = read_offsets(source, 4, start, stop)
     span = Span(source.file, int(offsets[0]), int(offsets[-1]))
     data = source.get(span.start, span.stop)
-    return Body(data, offsets - span.start, span if source.at_hand(span) else None)
+    return RowBytes(data, offsets - span.start, span if source.at_hand(span) else None)
 
 
-class Items(Rows):
+class ShardRows(Rows):
     """A block's rows. The `large` columns are left `Stored`, for the workers to read."""
 
-    def __init__(self, source: ShardReader, body: Body, layout: Layout, shards: "Shards") -> None:
+    def __init__(
+        self, source: ShardReader, body: RowBytes, layout: RowEncoding, shards: "ShardFormat"
+    ) -> None:
         file = source.file
         (data, offsets, self._span) = body
         self._file = file
@@ -249,10 +254,12 @@ class Items(Rows):
         return Stored(Span(file, base + a, base + b, within=within) for a, b in extents)
 
 
-class Shards(Format):
+class ShardFormat(Format):
+    """Shards of rows, as MDS has them. LitData's kinds of chunk are subclasses."""
+
     stored_name = "Shards"
 
-    def __init__(self, listing: Listing, shards: list[Shard], columns: list[str]) -> None:
+    def __init__(self, listing: Listing, shards: list[ShardInfo], columns: list[str]) -> None:
         self.listing = listing
         self.shards = shards
         self.columns = columns
@@ -284,20 +291,15 @@ class Shards(Format):
         for start in range(first * shard.step, max(1, shard.rows), shard.step):
             yield self.block(source, shard, start, min(start + shard.step, shard.rows))
 
-    def head(self, shard: Shard) -> int:
+    def head(self, shard: ShardInfo) -> int:
         """How many bytes at a shard's start tell where its rows are."""
         return shard.table
 
-    def block(self, source: ShardReader, shard: Shard, start: int, stop: int) -> Rows:
-        return Items(source, read_body(source, shard, start, stop), shard.layout, self)
-
-    def only(self, columns: Sequence[str]) -> "Shards":
-        narrow = copy.copy(self)
-        narrow.columns = [name for name in self.columns if name in columns]
-        return narrow
+    def block(self, source: ShardReader, shard: ShardInfo, start: int, stop: int) -> Rows:
+        return ShardRows(source, read_body(source, shard, start, stop), shard.layout, self)
 
 
-def agree(layouts: Mapping[str, Layout], wanted: Sequence[str] | None) -> list[str]:
+def agree(layouts: Mapping[str, RowEncoding], wanted: Sequence[str] | None) -> list[str]:
     """The columns to read, which must be alike in these layouts. Their keys are files' URLs."""
     names = list(dict.fromkeys(name for layout in layouts.values() for name in layout.fields))
     names = names if wanted is None else [name for name in wanted if name in names]

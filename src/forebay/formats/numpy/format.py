@@ -13,7 +13,7 @@ from forebay._errors import ForebayError, FormatError
 from forebay.fetch.access import Access
 from forebay.formats.base import Cut, Format, Rows
 from forebay.formats.expansion import check_expansion
-from forebay.formats.numpy.headers import Array, arrays, numpy_errors, open_array
+from forebay.formats.numpy.headers import StoredArray, arrays, numpy_errors, open_array
 from forebay.formats.numpy.rows import ArrayRows, RemoteRows, as_table
 from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing
@@ -26,27 +26,29 @@ SPARSE_ROW_BYTES = 16 << 10  # For narrower rows, a disk's read-ahead is mostly 
 _ALIKE = {"b": "number", "i": "number", "u": "number", "f": "number", "c": "number"}
 
 
-class Contents(NamedTuple):
+class ChosenArrays(NamedTuple):
     """The chosen arrays of one file."""
 
-    arrays: dict[str, Array]
+    arrays: dict[str, StoredArray]
     rows: int
     step: int  # The rows of a block.
     sequential: bool
 
 
 @dataclass(eq=False)
-class Numpy(Format):
+class NumpyFormat(Format):
+    """npy or npz files, whose arrays of one name together make a column."""
+
     stored_name = "Numpy"
     listing: Listing
     types: dict[str, np.dtype[Any]]
-    contents: list[Contents]
+    contents: list[ChosenArrays]
     signature: str
 
     def __post_init__(self) -> None:
         self.columns = list(self.types)
 
-    def only(self, columns: Sequence[str]) -> "Numpy":
+    def only(self, columns: Sequence[str]) -> "NumpyFormat":
         types = {name: kind for name, kind in self.types.items() if name in columns}
         if len(types) == len(self.types):
             return self
@@ -100,7 +102,7 @@ class Numpy(Format):
             table = as_table(stored, found, self.types) if streams else None
             yield ArrayRows(stored, found, stop - start, self.types) if table is None else table
 
-    def _chosen(self, file: int) -> dict[str, Array]:
+    def _chosen(self, file: int) -> dict[str, StoredArray]:
         found = self.contents[file].arrays
         return {name: found[name] for name in self.types if name in found}
 
@@ -111,14 +113,14 @@ def open_numpy(
     types: Mapping[str, Any],
     allow_pickle: bool,
     access: Access,
-) -> Numpy:
-    def describe(number: int) -> Contents:
+) -> NumpyFormat:
+    def describe(number: int) -> ChosenArrays:
         found = arrays(file := listing.file(number), access)
         chosen = {name: found[name] for name in columns or () if name in found}
         return _contents(file, chosen or found, allow_pickle)
 
     contents = list(access.each(describe, range(len(listing))))
-    # A file with no rows has no say.
+    # A file with no rows is ignored when the types are settled.
     used = [number for number, each in enumerate(contents) if each.rows] or [0]
     names = list(dict.fromkeys(name for number in used for name in contents[number].arrays))
     if unknown := [name for name in types if name not in names]:
@@ -136,10 +138,10 @@ def open_numpy(
         found = [(listing.file(number), *key) for key, number in seen.items()]
         settled[name] = _agree(name, found, types.get(name))
     signature = xxhash.xxh3_64_hexdigest(repr(("numpy-1", BLOCK_BYTES, settled)).encode())
-    return Numpy(listing, settled, contents, signature)
+    return NumpyFormat(listing, settled, contents, signature)
 
 
-def _contents(file: File, chosen: dict[str, Array], allow_pickle: bool) -> Contents:
+def _contents(file: File, chosen: dict[str, StoredArray], allow_pickle: bool) -> ChosenArrays:
     for name, array in chosen.items():
         mend = "Leave it out with columns=." if array.member else "Save it with a first axis."
         if not array.shape:
@@ -160,7 +162,7 @@ def _contents(file: File, chosen: dict[str, Array], allow_pickle: bool) -> Conte
     step = BLOCK_BYTES // max(1, sum(array.row_bytes for array in chosen.values()))
     if any(a.whole and (a.start is None or a.dtype.hasobject) for a in chosen.values()):
         step = rows
-    return Contents(chosen, rows, max(1, step), any(a.start is None for a in chosen.values()))
+    return ChosenArrays(chosen, rows, max(1, step), any(a.start is None for a in chosen.values()))
 
 
 def _agree(
@@ -200,7 +202,7 @@ def _agree(
 
 
 def _view(
-    file: File, array: Array, start: int, stop: int, access: Access, sparse: bool = False
+    file: File, array: StoredArray, start: int, stop: int, access: Access, sparse: bool = False
 ) -> NDArray[Any]:
     first, last = (0, array.shape[0]) if array.whole else (start, stop)
     at = array.start or 0
@@ -211,7 +213,7 @@ def _view(
     return view[start - first : stop - first]
 
 
-def _decode(stream: IO[bytes], array: Array, start: int, stop: int) -> NDArray[Any]:
+def _decode(stream: IO[bytes], array: StoredArray, start: int, stop: int) -> NDArray[Any]:
     if array.whole:
         return npy.read_array(stream, allow_pickle=array.dtype.hasobject)
     stream.seek(array.header + start * array.row_bytes)

@@ -21,7 +21,7 @@ from forebay.formats.expansion import check_expansion
 from forebay.storage.files import File
 from forebay.storage.ranges import SeekableFile
 
-HEADER_BYTES = 4 << 10  # Read at once when looking for a header.
+HEADER_BYTES = 4 << 10  # This much is read at once when looking for a header.
 MOST_HEADER_BYTES = 1 << 20
 _FAULTS = (
     *(ValueError, SyntaxError, TokenError, EOFError, OSError, NotImplementedError, RuntimeError),
@@ -29,14 +29,16 @@ _FAULTS = (
 )
 
 
-class Array(NamedTuple):
-    member: str | None  # In an npz.
-    start: int | None  # Of its values in the file, unless they are compressed.
-    header: int  # Its header's size.
+class StoredArray(NamedTuple):
+    """One array of an npy or npz file: what its header says, and where its values are."""
+
+    member: str | None  # The array's name in the zip, for an npz.
+    start: int | None  # Where the values begin in the file, unless they are compressed.
+    header: int  # The header's size.
     shape: tuple[int, ...]
     fortran: bool
     dtype: np.dtype[Any]
-    size: int  # With its header, once it is decompressed.
+    size: int  # The bytes of the header and the values, once they are decompressed.
 
     @property
     def row_bytes(self) -> int:
@@ -44,7 +46,7 @@ class Array(NamedTuple):
 
     @property
     def whole(self) -> bool:
-        """Whether a run of rows is not a run of bytes."""
+        """Whether the array must be read whole, since a run of its rows is not a run of bytes."""
         return self.dtype.hasobject or (self.fortran and math.prod(self.shape[1:]) > 1)
 
 
@@ -59,7 +61,7 @@ def numpy_errors(file: File) -> Iterator[None]:
         ) from None
 
 
-def arrays(file: File, access: Access) -> dict[str, Array]:
+def arrays(file: File, access: Access) -> dict[str, StoredArray]:
     def find() -> bytes:
         return json.dumps(list(_find(file, access))).encode()
 
@@ -68,7 +70,9 @@ def arrays(file: File, access: Access) -> dict[str, Array]:
         known = access.remember_remote(file, "numpy-headers-1", find)
         for member, start, size, text in json.loads(known):
             header = bytes.fromhex(text)
-            array = Array(member, start and start + len(header), len(header), *_parse(header), size)
+            array = StoredArray(
+                member, start and start + len(header), len(header), *_parse(header), size
+            )
             array = array if member else array._replace(start=len(header))
             values = math.prod(array.shape) * array.dtype.itemsize
             if min(array.shape, default=0) < 0:

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
-from forebay.fetch.ranged import Fetched, records
+from forebay.fetch.ranged import MergedRanges, records
 from forebay.formats.base import Column, Columns, Rows
 from forebay.formats.columns.pages import DenseRows
-from forebay.formats.numpy.headers import Array
+from forebay.formats.numpy.headers import StoredArray
 from forebay.order.hashing import Indices
 from forebay.storage.files import File
 
@@ -22,6 +22,8 @@ Types: TypeAlias = Mapping[str, np.dtype[Any]]
 
 
 class ArrayRows(DenseRows):
+    """Rows of arrays that are in memory or mapped."""
+
     def __init__(
         self,
         file: File,
@@ -52,7 +54,12 @@ class RemoteRows(Rows):
     """A remote file, of which only the rows that are taken are fetched."""
 
     def __init__(
-        self, file: File, arrays: Mapping[str, Array], count: int, types: Types, access: Access
+        self,
+        file: File,
+        arrays: Mapping[str, StoredArray],
+        count: int,
+        types: Types,
+        access: Access,
     ) -> None:
         self._file = file
         self._arrays = arrays
@@ -68,7 +75,7 @@ class RemoteRows(Rows):
         starts = {name: (each.start or 0) + rows * each.row_bytes for name, each in arrays.items()}
         stops = [starts[name] + each.row_bytes for name, each in arrays.items()]
         begins, ends = (np.concatenate([rows[:0], *each]) for each in (starts.values(), stops))
-        fetched = Fetched(self._access, self._file, begins, ends)
+        fetched = MergedRanges(self._access, self._file, begins, ends)
         columns = {}
         for name, array in arrays.items():
             found = np.empty(0, array.dtype)

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
-from forebay.formats.webdataset.samples import Sample
+from forebay.formats.webdataset.samples import TarSample
 from forebay.storage.files import decode
 
 _PART_OF_A_NAME = re.compile(r"^\d|\s|^(part|chunk|clip|take|segment|track)[-_]?\d")
@@ -12,7 +12,7 @@ MOST_VIEWS = 4  # A lone sample with more kinds of dotted fields is more likely 
 
 
 def doubtful(
-    samples: Sequence[Sample], wanted: Collection[str] | None = None
+    samples: Sequence[TarSample], wanted: Collection[str] | None = None
 ) -> tuple[str, str] | None:
     """A key and a field that could as well be a longer key and its last ending.
 
@@ -42,7 +42,7 @@ def doubtful(
     return None
 
 
-def _endings(sample: Sample) -> dict[str, set[str]]:
+def _endings(sample: TarSample) -> dict[str, set[str]]:
     """Its fields' last endings, by what stands between those and the key."""
     groups = defaultdict[str, set[str]](set)
     for field in sample.fields:

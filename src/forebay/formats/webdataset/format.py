@@ -18,8 +18,8 @@ from forebay.fetch.tape import contents_file
 from forebay.fetch.tar_codecs import tar_codec
 from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
 from forebay.formats.webdataset import dots, values
-from forebay.formats.webdataset.samples import Rule, Sample
-from forebay.formats.webdataset.shard import Shard, count_blocks
+from forebay.formats.webdataset.samples import MemberRule, TarSample
+from forebay.formats.webdataset.shard import TarShard, count_blocks
 from forebay.order.hashing import Indices
 from forebay.storage.archives.contents import TARS, is_named_as_compressed
 from forebay.storage.archives.tars import RECORD
@@ -27,16 +27,18 @@ from forebay.storage.files import File, Span, decode
 from forebay.storage.listing.listing import Listing, Strings
 
 KEY = "__key__"
-SMALL_DATASET = 8 << 20  # Every sample of it has a say in the fields.
+SMALL_DATASET = 8 << 20  # In a dataset this small, the fields are found from every sample.
 MOST_FIELDS = 256
 LEAST_LEFT = 16 << 10  # A smaller member is copied in less time than a file takes to open.
 EXPANSION = 2  # A guess for compressed tars: media hardly shrinks, and text much more.
-SEARCH_BYTES = 1 << 30  # Of shards, in which a field that the first samples lack is looked for.
+SEARCH_BYTES = 1 << 30  # This much is searched for a field that the first samples lack.
 _DOT_ADVICE = 'If the dots are part of the names, pass key_dot="last"'
 
 
 @dataclass(frozen=True)
 class WebDatasets(Opener):
+    """The options of `read_webdataset`."""
+
     fields: tuple[str, ...] | None = None  # The only members that count.
     key_dot: Literal["first", "last"] | None = None
     allow_pickle: bool = False
@@ -45,19 +47,21 @@ class WebDatasets(Opener):
     name = "read_webdataset"
     extensions = TARS
 
-    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> "Shards":
-        rule = Rule(self.key_dot == "last", self.fields)
+    def open(
+        self, listing: Listing, columns: Sequence[str] | None, access: Access
+    ) -> "WebDatasetFormat":
+        rule = MemberRule(self.key_dot == "last", self.fields)
         files = listing.files(np.arange(len(listing)))
         small = listing.sizes.sum() <= SMALL_DATASET
         if small:
-            found = access.each(lambda file: Shard(file, rule, access).samples(), files)
+            found = access.each(lambda file: TarShard(file, rule, access).samples(), files)
             examples = [sample for samples in found for sample in samples]
         else:
-            examples = next(filter(None, (Shard(f, rule, access).examples() for f in files)), [])
+            examples = next(filter(None, (TarShard(f, rule, access).examples() for f in files)), [])
         # A plain tar of such a size is most likely cut short, which is better said before training.
         # Only one is checked, since thousands may merely be compressed.
         odd = [file for file in files if file.size % RECORD and not is_named_as_compressed(file)]
-        if odd and not (shard := Shard(odd[0], rule, access)).is_compressed():
+        if odd and not (shard := TarShard(odd[0], rule, access)).is_compressed():
             shard.samples()
         if self.key_dot is None:
             self._check_dots(files, examples, small, access)
@@ -72,14 +76,14 @@ class WebDatasets(Opener):
             for name in filter(values.is_integer, fields)
             if all(each.fields[name][2] is not None for each in examples if name in each.fields)
         ]
-        shards = Shards(listing, rule, fields, integers, self.allow_pickle)
+        shards = WebDatasetFormat(listing, rule, fields, integers, self.allow_pickle)
         shards.skims = not odd and all(
             file.place.local and not is_named_as_compressed(file) for file in files
         )
         return shards if columns is None else shards.only(columns)
 
     def _check_dots(
-        self, files: Sequence[File], examples: list[Sample], small: bool, access: Access
+        self, files: Sequence[File], examples: list[TarSample], small: bool, access: Access
     ) -> None:
         if self.fields is None:
             found = dots.doubtful(examples)
@@ -87,8 +91,10 @@ class WebDatasets(Opener):
             # A member whose name has more dots would be passed over, as if it were another field.
             found = None
             with suppress(FormatError):  # What is wrong with other members does not matter.
-                shards = [Shard(file, Rule(), access) for file in (files if small else files[:1])]
-                heads = access.each(Shard.samples if small else Shard.head, shards)
+                shards = [
+                    TarShard(file, MemberRule(), access) for file in (files if small else files[:1])
+                ]
+                heads = access.each(TarShard.samples if small else TarShard.head, shards)
                 found = dots.doubtful([sample for head in heads for sample in head], self.fields)
         if found is not None:
             key, name = found
@@ -98,7 +104,7 @@ class WebDatasets(Opener):
                 f'with dots in its name. {_DOT_ADVICE}; if not, pass key_dot="first".'
             )
 
-    def _fields(self, url: str, examples: list[Sample]) -> list[str]:
+    def _fields(self, url: str, examples: list[TarSample]) -> list[str]:
         counts = Counter(name for sample in examples for name in sample.fields)
         if not counts:
             named = f" with any of the fields {list(self.fields)}" if self.fields else ""
@@ -114,7 +120,9 @@ class WebDatasets(Opener):
         return list(counts)
 
 
-def _never_found(names: set[str], files: Sequence[File], rule: Rule, access: Access) -> set[str]:
+def _never_found(
+    names: set[str], files: Sequence[File], rule: MemberRule, access: Access
+) -> set[str]:
     """Those of these fields that no sample has. A misspelled one would be None in every sample."""
     searched = 0
     with Progress(f"Looking for the fields {sorted(names)}", "shards", len(files)) as progress:
@@ -129,16 +137,25 @@ def _never_found(names: set[str], files: Sequence[File], rule: Rule, access: Acc
                     f"such field. Check its spelling. If only later samples have it, pass "
                     f"fill_null={{{name!r}: None}}, or another value for those that lack it."
                 )
-            names = names.difference(*(each.fields for each in Shard(file, rule, access).samples()))
+            names = names.difference(
+                *(each.fields for each in TarShard(file, rule, access).samples())
+            )
             progress.add(1)
     return names
 
 
-class Shards(Format):
+class WebDatasetFormat(Format):
+    """Tars whose samples have the same fields. A block is the samples that begin in one chunk."""
+
     stored_name = "Shards"
 
     def __init__(
-        self, listing: Listing, rule: Rule, fields: list[str], integers: list[str], pickles: bool
+        self,
+        listing: Listing,
+        rule: MemberRule,
+        fields: list[str],
+        integers: list[str],
+        pickles: bool,
     ) -> None:
         self.listing = listing
         self.columns = [KEY, *fields]
@@ -161,32 +178,35 @@ class Shards(Format):
     def blocks(self, file: int, first: int, access: Access) -> Iterator[Rows]:
         tar = self.file(file)
         stored = [name for name in self.columns if name != KEY and name not in self.integers]
-        shard = Shard(tar, self._rule, access)
+        shard = TarShard(tar, self._rule, access)
         for samples, data in shard.blocks(first, self.fields, stored):
             held = {start: _left(access, tar, start, view) for start, view in data.items()}
-            yield _Samples(self, tar, samples, held, access)
+            yield _TarRows(self, tar, samples, held, access)
 
     def count(self, file: int, access: Access) -> Sequence[int]:
-        return Shard(self.file(file), self._rule, access).rows()
+        return TarShard(self.file(file), self._rule, access).rows()
 
     def index(self, file: int, access: Access) -> Rows:
         tar = self.file(file)
-        return _Samples(self, tar, Shard(tar, self._rule, access).samples(), {}, access)
+        return _TarRows(self, tar, TarShard(tar, self._rule, access).samples(), {}, access)
 
-    def only(self, columns: Sequence[str]) -> "Shards":
+    def only(self, columns: Sequence[str]) -> "WebDatasetFormat":
         narrow = copy.copy(self)
         narrow.columns = [name for name in columns if name in self.columns]
         return narrow
 
 
-class _Samples(Rows):
-    """`data` has members or their places, by their starts. The others are left in the tar."""
+class _TarRows(Rows):
+    """Samples of one tar.
+
+    `data` maps a member's start to its bytes or its span. Other members are left in the tar.
+    """
 
     def __init__(
         self,
-        shards: Shards,
+        shards: WebDatasetFormat,
         tar: File,
-        samples: list[Sample],
+        samples: list[TarSample],
         data: dict[int, Span | memoryview],
         access: Access,
     ) -> None:
@@ -242,7 +262,7 @@ def _left(access: Access, tar: File, start: int, data: memoryview) -> Span | mem
     return span._replace(file=contents_file(access.session, tar))
 
 
-def _integers(tar: File, samples: list[Sample], name: str) -> Indices:
+def _integers(tar: File, samples: list[TarSample], name: str) -> Indices:
     extents = [sample.fields.get(name) for sample in samples]
     numbers = [0 if extent is None else extent[2] for extent in extents]
     if None in numbers:
@@ -255,7 +275,7 @@ def _integers(tar: File, samples: list[Sample], name: str) -> Indices:
     return np.ma.array(found, mask=[e is None for e in extents]) if None in extents else found
 
 
-def _new_field(tar: File, sample: Sample, fields: set[str]) -> FormatError:
+def _new_field(tar: File, sample: TarSample, fields: set[str]) -> FormatError:
     name = next(name for name in sample.fields if name not in fields)
     advice = f" {_DOT_ADVICE}." if "." in name else ""
     return FormatError(

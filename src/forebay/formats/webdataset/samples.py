@@ -16,15 +16,17 @@ Extent: TypeAlias = tuple[int, int, int | None]
 UNRESOLVED: Extent = (-1, 0, None)  # A link, which only a walk through the whole tar can follow.
 
 
-class Sample(NamedTuple):
+class TarSample(NamedTuple):
+    """A sample's key, and where in the tar its members are."""
+
     key: bytes
     block: int
-    header: int  # Its first member's.
+    header: int  # Where the header of its first member is.
     fields: dict[str, Extent]
 
 
 @dataclass(frozen=True)
-class Rule:
+class MemberRule:
     """Which members count, and where their keys end."""
 
     last_dot: bool = False
@@ -44,7 +46,9 @@ class Rule:
         return (name[:dot], field) if self.fields is None or field in self.fields else None
 
 
-class _Member(NamedTuple):
+class _FieldMember(NamedTuple):
+    """A member of a tar that is one field of a sample."""
+
     key: bytes
     field: str
     block: int
@@ -55,31 +59,31 @@ class _Member(NamedTuple):
 def runs(
     tape: Tape,
     url: str,
-    rule: Rule,
+    rule: MemberRule,
     at: int = 0,
     wanted: Iterable[str] = (),
     data: dict[int, memoryview] | None = None,
-) -> Iterator[Sample]:
+) -> Iterator[TarSample]:
     """Each run of neighbours with one key, which may be only a part of a sample.
 
     The bytes of the `wanted` fields are put in `data`, by their starts, as the tape passes them.
     """
 
-    def members() -> Iterator[_Member]:
+    def members() -> Iterator[_FieldMember]:
         for entry in walk(tape.read, url, at):
             if named := rule.split(entry.name):
                 block = tape.chunk_of(entry.start - RECORD)
                 extent = _extent(tape, entry, named[1])
                 if data is not None and named[1] in wanted:
                     data[entry.start] = tape.read(entry.start, entry.start + entry.size)
-                yield _Member(*named, block, entry.header, extent)
+                yield _FieldMember(*named, block, entry.header, extent)
 
     return _runs(members(), url)
 
 
 def whole_samples(
-    tape: Tape, url: str, rule: Rule, passed: Callable[[int], object]
-) -> list[Sample]:
+    tape: Tape, url: str, rule: MemberRule, passed: Callable[[int], object]
+) -> list[TarSample]:
     """All of a tar's samples, however far apart their members are, in the order that they begin."""
     entries = []
     blocks = []
@@ -90,7 +94,7 @@ def whole_samples(
         blocks.append(tape.chunk_of(entry.start - RECORD))
         extents[entry.start] = _extent(tape, entry, decode(entry.name).lower())
 
-    def members() -> Iterator[_Member]:
+    def members() -> Iterator[_FieldMember]:
         for entry, block in zip(follow_links(entries), blocks, strict=True):
             if named := rule.split(entry.name):
                 if entry.link is not None:
@@ -98,10 +102,10 @@ def whole_samples(
                         f"{url}/{decode(entry.name)} is a link to a file outside the tar. "
                         "Make the tar again with `tar -h`."
                     )
-                yield _Member(*named, block, entry.header, extents[entry.start])
+                yield _FieldMember(*named, block, entry.header, extents[entry.start])
 
-    samples: list[Sample] = []
-    latest: dict[bytes, Sample] = {}
+    samples: list[TarSample] = []
+    latest: dict[bytes, TarSample] = {}
     for run in _runs(members(), url):
         earlier = latest.get(run.key)
         if earlier is not None and earlier.fields.keys().isdisjoint(run.fields):
@@ -120,13 +124,13 @@ def _extent(tape: Tape, entry: TarEntry, field: str) -> Extent:
     return entry.start, entry.size, None
 
 
-def _runs(members: Iterable[_Member], url: str) -> Iterator[Sample]:
+def _runs(members: Iterable[_FieldMember], url: str) -> Iterator[TarSample]:
     run = None
     for key, field, block, header, extent in members:
         if run is None or key != run.key:
             if run is not None:
                 yield run
-            run = Sample(key, block, header, {})
+            run = TarSample(key, block, header, {})
         if field in run.fields:
             raise FormatError(
                 f"{url} holds {decode(key)}.{field} twice in one sample. Rename or remove one."

@@ -13,12 +13,18 @@ from forebay.fetch.access import Access
 from forebay.fetch.inflated import CHUNK
 from forebay.fetch.tape import WALK_AHEAD, Tape, contents_file
 from forebay.fetch.tar_codecs import tar_codec
-from forebay.formats.webdataset.samples import UNRESOLVED, Rule, Sample, runs, whole_samples
+from forebay.formats.webdataset.samples import (
+    UNRESOLVED,
+    MemberRule,
+    TarSample,
+    runs,
+    whole_samples,
+)
 from forebay.storage.archives.tars import RECORD, is_header
 from forebay.storage.files import File, Span, encode
 
 FORMAT = 1
-BLOCKS_AHEAD = 2  # Each lane has a tape, so the link is full with few.
+BLOCKS_AHEAD = 2  # Each lane reads its own tar, so a few chunks ahead fill the link.
 # A compressed tar's end is out of reach. One of up to so many bytes is walked whole to find its
 # fields, which takes a second or two. In a larger one, so many blocks show them.
 COMPRESSED_WALK = 256 << 20
@@ -26,7 +32,7 @@ COMPRESSED_HEAD = 16
 _END = -1
 
 # A block's samples, and the bytes of their wanted fields by where those start.
-Block = tuple[list[Sample], dict[int, memoryview]]
+TarBlock = tuple[list[TarSample], dict[int, memoryview]]
 
 
 def count_blocks(size: int) -> int:
@@ -34,8 +40,10 @@ def count_blocks(size: int) -> int:
     return max(1, -(-size // CHUNK))
 
 
-class Shard:
-    def __init__(self, file: File, rule: Rule, access: Access) -> None:
+class TarShard:
+    """One tar of a WebDataset. What a walk through it finds is kept in the cache."""
+
+    def __init__(self, file: File, rule: MemberRule, access: Access) -> None:
         self._file = file
         self._rule = rule
         self._access = access
@@ -50,8 +58,8 @@ class Shard:
         # samples, unless the field that holds it is passed over.
         return not self.is_compressed() and self._rule.fields is None
 
-    def samples(self, passed: Callable[[int], object] = int) -> list[Sample]:
-        """All of them, from a walk through the headers that is made once a machine."""
+    def samples(self, passed: Callable[[int], object] = int) -> list[TarSample]:
+        """All the tar's samples, from a walk through its headers that is made once a machine."""
 
         def find() -> bytes:
             with self._tape(WALK_AHEAD) as tape:
@@ -60,7 +68,7 @@ class Shard:
 
         self._access.check(self._file)
         known = self._access.remember(self._file, self._name("samples"), find)
-        return [Sample(*each) for each in marshal.loads(known)]
+        return [TarSample(*each) for each in marshal.loads(known)]
 
     def rows(self) -> list[int]:
         """How many samples each block has."""
@@ -73,7 +81,7 @@ class Shard:
 
         return list(marshal.loads(self._access.remember(self._file, self._name("rows"), find)))
 
-    def head(self, blocks: int = 1) -> list[Sample]:
+    def head(self, blocks: int = 1) -> list[TarSample]:
         """The runs of neighbours in the first blocks that have any."""
         with self._access.unchanged(self._file), self._tape() as tape:
             found = runs(tape, self._file.url, self._rule)
@@ -81,7 +89,7 @@ class Shard:
                 return []
             return [first, *takewhile(lambda run: run.block < first.block + blocks, found)]
 
-    def examples(self) -> list[Sample]:
+    def examples(self) -> list[TarSample]:
         """Whole samples that show the fields: the first few, if the tar's two ends agree."""
         file = self._file
         compressed = self.is_compressed()
@@ -98,10 +106,10 @@ class Shard:
         with Progress(f"Finding the fields of {file.url}", "members") as progress:
             return self.samples(progress.add)
 
-    def blocks(self, first: int, fields: Collection[str], wanted: list[str]) -> Iterator[Block]:
-        """While each run of neighbours has all the `fields`, none can have a part elsewhere."""
+    def blocks(self, first: int, fields: Collection[str], wanted: list[str]) -> Iterator[TarBlock]:
+        """Stream the blocks while neighbours make whole samples. After that, use a full walk."""
         self._access.check(self._file)
-        self.is_compressed(from_start=first == 0)  # Asked first here, to spare a resumed read.
+        self.is_compressed(from_start=first == 0)  # A resumed read need not fetch the first chunk.
         if not self._cache.has(f"{self._file.id}-{self._name('samples')}"):
             for block in self._streamed(first, set(fields), wanted):
                 yield block
@@ -109,8 +117,8 @@ class Shard:
         if first < count_blocks(self._file.size):
             yield from self._looked_up(first, wanted)
 
-    def _streamed(self, first: int, fields: set[str], wanted: list[str]) -> Iterator[Block]:
-        """Ends early at a run that is not a whole sample."""
+    def _streamed(self, first: int, fields: set[str], wanted: list[str]) -> Iterator[TarBlock]:
+        """The blocks as the tar is read. They end early at a run that is not a whole sample."""
         file = self._file
         starts = f"{file.id}-{self._name('start', sorted(fields))}"
         noted = not self._can_be_entered
@@ -136,7 +144,7 @@ class Shard:
                 if number >= first:
                     yield samples, own
 
-    def _looked_up(self, first: int, wanted: list[str]) -> Iterator[Block]:
+    def _looked_up(self, first: int, wanted: list[str]) -> Iterator[TarBlock]:
         groups = {block: list(some) for block, some in groupby(self.samples(), lambda s: s.block)}
         begins = [some[0].header for some in groups.values()]
         ends = dict(zip(groups, [*begins[1:], 1 << 62], strict=False))
@@ -194,5 +202,5 @@ def _find_header(tape: Tape, start: int, stop: int) -> int | None:
     return next((at for at in places if is_header(bytes(tape.read(at, at + RECORD)))), None)
 
 
-def _is_whole(run: Sample, fields: Collection[str]) -> bool:
+def _is_whole(run: TarSample, fields: Collection[str]) -> bool:
     return run.fields.keys() == fields and UNRESOLVED not in run.fields.values()

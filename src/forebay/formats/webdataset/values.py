@@ -14,7 +14,7 @@ from forebay.formats.expansion import check_expansion
 from forebay.storage.compression import inflate
 
 INTEGERS = ("cls", "cls2", "index", "inx", "id")
-LONGEST_INTEGER = 64  # Bytes, with the space around it.
+LONGEST_INTEGER = 64  # The most bytes of an integer field, with the space around it.
 
 
 def is_integer(field: str) -> bool:
@@ -22,7 +22,7 @@ def is_integer(field: str) -> bool:
 
 
 def integer(data: memoryview) -> int | None:
-    """None for anything but an integer that fits in 64 bits."""
+    """The integer in a field, or None if it holds none that fits in 64 bits."""
     try:
         value = int(bytes(data).decode("utf-8-sig"))
     except ValueError:
@@ -31,7 +31,7 @@ def integer(data: memoryview) -> int | None:
 
 
 def parser(field: str, allow_pickle: bool) -> Callable[[bytes | None], Any] | None:
-    """None for a field that stays as it is."""
+    """The function that decodes a field, or None for a field that stays as it is."""
     ending = field.removesuffix(".gz").rpartition(".")[2]
     zipped = field.endswith(".gz")
     decode = _DECODERS.get(ending)
