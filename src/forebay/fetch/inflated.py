@@ -4,7 +4,7 @@ import os
 import struct
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -15,7 +15,7 @@ from forebay.cache.cache import is_mapped
 from forebay.fetch.span_source import SpanSource
 from forebay.fetch.threads import in_order, waiting
 from forebay.storage.archives import zips
-from forebay.storage.compression import Inflater
+from forebay.storage.compression import Codec, Inflater
 from forebay.storage.files import File, Span
 from forebay.storage.ranges import chunk_spans, join_chunks
 
@@ -35,31 +35,33 @@ class Compressed(NamedTuple):
     """A compressed file or, with no codec, a deflated member of a zip."""
 
     file: File
-    codec: str | None = None
-    at_once: Callable[[bytes], bytes] | None = None  # For a codec that needs all of its input.
+    codec: Codec | None = None
 
     def entry(self, piece: int) -> str:
         """A piece's name in the cache."""
         return f"{self.file.id}-{self.codec or 'deflate'}{FORMAT}-{piece}"
 
 
-class _Inflation:
-    """One pass through a compressed file, which can be paused after any piece."""
+class Inflation:
+    """One pass through a compressed file, which can be paused anywhere.
+
+    Read either `data`, as it comes, or `entries`, which is the same cut into pieces for the cache.
+    """
 
     session: SpanSource  # That of the current reader. A paused inflation keeps none alive.
 
     def __init__(self, compressed: Compressed) -> None:
         self.name = compressed.entry(0)
         self.next = 0  # The number of the next piece.
-        self.entries = self._entries(compressed)
+        self.data = self._inflated(*compressed)
+        self.entries = self._entries()
 
-    def _entries(self, compressed: Compressed) -> Iterator[bytes]:
+    def _entries(self) -> Iterator[bytes]:
         pending = bytearray()
         began = 0
-        for number, data in self._inflated(*compressed):
+        for number, data in self.data:
             began = began if pending else number
             pending += data
-            del data  # It may be a whole file.
             while len(pending) > PIECE:  # The last piece waits for the checksum.
                 yield b"".join([pending[:PIECE], _CHUNK_NUMBER.pack(began)])
                 del pending[:PIECE]
@@ -68,15 +70,10 @@ class _Inflation:
         if len(pending) == PIECE:
             yield _CHUNK_NUMBER.pack(began)
 
-    def _inflated(
-        self, file: File, codec: str | None, at_once: Callable[[bytes], bytes] | None
-    ) -> Iterator[tuple[int, bytes]]:
+    def _inflated(self, file: File, codec: Codec | None) -> Iterator[tuple[int, bytes]]:
         """The inflated bytes, each time with the number of the chunk that completed them."""
         whole = Span(file, 0, file.size)
-        if at_once:
-            yield 0, at_once(self.session.read([whole], keep=False)[0])
-            return
-        inflater = Inflater(codec or "gzip", file.url)  # type: ignore[arg-type]
+        inflater = Inflater(codec or "gzip", file.url)
         total = 0
         for number, chunk in enumerate(self._chunks(whole) if codec else self._as_gzip(file)):
             for data in inflater.feed(chunk):
@@ -103,14 +100,17 @@ class _Inflation:
         return (data for (data,) in in_order(reads, CHUNKS_AHEAD, gradually=True))
 
 
-class Inflations:
-    """Paused inflations, and pieces that the cache refused. Losing any of them only costs time."""
+class _Pieces:
+    """Gives pieces of compressed archives, from the cache or by inflating them into it.
 
-    def __init__(self, most_refused: int = MOST_REFUSED) -> None:
+    It keeps paused inflations, and pieces that the cache refused. Losing them only costs time.
+    """
+
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._file_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
-        self._paused: deque[_Inflation] = deque(maxlen=MOST_PAUSED)
-        self._refused = Kept(most_refused)
+        self._paused: deque[Inflation] = deque(maxlen=MOST_PAUSED)
+        self._refused = Kept(MOST_REFUSED)
         self._cache_is_full = False
         self._restarts: Counter[str] = Counter()
         self._warned = False
@@ -162,7 +162,7 @@ class Inflations:
         self._cache_is_full = True
         self._refused.put(name, entry, 1)
 
-    def _resume(self, compressed: Compressed, number: int) -> _Inflation:
+    def _resume(self, compressed: Compressed, number: int) -> Inflation:
         """The paused inflation that is nearest before this piece, or a new one."""
         name = compressed.entry(0)
         with self._lock:
@@ -181,9 +181,8 @@ class Inflations:
                     "again. Raise FOREBAY_CACHE_LIMIT, or make the archive without compression.",
                     compressed.file.url,
                 )
-        return _Inflation(compressed)
+        return Inflation(compressed)
 
 
-# Archives' members are read by unrelated calls, so the whole process shares these.
-of_archives = Inflations()
-os.register_at_fork(after_in_child=of_archives.__init__)  # type: ignore[misc]
+pieces = _Pieces()
+os.register_at_fork(after_in_child=pieces.__init__)  # type: ignore[misc]

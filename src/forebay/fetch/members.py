@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forebay._errors import FormatError
-from forebay.fetch.inflated import CHUNK, Compressed, of_archives
+from forebay.fetch.inflated import CHUNK, Compressed, pieces
 from forebay.fetch.span_source import SpanSource
 from forebay.fetch.tar_codecs import tar_codec
 from forebay.storage.archives import zips
@@ -60,12 +60,12 @@ def assemble(
     if member.kind == TAR:
         return join_chunks(lambda at: session.view(chunk(archive, at)).data, CHUNK, *in_tar)
     if member.kind == COMPRESSED_TAR:
-        data = of_archives.read(session, Compressed(archive, tar_codec(session, archive)), *in_tar)
+        data = pieces.read(session, Compressed(archive, tar_codec(session, archive)), *in_tar)
         if len(data) != span.size:
             raise cut_short(archive.url)
         return data
     if not parts:
-        return of_archives.read(session, Compressed(file), start, stop)
+        return pieces.read(session, Compressed(file), start, stop)
     if len(parts) == 1 and not (view and member.kind == STORED and file.size > MOST_CHECKED_VIEW):
         whole = zips.unpack(file, member, parts[0])
         return whole if span.size == file.size else memoryview(whole)[start:stop]

@@ -2,7 +2,7 @@
 
 from forebay.fetch.client import Session
 from forebay.fetch.forward import ForwardReader
-from forebay.fetch.inflated import CHUNK, PIECE, Compressed, of_archives
+from forebay.fetch.inflated import CHUNK, PIECE, Compressed, pieces
 from forebay.fetch.members import NEAR
 from forebay.fetch.tar_codecs import tar_codec
 from forebay.fetch.threads import waiting
@@ -47,7 +47,7 @@ class Tape(ForwardReader):
     def _load(self, number: int) -> memoryview:
         if self._codec:
             compressed = Compressed(self.file, self._codec)
-            data, self._origins[number] = of_archives.piece(self._session, compressed, number)
+            data, self._origins[number] = pieces.piece(self._session, compressed, number)
             return data
         span = self._span(number)
         if span.size <= 0:

@@ -41,7 +41,9 @@ def open(
     if file.place.local and file.member is None:
         stream = builtins.open(file.key, "rb")  # noqa: SIM115
     else:
-        stream = io.BufferedReader(CachingReader(lookup.session, file, lookup.keeper(file)).as_file())
+        stream = io.BufferedReader(
+            CachingReader(lookup.session, file, lookup.keeper(file)).as_file()
+        )
     return stream if mode == "rb" else io.TextIOWrapper(stream, encoding, errors, newline)
 
 

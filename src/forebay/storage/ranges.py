@@ -53,6 +53,32 @@ class DirectReader(RangeReader):
         return memoryview(self.fetch([(start, stop)])[0])
 
 
+class StreamReader(RangeReader):
+    """Bytes that come in chunks of any size. No read may start before `start`.
+
+    A read is short if the chunks end first, since `size` is not known.
+    """
+
+    def __init__(self, chunks: Iterator[Any]) -> None:
+        self.start = 0  # Of the bytes that are still held. It is never past the last read's start.
+        self._chunks = chunks
+        self._data = memoryview(b"")
+
+    def read(self, start: int, stop: int) -> memoryview:
+        end = self.start + len(self._data)
+        if end < stop:
+            parts = [self._data[start - self.start :]] if start < end else []
+            for chunk in self._chunks:
+                if start < end + len(chunk):
+                    parts.append(memoryview(chunk)[max(0, start - end) :])
+                end += len(chunk)
+                if end >= stop:
+                    break
+            self._data = parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+            self.start = end - len(self._data)
+        return self._data[start - self.start : stop - self.start]
+
+
 class SeekableFile(io.RawIOBase):
     """A `RangeReader` as a binary file object."""
 

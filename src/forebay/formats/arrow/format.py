@@ -21,6 +21,7 @@ from forebay.formats.columns.schema import Schema, settle
 from forebay.order.hashing import Indices
 from forebay.storage.files import File
 from forebay.storage.listing.listing import Listing
+from forebay.storage.ranges import StreamReader
 
 BLOCK_BYTES = 4 << 20  # A block is the record batches that start within this much of a file.
 CHUNK_BYTES = 2 << 20  # A remote stream holds a few of these in memory.
@@ -84,7 +85,7 @@ class ArrowFormat(Format):
         stored = self.file(file)
         with arrow_errors(stored):
             if not (first or stored.place.local or self.footers):
-                stream = _ChunkWindow(stored, access)
+                stream = StreamReader(access.chunks(stored, CHUNK_BYTES, keep=False))
                 if stream.read(0, min(len(MAGIC), stored.size)) != MAGIC:
                     yield from self._streamed(stored, stream)
                     return
@@ -108,7 +109,7 @@ class ArrowFormat(Format):
         limits = np.arange(0, max(1, batches.file.size) + BLOCK_BYTES, BLOCK_BYTES)
         return np.maximum.accumulate(starts).searchsorted(limits)
 
-    def _streamed(self, file: File, stream: "_ChunkWindow") -> Iterator[pa.Table]:
+    def _streamed(self, file: File, stream: StreamReader) -> Iterator[pa.Table]:
         """A remote stream's blocks as its bytes arrive, with no walk first."""
         messages = hop(stream.read, 0, file.size)
         if (message := next(messages, None)) is None or message.kind != SCHEMA:
@@ -176,22 +177,3 @@ def _summary(file: File, access: Access) -> FileSummary:
     has_rows, compressed, has_footer, length = struct.unpack_from("<3?q", data)
     sizes = np.frombuffer(data[11 + length :], np.int64).tolist() if has_footer else None
     return FileSummary(data[11 : 11 + length], has_rows, compressed, sizes)
-
-
-class _ChunkWindow:
-    """A remote file that is read from start to end, each read starting no earlier than the last."""
-
-    def __init__(self, file: File, access: Access) -> None:
-        self._chunks = access.chunks(file, CHUNK_BYTES, keep=False)
-        self._start = 0
-        self._data = memoryview(b"")
-
-    def read(self, start: int, stop: int) -> memoryview:
-        if (end := self._start + len(self._data)) < stop:
-            parts = [self._data[start - self._start :]]
-            while end < stop:
-                parts.append(next(self._chunks).data)
-                end += len(parts[-1])
-            self._data = memoryview(b"".join(parts))
-            self._start = end - len(self._data)
-        return self._data[start - self._start : stop - self._start]

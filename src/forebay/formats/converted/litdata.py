@@ -269,6 +269,9 @@ class _TokenFormat(ShardFormat):
     def head(self, shard: ShardInfo) -> int:
         return 4
 
+    def edges(self, source: ShardReader, shard: ShardInfo, blocks: int) -> list[int]:
+        return [_token(shard, min(at * shard.step, shard.rows)) for at in range(blocks + 1)]
+
     def block(self, source: ShardReader, shard: ShardInfo, start: int, stop: int) -> Rows:
         check_count(source, 0, shard.items)
         data = source.get(_token(shard, start), _token(shard, stop))

@@ -5,7 +5,7 @@ has, so it is cut into blocks of rows without being read.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from forebay._errors import FormatError
 from forebay._mapping import Buffer
 from forebay.fetch.access import Access
-from forebay.fetch.inflated import Compressed, Inflations
+from forebay.fetch.inflated import Compressed, Inflation
 from forebay.formats.base import Column, Columns, Cut, Format, Rows, Stored
 from forebay.formats.converted.shard_values import DAMAGE, Encoding, gather
 from forebay.formats.expansion import check_expansion
@@ -21,7 +21,7 @@ from forebay.order.hashing import Indices
 from forebay.storage.compression import Codec
 from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing
-from forebay.storage.ranges import RangeReader
+from forebay.storage.ranges import RangeReader, StreamReader
 
 # Every lane opens a block before the first batch. Smaller ones would only cost more requests.
 BLOCK_BYTES = 1 << 20
@@ -117,17 +117,17 @@ class ShardReader(RangeReader):
 
 
 class InflatedShardReader(ShardReader):
-    """Parts of a compressed shard's contents. Only the machine's first pass has to inflate."""
+    """Parts of a compressed shard's contents: its offsets, and later ones in turn.
+
+    Each part is a cache entry of its own, unlike an archive's pieces, so that a block is one map.
+    """
 
     def __init__(self, file: File, access: Access, shard: ShardInfo) -> None:
         self.file = file
         self.size = shard.size + shard.table
+        self._access = access
         check_expansion(file.url, file.size, self.size)
-        codec = shard.codec or ""
-        at_once = partial(_decompress, file, codec, shard.size) if codec in AT_ONCE else None
-        self._compressed = Compressed(file, STREAMED.get(codec, codec), at_once)
-        self._session = access.session
-        self._inflations = Inflations(2)  # Blocks are read in turn, and may share a piece.
+        self._stream = StreamReader(_inflated(file, shard, access))
         self._head = self._fetch(0, shard.table)
         # LitData's indexes of 2024 leave the offsets out of the size.
         if int.from_bytes(self._head[-4:], "little") != self.size:
@@ -136,25 +136,50 @@ class InflatedShardReader(ShardReader):
     def at_hand(self, span: Span) -> bool:
         return False
 
+    def catch_up(self, edges: Sequence[int]) -> None:
+        """Keep the blocks between these edges, if the last has to be inflated and they precede it.
+
+        Otherwise reading blocks in a random order would inflate the file once for each.
+        """
+        has = self._access.session.cache.has
+        blocks = list(pairwise(edges))
+        if blocks and not has(self._entry(*blocks[-1])):
+            for block in blocks[:-1]:
+                if not has(self._entry(*block)):
+                    self.get(*block)
+
+    def _entry(self, start: int, stop: int) -> str:
+        return f"{self.file.id}-inflated1-{start}-{stop}"
+
     def _fetch(self, start: int, stop: int) -> memoryview:
-        # The first release kept each range that was read as an entry of its own.
-        released = self._session.cache.view(f"{self.file.id}-inflated1-{start}-{stop}")
-        if released is not None:
-            return released.data
-        # Asking for a byte past the end also has the codec check its checksum.
-        asked = stop + (stop == self.size)
-        data = self._inflations.read(self._session, self._compressed, start, asked)
-        if len(data) != stop - start:
-            amount = "fewer" if len(data) < stop - start else "more"
-            raise damaged(self.file, f"it holds {amount} bytes than the index says")
-        return data
+        def inflate() -> list[memoryview]:
+            if start < self._stream.start:
+                raise damaged(self.file, "its rows overlap")
+            # Asking for a byte past the end also has the codec check its checksum.
+            data = self._stream.read(start, stop + (stop == self.size))
+            if len(data) != stop - start:
+                amount = "fewer" if len(data) < stop - start else "more"
+                raise damaged(self.file, f"it holds {amount} bytes than the index says")
+            return [data]
+
+        cache = self._access.session.cache
+        found = cache.get_or_fill(self._entry(start, stop), inflate, stop, self._access.waiting)
+        assert found is not None
+        return found.data
 
 
-def _decompress(file: File, codec: str, size: int, data: bytes) -> bytes:
+def _inflated(file: File, shard: ShardInfo, access: Access) -> Iterator[bytes]:
+    codec = shard.codec or ""
+    if codec in STREAMED:
+        inflation = Inflation(Compressed(file, STREAMED[codec]))
+        inflation.session = access.session
+        yield from (data for _, data in inflation.data)
+        return
     import pyarrow as pa
 
+    (data,) = access.read([Span(file, 0, file.size)], keep=False)
     try:
-        return pa.decompress(data, size, AT_ONCE[codec], asbytes=True)  # type: ignore[no-any-return]
+        yield pa.decompress(data, shard.size, AT_ONCE[codec], asbytes=True)
     except (OSError, pa.ArrowException) as error:
         raise damaged(file, f"it is not {AT_ONCE[codec]} data ({error})") from None
 
@@ -283,17 +308,23 @@ class ShardFormat(Format):
 
     def blocks(self, file: int, first: int, access: Access) -> Iterator[Rows]:
         shard = self.shards[file]
-        source = (
-            InflatedShardReader(self.file(file), access, shard)
-            if shard.codec
-            else ShardReader(self.file(file), access, self.head(shard))
-        )
+        source: ShardReader
+        if shard.codec:
+            source = InflatedShardReader(self.file(file), access, shard)
+            source.catch_up(self.edges(source, shard, first + 1) if first else [])
+        else:
+            source = ShardReader(self.file(file), access, self.head(shard))
         for start in range(first * shard.step, max(1, shard.rows), shard.step):
             yield self.block(source, shard, start, min(start + shard.step, shard.rows))
 
     def head(self, shard: ShardInfo) -> int:
         """How many bytes at a shard's start tell where its rows are."""
         return shard.table
+
+    def edges(self, source: ShardReader, shard: ShardInfo, blocks: int) -> list[int]:
+        """Where the first blocks begin and end."""
+        offsets = read_offsets(source, 4, 0, min(blocks * shard.step, shard.rows))
+        return [*offsets[: -1 : shard.step].tolist(), int(offsets[-1])]
 
     def block(self, source: ShardReader, shard: ShardInfo, start: int, stop: int) -> Rows:
         return ShardRows(source, read_body(source, shard, start, stop), shard.layout, self)
