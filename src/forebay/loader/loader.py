@@ -282,15 +282,14 @@ class Loader:
 
         print(loader.stats())
         """
-        running = self._running
-        live = running is not None and running.engine.pid == os.getpid()
-        return self._meter.report(running.engine.counters() if running and live else Counter())
+        running = self._running_here()
+        return self._meter.report(running.engine.counters() if running else Counter())
 
     def close(self) -> None:
         """Stop the workers and the look-ahead. Another loop would start them again."""
-        running = self._running
+        running = self._running_here()
         self._running = None
-        if running is not None and running.engine.pid == os.getpid():
+        if running is not None:
             try:
                 self._position = self._marked()
                 self._cursor = None
@@ -299,15 +298,21 @@ class Loader:
             finally:
                 self._finalizer()
 
+    def _running_here(self) -> _Running | None:
+        """What this process has started. A fork cannot use what its parent has."""
+        running = self._running
+        return running if running and running.engine.pid == os.getpid() else None
+
     def _open(self) -> _Running:
-        """Start an engine, unless this process has one. A fork cannot use its parent's."""
-        if self._running is None or self._running.engine.pid != os.getpid():
+        running = self._running_here()
+        if running is None:
             options = self._options
             if self._trainers_collate is not None:
                 options = replace(options, collate_fn=self._trainers_collate)
-            self._running = _Running(Engine(self._dataset, options, self._users_sampler))
-            self._finalizer = weakref.finalize(self, self._running.close)
-        return self._running
+            running = _Running(Engine(self._dataset, options, self._users_sampler))
+            self._running = running
+            self._finalizer = weakref.finalize(self, running.close)
+        return running
 
     def _read(self, dataset: Dataset) -> None:
         """Take batches from this dataset from now on."""
