@@ -6,6 +6,7 @@ import pickle
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import forebay as fb
@@ -222,3 +223,21 @@ def test_a_few_odd_values_do_not_turn_a_column_into_text(write, usual, odd, plac
 )
 def test_a_column_of_codes_is_text_though_many_look_like_numbers(write, cells):
     assert column(fb.read_csv(write(table(cells)))) == cells
+
+
+@pytest.mark.parametrize(
+    ("given", "cell"),
+    [(datetime.date, "2024-01-02"), (datetime.datetime, "2024-01-02 03:04:05"), (bytes, "a")],
+)
+def test_csv_and_parquet_take_the_same_types(write, tmp_path, given, cell):
+    pq.write_table(pa.table({"v": [cell]}), tmp_path / "a.parquet")
+    stored = fb.read_parquet(tmp_path / "a.parquet", types={"v": given})
+    assert repr(column(stored)) == repr(
+        column(fb.read_csv(write(table([cell])), types={"v": given}))
+    )
+
+
+@pytest.mark.parametrize("given", ["whole", None, object, pa.list_(pa.int8())])
+def test_a_type_that_csv_cannot_have_is_refused_at_once(write, given):
+    with pytest.raises(fb.UsageError, match="types= gives column 'v'"):
+        fb.read_csv(write(table("1")), types={"v": given})

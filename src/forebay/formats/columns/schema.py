@@ -15,12 +15,12 @@ from pyarrow import types as kinds
 
 from forebay._errors import ForebayError, FormatError
 from forebay.formats.columns import categories
+from forebay.formats.columns.declared import parse_type
 from forebay.storage.files import File
 
 VERSION = 1  # The version of `conform`'s results, which the cache keeps.
 TEXT = pa.large_string()
 BYTES = pa.large_binary()
-_PYTHON = {"int": pa.int64(), "float": pa.float64(), "str": TEXT, "bytes": BYTES}
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # pandas stores it unless it is a range.
 _NO_PYTHON_VALUE = ("month_interval", "day_time_interval")
 
@@ -101,7 +101,7 @@ def settle(
     files: Sequence[tuple[File, pa.Schema]], columns: Sequence[str] | None, types: Mapping[str, Any]
 ) -> Schema:
     """The schema that holds all these files' values. The first file sets the columns' order."""
-    forced = {name: parse_type(name, kind) for name, kind in types.items()}
+    forced = {name: plain(parse_type(name, kind)) for name, kind in types.items()}
     seen: dict[str, dict[pa.DataType, File]] = {}
     classes: dict[str, list[str]] = {}
     for file, stored in files:
@@ -124,21 +124,6 @@ def settle(
     for file, stored in files:
         schema.check(file, stored)
     return schema
-
-
-def parse_type(name: str, kind: Any) -> pa.DataType:
-    """A value of `types=`: an Arrow type or its name, or a Python or NumPy type."""
-    if isinstance(kind, pa.DataType):
-        return plain(kind)
-    text = getattr(kind, "__name__", str(kind))
-    with suppress(ValueError):
-        return _PYTHON.get(text) or plain(pa.type_for_alias(text))
-    with suppress(TypeError, pa.ArrowException):
-        return plain(pa.from_numpy_dtype(np.dtype(kind)))
-    raise ForebayError(
-        f"types= gives column {name!r} the unknown type {kind!r}. Use a name such as "
-        '"int64", "float32", "bool" or "string", or a pyarrow type.'
-    )
 
 
 def plain(kind: pa.DataType, decoded: bool = True) -> pa.DataType:

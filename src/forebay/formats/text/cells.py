@@ -1,9 +1,7 @@
 """Turn a column of text into values of a settled kind, or say which text does not fit."""
 
-import datetime
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError, UsageError
+from forebay.formats.columns.declared import parse_type
 from forebay.formats.text.lines import shown
 
 # These stand for no value among numbers, booleans and times. In a column of text they are text.
@@ -68,35 +67,18 @@ def declare(types: Mapping[str, Any], json: bool) -> tuple[tuple[str, ColumnKind
     """The kinds that a reader's `types=` stands for."""
     if not isinstance(types, Mapping):
         raise UsageError(f"types= maps columns to types, as in {{'zip': str}}, but is {types!r}.")
-    kinds = []
-    for name, given in types.items():
-        kind = _declared(given)
-        if kind is None or (not json and (kind.json or pa.types.is_nested(kind.type))):
-            raise UsageError(
-                f"types= gives {given!r} for column {name!r}. Use str, int, float, bool, a NumPy "
-                'or Arrow type, or the spelling of a date, such as "%d/%m/%Y".'
-            )
-        kinds.append((name, kind._replace(declared=True)))
-    return tuple(kinds)
+    return tuple((name, _declared(name, given, json)) for name, given in types.items())
 
 
-def _declared(given: Any) -> ColumnKind | None:
-    if isinstance(given, pa.DataType):
-        return ColumnKind(given)
-    if given in (object, "object"):
-        return ColumnKind(pa.string(), json=True)
-    if given in (datetime.date, datetime.datetime):
-        return ColumnKind(pa.date32() if given is datetime.date else pa.timestamp("us"))
-    if isinstance(given, str):
-        if "%" in given:
-            return spelled_time(given)
-        with suppress(ValueError):
-            return ColumnKind(
-                pa.type_for_alias({"float": "float64", "date": "date32"}.get(given, given))
-            )
-    with suppress(TypeError, pa.ArrowException):
-        return None if given is None else ColumnKind(pa.from_numpy_dtype(np.dtype(given)))
-    return None
+def _declared(name: str, given: Any, json: bool) -> ColumnKind:
+    if isinstance(given, str) and "%" in given:
+        return spelled_time(given)._replace(declared=True)
+    if json and given in (object, "object"):
+        return ColumnKind(pa.string(), declared=True, json=True)
+    type = parse_type(name, given)
+    if pa.types.is_nested(type) and not json:
+        raise UsageError(f"types= gives column {name!r} the type {type}, which CSV cannot hold.")
+    return ColumnKind(type, declared=True)
 
 
 def spelled_time(spelling: str) -> ColumnKind:
