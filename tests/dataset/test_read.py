@@ -1,5 +1,6 @@
 import gzip
 import io
+import pickle
 import shutil
 import tarfile
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 import forebay as fb
+from forebay.dataset.readers.auto import READERS
 from tests.formats.columnar.helpers import save
 from tests.servers import write
 
@@ -89,3 +91,27 @@ def test_two_kinds_of_table_are_refused_with_both_readers_named(tmp_path):
     with pytest.raises(fb.FormatError, match=r"read_csv for a\.csv, read_jsonl for b\.jsonl"):
         fb.read(tmp_path)
     assert len(fb.read(tmp_path / "*.csv")) == 2
+
+
+@pytest.mark.parametrize(
+    ("table", "columns"),
+    [
+        (b"file_name,text\na.png,cat\n", ["image", "path", "text"]),
+        (b"file_name,text\na.wav,cat\n", ["file_name", "text"]),
+        (CSV, ["a", "b"]),
+    ],
+)
+def test_one_image_is_the_data_if_the_metadata_beside_it_has_its_row(tmp_path, table, columns):
+    write(tmp_path, {"a.png": PNG, "metadata.csv": table})
+    assert sorted(fb.read(tmp_path)[0]) == columns
+
+
+@pytest.mark.parametrize("name", [name for name in fb.__all__ if name.startswith("read_")])
+def test_every_reader_documents_the_common_options_and_refuses_others(tmp_path, name):
+    reader = getattr(fb, name)
+    assert READERS[name.removeprefix("read_")] is reader
+    assert pickle.loads(pickle.dumps(reader)) is reader
+    assert f"fb.{name}(" in reader.__doc__
+    assert "storage_options: " in reader.__doc__
+    with pytest.raises(TypeError, match=f"{name} has no option 'clases'. It has .*classes"):
+        reader(tmp_path, clases=["cat"])

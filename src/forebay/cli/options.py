@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import typer
 
-import forebay as fb
 from forebay._errors import UsageError
 from forebay.storage.redaction import redact_message
 
@@ -70,12 +69,11 @@ class Wanted:
 
     def open(self, **defaults: Any) -> tuple[str, "Dataset"]:
         """The format and the dataset. Of `defaults`, a reader gets those that it knows."""
-        from forebay.dataset.readers.auto import reader_for
+        from forebay.dataset.readers.auto import READERS, format_of
 
-        if self.format is None:
-            reader = reader_for(self.sources, self.storage_options, self.options.get("index"))
-        else:
-            reader = getattr(fb, f"read_{self.format}")
+        index = self.options.get("index")
+        format = self.format or format_of(self.sources, self.storage_options, index)
+        reader = READERS[format]
         known = inspect.signature(reader).parameters.keys() - {"source", "storage_options"}
         if unknown := self.options.keys() - known:
             raise UsageError(
@@ -88,7 +86,7 @@ class Wanted:
         except TypeError as error:
             problem = redact_message(f"{self.options}: {error}")
             raise UsageError(f"{reader.__name__} cannot take {problem}") from None
-        return reader.__name__.removeprefix("read_"), dataset
+        return format, dataset
 
 
 def pairs(texts: list[str] | None, option: str) -> dict[str, str]:

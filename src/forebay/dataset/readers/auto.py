@@ -2,18 +2,18 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from forebay._errors import FormatError
 from forebay.catalog.files import Files
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.readers import columnar, images
-from forebay.dataset.readers.converted import converted_reader, read_beton, read_litdata, read_mds
+from forebay.dataset.readers import columnar, image_metadata, images
+from forebay.dataset.readers.converted import converted_format, read_beton, read_litdata, read_mds
 from forebay.dataset.readers.files import read_files
 from forebay.dataset.readers.json import read_json, read_jsonl
 from forebay.dataset.readers.text import read_csv
@@ -25,25 +25,39 @@ from forebay.formats.text.csv.opener import Csv
 from forebay.formats.text.json.openers import JSON, JSON_LINES
 from forebay.storage.archives import tars
 from forebay.storage.archives.contents import TARS
-from forebay.storage.files import File, Span, decode
+from forebay.storage.files import File, Span, decode, encode
 from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import SourceLike
 from forebay.storage.patterns import is_junk
 
-Read: TypeAlias = Callable[..., Dataset]
-
-# A .json file is mostly a note about the data, so it counts only where none of these is found.
-ENDINGS: dict[Read, tuple[str, ...]] = {
-    images.read_images: images.EXTENSIONS,
-    columnar.read_parquet: columnar.PARQUET,
-    columnar.read_arrow: columnar.ARROW,
-    columnar.read_numpy: columnar.NUMPY,
-    read_csv: Csv.extensions,
-    read_jsonl: JSON_LINES,
-    read_webdataset: TARS,
+# The keys are the names of formats on the command line and in index files, so they never change.
+READERS: dict[str, Callable[..., Dataset]] = {
+    "images": images.read_images,
+    "files": read_files,
+    "csv": read_csv,
+    "jsonl": read_jsonl,
+    "json": read_json,
+    "parquet": columnar.read_parquet,
+    "arrow": columnar.read_arrow,
+    "numpy": columnar.read_numpy,
+    "webdataset": read_webdataset,
+    "beton": read_beton,
+    "mds": read_mds,
+    "litdata": read_litdata,
 }
-MEMBERS_SEEN = 32  # Of a tar, to tell a shard from a packed folder.
+# A .json file is mostly a note about the data, so it counts only where none of these is found.
+ENDINGS = {
+    "images": images.EXTENSIONS,
+    "parquet": columnar.PARQUET,
+    "arrow": columnar.ARROW,
+    "numpy": columnar.NUMPY,
+    "csv": Csv.extensions,
+    "jsonl": JSON_LINES,
+    "webdataset": TARS,
+}
+MEMBERS_SEEN = 32  # So many members of a tar tell a shard from a packed folder.
 OUTNUMBERED = 4  # Where other files are so many times as many, a table only describes them.
+METADATA_SEEN = 64 << 10  # So many bytes of a table are searched for the name of an image.
 
 
 def read(source: SourceLike, **options: Any) -> Dataset:
@@ -54,18 +68,21 @@ def read(source: SourceLike, **options: Any) -> Dataset:
     Files of no known format go to `read_files`, and a folder with two kinds of table is an error.
     It lists the source at once, and the reader lists it again: name the reader for a huge one.
     """
-    return reader_for(source, options.get("storage_options"), options.get("index"))(
-        source, **options
-    )
+    format = format_of(source, options.get("storage_options"), options.get("index"))
+    return READERS[format](source, **options)
 
 
-def reader_for(
-    source: SourceLike, storage_options: Mapping[str, Any] | None = None, index: Any = None
-) -> Read:
+def format_of(source: SourceLike, storage_options: Mapping[str, Any] | None, index: Any) -> str:
+    """The key in `READERS` of the reader that suits a source."""
     files = Files(source, ("", *TARS), storage_options, index)  # All files, with tars left closed.
     if files.indexed is not None:
-        readers = *ENDINGS, read_json, read_files, read_beton, read_litdata, read_mds
-        return next(each for each in readers if each.__name__ == files.indexed.reader)
+        format = files.indexed.reader.removeprefix("read_")
+        if format not in READERS:
+            raise FormatError(
+                f"the index {files.indexed.url} is for the format {format!r}, from a later "
+                "Forebay. Upgrade to read it."
+            )
+        return format
     access = Access(files.session)
 
     def listed(extensions: tuple[str, ...] | None) -> Listing:
@@ -73,38 +90,40 @@ def reader_for(
         return list_files(files.sources, extensions, files.options, files.session, "follow or skip")
 
     listing = listed(files.extensions)
-    reader = _choose(listing, access, str(files))
-    if reader is read_webdataset and not _is_shard(listing, access):
+    format = _choose(listing, access, str(files))
+    if format == "webdataset" and not _is_shard(listing, access):
         return _choose(listed(None), access, str(files))
-    return reader
+    return format
 
 
-def _choose(listing: Listing, access: Access, source: str) -> Read:
-    if (reader := converted_reader(listing, access)) is not None:
-        return reader
+def _choose(listing: Listing, access: Access, source: str) -> str:
+    if format := converted_format(listing, access):
+        return format
     names = [name.lower() for name in listing.names]
     found = {
-        reader: np.flatnonzero([name.endswith(endings) for name in names])
-        for reader, endings in ENDINGS.items()
+        format: files
+        for format, endings in ENDINGS.items()
+        if len(files := np.flatnonzero([name.endswith(endings) for name in names]))
     }
-    found = {reader: files for reader, files in found.items() if len(files)}
     if not found:
         largest = int(listing.sizes.argmax())
         if names[largest].endswith(JSON):
-            return _json_reader(listing, largest, access)
+            return _json_format(listing, largest, access)
         return _by_contents(listing.file(largest), access)
     known = np.concatenate(list(found.values()))
-    if 2 * len(found.get(images.read_images, ())) > len(known):
-        return images.read_images
+    if 2 * len(found.get("images", ())) > len(known):
+        return "images"
     others = np.delete(listing.sizes, known)
     if len(others) > OUTNUMBERED * len(known) and others.sum() > listing.sizes[known].sum():
-        return read_files
-    if len(found) > 1:  # A chart beside a table.
-        found.pop(images.read_images, None)
+        return "files"
+    if len(found) > 1 and "images" in found:
+        pictures = found.pop("images")  # They are charts beside a table, unless it describes them.
+        if _describes(
+            listing.files(np.setdiff1d(known, pictures)), listing.file(pictures[0]), access
+        ):
+            return "images"
     if len(found) > 1:
-        kinds = (
-            f"{each.__name__} for {listing.names.take(at[:1])[0]}" for each, at in found.items()
-        )
+        kinds = (f"read_{each} for {listing.names.take(at[:1])[0]}" for each, at in found.items())
         raise FormatError(
             f"{source} holds several kinds of file. Call the reader that you mean "
             f"({', '.join(kinds)}), or name the files with a pattern such as folder/*.ext."
@@ -112,33 +131,43 @@ def _choose(listing: Listing, access: Access, source: str) -> Read:
     return next(iter(found))
 
 
-def _json_reader(listing: Listing, largest: int, access: Access) -> Read:
-    """`read_jsonl` for files of lines, which it streams, and `read_json` for all others."""
+def _describes(tables: Sequence[File], image: File, access: Access) -> bool:
+    """Whether all the tables are named as metadata is, and the first has a row for the image."""
+    if not all(posixpath.basename(each.key).lower() in image_metadata.READERS for each in tables):
+        return False
+    start = access.read([Span(tables[0], 0, min(tables[0].size, METADATA_SEEN))])[0]
+    return all(
+        encode(word) in start for word in (image_metadata.KEY, posixpath.basename(image.key))
+    )
+
+
+def _json_format(listing: Listing, largest: int, access: Access) -> str:
+    """Files of lines go to `read_jsonl`, which streams them, and all others to `read_json`."""
     from forebay.formats.text.json.records import read_opening, record_lists
 
     try:
         opening = read_opening(listing.file(largest), "utf-8", access)
     except FormatError:
-        return read_json  # It says what is wrong.
+        return "json"  # Its reader says what is wrong.
     if opening is None or not opening.is_line:
-        return read_json
+        return "json"
     is_document = opening.is_alone and (len(listing) == 1 or record_lists(opening.record))
-    return read_json if is_document else read_jsonl
+    return "json" if is_document else "jsonl"
 
 
-def _by_contents(file: File, access: Access) -> Read:
+def _by_contents(file: File, access: Access) -> str:
     from forebay.formats.arrow.messages import Malformed
     from forebay.formats.arrow.walk import ArrowFile
 
     start = access.read([Span(file, 0, min(file.size, 6))], keep=False)[0]
     if start.startswith(b"PAR1"):
-        return columnar.read_parquet
+        return "parquet"
     if start == b"\x93NUMPY":
-        return columnar.read_numpy
+        return "numpy"
     with suppress(Malformed):
         ArrowFile(file, access).head()
-        return columnar.read_arrow
-    return read_files
+        return "arrow"
+    return "files"
 
 
 def _is_shard(listing: Listing, access: Access) -> bool:

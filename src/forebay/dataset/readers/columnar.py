@@ -1,17 +1,16 @@
 """Readers of Parquet, Arrow and NumPy files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass
+from typing import Any, Unpack
 
+from forebay.dataset.dataset import Dataset
+from forebay.dataset.readers.options import TableOptions, reader
 from forebay.dataset.readers.tables import read_table
 from forebay.fetch.access import Access
 from forebay.formats.base import Format, Opener
 from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import SourceLike
-
-if TYPE_CHECKING:
-    from forebay.dataset.dataset import Dataset
 
 # Such an ending, as pandas' manual has it, names the codec of the pages inside the file.
 PARQUET_WITH_CODEC = tuple(
@@ -24,9 +23,12 @@ NUMPY = (".npy", ".npz")
 
 @dataclass(frozen=True)
 class ParquetOpener(Opener):
+    """The options of `read_parquet`."""
+
     types: Mapping[str, Any]
-    name: str = field(default="read_parquet", repr=False)
-    extensions: tuple[str, ...] = field(default=PARQUET, repr=False)
+
+    name = "read_parquet"
+    extensions = PARQUET
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
         from forebay.formats.parquet import open_parquet
@@ -36,11 +38,12 @@ class ParquetOpener(Opener):
 
 @dataclass(frozen=True)
 class ArrowOpener(Opener):
+    """The options of `read_arrow`."""
+
     types: Mapping[str, Any]
-    name: str = field(default="read_arrow", repr=False)
-    extensions: tuple[str, ...] = field(
-        default=(*ARROW, "state.json", "dataset_dict.json"), repr=False
-    )
+
+    name = "read_arrow"
+    extensions = (*ARROW, "state.json", "dataset_dict.json")
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
         from forebay.formats.arrow.format import open_arrow
@@ -50,10 +53,13 @@ class ArrowOpener(Opener):
 
 @dataclass(frozen=True)
 class NumpyOpener(Opener):
+    """The options of `read_numpy`."""
+
     types: Mapping[str, Any]
     allow_pickle: bool
-    name: str = field(default="read_numpy", repr=False)
-    extensions: tuple[str, ...] = field(default=NUMPY, repr=False)
+
+    name = "read_numpy"
+    extensions = NUMPY
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
         from forebay.formats.numpy.format import open_numpy
@@ -61,17 +67,14 @@ class NumpyOpener(Opener):
         return open_numpy(listing, columns, self.types, self.allow_pickle, access)
 
 
+@reader
 def read_parquet(
     source: SourceLike,
     columns: Sequence[str] | None = None,
     *,
     types: Mapping[str, Any] | None = None,
-    fill_null: Any = None,
-    labels: Literal["folder"] | None = None,
-    classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    index: str | None = None,
-) -> "Dataset":
+    **options: Unpack[TableOptions],
+) -> Dataset:
     """Rows of Parquet files. Only the columns that are asked for are fetched.
 
         ds = fb.read_parquet("s3://shop/orders", columns=["price", "label"])
@@ -79,29 +82,17 @@ def read_parquet(
     Files are matched by column name, and their types widened. `types={"price": "float32"}` sets
     a column's type, and lets some files lack it.
     """
-    return read_table(
-        source,
-        ParquetOpener(dict(types or {})),
-        columns=columns,
-        fill_null=fill_null,
-        labels=labels,
-        classes=classes,
-        storage_options=storage_options,
-        index=index,
-    )
+    return read_table(source, ParquetOpener(dict(types or {})), columns, options)
 
 
+@reader
 def read_arrow(
     source: SourceLike,
     columns: Sequence[str] | None = None,
     *,
     types: Mapping[str, Any] | None = None,
-    fill_null: Any = None,
-    labels: Literal["folder"] | None = None,
-    classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    index: str | None = None,
-) -> "Dataset":
+    **options: Unpack[TableOptions],
+) -> Dataset:
     """Rows of Arrow files or streams, Feather files, or a Hugging Face `save_to_disk` folder.
 
         ds = fb.read_arrow("pets/train").decode(image=fb.Resize((224, 224)))
@@ -109,30 +100,18 @@ def read_arrow(
     Uncompressed local files are read in place. A Hugging Face image column gives each file's
     bytes, and the names of a class column are in `ds.classes`. `types=` is as in `read_parquet`.
     """
-    return read_table(
-        source,
-        ArrowOpener(dict(types or {})),
-        columns=columns,
-        fill_null=fill_null,
-        labels=labels,
-        classes=classes,
-        storage_options=storage_options,
-        index=index,
-    )
+    return read_table(source, ArrowOpener(dict(types or {})), columns, options)
 
 
+@reader
 def read_numpy(
     source: SourceLike,
     columns: Sequence[str] | None = None,
     *,
     types: Mapping[str, Any] | None = None,
     allow_pickle: bool = False,
-    fill_null: Any = None,
-    labels: Literal["folder"] | None = None,
-    classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    index: str | None = None,
-) -> "Dataset":
+    **options: Unpack[TableOptions],
+) -> Dataset:
     """Rows of the first axis of npy files, as `data`, or of npz files, under the arrays' names.
 
         ds = fb.read_numpy("mnist.npz", columns=["x_train", "y_train"])
@@ -140,13 +119,4 @@ def read_numpy(
     Uncompressed local files are read in place. An array of objects is a pickle, which can run any
     code, so it needs `allow_pickle=True`.
     """
-    return read_table(
-        source,
-        NumpyOpener(dict(types or {}), allow_pickle),
-        columns=columns,
-        fill_null=fill_null,
-        labels=labels,
-        classes=classes,
-        storage_options=storage_options,
-        index=index,
-    )
+    return read_table(source, NumpyOpener(dict(types or {}), allow_pickle), columns, options)

@@ -1,11 +1,11 @@
 """Readers of what other loaders' tools have written: FFCV, MosaicML Streaming and LitData."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Unpack
 
 from forebay._errors import FormatError, UsageError
 from forebay.dataset.dataset import Dataset
+from forebay.dataset.readers.options import FileOptions, reader
 from forebay.dataset.readers.tables import read_table
 from forebay.fetch.access import Access
 from forebay.formats.converted.beton import BetonOpener
@@ -17,14 +17,11 @@ from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import SourceLike, absolute
 
 
+@reader
 def read_beton(
     source: SourceLike,
     columns: Sequence[str] | None = None,
-    *,
-    labels: str | None = None,
-    classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    index: str | os.PathLike[str] | None = None,
+    **options: Unpack[FileOptions],
 ) -> Dataset:
     """Read FFCV's `.beton` files, without FFCV. A sample is the stored fields.
 
@@ -32,26 +29,16 @@ def read_beton(
 
         ds = fb.read_beton("train.beton").decode(image=fb.RandomResizedCrop(224, flip=True))
     """
-    return read_table(
-        source,
-        BetonOpener(),
-        columns=columns,
-        labels=labels,
-        classes=classes,
-        storage_options=storage_options,
-        index=index,
-    )
+    return read_table(source, BetonOpener(), columns, options)
 
 
+@reader
 def read_mds(
     source: SourceLike,
     columns: Sequence[str] | None = None,
     *,
     allow_pickle: bool = False,
-    labels: str | None = None,
-    classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    index: str | os.PathLike[str] | None = None,
+    **options: Unpack[FileOptions],
 ) -> Dataset:
     """Read a folder that MosaicML's `MDSWriter` wrote, without it. A sample is the stored fields.
 
@@ -60,17 +47,10 @@ def read_mds(
 
         ds = fb.read_mds("s3://pets/train").decode(image=fb.RandomResizedCrop(224, flip=True))
     """
-    return read_table(
-        _at_index(source),
-        MdsOpener(allow_pickle),
-        columns=columns,
-        labels=labels,
-        classes=classes,
-        storage_options=storage_options,
-        index=index,
-    )
+    return read_table(_at_index(source), MdsOpener(allow_pickle), columns, options)
 
 
+@reader
 def read_litdata(
     source: SourceLike,
     columns: Sequence[str] | None = None,
@@ -78,10 +58,7 @@ def read_litdata(
     block_size: int | None = None,
     fill_null: Any = None,
     allow_pickle: bool = False,
-    labels: str | None = None,
-    classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    index: str | os.PathLike[str] | None = None,
+    **options: Unpack[FileOptions],
 ) -> Dataset:
     """Read a folder that LitData's `optimize` wrote, without it. A sample is the stored fields.
 
@@ -93,35 +70,27 @@ def read_litdata(
     """
     if block_size is not None and (type(block_size) is not int or block_size < 1):
         raise UsageError(f"block_size is the number of tokens in a sample, not {block_size!r}.")
-    return read_table(
-        _at_index(source),
-        LitDataOpener(allow_pickle, block_size),
-        columns=columns,
-        fill_null=fill_null,
-        labels=labels,
-        classes=classes,
-        storage_options=storage_options,
-        index=index,
-    )
+    opener = LitDataOpener(allow_pickle, block_size)
+    return read_table(_at_index(source), opener, columns, {**options, "fill_null": fill_null})
 
 
-def converted_reader(listing: Listing, access: Access) -> Callable[..., Dataset] | None:
-    """The one of these readers, if any, that takes the files of this unfiltered listing."""
+def converted_format(listing: Listing, access: Access) -> str | None:
+    """Which of these formats, if any, the files of this unfiltered listing are in."""
     if any(name.lower().endswith(BetonOpener.extensions) for name in listing.names):
-        return read_beton
+        return "beton"
     for found in find_indexes(listing)[:1]:
         try:
             index = load_index(found, access)
-        except FormatError:  # The name is a common one.
+        except FormatError:  # Other things are called index.json too.
             return None
         if index.reader == "read_litdata":
             config = index.content.get("config")
             if isinstance(config, dict) and config.get("item_loader") != "ParquetLoader":
-                return read_litdata
+                return "litdata"
         elif index.reader == "read_mds":
             shards = index.content["shards"][:1]
             if any(isinstance(shard, dict) and shard.get("format") == "mds" for shard in shards):
-                return read_mds
+                return "mds"
     return None
 
 

@@ -1,23 +1,26 @@
 """The reader of image files."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Unpack
 
 from forebay.blocks.files import FileSource
 from forebay.catalog.files import Files
 from forebay.catalog.labels import Labelling
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.image_metadata import DescribedImages, ImageFiles
+from forebay.dataset.readers.options import SourceOptions, reader
 from forebay.decoders import opening
 from forebay.decoders.picture import MAX_PIXELS
 from forebay.steps.decode.decode import Decode, Mode
 from forebay.steps.decode.recipes import Transforms
+from forebay.storage.listing.sources import SourceLike
 
 EXTENSIONS = opening.EXTENSIONS
 
 
+@reader
 def read_images(
-    source: Any,
+    source: SourceLike,
     transform: Transforms = None,
     mode: Mode = "RGB",
     *,
@@ -26,8 +29,7 @@ def read_images(
     metadata: bool = True,
     exif: bool = True,
     max_pixels: int = MAX_PIXELS,
-    storage_options: Mapping[str, Any] | None = None,
-    index: Any = None,
+    **options: Unpack[SourceOptions],
 ) -> Dataset:
     """One sample a file: `image` as (C, H, W), `path`, and `label` where there are class folders.
 
@@ -43,8 +45,9 @@ def read_images(
     decode = Decode({"image": transform}, mode=mode, exif=exif, max_pixels=max_pixels)
     labelling = Labelling(labels, classes)
     if not metadata:
-        plain = Files(source, EXTENSIONS, storage_options, index)
-        return Dataset(FileSource(plain, labelling, "image"), (decode,))
-    files = ImageFiles(source, EXTENSIONS, storage_options, index)
+        return Dataset(
+            FileSource(Files(source, EXTENSIONS, **options), labelling, "image"), (decode,)
+        )
+    files = ImageFiles(source, EXTENSIONS, options.get("storage_options"), options.get("index"))
     images = DescribedImages(files, labelling, "image", with_tables=files.with_tables)
     return Dataset(images, (decode,))

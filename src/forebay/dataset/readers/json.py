@@ -1,26 +1,25 @@
 """The readers of JSON."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from forebay._errors import UsageError
 from forebay.dataset.dataset import Dataset
+from forebay.dataset.readers.options import TableOptions, reader
 from forebay.dataset.readers.tables import read_table
 from forebay.dataset.readers.text_options import declared_types, text_encoding
 from forebay.formats.text.json.openers import Json, Jsonl
+from forebay.storage.listing.sources import SourceLike
 
 
+@reader
 def read_jsonl(
-    source: Any,
+    source: SourceLike,
     columns: Sequence[str] | None = None,
     *,
     types: Mapping[str, Any] | None = None,
     encoding: str = "utf-8",
-    fill_null: Any = None,
-    labels: Any = None,
-    classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    index: Any = None,
+    **options: Unpack[TableOptions],
 ) -> Dataset:
     """Read files of one JSON object a line, plain or compressed. A sample is such an object.
 
@@ -30,29 +29,19 @@ def read_jsonl(
     has, and Arrow's lists and structs are allowed. A key that a row lacks is a missing value.
     """
     return read_table(
-        source,
-        Jsonl(declared_types(types, json=True), text_encoding(encoding)),
-        columns=columns,
-        fill_null=fill_null,
-        labels=labels,
-        classes=classes,
-        storage_options=storage_options,
-        index=index,
+        source, Jsonl(declared_types(types, json=True), text_encoding(encoding)), columns, options
     )
 
 
+@reader
 def read_json(
-    source: Any,
+    source: SourceLike,
     columns: Sequence[str] | None = None,
     *,
     records: str | Literal[False] | None = None,
     types: Mapping[str, Any] | None = None,
     encoding: str = "utf-8",
-    fill_null: Any = None,
-    labels: Any = None,
-    classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    index: Any = None,
+    **options: Unpack[TableOptions],
 ) -> Dataset:
     """Read JSON files, plain or compressed, of up to 256 MiB each. A sample is a record.
 
@@ -70,10 +59,6 @@ def read_json(
     return read_table(
         source,
         Json(declared_types(types, json=True), text_encoding(encoding), records),
-        columns=columns,
-        fill_null=fill_null,
-        labels=labels,
-        classes=classes,
-        storage_options=storage_options,
-        index=index,
+        columns,
+        options,
     )

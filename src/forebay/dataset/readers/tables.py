@@ -1,6 +1,5 @@
 """What the readers of files with many samples have in common."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,18 +16,15 @@ from forebay.storage.patterns import PART_FILES
 def read_table(
     source: SourceLike,
     opener: Opener,
-    *,
-    columns: Sequence[str] | None = None,
-    fill_null: Any = None,
-    labels: str | None = None,
-    classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    index: str | os.PathLike[str] | None = None,
+    columns: Sequence[str] | None,
+    options: Mapping[str, Any],
 ) -> Dataset:
+    """The dataset of the rows that `opener` finds. `options` are a reader's `TableOptions`."""
     if columns is not None and not len(columns):
         raise UsageError("columns is empty. Name some, or leave it out to read all.")
     wanted = [columns] if isinstance(columns, str) else columns
     extensions = opener.extensions and (*opener.extensions, PART_FILES)
-    files = Files(source, extensions, storage_options, index)
+    files = Files(source, extensions, options.get("storage_options"), options.get("index"))
     names = None if wanted is None else tuple(dict.fromkeys(wanted))
-    return Dataset(TableSource(files, opener, names, Labelling(labels, classes), fill_null))
+    labelling = Labelling(options.get("labels"), options.get("classes"))
+    return Dataset(TableSource(files, opener, names, labelling, options.get("fill_null")))

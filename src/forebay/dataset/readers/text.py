@@ -1,17 +1,20 @@
 """The reader of CSV."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from forebay._errors import UsageError
 from forebay.dataset.dataset import Dataset
+from forebay.dataset.readers.options import TableOptions, reader
 from forebay.dataset.readers.tables import read_table
 from forebay.dataset.readers.text_options import declared_types, text_encoding
 from forebay.formats.text.csv.opener import Csv
+from forebay.storage.listing.sources import SourceLike
 
 
+@reader
 def read_csv(
-    source: Any,
+    source: SourceLike,
     columns: Sequence[str] | None = None,
     *,
     types: Mapping[str, Any] | None = None,
@@ -24,11 +27,7 @@ def read_csv(
     escape: str | None = None,
     units: Literal["drop", "keep"] | None = None,
     totals: Literal["drop", "keep"] | None = None,
-    fill_null: Any = None,
-    labels: Any = None,
-    classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    index: Any = None,
+    **options: Unpack[TableOptions],
 ) -> Dataset:
     r"""Read CSV or TSV files, plain or compressed. A sample is a row, as a dict of its columns.
 
@@ -52,8 +51,6 @@ def read_csv(
         escape: The character before a quote inside a quoted field, where the sample shows none.
         units: `"drop"` or `"keep"`, for files with a row of units under the header.
         totals: `"drop"` or `"keep"`, for files whose last row holds the sums of the others.
-        fill_null: What stands for a missing value: one for all columns, or a dict of them.
-        labels: `"folder"` adds a `label` from each file's top folder, numbered as in `classes`.
     """
     delimiter = "\t" if delimiter == "\\t" else delimiter
     for option, value in (("quote", quote), ("escape", escape)):
@@ -82,16 +79,7 @@ def read_csv(
         units,
         escape,
     )
-    return read_table(
-        source,
-        opener,
-        columns=columns,
-        fill_null=fill_null,
-        labels=labels,
-        classes=classes,
-        storage_options=storage_options,
-        index=index,
-    )
+    return read_table(source, opener, columns, options)
 
 
 def _header(header: int | Sequence[str] | None) -> int | tuple[str, ...] | None:

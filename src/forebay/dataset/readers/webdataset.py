@@ -1,27 +1,24 @@
 """Read WebDataset's tar shards."""
 
 from collections.abc import Mapping, Sequence
-from os import PathLike
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 from forebay._errors import UsageError
 from forebay.dataset.dataset import Dataset
+from forebay.dataset.readers.options import TableOptions, reader
 from forebay.dataset.readers.tables import read_table
 from forebay.formats.webdataset.format import KEY, WebDatasets
 from forebay.storage.listing.sources import SourceLike
 
 
+@reader
 def read_webdataset(
     source: SourceLike,
     columns: Sequence[str] | None = None,
     *,
     key_dot: Literal["first", "last"] | None = None,
     allow_pickle: bool = False,
-    fill_null: Any = None,
-    labels: Literal["folder"] | None = None,
-    classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    index: str | PathLike[str] | None = None,
+    **options: Unpack[TableOptions],
 ) -> Dataset:
     """Read tars in which `0001.jpg` and `0001.cls` are the fields `jpg` and `cls` of one sample.
 
@@ -38,14 +35,8 @@ def read_webdataset(
         raise UsageError(f'key_dot is {key_dot!r}. Give "first" or "last".')
     columns = [columns] if isinstance(columns, str) else columns
     fields = tuple(name for name in columns or () if name != KEY)
+    fill_null = options.get("fill_null")
     optional = frozenset(fill_null if isinstance(fill_null, Mapping) else ())
     return read_table(
-        source,
-        WebDatasets(fields or None, key_dot, allow_pickle, optional),
-        columns=columns,
-        fill_null=fill_null,
-        labels=labels,
-        classes=classes,
-        storage_options=storage_options,
-        index=index,
+        source, WebDatasets(fields or None, key_dot, allow_pickle, optional), columns, options
     )
