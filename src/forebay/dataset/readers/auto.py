@@ -22,7 +22,7 @@ from forebay.fetch.access import Access
 from forebay.fetch.listings import list_files
 from forebay.fetch.tape import Tape
 from forebay.formats.text.csv.opener import Csv
-from forebay.formats.text.json.openers import JSON, JSON_LINES
+from forebay.formats.text.json.options import JSON, JSON_LINES
 from forebay.storage.archives import tars
 from forebay.storage.archives.contents import TARS
 from forebay.storage.files import File, Span, decode, encode

@@ -5,7 +5,7 @@ import re
 
 from forebay._errors import FormatError
 from forebay.formats.text.cells import spells_number
-from forebay.formats.text.csv.opener import Csv
+from forebay.formats.text.csv.options import CsvOptions
 from forebay.formats.text.lines import SPACES, shown
 from forebay.storage.files import File
 
@@ -16,7 +16,7 @@ WINDOW = 8  # So many lines must agree on a delimiter.
 _LONG_DELIMITER = re.compile(r"[:|^~@$%*]{2,}")
 
 
-def sniff(body: bytes, file: File, options: Csv) -> str:
+def sniff(body: bytes, file: File, options: CsvOptions) -> str:
     """Ask `csv.Sniffer`, which is misled by quoted text and by titles, so it is shown neither."""
     text = body.decode("latin-1")
     if options.escape:

@@ -23,7 +23,7 @@ from forebay.formats.text.cells import (
 from forebay.formats.text.csv import header, totals
 from forebay.formats.text.csv.columns import ColumnNames, SampledRows, check_empty
 from forebay.formats.text.csv.guess import Doubt, guess_kinds
-from forebay.formats.text.csv.opener import Csv
+from forebay.formats.text.csv.options import CsvOptions
 from forebay.formats.text.csv.parsing import NumberParser, arrays_of, listed, split_columns
 from forebay.formats.text.lines import Lines, RowError, TextDialect, shown
 from forebay.formats.text.sample import Excerpt, read_sample
@@ -33,7 +33,7 @@ from forebay.storage.listing.listing import Listing
 
 
 def open_csv(
-    options: Csv, listing: Listing, columns: Sequence[str] | None, access: Access
+    options: CsvOptions, listing: Listing, columns: Sequence[str] | None, access: Access
 ) -> "CsvFormat":
     """Backslashes escape quotes only if the sample cannot be parsed in the standard way."""
     try:
@@ -52,7 +52,7 @@ class CsvFormat(TextFormat):
     stored_name = "CsvFormat"
 
     def __init__(
-        self, options: Csv, listing: Listing, columns: Sequence[str] | None, access: Access
+        self, options: CsvOptions, listing: Listing, columns: Sequence[str] | None, access: Access
     ) -> None:
         self.above = options.header if isinstance(options.header, int) else 0
         sample = read_sample(listing, options.encoding, self.above, access)

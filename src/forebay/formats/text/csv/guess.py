@@ -19,7 +19,7 @@ from forebay.formats.text.cells import (
     tidy,
     ungroup,
 )
-from forebay.formats.text.csv.opener import Csv
+from forebay.formats.text.csv.options import CsvOptions
 from forebay.formats.text.lines import shown
 from forebay.storage.files import File
 
@@ -64,7 +64,7 @@ class Doubt(Exception):
 
 
 def guess_kinds(
-    columns: dict[str, pa.Array], wanted: Sequence[str], options: Csv, semicolons: bool
+    columns: dict[str, pa.Array], wanted: Sequence[str], options: CsvOptions, semicolons: bool
 ) -> dict[str, ColumnKind]:
     """The kinds of the wanted columns, judging by the sampled text of all. Raises `Doubt`.
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from forebay._errors import FormatError
 from forebay.formats.text.cells import MISSING, is_number, spells_number
 from forebay.formats.text.csv import delimiters
-from forebay.formats.text.csv.opener import Csv
+from forebay.formats.text.csv.options import CsvOptions
 from forebay.formats.text.csv.parsing import split_row
 from forebay.formats.text.lines import BOM, UNIT, Lines, TextDialect, shown
 from forebay.formats.text.sample import Excerpt
@@ -39,7 +39,7 @@ class HeadRow(NamedTuple):
     extent: int  # How many cells there are up to the last that is filled.
 
 
-def read_dialect(head: bytes, file: File, options: Csv) -> TextDialect:
+def read_dialect(head: bytes, file: File, options: CsvOptions) -> TextDialect:
     """How a file is written, judging by its head. A file with nothing in it has no names."""
     start = len(BOM) if head.startswith(BOM) else 0
     delimiter = options.delimiter
@@ -83,7 +83,7 @@ def read_dialect(head: bytes, file: File, options: Csv) -> TextDialect:
     )
 
 
-def check_later_units(shards: Sequence[Excerpt], usual: TextDialect, options: Csv) -> None:
+def check_later_units(shards: Sequence[Excerpt], usual: TextDialect, options: CsvOptions) -> None:
     """Raise for a row of units in one of the shards that have the first file's header.
 
     This is for tiny datasets. In others such a row is a rare word among numbers, which is refused.
@@ -110,7 +110,9 @@ def _names(header: HeadRow, rows: list[HeadRow], delimiter: str) -> tuple[str, .
     return ("", *names) if distinct and not bare else names
 
 
-def _drops_units(names: tuple[str, ...], rows: list[HeadRow], file: File, options: Csv) -> bool:
+def _drops_units(
+    names: tuple[str, ...], rows: list[HeadRow], file: File, options: CsvOptions
+) -> bool:
     """Whether the first row is left out. It may hold units if it has no number above numbers."""
     first, *below = rows
     places = _number_columns(below or rows)
@@ -134,7 +136,7 @@ def _drops_units(names: tuple[str, ...], rows: list[HeadRow], file: File, option
     return False
 
 
-def _head_rows(body: bytes, dialect: TextDialect, file: File, options: Csv) -> list[HeadRow]:
+def _head_rows(body: bytes, dialect: TextDialect, file: File, options: CsvOptions) -> list[HeadRow]:
     """The first rows, blank ones too, or none if all are blank."""
     lines = Lines(body, replace(dialect, padded=True))
     rows: list[HeadRow] = []

@@ -17,7 +17,7 @@ from forebay._errors import FormatError
 from forebay.fetch.access import Access
 from forebay.formats.text.blocks import BLOCK
 from forebay.formats.text.json.format import JsonlFormat, nested_too_deeply
-from forebay.formats.text.json.openers import Json
+from forebay.formats.text.json.options import JsonOptions
 from forebay.formats.text.json.records import Record, Where, choose_list, records_of
 from forebay.formats.text.lines import Lines, shown
 from forebay.formats.text.sample import Excerpt, evenly_spread
@@ -41,7 +41,7 @@ class JsonFormat(JsonlFormat):
     stored_name = "JsonFormat"
 
     def __init__(
-        self, options: Json, listing: Listing, columns: Sequence[str] | None, access: Access
+        self, options: JsonOptions, listing: Listing, columns: Sequence[str] | None, access: Access
     ) -> None:
         if listing.sizes.max() > MAX_DOCUMENT:
             raise _too_large(listing.file(int(listing.sizes.argmax())))

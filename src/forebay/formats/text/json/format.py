@@ -16,7 +16,7 @@ from forebay._errors import FormatError
 from forebay.fetch.access import Access
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import ColumnKind, Misfit, convert, has_huge_floats
-from forebay.formats.text.json.openers import JSON, Json, Jsonl
+from forebay.formats.text.json.options import JSON, JsonlOptions, JsonOptions
 from forebay.formats.text.json.records import Record, may_be_shards, record_lists
 from forebay.formats.text.json.values import MAX_DEPTH, build, build_sparse, common_type, too_deep
 from forebay.formats.text.lines import BOM, Lines, TextDialect, shown
@@ -29,7 +29,7 @@ MAX_COLUMNS = 4096  # Keys that are really data would make a column each, as lon
 
 
 def open_lines(
-    options: Jsonl, listing: Listing, columns: Sequence[str] | None, access: Access
+    options: JsonlOptions, listing: Listing, columns: Sequence[str] | None, access: Access
 ) -> "JsonlFormat":
     sample = read_sample(listing, options.encoding, 0, access)
     _refuse_documents(sample, options.encoding, is_only_file=len(listing) == 1)
@@ -44,7 +44,7 @@ class JsonlFormat(TextFormat):
 
     def __init__(
         self,
-        options: Jsonl | Json,
+        options: JsonlOptions | JsonOptions,
         encoding: str,
         listing: Listing,
         columns: Sequence[str] | None,

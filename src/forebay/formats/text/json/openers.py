@@ -1,35 +1,20 @@
-"""JSON: the readers' options. pyarrow is imported only when a dataset is opened."""
+"""Open JSON files. pyarrow is imported only then."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from forebay.fetch.access import Access
 from forebay.formats.base import Format, Opener
-from forebay.formats.text.signatures import Described, Types, describe_types
-from forebay.storage.compression import with_compressed
+from forebay.formats.text.json.options import JSON, JSON_LINES, JsonlOptions, JsonOptions
 from forebay.storage.listing.listing import Listing
 
-JSON_LINES = with_compressed((".jsonl", ".ndjson", ".jsonlines"))
-JSON = with_compressed((".json",))  # Also what Spark and many corpora call their shards of lines.
 
-
-@dataclass(frozen=True)
-class Jsonl(Opener):
-    """The options of `read_jsonl`."""
-
-    types: Types = ()
-    encoding: str = "utf-8"
-    json_shards: bool = True  # Whether .json files beside .jsonl ones may be shards too.
+class Jsonl(JsonlOptions, Opener):
+    """Opens JSON Lines with the options of `read_jsonl`."""
 
     name = "read_jsonl"
     extensions = JSON_LINES + JSON
-
-    def describe(self) -> Described:
-        """The options that are in the name of every cached block."""
-        return Described("Jsonl", types=describe_types(self.types), encoding=self.encoding)
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
         from forebay.formats.text.json.format import open_lines
@@ -51,21 +36,11 @@ class Jsonl(Opener):
         return listing.subset(np.flatnonzero(~notes)) if notes.any() else listing
 
 
-@dataclass(frozen=True)
-class Json(Opener):
-    """The options of `read_json`."""
-
-    types: Types = ()
-    encoding: str = "utf-8"
-    records: str | Literal[False] | None = None
+class Json(JsonOptions, Opener):
+    """Opens JSON documents with the options of `read_json`."""
 
     name = "read_json"
     extensions = JSON
-
-    def describe(self) -> Described:
-        """The options that are in the name of every cached block."""
-        types = describe_types(self.types)
-        return Described("Json", types=types, encoding=self.encoding, records=self.records)
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
         from forebay.formats.text.json.documents import JsonFormat
