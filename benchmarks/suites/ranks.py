@@ -126,7 +126,7 @@ class Counted:
     def known(self, blocks: np.ndarray) -> bool:
         return True
 
-    def total(self) -> int:
+    def total(self, blocks: np.ndarray) -> int:
         return SAMPLES
 
     def open(self, blocks: np.ndarray, soon: bool) -> None:
@@ -141,17 +141,20 @@ def plan(job: Job, *, lanes: bool) -> Figures:
     from forebay.order.orders import Exact
     from forebay.order.schedule import Position, Schedule
 
-    options = fb.Loader(range(SAMPLES), 32, shuffle=True)._options
+    loader = fb.Loader(range(SAMPLES), 32, shuffle=True)
+    options = loader._options
 
     def first_step(start: Position) -> dict[str, Any]:
         order: Any = Exact(SAMPLES, 0)
         if lanes:
             sizes = np.full(SAMPLES // Counted.ROWS, Counted.BYTES)
-            dealt = deal(sizes, sizes, np.arange(len(sizes)), options.shuffle_bytes)
+            blocks = np.arange(len(sizes))
+            dealt = deal(sizes, sizes, blocks, blocks, options.shuffle_bytes)
             order = Lanes(dealt, Counted(), 0)
         run = next(Schedule(order, 0, 32, RANKS - 1, RANKS).runs(start, lambda: 1))
         after = run.positions[0]
-        return state.save(after._replace(bookmark=run.cursor.bookmark(after.place)), "", options)
+        marked = after._replace(bookmark=run.cursor.bookmark(after.place))
+        return state.save(marked, loader._dataset, options)
 
     began = time.monotonic()
     first_step(Position())

@@ -32,6 +32,8 @@ def shards(folder, lengths, form="csv"):
             text = HEADER + rows(ids, label)
         pack = gzip.compress if form.endswith(".gz") else bytes
         (folder / f"{label:03}.{form}").write_bytes(pack(text.encode()))
+    if form == "multiline.csv":  # Its quoted lines look like rows, so the option has to decide.
+        return fb.read_csv(folder, multiline=True)
     return (fb.read_jsonl if "jsonl" in form else fb.read_csv)(folder)
 
 

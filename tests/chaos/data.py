@@ -37,6 +37,15 @@ def jitter(sample):
     return {"sum": int(sample["image"].sum()) + np.random.randint(1000), "path": sample["path"]}
 
 
+def chosen(rows):
+    return rows.split(0.8, 0.2)[0].filter(lambda row: row["id"] % 3 > 0, columns=["id"])
+
+
+def mixed(at):
+    both = fb.concat([fb.read_parquet(f"{at}/0.parquet"), fb.read_parquet(f"{at}/1.parquet")])
+    return fb.mix([chosen(both), fb.read_parquet(f"{at}/[23].parquet").take(70)], [0.7, 0.3])
+
+
 # A kind's name is that of its folder.
 KINDS = {
     "photos": lambda at: fb.read_images(at, transform=CROP).map(jitter),
@@ -53,7 +62,13 @@ KINDS = {
     "mds": lambda at: fb.read_mds(at).map(as_text),
     "litdata": lambda at: fb.read_litdata(at).map(as_text),
     "beton": lambda at: fb.read_beton(f"{at}/types.beton").map(as_text),
+    "chosen": lambda at: chosen(fb.read_csv(at)),
+    "mixed": mixed,
 }
+SMALL_SHUFFLES = {
+    "chosen": "300KB",
+    "mixed": "300KB",
+}  # With these, their selections stream.
 
 
 def write_all(root):
@@ -83,6 +98,9 @@ def _write_shard(root, shard, rng):
     (folder := root / "arrow" / f"label{shard}").mkdir()
     with (pa.ipc.new_stream, pa.ipc.new_file)[shard % 2](folder / "a.arrow", table.schema) as out:
         out.write_table(table, 16)
+    wide = table.append_column("padding", pa.array([f"{n:04}" * 2000 for n in ids]))
+    pyarrow.csv.write_csv(wide, root / "chosen" / f"{shard}.csv")
+    pq.write_table(wide, root / "mixed" / f"{shard}.parquet", 2, compression="none")
     np.save(root / "numpy" / f"{shard}.npy", rng.random((40, 3)))
     pixels = rng.integers(0, 256, (1280, 1280, 3), np.uint8)
     tifffile.imwrite(root / "slides" / f"{shard}.tif", pixels, tile=(64, 64))

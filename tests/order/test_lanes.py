@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from forebay.order.addresses import ROW_BITS
 from forebay.order.dealing import deal
-from forebay.order.lanes import ROW_BITS, Lanes
+from forebay.order.lanes import Lanes
 from forebay.order.schedule import Position, Schedule
 
 SEEDS = range(24)
@@ -24,7 +25,7 @@ class Layout(NamedTuple):
         return [b << ROW_BITS | row for b, count in enumerate(self.rows) for row in range(count)]
 
     def deal(self):
-        return deal(self.sizes, self.sizes, self.strands, self.budget)
+        return deal(self.sizes, self.sizes, np.arange(len(self.sizes)), self.strands, self.budget)
 
 
 def random_layout(seed):
@@ -58,7 +59,7 @@ class Counts:
     def known(self, blocks):
         return self._known[blocks].all()
 
-    def total(self):
+    def total(self, blocks):
         self._known[:] = True
         return int(self._rows.sum())
 
@@ -71,7 +72,7 @@ def steps(layout, batch_size, start=None, seed=0, counts=None, **options):
     order = Lanes(layout.deal(), counts or Counts(layout), seed)
     for run in Schedule(order, seed, batch_size, **options).runs(start or Position(), lambda: 8):
         edges = np.cumsum(run.sizes)[:-1]
-        batches, keys = np.split(run.samples, edges), np.split(run.keys, edges)
+        batches, keys = np.split(run.addresses, edges), np.split(run.keys, edges)
         for batch, key, position in zip(batches, keys, run.positions, strict=True):
             bookmark = json.loads(json.dumps(run.cursor.bookmark(position.place)))
             yield batch.tolist(), key.tolist(), position._replace(bookmark=bookmark)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from forebay._memo import Memo
-from forebay.blocks.source import Reader, Source
+from forebay.blocks.source import CountedReader, Reader, Source
 from forebay.catalog.files import Files, fingerprint
 from forebay.catalog.identities import file_identities
 from forebay.catalog.labels import Labelling, Labels
@@ -21,10 +21,12 @@ from forebay.storage.files import Span
 
 @dataclass(frozen=True, eq=False)
 class FileSource(Source):
+    """Each file is a sample, with its path and perhaps a label."""
+
     files: Files
     labelling: Labelling
-    column: str = "bytes"  # Where the contents go.
-    contents: bool = True  # Whether anything asks for them.
+    column: str = "bytes"  # The column that holds the files' contents.
+    contents: bool = True  # Whether anything asks for the contents.
     memo: Memo = field(default_factory=Memo)
 
     def __repr__(self) -> str:
@@ -44,12 +46,12 @@ class FileSource(Source):
     def count(self, quick: bool = False) -> int:
         return len(self.files.listing)
 
-    def identities(self, indices: Indices, seed: int) -> Keys:
+    def identities(self, addresses: Indices, seed: int) -> Keys:
         listing = self.files.listing
         ones = np.ones(len(listing), np.int64)
-        return self.memo.get("identities", lambda: file_identities(listing, ones))[indices]
+        return self.memo.get("identities", lambda: file_identities(listing, ones))[addresses]
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, shuffle_bytes: int) -> str:
         return fingerprint(self.files.listing)
 
     def only(self, columns: Sequence[str]) -> Source:
@@ -60,20 +62,23 @@ class FileSource(Source):
         return _FileReader(self)
 
 
-class _FileReader(Reader):
+class _FileReader(CountedReader):
+    """Gives each file's path and label, and leaves its bytes to be read later."""
+
     def __init__(self, source: FileSource) -> None:
+        super().__init__(source)
         self._source = source
         self._columns = source.columns()
 
-    def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
+    def take(self, addresses: Indices, keys: Keys, held: Any = None) -> Samples:
         source = self._source
-        places = np.arange(len(ids))
-        files = source.files.listing.files(ids)
-        found: Columns = {"path": source.files.listing.names.take(ids)}
+        places = np.arange(len(addresses))
+        files = source.files.listing.files(addresses)
+        found: Columns = {"path": source.files.listing.names.take(addresses)}
         if source.contents:
             found[source.column] = Stored(Span(file, 0, file.size) for file in files)
         if source.labels is not None:
-            found["label"] = source.labels.of_files[ids]
+            found["label"] = source.labels.of_files[addresses]
         values = {name: found[name] for name in self._columns if name in found}
         origins = Origins([Origin(file.url, file.id) for file in files], places)
         return Samples(values, keys, places, origins)

@@ -1,48 +1,56 @@
-"""Read a source from start to end in the caller's thread, as a `for` loop or a filter does."""
+"""Read samples in the caller's thread, as a `for` loop, a filter or a Ray task does."""
 
-import random
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
-from forebay.blocks.source import Source
-from forebay.order.hashing import Keys
-from forebay.order.orders import Step as Places
+from forebay.blocks.routes import Route
+from forebay.order.hashing import Indices, Keys
+from forebay.order.orders import BatchSlice
 from forebay.samples.samples import Context, Samples
 from forebay.steps.step import Step, spans_needed
 
-FIRST_CHUNK, MOST_CHUNK = 8, 16384  # Samples gathered at once.
+FIRST_CHUNK = 8  # Samples that are gathered at once.
+MOST_CHUNK = 16384
 CHUNK_BYTES = 16 << 20
 
 
-def random_keys(count: int) -> Keys:
-    """Outside a loader, `random.seed` decides the random steps."""
-    return np.array([random.getrandbits(64) for _ in range(count)], np.uint64)
+def scan(
+    route: Route,
+    steps: Sequence[Step],
+    context: Context,
+    at_once: int,
+    keys: Callable[[Indices], Keys],
+) -> Iterator[Samples]:
+    """One epoch's stored samples, in pieces to run the steps on, with their bytes fetched ahead.
 
-
-def chunks(source: Source, steps: Sequence[Step], context: Context) -> Iterator[Samples]:
-    """The stored samples in file order, each chunk's bytes fetched while the last is used."""
+    A piece has `at_once` samples, unless all steps are vectorised. `keys` gives their seeds.
+    """
     session = context.session
-    order, reader = source.in_file_order(session)
+    bulk = all(step.bulk for step in steps)
 
-    def gathered() -> Iterator[tuple[int, Samples | None]]:
-        cursor = order.open(0, None)
+    def gathered() -> Iterator[tuple[int, Indices, Samples] | None]:
+        cursor = route.order.open(0, None)
         start = 0
         size = FIRST_CHUNK
         while (stop := cursor.reach(start + size)) > start:
-            ids = cursor.read([Places(start, stop, start, stop)])[0]
-            samples = reader.take(ids, np.zeros(len(ids), np.uint64))
-            session.fetch_ahead(start, spans := spans_needed(steps, samples, context))
-            yield start, samples
+            addresses = cursor.read([BatchSlice(start, stop, start, stop)])[0]
+            samples = route.reader.take(addresses, np.zeros(len(addresses), np.uint64))
+            spans = spans_needed(steps, samples, context)
+            yield session.hint(spans), addresses, samples
             weight = samples.nbytes() + sum(span.size for span in spans)
-            size = min(4 * size, MOST_CHUNK, max(1, CHUNK_BYTES * len(ids) // max(weight, 1)))
+            size = min(4 * size, MOST_CHUNK, max(1, CHUNK_BYTES * len(samples) // max(weight, 1)))
             start = stop
-        yield start, None
+        yield None
 
-    with closing(reader):
-        for (ticket, samples), _ in pairwise(gathered()):
-            assert samples is not None
-            yield samples
-            session.release([ticket])
+    for chunk, _ in pairwise(gathered()):  # The next chunk is fetched while this one is used.
+        assert chunk is not None
+        ticket, addresses, samples = chunk
+        size = len(samples) if bulk else at_once
+        for start in range(0, len(samples), size):
+            piece = samples.take(slice(start, start + size))
+            seeds = piece.keys if bulk else keys(addresses[start : start + size])
+            yield replace(piece, keys=seeds, places=np.arange(len(piece)))
+        session.release([ticket])

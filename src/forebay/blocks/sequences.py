@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from forebay._errors import UsageError
-from forebay.blocks.source import Reader, Source
+from forebay.blocks.source import CountedReader, Reader, Source
 from forebay.fetch.client import Session
 from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.samples.samples import Origin, Origins, Samples
@@ -19,6 +19,8 @@ from forebay.steps.step import Step
 
 @dataclass(frozen=True, eq=False)
 class SequenceSource(Source):
+    """Its stored samples are only numbers, which its one step looks up in the sequence."""
+
     sequence: Any
     quick: Batched | None = field(init=False)
 
@@ -53,20 +55,23 @@ class SequenceSource(Source):
     def count(self, quick: bool = False) -> int:
         return len(self.sequence)
 
-    def identities(self, indices: Indices, seed: int) -> Keys:
-        return hash_each(indices, derive("sequence"))
+    def identities(self, addresses: Indices, seed: int) -> Keys:
+        return hash_each(addresses, derive("sequence"))
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, shuffle_bytes: int) -> str:
         return f"a sequence of {self.count():,}"
 
     def reader(self, session: Session) -> Reader:
-        return _Numbers(Origin(f"the {type(self.sequence).__name__}"))
+        return _NumberReader(self)
 
 
-@dataclass(frozen=True)
-class _Numbers(Reader):
-    origin: Origin
+class _NumberReader(CountedReader):
+    """Gives each sample's index."""
 
-    def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
-        origins = Origins([self.origin], np.zeros_like(ids), ids)
-        return Samples({"index": ids}, keys, np.arange(len(ids)), origins)
+    def __init__(self, source: SequenceSource) -> None:
+        super().__init__(source)
+        self._origin = Origin(f"the {type(source.sequence).__name__}")
+
+    def take(self, addresses: Indices, keys: Keys, held: Any = None) -> Samples:
+        origins = Origins([self._origin], np.zeros_like(addresses), addresses)
+        return Samples({"index": addresses}, keys, np.arange(len(keys)), origins)

@@ -1,27 +1,65 @@
-"""What every dataset begins with: stored samples that can be counted and got by number."""
+"""What every dataset begins with: stored samples in numbered blocks, taken by their addresses."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forebay.fetch.client import Session
+from forebay.order.addresses import BLOCK_ROWS, ROW_BITS, locate, ranges
 from forebay.order.draws import Groups
 from forebay.order.hashing import Indices, Keys
-from forebay.order.orders import Exact, IndexedOrder, Order
 from forebay.samples.samples import Samples
 from forebay.steps.step import Step
 
+EVERYTHING = sys.maxsize  # More samples, or bytes, than any source has.
+
+# What an order may know of a block. It comes from listings and footers, and never from the cache.
+BLOCK = np.dtype(
+    [
+        ("size", np.int64),  # About how many bytes it takes when open. 0 unless it is `in_lanes`.
+        ("rows", np.int64),  # Its stored rows where a footer tells, or else -1.
+        ("in_lanes", bool),  # It is quickest to read whole, as a table's or a tar's block is.
+        ("continues", bool),  # It is of the same file as the block before it.
+        ("follows", bool),  # It can be found only by reading the block before it.
+        ("numbered", bool),  # A split needs to know how many rows its file has before it.
+        ("chosen", bool),  # A selection keeps only some of its rows.
+        ("dropped", bool),  # A selection keeps none of them.
+    ]
+)
+Outline: TypeAlias = NDArray[np.void]  # One `BLOCK` for each of a source's blocks.
+
 
 class Reader:
-    """Gets samples by their ids, for one session. Ids are indices unless a route says otherwise."""
+    """One session's access to a source's samples. It is also the `Counts` that lanes ask."""
 
-    def hold(self, ids: Indices) -> object:
-        """These will be taken soon: keep what they need at hand while the result lives."""
+    def follow(self, lanes: Sequence[Indices]) -> None:
+        """Each of these rows of blocks will be read in turn. Other blocks are read at random."""
+
+    def rows(self, blocks: Indices) -> Indices:
+        """How many samples these blocks have. It opens those that it has to."""
+        raise NotImplementedError
+
+    def known(self, blocks: Indices) -> bool:
+        """Whether `rows` can answer without opening any of these blocks."""
+        return True
+
+    def total(self, blocks: Indices) -> int:
+        """How many samples these blocks have together. It holds few of them open at a time."""
+        return int(self.rows(blocks).sum())
+
+    def open(self, blocks: Indices, soon: bool) -> object:
+        """Begin to open these blocks, and keep them open for as long as the result lives."""
         return None
 
-    def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
-        """`held` is from `hold`. Bytes that can be read by range may be left `Stored`."""
+    def hold(self, addresses: Indices) -> object:
+        """These samples will be taken soon: keep what they need at hand while the result lives."""
+        return None
+
+    def take(self, addresses: Indices, keys: Keys, held: Any = None) -> Samples:
+        """`held` is from `hold`. Bytes that can be read by range may be left in their files."""
         raise NotImplementedError
 
     def hits(self) -> int:
@@ -32,17 +70,25 @@ class Reader:
         pass
 
 
-class Route(NamedTuple):
-    """An order, and the reader that understands its ids."""
+class JoinedParts(NamedTuple):
+    """The sources whose blocks lie end to end in a concat or a mix."""
 
-    order: Order
-    reader: Reader
+    sources: Sequence["Source"]
+    weights: Sequence[float] | None
+
+    def edges(self) -> Indices:
+        """Each part's first block, and then the number of blocks."""
+        return np.cumsum([0, *(len(source.outline()) for source in self.sources)])
 
 
 class Source:
-    """Immutable. What it finds out is kept in a `Memo`, and so stays out of its pickle."""
+    """Stored samples. It is immutable: what it finds out is kept in a `Memo`, out of its pickle.
 
-    weighted = False  # Whether it is or holds a mix, and so has a `drawn_order`.
+    The defaults suit a source that knows its count and is read a sample at a time.
+    """
+
+    weighted = False  # Whether it is a mix or holds one.
+    parts: JoinedParts | None = None  # Where it joins other sources, or selects from a join.
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -50,20 +96,46 @@ class Source:
         return ()
 
     def columns(self) -> list[str] | None:
-        """None if only reading a sample can tell."""
+        """The names in a sample, or None if only reading one can tell."""
         raise NotImplementedError
 
     def classes(self) -> list[str] | None:
         return None
 
+    def outline(self) -> Outline:
+        outline = np.zeros(self.count() // BLOCK_ROWS + 1, BLOCK)
+        outline["rows"] = np.diff(self.ends(EVERYTHING), prepend=0)
+        return outline
+
     def count(self, quick: bool = False) -> int:
-        """With `quick`, a TypeError instead of a long read."""
+        """The number of samples. With `quick`, it raises a TypeError instead of reading long."""
         raise NotImplementedError
 
-    def count_up_to(self, most: int) -> int:
-        return min(most, self.count())
+    def is_counted(self) -> bool:
+        """Whether `count` can answer without reading rows."""
+        return True
 
-    def identities(self, indices: Indices, seed: int) -> Keys:
+    def starts_quickly(self) -> bool:
+        """Whether the first few samples can be found without reading much of the data."""
+        return True
+
+    def ends(self, most: int) -> Indices:
+        """The running total of the first blocks' samples: at least `most` samples, or all."""
+        count = self.count()
+        return np.append(np.arange(BLOCK_ROWS, count + 1, BLOCK_ROWS), count)
+
+    def count_up_to(self, most: int) -> int:
+        return min(most, int(self.ends(most).max(initial=0)))
+
+    def addresses(self, indices: Indices) -> Indices:
+        """The addresses of the samples that have these numbers in file order."""
+        return locate(indices, self.ends(int(indices.max(initial=0)) + 1))
+
+    def members(self, blocks: Indices, counts: Indices) -> Indices:
+        """The addresses of the first `counts` samples of each of these counted blocks."""
+        return ranges(blocks << ROW_BITS, counts)
+
+    def identities(self, addresses: Indices, seed: int) -> Keys:
         """A hash for each of these samples, which stays the same as files are added.
 
         Each earlier split with this `seed` changes it, so that the next one draws afresh.
@@ -74,54 +146,42 @@ class Source:
         """How many earlier splits have gone by this column with this seed."""
         return 0
 
-    def fingerprint(self) -> str:
-        """Tells a saved state whether these are the same samples. It is shown where it differs."""
+    def fingerprint(self, shuffle_bytes: int) -> str:
+        """Tells a saved state whether these are the same samples. It is shown where it differs.
+
+        It costs no pass over tables that are larger than `shuffle_bytes`.
+        """
         raise NotImplementedError
 
     def tables(self) -> list[Any]:
         """The `TableSource`s that it draws on."""
         return []
 
+    def bytes_in_lanes(self) -> int:
+        return sum(int(table.outline()["size"].sum()) for table in self.tables())
+
     def only(self, columns: Sequence[str]) -> "Source":
-        """The same samples in the same orders. Other columns may be left out."""
+        """The same samples at the same addresses. Other columns may be left out."""
+        return self
+
+    def pruned(self) -> "Source":
+        """The same samples, with each joined dataset reading only what its own steps use."""
         return self
 
     def reader(self, session: Session) -> Reader:
         raise NotImplementedError
-
-    def drawn_order(self, seed: int | None, kept: Indices | None = None) -> IndexedOrder:
-        """An order of its samples that meets the weights of any mix in it.
-
-        With `kept`, rising indices, it is an order of those samples, numbered from 0.
-        """
-        return Exact(self.count() if kept is None else len(kept), seed)
-
-    def in_file_order(self, session: Session) -> Route:
-        return Route(Exact(self.count(), None), self.reader(session))
-
-    def route(self, session: Session, seed: int | None, shuffle_bytes: int) -> Route:
-        """A loader's order: that of `shuffle=True` or, with no seed, of `shuffle=False`."""
-        return self.exact_route(session, seed)
-
-    def lane_route(self, session: Session, seed: int, shuffle_bytes: int) -> Route:
-        """The order and reader for `shuffle="lanes"`."""
-        return self.exact_route(session, seed)
-
-    def exact_route(self, session: Session, seed: int | None) -> Route:
-        """The order and reader for `shuffle="global"`."""
-        return Route(self.drawn_order(seed), self.reader(session))
 
     def groups(self, column: str, session: Session) -> tuple[Groups, Reader] | None:
         """The samples of each value of `column`, if they can be had without reading it."""
         return None
 
 
-def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:
-    """Each different value, rising, with the places where it stands."""
-    bits = len(values).bit_length()
-    tagged = np.sort(values << bits | np.arange(len(values)))  # Much quicker than argsort.
-    values = tagged >> bits
-    places = tagged & ((1 << bits) - 1)
-    starts = np.flatnonzero(np.diff(values, prepend=-1)).tolist()
-    for start, stop in zip(starts, [*starts[1:], len(values)], strict=False):
-        yield int(values[start]), places[start:stop]
+class CountedReader(Reader):
+    """The reader of a source that knows its count."""
+
+    def __init__(self, source: Source) -> None:
+        self._counts = source.outline()["rows"]
+
+    def rows(self, blocks: Indices) -> Indices:
+        counts: Indices = self._counts[blocks]
+        return counts

@@ -156,12 +156,6 @@ class Cache:
         packed = self._from_packs(keys, range(len(keys)))
         return [at for at, key in enumerate(keys) if at not in packed and not self.has(key.name)]
 
-    def filling(
-        self, name: str, size: int, waiting: Waiting = nullcontext
-    ) -> AbstractContextManager[list[int]]:
-        """Hold the claim to an entry that is made from `size` bytes. Look for it again inside."""
-        return self._claimed({0: name}, size, waiting)
-
     @contextmanager
     def _claimed(
         self, names: Mapping[int, str], size: int, waiting: Waiting = nullcontext

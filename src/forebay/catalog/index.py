@@ -15,9 +15,9 @@ import xxhash
 from forebay._errors import FormatError, SourceError, UsageError
 from forebay.fetch.client import Session, find_remote
 from forebay.formats.base import Format, Opener
-from forebay.formats.layout import Layout
+from forebay.formats.layout import BlockLayout
+from forebay.order.addresses import ranges
 from forebay.order.hashing import Indices
-from forebay.order.orders import ranges
 from forebay.storage.files import ID_BYTES, WEB, Span, encode
 from forebay.storage.listing.listing import Listing, Strings
 from forebay.storage.listing.searches import SearchNotes
@@ -118,7 +118,7 @@ class IndexFile:
             f"{_AGAIN}{reader}."
         )
 
-    def fill(self, layout: Layout, opener: Opener, format: Format) -> None:
+    def fill(self, layout: BlockLayout, opener: Opener, format: Format) -> None:
         """Give the layout its rows. Each block is checked against them when it is opened."""
         if (layout.rows >= 0).all():
             return
@@ -172,7 +172,7 @@ def pack_index(
     sources: Sequence[str],
     extensions: Sequence[str] | None,
     format: str,
-    table: tuple[Opener, Layout, Format] | None,
+    table: tuple[Opener, BlockLayout, Format] | None,
     snapshot: bool,
 ) -> bytes:
     """The contents of an index file. A table's rows must all be known.

@@ -10,6 +10,7 @@ from forebay._errors import ForebayError, FormatError, SourceError
 from forebay._memo import Memo
 from forebay._progress import Progress
 from forebay.blocks.files import FileSource
+from forebay.blocks.routes import file_route
 from forebay.catalog.some_files import SomeFiles
 from forebay.cli.walk import Chunk, Unreadable, source_of, walk
 from forebay.dataset.dataset import Dataset
@@ -25,6 +26,8 @@ MOST_UNFETCHED = 20
 
 
 class Problem(NamedTuple):
+    """A file or a sample that cannot be read, and why."""
+
     name: str  # Of the file, or of the sample within it.
     error: ForebayError | str
 
@@ -41,7 +44,7 @@ def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
         listing = source.files.listing
         try:
             with closing(Session()) as session:
-                source.in_file_order(session).reader.close()
+                file_route(source, session).reader.close()
             break
         except FormatError as error:
             at = _named_file(str(error), listing)
@@ -56,7 +59,7 @@ def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
 def check(dataset: Dataset) -> tuple[int, list[Problem]]:
     """How many samples were read, and the problems, by name."""
     source = source_of(dataset)
-    steps = dataset._plan()[1]
+    steps = dataset._plan().steps
     total = source.count() if isinstance(source, FileSource) else None
     seen = 0
     unfetched = 0

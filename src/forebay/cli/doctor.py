@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,20 @@ import forebay as fb
 from forebay._errors import UsageError
 from forebay._progress import Progress
 from forebay._settings import Settings, current_settings, usable_cpus
+from forebay.blocks.selections.rule import Rule
+from forebay.blocks.selections.values import Readers
 from forebay.blocks.table.source import TableSource
-from forebay.cache.contents import Contents
+from forebay.cache.cache import Cache
 from forebay.cli import probes
 from forebay.cli.inspecting import SAMPLES, image_columns, with_decoding
-from forebay.cli.options import Wanted
+from forebay.cli.options import ReaderCall
 from forebay.cli.output import Report, counted, table
 from forebay.cli.scratch import scratch
 from forebay.cli.walk import source_of
 from forebay.dataset.dataset import Dataset
 from forebay.display.preview import rows
 from forebay.loader.stats.advice import SMALL_REQUEST
+from forebay.order.hashing import Indices
 
 CROP = 224
 # How much of the dataset is measured.
@@ -45,14 +49,14 @@ LIMITS = {
 }
 
 
-def examine(wanted: Wanted, seconds: float) -> Report:
+def examine(wanted: ReaderCall, seconds: float) -> Report:
     settings = current_settings()
     with scratch("doctor"), Progress("Measuring", "steps", 4) as progress:
         return _measure(wanted, settings, seconds, progress)
 
 
 def _measure(
-    wanted: Wanted, settings: Settings, seconds: float, progress: Progress
+    wanted: ReaderCall, settings: Settings, seconds: float, progress: Progress
 ) -> dict[str, Any]:
     crop = fb.RandomResizedCrop(CROP, flip=True)
     format, dataset = wanted.open(transform=crop)
@@ -70,7 +74,7 @@ def _measure(
     progress.add(1)
     parsing = probes.parsing(source) if isinstance(source, TableSource) else None
     count = round(parsing.rows / parsing.share) if parsing else dataset.count()
-    images = image_columns(dataset, list(rows(dataset, range(SAMPLES), CROP)))
+    images = image_columns(dataset, list(rows(dataset._plan(), range(SAMPLES), CROP)))
     dataset = with_decoding(dataset, images, crop)
     sample_bytes = max(1, size // max(1, count))
     budget = min(
@@ -97,7 +101,7 @@ def _measure(
         "read_bytes_per_second": reading.bytes_per_second,
         "requests_per_second": reading.requests_per_second,
         "cache_dir": settings.cache_dir,
-        "cache_limit": Contents(settings).limit,
+        "cache_limit": Cache(settings).limit,
         "cache_bytes_needed": needed,
         "cache_write_bytes_per_second": disk,
         "parsed_samples_per_second": parsing
@@ -108,15 +112,26 @@ def _measure(
     return found | _judge(found, None if parsing else feeding)
 
 
+@dataclass(frozen=True, eq=False)
+class _Spread(Rule):
+    """Keeps so many loose files, from all over the listing."""
+
+    count: int
+
+    def __repr__(self) -> str:
+        return f"spread({self.count})"
+
+    def keep(self, addresses: Indices, readers: Readers) -> Indices:
+        return np.unique(np.linspace(0, len(addresses) - 1, self.count).astype(np.int64))
+
+
 def _feeding(dataset: Dataset, count: int, seconds: float) -> probes.Feeding:
     """Time a loader over about `count` samples of the dataset."""
     if isinstance(source_of(dataset), TableSource):
         some = dataset.take(count)
     else:
-        some = dataset._keeping(
-            lambda whole: np.unique(np.linspace(0, whole.count() - 1, count).astype(np.int64))
-        )
-    largest = 64 if dataset._plan()[1] else 1024
+        some = dataset._keeping(_Spread(dataset._source, count))
+    largest = 64 if dataset._plan().steps else 1024
     batch_size = max(1, min(largest, len(some) // (2 * usable_cpus())))
     try:
         return probes.feeding(some, batch_size, seconds)

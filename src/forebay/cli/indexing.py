@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from forebay._errors import UsageError
-from forebay.cli.options import AsJson, FormatOption, Options, Sources, StorageOptions, Wanted
+from forebay.cli.options import (
+    AsJson,
+    FormatOption,
+    ReaderCall,
+    ReaderOptions,
+    Sources,
+    StorageOptions,
+)
 from forebay.cli.output import counted, emit
 
 if TYPE_CHECKING:
@@ -28,7 +35,7 @@ def index(
         ),
     ] = False,
     format: FormatOption = None,
-    option: Options = None,
+    option: ReaderOptions = None,
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
@@ -44,7 +51,7 @@ def index(
     from forebay.dataset.readers.image_metadata import DescribedImages
 
     path = _writable(out)
-    wanted = Wanted.parse(source, format, option, storage_option)
+    wanted = ReaderCall.parse(source, format, option, storage_option)
     name, dataset = wanted.open()
     stored = dataset._source
     assert isinstance(stored, FileSource | TableSource)
@@ -56,15 +63,15 @@ def index(
             f"a snapshot of {files} would not hold its metadata tables. Leave --snapshot out, or "
             "pass -o metadata=False."
         )
-    if ray and isinstance(stored, TableSource) and (stored._layout.rows < 0).any():
+    if ray and isinstance(stored, TableSource) and (stored.layout.rows < 0).any():
         from forebay.integrations.cluster import spread
 
         for blocks, rows in spread(partial(_count, stored)):
-            stored._layout.rows[blocks] = rows
+            stored.layout.rows[blocks] = rows
     report = {"index": out, "format": name, "files": len(files.listing), "samples": dataset.count()}
     table = None
     if isinstance(stored, TableSource):
-        table = stored.opener, stored._layout, stored._opened.format
+        table = stored.opener, stored.layout, stored.opened.format
     _write(path, pack_index(files.listing, files.sources, files.extensions, name, table, snapshot))
     sizes = f"{counted(len(files.listing), 'file')} with {counted(dataset.count(), 'sample')}"
     emit(report, as_json, lambda _: [f"Indexed {sizes}. Give read_{name} index={out!r}."])

@@ -20,12 +20,12 @@ from forebay.blocks.selections.values import Values
 from forebay.blocks.table.counting import QUICK_BYTES
 from forebay.catalog.split_folders import SeveralSplitsError
 from forebay.cli import checking
-from forebay.cli.options import Wanted
+from forebay.cli.options import ReaderCall
 from forebay.cli.output import Report, counted, table
 from forebay.cli.walk import source_of
 from forebay.dataset.dataset import Dataset
 from forebay.display import grid
-from forebay.display.preview import Row, class_name, rows
+from forebay.display.preview import PreviewRow, class_name, rows
 from forebay.samples.samples import check_columns, items
 from forebay.steps.decode.checks import other_formats
 from forebay.storage.listing.sources import describe
@@ -44,7 +44,7 @@ BAR = 30
 SHEET_MARK = "forebay inspect"
 
 
-def inspect(wanted: Wanted, check: bool, sheet: Path | None, label: str | None) -> Report:
+def inspect(wanted: ReaderCall, check: bool, sheet: Path | None, label: str | None) -> Report:
     if sheet is not None:
         _check_sheet(sheet)
     wanted, format, dataset, notes = _open_one_split(wanted)
@@ -52,10 +52,10 @@ def inspect(wanted: Wanted, check: bool, sheet: Path | None, label: str | None) 
     dataset, problems = checking.opened(dataset) if check else (dataset, [])
     size = int(files.listing.sizes.sum())
     count = None
-    shown = list[Row]()
+    shown = list[PreviewRow]()
     # A check goes on to name every bad file, so it does not stop here at the first.
     with suppress(*[FormatError] * check):
-        shown = list(rows(dataset, range(SAMPLES), grid.SIDE))
+        shown = list(rows(dataset._plan(), range(SAMPLES), grid.SIDE))
         with suppress(TypeError):
             count = len(dataset)
     images = image_columns(dataset, shown)
@@ -94,7 +94,7 @@ def inspect(wanted: Wanted, check: bool, sheet: Path | None, label: str | None) 
     return report
 
 
-def _open_one_split(wanted: Wanted) -> tuple[Wanted, str, Dataset, list[str]]:
+def _open_one_split(wanted: ReaderCall) -> tuple[ReaderCall, str, Dataset, list[str]]:
     """The call, its format and dataset, and notes. Of a folder of splits it opens the main one."""
     format, dataset = wanted.open()
     try:
@@ -111,7 +111,7 @@ def _open_one_split(wanted: Wanted) -> tuple[Wanted, str, Dataset, list[str]]:
     return wanted, format, dataset, []
 
 
-def image_columns(dataset: Dataset, shown: list[Row]) -> list[str]:
+def image_columns(dataset: Dataset, shown: list[PreviewRow]) -> list[str]:
     """A table's columns that need `decode`: image files, or pixels in several sizes."""
     types = defaultdict[str, set[str]](set)
     for row in [] if isinstance(source_of(dataset), FileSource) else shown:
@@ -220,7 +220,7 @@ def _shortened(text: str) -> str:
     return text if len(text) <= SAMPLE_CHARACTERS else f"{text[: SAMPLE_CHARACTERS - 3]}..."
 
 
-def _python(wanted: Wanted, format: str, images: list[str]) -> str:
+def _python(wanted: ReaderCall, format: str, images: list[str]) -> str:
     """The Python that reads this source and makes a loader, with no secret in it."""
 
     def text(value: Any) -> str:
@@ -269,7 +269,7 @@ def _draw(dataset: Dataset, count: int | None, path: Path) -> None:
     pictures: list[Any] = []
     captions = []
     with Progress("Drawing", "images", many) as progress:
-        for row in rows(dataset, numbers, grid.SIDE):
+        for row in rows(dataset._plan(), numbers, grid.SIDE):
             cells = row.cells
             picture = next((cell.picture for cell in cells.values() if cell.picture), None)
             if picture is None and not row.error and not any(pictures) and len(pictures) > SAMPLES:

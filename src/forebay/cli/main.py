@@ -12,7 +12,14 @@ import typer
 
 from forebay._errors import ForebayError
 from forebay.cli import indexing, sharing
-from forebay.cli.options import AsJson, FormatOption, Options, Sources, StorageOptions, Wanted
+from forebay.cli.options import (
+    AsJson,
+    FormatOption,
+    ReaderCall,
+    ReaderOptions,
+    Sources,
+    StorageOptions,
+)
 from forebay.cli.output import emit, printable
 from forebay.storage.redaction import redact_message
 
@@ -76,7 +83,7 @@ def inspect(
         str | None, typer.Option(metavar="COLUMN", help="Whose class balance to show.")
     ] = None,
     format: FormatOption = None,
-    option: Options = None,
+    option: ReaderOptions = None,
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
@@ -89,7 +96,7 @@ def inspect(
     """
     from forebay.cli import inspecting
 
-    wanted = Wanted.parse(source, format, option, storage_option)
+    wanted = ReaderCall.parse(source, format, option, storage_option)
     report = inspecting.inspect(wanted, check, sheet, label)
     emit(report, as_json, inspecting.lines)
     if problems := report.get("problems"):
@@ -103,7 +110,7 @@ def doctor(
         float, typer.Option(min=0.1, help="About how long each measurement takes.")
     ] = 3,
     format: FormatOption = None,
-    option: Options = None,
+    option: ReaderOptions = None,
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
@@ -117,7 +124,7 @@ def doctor(
     """
     from forebay.cli import doctor
 
-    wanted = Wanted.parse(source, format, option, storage_option)
+    wanted = ReaderCall.parse(source, format, option, storage_option)
     emit(doctor.examine(wanted, seconds), as_json, doctor.lines)
 
 
@@ -128,7 +135,7 @@ def warm(
         bool, typer.Option("--ray", help="On every node of the running Ray cluster.")
     ] = False,
     format: FormatOption = None,
-    option: Options = None,
+    option: ReaderOptions = None,
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
@@ -142,7 +149,7 @@ def warm(
     """
     from forebay.cli import warming
 
-    work = functools.partial(warming.warm, Wanted.parse(source, format, option, storage_option))
+    work = functools.partial(warming.warm, ReaderCall.parse(source, format, option, storage_option))
     if ray:
         from forebay.integrations.cluster import on_every_node
 

@@ -26,7 +26,7 @@ Sources = Annotated[
 FormatOption = Annotated[
     Format | None, typer.Option("--format", help="The reader, in place of a guess from the files.")
 ]
-Options = Annotated[
+ReaderOptions = Annotated[
     list[str] | None,
     typer.Option(
         "--option", "-o", metavar="NAME=VALUE", help="An option of the reader, as JSON or text."
@@ -42,7 +42,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @dataclass(frozen=True, repr=False)
-class Wanted:
+class ReaderCall:
     """The call of a reader that a command line asks for.
 
     It means the same in another working directory.
@@ -60,12 +60,12 @@ class Wanted:
         format: str | None,
         options: list[str] | None,
         storage_options: list[str] | None,
-    ) -> "Wanted":
+    ) -> "ReaderCall":
         from forebay.storage.listing.sources import absolute
 
         given = {name: _value(name, text) for name, text in pairs(options, "--option").items()}
         stored = pairs(storage_options, "--storage-option")
-        return Wanted(tuple(sources), absolute(sources), format, given, stored)
+        return ReaderCall(tuple(sources), absolute(sources), format, given, stored)
 
     def open(self, **defaults: Any) -> tuple[str, "Dataset"]:
         """The format and the dataset. Of `defaults`, a reader gets those that it knows."""

@@ -17,7 +17,8 @@ import numpy as np
 
 import forebay as fb
 from forebay._settings import current_settings
-from forebay.blocks.table.reader import LaneReader
+from forebay.blocks.routes import file_route
+from forebay.blocks.table.reader import TableReader
 from forebay.blocks.table.source import TableSource
 from forebay.cache.contents import Contents
 from forebay.dataset.dataset import Dataset
@@ -40,6 +41,8 @@ SAMPLE_BYTES = 64 << 20
 
 
 class Reading(NamedTuple):
+    """How fast a source's bytes can be had."""
+
     bytes_per_second: float
     requests_per_second: float
 
@@ -125,8 +128,8 @@ def disk(folder: str, seconds: float) -> float | None:
 
 def parsing(source: TableSource) -> Parsing | None:
     """Open a table's first blocks. None if it is read by rows."""
-    with closing(Session()) as session, closing(source.in_file_order(session).reader) as reader:
-        if not isinstance(reader, LaneReader):
+    with closing(Session()) as session, closing(file_route(source, session).reader) as reader:
+        if not (isinstance(reader, TableReader) and reader.in_turn):
             return None
         layout = reader.table.layout
         few = 1 + int(np.cumsum(layout.sizes[: SAMPLE_BLOCKS - 1]).searchsorted(SAMPLE_BYTES))
@@ -138,7 +141,8 @@ def parsing(source: TableSource) -> Parsing | None:
         seconds = time.process_time() - started
         decoded = sum(block.nbytes for block in blocks if isinstance(block, PackedRows))
         size = decoded or Contents(session.settings).used - before
-        share = float(layout.weights[first].sum() / max(1, layout.weights.sum())) or 1.0
+        weights = layout.stated_rows if (layout.stated_rows >= 0).all() else layout.sizes
+        share = float(weights[first].sum() / max(1, weights.sum())) or 1.0
         return Parsing(sum(map(len, blocks)), seconds, share, round(size / share), decoded > 0)
 
 

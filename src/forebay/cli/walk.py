@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import NamedTuple, TypeVar
@@ -12,14 +12,15 @@ import numpy as np
 from forebay._errors import ForebayError
 from forebay._settings import usable_cpus
 from forebay.blocks.files import FileSource
-from forebay.blocks.source import Reader
-from forebay.blocks.table.reader import LaneReader
+from forebay.blocks.routes import file_route
+from forebay.blocks.source import Reader, Source
+from forebay.blocks.table.reader import TableReader
 from forebay.blocks.table.source import TableSource
 from forebay.dataset.dataset import Dataset
 from forebay.fetch.client import Session
-from forebay.order.lanes import ROW_BITS
+from forebay.order.addresses import ROW_BITS
 from forebay.samples.samples import Context, Samples
-from forebay.steps.step import Step, spans_needed
+from forebay.steps.step import spans_needed
 from forebay.storage.files import Span
 
 T = TypeVar("T")
@@ -33,6 +34,8 @@ FILES_AT_ONCE = 16  # A tar or a compressed file is read from its start, by few 
 
 
 class Chunk(NamedTuple):
+    """Some stored samples."""
+
     samples: Samples
     spans: list[Span]  # What is being fetched for them.
 
@@ -54,15 +57,15 @@ def walk(
 ) -> Iterator[tuple[int, T] | Unreadable]:
     """Call `work` on each chunk, in threads. Yield the chunk's length with the result."""
     source, steps = dataset._plan()
-    reader = source.in_file_order(session).reader
+    reader = file_route(source, session).reader
     context = Context(session)
-    if isinstance(reader, LaneReader):
+    if isinstance(reader, TableReader) and reader.in_turn:
         gathered = _by_block(reader)
     else:
-        gathered = _by_index(reader, source.count(), _total_bytes(dataset))
+        gathered = _by_index(reader, source, _total_bytes(dataset))
     pool = ThreadPoolExecutor(usable_cpus())
     running = deque[tuple[Future[T], int, int, int]]()
-    most = min(AHEAD_BYTES, session.settings.memory_limit // 2)
+    most = min(AHEAD_BYTES, session.budget.fetched)
 
     def oldest() -> tuple[int, T]:
         future, ticket, length, _ = running.popleft()
@@ -76,7 +79,7 @@ def walk(
                 if isinstance(samples, Unreadable):
                     yield samples
                     continue
-                chunk = _chunk(samples, steps, context)
+                chunk = Chunk(samples, spans_needed(steps, samples, context))
                 size = samples.nbytes() + sum(span.size for span in chunk.spans)
                 ticket = session.hint(chunk.spans)
                 running.append((pool.submit(work, chunk), ticket, len(samples), size))
@@ -90,22 +93,19 @@ def walk(
         pool.shutdown(cancel_futures=True)
 
 
-def _chunk(samples: Samples, steps: Sequence[Step], context: Context) -> Chunk:
-    return Chunk(samples, spans_needed(steps, samples, context))
-
-
 def _total_bytes(dataset: Dataset) -> int:
     return int(source_of(dataset).files.listing.sizes.sum())
 
 
-def _by_index(reader: Reader, count: int, size: int) -> Iterator[Samples]:
+def _by_index(reader: Reader, source: Source, size: int) -> Iterator[Samples]:
+    count = source.count()
     length = max(1, min(CHUNK_FILES, CHUNK_BYTES * count // max(size, 1)))
     for start in range(0, count, length):
-        ids = np.arange(start, min(start + length, count))
-        yield reader.take(ids, np.zeros(len(ids), np.uint64))
+        addresses = source.addresses(np.arange(start, min(start + length, count)))
+        yield reader.take(addresses, np.zeros(len(addresses), np.uint64))
 
 
-def _by_block(reader: LaneReader) -> Iterator[Samples | Unreadable]:
+def _by_block(reader: TableReader) -> Iterator[Samples | Unreadable]:
     layout = reader.table.layout
     blocks = reader.table.blocks
     within = np.arange(len(layout.files)) - layout.firsts[layout.files]
@@ -119,7 +119,7 @@ def _by_block(reader: LaneReader) -> Iterator[Samples | Unreadable]:
             rows = len(block.result())
             length = max(1, min(CHUNK_ROWS, CHUNK_BYTES * rows // (layout.sizes[block.number] + 1)))
             for start in range(0, rows, length):
-                ids = block.number << ROW_BITS | np.arange(start, min(start + length, rows))
-                yield reader.take(ids, np.zeros(len(ids), np.uint64))
+                addresses = block.number << ROW_BITS | np.arange(start, min(start + length, rows))
+                yield reader.take(addresses, np.zeros(len(addresses), np.uint64))
         except ForebayError as error:
-            yield Unreadable(blocks.file(layout.locate(block.number)[0])[0].url, error)
+            yield Unreadable(block.file.url, error)

@@ -11,7 +11,7 @@ from forebay._errors import ForebayError
 from forebay._progress import Progress
 from forebay.blocks.files import FileSource
 from forebay.cache.contents import Contents
-from forebay.cli.options import Wanted
+from forebay.cli.options import ReaderCall
 from forebay.cli.output import Report, counted
 from forebay.cli.walk import CHUNK_BYTES, Chunk, Unreadable, source_of, walk
 from forebay.fetch.client import Session
@@ -19,7 +19,7 @@ from forebay.fetch.client import Session
 ANY_PIXELS = 1 << 62  # Nothing is decoded, so no image is too large.
 
 
-def warm(wanted: Wanted) -> dict[str, Any]:
+def warm(wanted: ReaderCall) -> dict[str, Any]:
     started = time.monotonic()
     _, dataset = wanted.open(max_pixels=ANY_PIXELS)
     source = source_of(dataset)
@@ -70,7 +70,7 @@ def _read(chunk: Chunk, session: Session) -> None:
 
 
 def _no_room(source: str, session: Session) -> ForebayError:
-    limit = format_size(Contents(session.settings).limit)
+    limit = format_size(session.cache.limit)
     return ForebayError(
         f"{source} does not fit in the cache at {session.settings.cache_dir}, whose limit is "
         f"{limit}. What fitted is kept. Raise FOREBAY_CACHE_LIMIT, or point FOREBAY_CACHE_DIR at "

@@ -6,28 +6,28 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
-
 from forebay._errors import UsageError
 from forebay._memo import Memo
-from forebay.blocks.joined import Joined, Part
-from forebay.blocks.scan import chunks, random_keys
-from forebay.blocks.selections.filtering import Passing
-from forebay.blocks.selections.source import First, LeakCheck, Share, Subset
+from forebay.blocks.joined import JoinedSource, Pipeline
+from forebay.blocks.routes import Route, file_route, route
+from forebay.blocks.selections.filtering import Filter
+from forebay.blocks.selections.rule import Rule, Take
+from forebay.blocks.selections.selection import Selection
+from forebay.blocks.selections.splitting import LeakCheck, Share, Split
 from forebay.blocks.selections.values import Values
 from forebay.blocks.sequences import SequenceSource
 from forebay.blocks.source import Reader, Source
 from forebay.decoders.picture import MAX_PIXELS
 from forebay.fetch.client import Session
+from forebay.plan.plan import Plan, make_plan
 from forebay.plan.samplers import checked_weights, whole_number
 from forebay.samples.samples import Context
 from forebay.steps.columns import Select, Stack
 from forebay.steps.functions import Map, MapBatches
-from forebay.steps.step import Step, chain, run_steps, steps_behind
+from forebay.steps.step import Step, steps_behind
 
 
 class Dataset:
@@ -48,12 +48,12 @@ class Dataset:
     def _repr_html_(self) -> str:
         from forebay.display.notebook import as_html
 
-        return as_html(self)
+        return as_html(self._pipeline, repr(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle  # So that a lambda survives a plain pickle too.
 
-        return cloudpickle.loads, (cloudpickle.dumps(_Parts(self._source, self._steps)),)
+        return cloudpickle.loads, (cloudpickle.dumps(_DatasetPickle(self._source, self._steps)),)
 
     def __copy__(self) -> "Dataset":
         return self
@@ -62,7 +62,7 @@ class Dataset:
         return self._source.count(quick=True)
 
     def __bool__(self) -> bool:
-        return True  # Or `if ds:` would count it.
+        return True  # Otherwise `if ds:` would count the samples.
 
     def __getitem__(self, index: int) -> Any:
         if not hasattr(index, "__index__"):
@@ -78,25 +78,19 @@ class Dataset:
         at += self.count() if at < 0 else 0
         if at < 0 or self._source.count_up_to(at + 1) <= at:
             raise IndexError(f"there is no sample {index} among {self.count():,}.")
-        reader, steps, context = self._memo.here("reader", self._open)
-        samples = run_steps(steps, reader.take(np.array([at]), self._keys(steps, 1)), context)
-        return next(iter(samples.loaded(context)))
+        plan, reader, context = self._memo.here("reader", self._open)
+        return next(iter(plan.run(plan.stored(reader, at), context)))
 
     def __iter__(self) -> Iterator[Any]:
-        source, steps = self._plan()
+        plan = self._plan()
         with closing(Session()) as session:
-            context = Context(session)
-            for chunk in chunks(source, steps, context):
-                size = len(chunk) if all(step.bulk for step in steps) else 1
-                for start in range(0, len(chunk), size):
-                    samples = chunk.take(slice(start, start + size))
-                    samples = replace(samples, keys=self._keys(steps, len(samples)))
-                    yield from run_steps(steps, samples, context).loaded(context)
+            for samples in plan.scan(file_route(plan.source, session), session, 1):
+                yield from samples
 
     @property
     def columns(self) -> list[str]:
         """The names in a sample. After a user's function, finding them reads one."""
-        columns = self._known_columns()
+        columns = self._pipeline.columns()
         if columns is None:
             return list(sample) if isinstance(sample := self[0], Mapping) else []
         return list(columns)
@@ -112,7 +106,7 @@ class Dataset:
 
     def take(self, n: int) -> "Dataset":
         """The first `n` samples in file order, or all if there are fewer. A mix's go by weight."""
-        return self._keeping(First(whole_number(n, "n")))
+        return self._keeping(Take(self._source, whole_number(n, "n")))
 
     def split(
         self, *fractions: float, seed: int = 0, by: str | None = None
@@ -128,10 +122,11 @@ class Dataset:
         edges = [0.0, *accumulate(fractions[:-1]), 1.0]
         seed = operator.index(seed)
         earlier = 0 if by is None else self._source.splits_by(by, seed)
-        shares = [Share(*ends, seed, by, self._steps, earlier) for ends in pairwise(edges)]
+        shares = [Share(*ends, seed, by, earlier) for ends in pairwise(edges)]
+        parts = [self._keeping(Split(self._source, share, self._steps)) for share in shares]
         if by is None or not steps_behind(self._steps, [by]):
-            return tuple(map(self._keeping, shares))
-        return tuple(self._keeping(share)._then(LeakCheck(share)) for share in shares)
+            return tuple(parts)
+        return tuple(part._then(LeakCheck(s)) for part, s in zip(parts, shares, strict=True))
 
     def filter(self, fn: Callable[[Any], Any], columns: Sequence[str] | None = None) -> "Dataset":
         """The samples for which `fn` is true. It sees all columns so far, or only `columns`.
@@ -139,7 +134,7 @@ class Dataset:
         ds.filter(lambda row: row["age"] >= 18, columns=["age"])
         """
         names = None if columns is None else _names(columns, "filter")
-        return self._keeping(Passing(fn, names, self._steps))
+        return self._keeping(Filter(self._source, fn, names, self._steps))
 
     def select(self, *columns: str) -> "Dataset":
         """Only these columns. Where the format allows, the others are not even fetched."""
@@ -210,47 +205,30 @@ class Dataset:
         """A function's draws depend on its place among the user's steps."""
         return sum(not isinstance(step, LeakCheck) for step in self._steps) + 1
 
-    def _keeping(self, rule: Callable[[Source], Any]) -> "Dataset":
-        return Dataset(Subset(self._source, rule), self._steps)
+    def _keeping(self, rule: Rule) -> "Dataset":
+        return Dataset(Selection(self._source, rule), self._steps)
 
     def _values(self, user: str) -> Values:
         """What the sampler `user` draws by."""
         return Values(self._source, self._steps, user)
 
-    def _known_columns(self) -> list[str] | None:
-        columns = self._source.columns()
-        for step in self._steps:
-            columns = None if columns is None else step.columns(columns)
-        return columns
+    @property
+    def _pipeline(self) -> Pipeline:
+        return Pipeline(self._source, self._steps)
 
-    def _plan(self) -> tuple[Source, tuple[Step, ...]]:
-        """The source, reading no more columns than are used, and all the steps to run."""
-        self._known_columns()  # Raises for a step that names one that is not there.
-        source = self._source
-        used = list[str]()
-        for step in self._steps:
-            if not isinstance(step, Select | Stack):
-                break
-            used += step.names
-            if isinstance(step, Select):
-                present = source.columns()
-                source = (
-                    source.only([name for name in present if name in used]) if present else source
-                )
-                break
-        return source, chain(source.steps, self._steps)
+    def _plan(self) -> Plan:
+        return make_plan(self._pipeline)
 
-    def _open(self) -> tuple[Reader, tuple[Step, ...], Context]:
-        (source, steps) = self._plan()
+    def _route(self, session: Session, shuffle: bool | str, seed: int, shuffle_bytes: int) -> Route:
+        return route(self._plan().source, session, shuffle, seed, shuffle_bytes)
+
+    def _open(self) -> tuple[Plan, Reader, Context]:
+        plan = self._plan()
         session = Session()
-        return source.reader(session), steps, Context(session)
-
-    @staticmethod
-    def _keys(steps: Sequence[Step], count: int) -> Any:
-        return np.zeros(count, np.uint64) if all(s.bulk for s in steps) else random_keys(count)
+        return plan, plan.source.reader(session), Context(session)
 
 
-class _Parts:
+class _DatasetPickle:
     """Unpickles as a dataset."""
 
     def __init__(self, source: Source, steps: tuple[Step, ...]) -> None:
@@ -265,7 +243,7 @@ def concat(datasets: Sequence[Any]) -> Dataset:
 
     fb.concat([fb.read_images("2024", transform=crop), fb.read_images("2025", transform=crop)])
     """
-    return Dataset(Joined(_parts(datasets), None))
+    return Dataset(JoinedSource(_parts(datasets), None))
 
 
 def mix(datasets: Sequence[Any], weights: Sequence[float] | None = None) -> Dataset:
@@ -279,16 +257,14 @@ def mix(datasets: Sequence[Any], weights: Sequence[float] | None = None) -> Data
     shares = checked_weights([1] * len(parts) if weights is None else weights)
     if len(shares) != len(parts):
         raise UsageError(f"mix has {len(shares)} weights for {len(parts)} datasets.")
-    return Dataset(Joined(parts, (shares / shares.sum()).tolist()))
+    return Dataset(JoinedSource(parts, (shares / shares.sum()).tolist()))
 
 
-def _parts(datasets: Sequence[Any]) -> list[Part]:
+def _parts(datasets: Sequence[Any]) -> list[Pipeline]:
     if not isinstance(datasets, list | tuple) or not datasets:
         raise UsageError("give a list of one or more datasets.")
     return [
-        Part(each._source, each._steps)
-        if isinstance(each, Dataset)
-        else Part(SequenceSource(each), ())
+        each._pipeline if isinstance(each, Dataset) else Pipeline(SequenceSource(each), ())
         for each in datasets
     ]
 

@@ -10,20 +10,25 @@ Such a state is a position in an order with other rules than today's:
 - a split of a split draws the same numbers again;
 - selections and samplers see stored columns only;
 - weights count only for a mix that is the whole dataset;
-- `shuffle=True` uses lanes however few they are.
+- `shuffle=True` reads a plain table in lanes however few they are, and nothing else in lanes.
 """
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
+import xxhash
 
 from forebay._memo import Memo
 from forebay.blocks.files import FileSource
-from forebay.blocks.joined import Joined, Part
-from forebay.blocks.selections.filtering import Passing
-from forebay.blocks.selections.source import LeakCheck, Share, Subset
+from forebay.blocks.joined import JoinedSource, Pipeline
+from forebay.blocks.routes import Route
+from forebay.blocks.selections.filtering import Filter
+from forebay.blocks.selections.selection import Selection
+from forebay.blocks.selections.splitting import LeakCheck, Split
 from forebay.blocks.selections.values import Values
-from forebay.blocks.source import Route, Source
+from forebay.blocks.source import EVERYTHING, Source
 from forebay.blocks.table.source import TableSource
 from forebay.catalog.files import Files
 from forebay.dataset.dataset import Dataset
@@ -31,6 +36,7 @@ from forebay.dataset.readers.columnar import PARQUET_WITH_CODEC
 from forebay.fetch.client import Session
 from forebay.fetch.listings import list_files
 from forebay.formats.text.json.openers import Jsonl
+from forebay.order.hashing import Indices, Keys
 from forebay.steps.cached import Cached
 from forebay.steps.step import Step
 from forebay.storage.listing.listing import Listing
@@ -40,14 +46,20 @@ from forebay.storage.patterns import PART_FILES
 class Format1Dataset(Dataset):
     """The same files and steps, in the order that a state of format 1 is a position in."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        super().__init__(_source(dataset._source, mixes=True), _steps(dataset._steps))
+    def __init__(self, dataset: Dataset, has_sampler: bool) -> None:
+        super().__init__(_source(dataset._source, not has_sampler), _steps(dataset._steps))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (Dataset(self._source, self._steps),)
 
     def _values(self, user: str) -> Values:
         return Values(self._source, (), user)
+
+    def _route(self, session: Session, shuffle: bool | str, seed: int, shuffle_bytes: int) -> Route:
+        if isinstance(self._source, TableSource):
+            shuffle = "lanes" if shuffle is True else shuffle
+            return super()._route(session, shuffle, seed, shuffle_bytes)
+        return super()._route(session, shuffle, seed, EVERYTHING)
 
 
 class _FilesByName(Files):
@@ -68,52 +80,50 @@ class _FilesByName(Files):
         return replace(listing, bases=("",) * len(listing.bases), searches=())
 
 
-class _AlwaysInLanes(TableSource):
-    """A table whose shuffle never gives way to an exact one."""
+class _Format1Selection(Selection):
+    """A later split takes no account of it, and a state knows it by the indices that it keeps."""
 
-    def route(self, session: Session, seed: int | None, shuffle_bytes: int) -> Route:
-        if seed is None:
-            return self.in_file_order(session)
-        return self.lane_route(session, seed, shuffle_bytes)
+    def identities(self, addresses: Indices, seed: int) -> Keys:
+        return self.whole.identities(addresses, seed)
+
+    def fingerprint(self, shuffle_bytes: int) -> str:
+        kept = self.addresses(np.arange(self.count()))
+        most = getattr(self.rule, "count", EVERYTHING)
+        indices = self.whole.addresses(np.arange(self.whole.count_up_to(most))).searchsorted(kept)
+        digest = xxhash.xxh3_64_hexdigest(indices.astype("<i8").data)
+        return f"{len(kept):,} samples ({digest}) of {self.whole.fingerprint(EVERYTHING)}"
 
 
-class _SameDraws(Subset):
-    """A selection that a later split does not take account of."""
+@dataclass(frozen=True, eq=False, repr=False)
+class _Format1Joined(JoinedSource):
+    """Its weights are in its fingerprint, but count only if it `mixes`."""
 
-    def _went_by(self, column: str | None, seed: int) -> bool:
-        return False
+    mixes: bool = False
+
+    @property
+    def weighted(self) -> bool:  # type: ignore[override]
+        return self.mixes and self.weights is not None
+
+    def fingerprint(self, shuffle_bytes: int) -> str:
+        return super().fingerprint(EVERYTHING)
 
 
 def _source(source: Source, mixes: bool = False) -> Source:
-    if isinstance(source, Subset):
-        rule = source._rule
-        stored = replace(rule, steps=()) if isinstance(rule, Share | Passing) else rule
-        stored = replace(stored, earlier=0) if isinstance(stored, Share) else stored
-        return _SameDraws(_source(source._whole), stored)
-    if isinstance(source, Joined):
-        parts = [Part(_source(each), _steps(steps)) for each, steps in source._parts]
-        return _Format1Joined(parts, source._weights, mixes)
-    if isinstance(source, FileSource):
+    if isinstance(source, Selection):
+        rule = replace(source.rule, whole=_source(source.whole))
+        if isinstance(rule, Split):
+            rule = replace(rule, share=replace(rule.share, earlier=0))
+        if isinstance(rule, Split | Filter):
+            rule = replace(rule, steps=())
+        return _Format1Selection(rule.whole, rule)
+    if isinstance(source, JoinedSource):
+        parts = [Pipeline(_source(each), _steps(steps)) for each, steps in source.pipelines]
+        return _Format1Joined(parts, source.weights, mixes=mixes)
+    if isinstance(source, TableSource) and isinstance(source.opener, Jsonl):
+        source = replace(source, opener=replace(source.opener, json_shards=False))
+    if isinstance(source, FileSource | TableSource):
         return replace(source, files=_FilesByName(source.files), memo=Memo())
-    if isinstance(source, TableSource):
-        given = {field.name: getattr(source, field.name) for field in fields(source)}
-        if isinstance(source.opener, Jsonl):
-            given["opener"] = replace(source.opener, json_shards=False)
-        return replace(_AlwaysInLanes(**given), files=_FilesByName(source.files), memo=Memo())
     return source
-
-
-class _Format1Joined(Joined):
-    """Its weights are in its fingerprint, but count only if it `mixes`, and without a sampler."""
-
-    def __init__(self, parts: Sequence[Part], weights: Sequence[float] | None, mixes: bool) -> None:
-        super().__init__(parts, weights)
-        self.weighted = False
-        self._mix = Joined(parts, weights) if mixes else None
-
-    def exact_route(self, session: Session, seed: int | None) -> Route:
-        order = (self._mix or self).drawn_order(seed)
-        return Route(order, self.reader(session))
 
 
 def _steps(steps: Sequence[Step]) -> tuple[Step, ...]:

@@ -11,7 +11,7 @@ from forebay._extras import require
 from forebay.decoders.colour import to_bytes, to_mode
 from forebay.decoders.geometry import Box
 from forebay.decoders.ledger import fingerprint, is_sound, note_sound
-from forebay.decoders.picture import Options, Picture, Pixels, cut, decoding, exif_orientation
+from forebay.decoders.picture import ImageOptions, Picture, Pixels, cut, decoding, exif_orientation
 
 MAGIC = b"\xff\xd8\xff"
 _END = b"\xff\xd9"
@@ -39,7 +39,7 @@ _thread = threading.local()
 class Jpeg(Picture):
     """A JPEG whose header has been read. `name` tells it from its copies in the ledger."""
 
-    def __init__(self, data: bytes, options: Options, name: str) -> None:
+    def __init__(self, data: bytes, options: ImageOptions, name: str) -> None:
         self._data = data
         self._options = options
         self._name = name

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from forebay.decoders import jpeg
-from forebay.decoders.picture import Decoded, Options, Picture
+from forebay.decoders.picture import Decoded, ImageOptions, Picture
 from forebay.storage.ranges import DirectReader
 
 EXTENSIONS = (
@@ -22,7 +22,7 @@ COORDINATES_ADVICE = (
 _COORDINATE_TYPES = ("BoundingBoxes", "KeyPoints")  # Of torchvision.
 
 
-def open_picture(value: Any, options: Options, name: str) -> Picture:
+def open_picture(value: Any, options: ImageOptions, name: str) -> Picture:
     """A bad image is a `ValueError`. A value that is no image at all is a `TypeError`."""
     if isinstance(value, bytes | bytearray | memoryview):
         return _open_file(bytes(value), options, name)
@@ -51,7 +51,7 @@ def is_pillow(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def _open_file(data: bytes, options: Options, name: str) -> Picture:
+def _open_file(data: bytes, options: ImageOptions, name: str) -> Picture:
     if data.startswith(jpeg.MAGIC):
         return jpeg.Jpeg(data, options, name)
     if data.startswith(TIFF_MAGIC):
@@ -66,7 +66,7 @@ def _open_file(data: bytes, options: Options, name: str) -> Picture:
     return PillowFile(data, options)
 
 
-def _open_array(array: Any, options: Options, name: str) -> Picture:
+def _open_array(array: Any, options: ImageOptions, name: str) -> Picture:
     if array.ndim == 1 and array.dtype == np.uint8:
         return _open_file(array.tobytes(), options, name)
     if array.ndim not in (2, 3) or array.dtype.kind not in "biuf" or not array.size:

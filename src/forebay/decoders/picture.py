@@ -34,7 +34,7 @@ TURNS = {
 
 
 @dataclass(frozen=True)
-class Options:
+class ImageOptions:
     """How a column's images are to be decoded."""
 
     mode: str | None = "RGB"
@@ -44,7 +44,7 @@ class Options:
     scale: Scale | None = None  # For images of more than 8 bits, where the user has stated it.
 
     @classmethod
-    def parse(cls, mode: Any, exif: bool, max_pixels: int) -> "Options":
+    def parse(cls, mode: Any, exif: bool, max_pixels: int) -> "ImageOptions":
         """From a user's `mode`: one of `MODES`, or a tuple such as ("RGB", 0, 4095)."""
         if not isinstance(mode, list | tuple):
             if mode in MODES:

@@ -21,7 +21,7 @@ from forebay.decoders.geometry import Box
 from forebay.decoders.picture import (
     TURNS,
     Decoded,
-    Options,
+    ImageOptions,
     Picture,
     Pixels,
     cut,
@@ -46,7 +46,7 @@ _UNDO = {6: 8, 8: 6}  # The other turns undo themselves.
 class PillowImage(Decoded):
     """A PIL image that the user's code opened."""
 
-    def __init__(self, image: Image.Image, options: Options) -> None:
+    def __init__(self, image: Image.Image, options: ImageOptions) -> None:
         with decoding():
             super().__init__(from_pillow(image, options))
         self.indexed = options.mode is None and image.mode in _PALETTE_MODES
@@ -58,7 +58,7 @@ class PillowImage(Decoded):
 class PillowFile(Picture):
     """The first frame of a file that Pillow decodes."""
 
-    def __init__(self, data: bytes, options: Options) -> None:
+    def __init__(self, data: bytes, options: ImageOptions) -> None:
         self._data = data
         self._options = options
         with decoding():
@@ -115,7 +115,7 @@ class PillowFile(Picture):
         return np.atleast_3d(decode(self._data))
 
 
-def from_pillow(image: Image.Image, options: Options, widened: bool = False) -> Pixels:
+def from_pillow(image: Image.Image, options: ImageOptions, widened: bool = False) -> Pixels:
     """A PIL image's pixels. `widened` says that Pillow has spread fewer than 16 bits over 16."""
     mode = options.mode
     if mode is not None and not _is_deep(image) and image.mode != mode:
@@ -133,7 +133,7 @@ def from_pillow(image: Image.Image, options: Options, widened: bool = False) -> 
     return _in_mode(pixels, options, widened)
 
 
-def _in_mode(pixels: Pixels, options: Options, widened: bool = False) -> Pixels:
+def _in_mode(pixels: Pixels, options: ImageOptions, widened: bool = False) -> Pixels:
     if options.mode is None:
         return pixels
     pixels = colour_bands(pixels)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from forebay._kept import Kept
 from forebay.decoders.geometry import Pass
 from forebay.decoders.opening import TIFF_MAGIC, open_picture
-from forebay.decoders.picture import Options, Picture
+from forebay.decoders.picture import ImageOptions, Picture
 from forebay.decoders.render import request
 from forebay.storage.files import Span
 from forebay.storage.ranges import DirectReader, ReadSpans, spans_within
@@ -27,14 +27,14 @@ def read_by_tiles(span: Span) -> bool:
     return span.size >= TILED_FROM_BYTES and not span.file.key.lower().endswith(_NEVER_TILED)
 
 
-def open_stored(span: Span, read: ReadSpans, options: Options, name: str) -> Picture:
+def open_stored(span: Span, read: ReadSpans, options: ImageOptions, name: str) -> Picture:
     if read_by_tiles(span) and (tiff := _open_tiff(span, read, options)):
         return tiff
     return open_picture(read([span])[0], options, name)
 
 
 def tile_spans(
-    span: Span, read: ReadSpans, options: Options, plans: Callable[[Picture], list[list[Pass]]]
+    span: Span, read: ReadSpans, options: ImageOptions, plans: Callable[[Picture], list[list[Pass]]]
 ) -> list[Span]:
     """The spans that rendering these plans will read. Finding them reads the header."""
     if (tiff := _open_tiff(span, read, options)) is None:
@@ -43,7 +43,7 @@ def tile_spans(
     return spans_within(span, tiff.ranges(boxes, reduction))
 
 
-def _open_tiff(span: Span, read: ReadSpans, options: Options) -> "Tiff | None":
+def _open_tiff(span: Span, read: ReadSpans, options: ImageOptions) -> "Tiff | None":
     from forebay.decoders.tiff import HEADER_BLOCK, Tiff, TiffTags
 
     source = DirectReader.of_span(span, read)

@@ -21,7 +21,7 @@ from forebay.decoders.colour import (
     to_mode,
 )
 from forebay.decoders.geometry import Box
-from forebay.decoders.picture import TURNS, Options, Picture, Pixels, cut, decoding
+from forebay.decoders.picture import TURNS, ImageOptions, Picture, Pixels, cut, decoding
 from forebay.order.hashing import hash_each
 from forebay.storage.ranges import DirectReader, Range, RangeReader, SeekableFile, join_chunks
 
@@ -160,7 +160,7 @@ class TiffLevel:
 class TiffTags:
     """What a file's tags say. It holds none of the file's pixels, so it is cheap to keep."""
 
-    def __init__(self, source: DirectReader, options: Options) -> None:
+    def __init__(self, source: DirectReader, options: ImageOptions) -> None:
         header = SeekableFile(_TagReader(source))
         with decoding(), tifffile.TiffFile(header, **_NO_DIALECTS) as file:
             if not file.pages:
@@ -174,7 +174,7 @@ class TiffTags:
                 self.levels = [TiffLevel(page), *map(TiffLevel, smaller)]
         self._exotic = page.photometric > _INKS and not _gives_rgb(page)  # Such as L*a*b*.
 
-    def serves(self, options: Options) -> bool:
+    def serves(self, options: ImageOptions) -> bool:
         """Whether tifffile is to decode this file. If not, Pillow does."""
         return bool(self.levels) and (options.mode is None or not self._exotic)
 
@@ -182,7 +182,7 @@ class TiffTags:
 class Tiff(Picture):
     """The first page of a file, or the pages that are the channels of its first image."""
 
-    def __init__(self, source: DirectReader, layout: TiffTags, options: Options) -> None:
+    def __init__(self, source: DirectReader, layout: TiffTags, options: ImageOptions) -> None:
         self._source = source
         self._options = options
         base = layout.levels[0]
@@ -303,7 +303,7 @@ class _TagReader(RangeReader):
         return join_chunks(self._blocks.__getitem__, HEADER_BLOCK, start, stop)
 
 
-def _channel_levels(header: SeekableFile, page: Any, options: Options) -> list[TiffLevel]:
+def _channel_levels(header: SeekableFile, page: Any, options: ImageOptions) -> list[TiffLevel]:
     """The levels of a file that keeps a page for each channel, at its first time and depth."""
     if page.samplesperpixel > 1 or not _NAMES_CHANNELS.search(page.description):
         return []

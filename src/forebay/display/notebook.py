@@ -4,37 +4,32 @@ import base64
 import io
 import time
 from html import escape
-from typing import TYPE_CHECKING
 
-from forebay.blocks.joined import Joined
-from forebay.blocks.selections.source import First, Share, Subset
+from forebay.blocks.joined import Pipeline
 from forebay.blocks.source import Source
-from forebay.blocks.table.source import TableSource
-from forebay.display.preview import Cell, Row, rows
-
-if TYPE_CHECKING:
-    from forebay.dataset.dataset import Dataset
+from forebay.display.preview import Cell, PreviewRow, rows
+from forebay.plan.plan import make_plan
 
 ROWS = 5
 SIDE = 96
 MOST_COLUMNS = 30
 MOST_CLASSES = 10
-PATIENCE_S = 3.0  # After which no further sample is read.
+PATIENCE_S = 3.0  # No further sample is read after this long.
 
 
-def as_html(dataset: "Dataset") -> str:
-    found = list[Row]()
+def as_html(pipeline: Pipeline, title: str) -> str:
+    found = list[PreviewRow]()
     notes = list[str]()
     try:
-        if _needs_a_scan(dataset._source):
+        if not pipeline.source.starts_quickly():
             notes.append("No samples are shown, since choosing them means reading the data.")
         else:
             deadline = time.monotonic() + PATIENCE_S
-            for row in rows(dataset, range(ROWS), SIDE):
+            for row in rows(make_plan(pipeline), range(ROWS), SIDE):
                 found.append(row)
                 if time.monotonic() > deadline:
                     break
-            notes += _facts(dataset)
+            notes += _facts(pipeline.source)
     except Exception as error:  # Showing a value must not fail, even if a user's function does.
         notes.append(f"{type(error).__name__}: {error}")
     names = list(dict.fromkeys(name for row in found for name in row.cells))
@@ -45,40 +40,19 @@ def as_html(dataset: "Dataset") -> str:
     # The classes keep MathJax from reading a user's dollar signs as formulas.
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'
-        f"<p><code>{_text(repr(dataset))}</code></p>{table}{paragraphs}</div>"
+        f"<p><code>{_text(title)}</code></p>{table}{paragraphs}</div>"
     )
 
 
-def _facts(dataset: "Dataset") -> list[str]:
-    facts = [f"{len(dataset):,} samples."] if _counted(dataset._source) else []
-    if classes := dataset.classes:
+def _facts(source: Source) -> list[str]:
+    facts = [f"{source.count():,} samples."] if source.is_counted() else []
+    if classes := source.classes():
         some = ", ".join(map(str, classes[:MOST_CLASSES])) + ", ..." * (len(classes) > MOST_CLASSES)
         facts.append(f"{len(classes):,} classes: {some}")
     return [" ".join(facts)] if facts else []
 
 
-def _counted(source: Source) -> bool:
-    """Whether its length is known without reading rows."""
-    if isinstance(source, Subset):
-        return "indices" in source._memo.values
-    if isinstance(source, Joined):
-        return all(_counted(part.source) for part in source._parts)
-    return not isinstance(source, TableSource) or bool((source._layout.rows >= 0).all())
-
-
-def _needs_a_scan(source: Source) -> bool:
-    if isinstance(source, Joined):
-        return not _counted(source)
-    if not isinstance(source, Subset) or _counted(source):
-        return False
-    rule = source._rule
-    whole = source._whole
-    if isinstance(rule, Share) and rule.by is None:
-        return not _counted(whole)
-    return not isinstance(rule, First) or _needs_a_scan(whole)
-
-
-def _table(found: list[Row], names: list[str]) -> str:
+def _table(found: list[PreviewRow], names: list[str]) -> str:
     head = "".join(f"<th>{_text(name)}</th>" for name in ["", *names])
     body = []
     for row in found:

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,18 +14,16 @@ from forebay._errors import SampleError
 from forebay.decoders.colour import SCALE_ADVICE, UnknownScale
 from forebay.decoders.geometry import Resize, plan_passes
 from forebay.decoders.opening import open_picture
-from forebay.decoders.picture import Options, Picture
+from forebay.decoders.picture import ImageOptions, Picture
 from forebay.decoders.render import render
 from forebay.decoders.stored import open_stored, read_by_tiles
 from forebay.fetch.client import Session
 from forebay.order.hashing import Draws, derive, hash_each
+from forebay.plan.plan import Plan
 from forebay.samples.collate import is_tensor
 from forebay.samples.samples import Context, Samples
 from forebay.steps.decode.decode import Decode
 from forebay.steps.step import Step, run_steps
-
-if TYPE_CHECKING:
-    from forebay.dataset.dataset import Dataset
 
 MOST_CHARACTERS = 80
 LEAST_SIDE = 8  # A smaller array is likelier to be numbers than a picture.
@@ -38,36 +36,39 @@ _short.maxother = 40
 
 
 class Cell(NamedTuple):
+    """One value of a sample, as it is shown."""
+
     type: str
     text: str
     picture: Image.Image | None = None
 
 
-class Row(NamedTuple):
+class PreviewRow(NamedTuple):
+    """One sample, or the error that making it raised."""
+
     number: int
     cells: dict[str, Cell]
     error: str | None = None
 
 
-def rows(dataset: "Dataset", numbers: Iterable[int], side: int) -> Iterator[Row]:
+def rows(plan: Plan, numbers: Iterable[int], side: int) -> Iterator[PreviewRow]:
     """Those of these samples that there are, with pictures that fit a square of `side`."""
-    (source, steps) = dataset._plan()
-    classes = dataset.classes
+    source, steps = plan
+    classes = source.classes()
     with closing(Session()) as session, closing(source.reader(session)) as reader:
         for number in numbers:
             if source.count_up_to(number + 1) <= number:
                 return
-            ids = np.array([number])
-            samples = reader.take(ids, hash_each(ids, derive("preview")))
+            samples = plan.stored(reader, number, hash_each(np.array([number]), derive("preview")))
             try:
                 values = _named(_sample(samples, steps, Context(session)))
                 cells = {name: cell(value, side) for name, value in values.items()}
             except SampleError as error:
-                yield Row(number, {}, str(error).partition("\n")[0])
+                yield PreviewRow(number, {}, str(error).partition("\n")[0])
                 continue
             if (name := class_name(values.get("label"), classes)) is not None:
                 cells["label"] = cells["label"]._replace(text=f"{cells['label'].text} ({name})")
-            yield Row(number, cells)
+            yield PreviewRow(number, cells)
 
 
 def class_name(label: Any, classes: list[str] | None) -> str | None:
@@ -129,9 +130,11 @@ def thumbnail(array: NDArray[Any], side: int) -> Image.Image:
 
 def _file_cell(value: Any, side: int) -> Cell:
     try:
-        return _image_cell("image file", open_picture(value, Options(), "a preview"), side)
+        return _image_cell("image file", open_picture(value, ImageOptions(), "a preview"), side)
     except UnknownScale:  # A thumbnail stretches the stored values.
-        return _image_cell("image file", open_picture(value, Options(mode=None), "a preview"), side)
+        return _image_cell(
+            "image file", open_picture(value, ImageOptions(mode=None), "a preview"), side
+        )
 
 
 def _image_cell(kind: str, picture: Picture, side: int) -> Cell:
@@ -144,9 +147,9 @@ def _image_cell(kind: str, picture: Picture, side: int) -> Cell:
 def _sample(samples: Samples, steps: tuple[Step, ...], context: Context) -> Any:
     """A large image that would be decoded whole is only opened: its thumbnail needs less."""
     spans = samples.spans()
-    if repr(steps) == "(decode(image=None),)" and len(spans) == 1 and read_by_tiles(spans[0]):
-        assert isinstance(steps[0], Decode)
-        options = replace(steps[0].options("image"), resizes=True)
+    decode = steps[0] if len(steps) == len(spans) == 1 else None
+    if isinstance(decode, Decode) and decode.only_opens("image") and read_by_tiles(spans[0]):
+        options = replace(decode.options("image"), resizes=True)
         with suppress(ValueError):  # The step will say what is wrong.
             picture = open_stored(
                 spans[0], context.session.read_samples, options, spans[0].file.url

@@ -19,6 +19,7 @@ from forebay._budget import Budget
 from forebay._clock import spent
 from forebay._errors import FormatError
 from forebay._mapping import Buffer
+from forebay._memo import Memo
 from forebay._process import Channel
 from forebay._settings import Settings, current_settings
 from forebay.cache.cache import Cache, open_cache
@@ -76,6 +77,7 @@ class Session:
     def __init__(self, settings: Settings | None = None, name: bytes | None = None) -> None:
         self.settings = settings or current_settings()
         self.budget = Budget.of(self.settings.memory_limit)
+        self.memo = Memo()  # What all the readers of this session share.
         self._name = os.urandom(8) if name is None else name
         self._original = name is None
         self._leases: dict[Listing, Lease | None] = {}
@@ -187,6 +189,7 @@ class Session:
             if lease is not None:
                 lease.close()
         self._leases.clear()
+        self.memo = Memo()
         with self._lock:
             if self._hints is not None:
                 self._hints.close()

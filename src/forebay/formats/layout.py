@@ -8,38 +8,51 @@ import xxhash
 
 from forebay._errors import FormatError
 from forebay.formats.base import Cut, Format
+from forebay.order.addresses import blocks_and_rows
 from forebay.order.hashing import Indices
 
 
-class Layout:
-    """Blocks are numbered through all the files."""
+class BlockLayout:
+    """A table's blocks, numbered through all its files."""
 
     def __init__(self, cuts: Sequence[Cut]) -> None:
         counts = np.array([len(cut.sizes) for cut in cuts], np.int64)
-        self.firsts = np.append(0, np.cumsum(counts))  # Of each file.
-        self.files = np.repeat(np.arange(len(cuts)), counts)  # Of each block.
+        self.firsts = np.append(0, np.cumsum(counts))  # Each file's first block.
+        self.files = np.repeat(np.arange(len(cuts)), counts)  # Each block's file.
         self.sequential = np.array([cut.sequential for cut in cuts], bool)
         self.sizes = np.fromiter(chain.from_iterable(cut.sizes for cut in cuts), np.int64)
         rows = ([-1] * len(cut.sizes) if cut.rows is None else cut.rows for cut in cuts)
         self.rows = np.fromiter(chain.from_iterable(rows), np.int64)  # -1 until it is known.
-        # What is learnt later must not change the order.
-        self.weights = self.rows.copy() if (self.rows >= 0).all() else self.sizes
+        self.stated_rows = (
+            self.rows.copy()
+        )  # Counts that are learnt later must not change the order.
+        self.continues = (
+            np.diff(self.files, prepend=-1) == 0
+        )  # Whether a block is not its file's first.
+        self._first_rows = np.where(self.continues, -1, 0)  # Within its file. -1 until it is known.
 
-    def strands(self) -> Indices:
-        blocks = np.arange(len(self.files))
-        firsts: Indices = blocks[~self.sequential[self.files] | (blocks == self.firsts[self.files])]
-        return firsts
+    def in_files(self, addresses: Indices) -> tuple[Indices, Indices]:
+        """Each sample's file, and its row there. The file's earlier blocks have been counted."""
+        blocks, rows = blocks_and_rows(addresses)
+        files = self.files[blocks]
+        for file in np.unique(files[self._first_rows[blocks] < 0]).tolist():
+            counts = self.rows_of(file)
+            known = np.argmax(np.append(counts[:-1], -1) < 0)
+            self._first_rows[self.firsts[file] + 1 :][:known] = np.cumsum(counts[:known])
+        firsts = self._first_rows[blocks]
+        assert firsts.min(initial=0) >= 0
+        return files, firsts + rows
 
     def blocks_of(self, file: int) -> range:
         return range(self.firsts[file], self.firsts[file + 1])
 
     def locate(self, block: int) -> tuple[int, int]:
-        """Its file, and its number there."""
+        """The block's file, and its number within that file."""
         file = int(self.files[block])
         return file, block - int(self.firsts[file])
 
     def rows_of(self, file: int) -> Indices:
-        """A view."""
+        """The counts of this file's blocks, as a view of `rows`."""
         return self.rows[self.firsts[file] : self.firsts[file + 1]]
 
     def key(self, file: int, format: Format) -> str:

@@ -2,28 +2,24 @@
 
 import os
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from forebay.blocks.scan import chunks, random_keys
-from forebay.blocks.source import Reader, Route, Source
-from forebay.blocks.table.reader import LaneReader
-from forebay.blocks.table.source import UNSHUFFLED_WINDOW, TableSource
+from forebay.blocks.routes import Route, block_route, drawn_order, exact_route, strand_starts
+from forebay.blocks.source import Source
+from forebay.blocks.table.source import TableSource
 from forebay.dataset.dataset import Dataset
 from forebay.fetch.client import Session
 from forebay.integrations.cluster import connect, part_count
-from forebay.order.dealing import one_lane
-from forebay.order.hashing import Indices, Keys
-from forebay.order.lanes import ROW_BITS, Lanes
+from forebay.order.hashing import Indices
 from forebay.order.orders import Given
+from forebay.plan.plan import Plan
 from forebay.samples.collate import is_tensor
-from forebay.samples.samples import Context, Samples, items
-from forebay.steps.step import Step, run_steps
+from forebay.samples.samples import items
 
 DECODED_AT_ONCE = 32  # Samples, since what a step makes of each may be large.
 
@@ -43,21 +39,15 @@ def to_ray(dataset: Dataset, parts: int | None) -> Any:
 
 
 def _read(pickled: bytes, nonce: bytes, parts: int, part: int) -> Iterator[dict[str, Any]]:
-    source, steps = _plan(pickled, nonce)
+    plan = _plan(pickled, nonce)
     with closing(Session()) as session:
-        context = Context(session)
-        for chunk in chunks(_Part(source, part, parts), steps, context):
-            size = len(chunk) if all(step.bulk for step in steps) else DECODED_AT_ONCE
-            for start in range(0, len(chunk), size):
-                samples = chunk.take(slice(start, start + size))
-                if not all(step.bulk for step in steps):
-                    samples = replace(samples, keys=random_keys(len(samples)))
-                columns = run_steps(steps, samples, context).loaded(context).columns("to_ray")
-                yield {name: _for_ray(column) for name, column in columns.items()}
+        route = _route(plan.source, session, np.array([part, part + 1]), parts)
+        for samples in plan.scan(route, session, DECODED_AT_ONCE):
+            yield {name: _for_ray(column) for name, column in samples.columns("to_ray").items()}
 
 
 @lru_cache(1)
-def _plan(pickled: bytes, nonce: bytes) -> tuple[Source, Sequence[Step]]:
+def _plan(pickled: bytes, nonce: bytes) -> Plan:
     """A worker lists once for all its tasks."""
     dataset: Dataset = pickle.loads(pickled)
     return dataset._plan()
@@ -69,54 +59,15 @@ def _for_ray(column: Any) -> Any:
     return items(column) if np.ma.is_masked(column) else np.ascontiguousarray(column)
 
 
-@dataclass(frozen=True, eq=False)
-class _Part(Source):
-    whole: Source
-    part: int
-    parts: int
-
-    def in_file_order(self, session: Session) -> Route:
-        """A table is dealt by blocks, so that nobody has to count its rows."""
-        whole = self.whole
-        shares = np.array([self.part, self.part + 1])
-        reader = whole.in_file_order(session).reader if isinstance(whole, TableSource) else None
-        if not isinstance(reader, LaneReader):
-            places = np.arange(*(whole.count() * shares // self.parts))
-            indices = whole.drawn_order(None).at(0, places)
-            return Route(Given(indices), reader or whole.reader(session))
-        layout = reader.table.layout
-        edges = np.append(layout.strands(), len(layout.sizes))
-        before = np.append(0, np.cumsum(layout.sizes + 1))[edges]  # An empty block counts too.
-        first, stop = edges[np.searchsorted(before, before[-1] * shares // self.parts)].tolist()
-        if first == stop:
-            return Route(Given(np.arange(0)), reader)
-        blocks = _From(reader, first, stop)
-        lane = one_lane(layout.sizes[first:stop], UNSHUFFLED_WINDOW)
-        return Route(Lanes(lane, blocks, None), blocks)
-
-
-@dataclass(frozen=True, eq=False)
-class _From(Reader):
-    """Some of a table's blocks, numbered from 0."""
-
-    reader: LaneReader
-    first: int
-    stop: int
-
-    def rows(self, blocks: Indices) -> Indices:
-        return self.reader.rows(blocks + self.first)
-
-    def known(self, blocks: Indices) -> bool:
-        return self.reader.known(blocks + self.first)
-
-    def total(self) -> int:
-        return int(self.reader.rows(np.arange(self.first, self.stop)).sum())
-
-    def open(self, blocks: Indices, soon: bool) -> object:
-        return self.reader.open(blocks + self.first, soon)
-
-    def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
-        return self.reader.take(ids + (self.first << ROW_BITS), keys)
-
-    def close(self) -> None:
-        self.reader.close()
+def _route(source: Source, session: Session, shares: Indices, parts: int) -> Route:
+    """The route through one task's samples. A table is dealt by blocks, so it needs no count."""
+    outline = source.outline()
+    if isinstance(source, TableSource) and source.stores_a_column and outline["in_lanes"].any():
+        edges = np.append(strand_starts(outline), len(outline))
+        before = np.append(0, np.cumsum(outline["size"] + 1))[edges]  # An empty block counts too.
+        blocks = np.arange(*edges[np.searchsorted(before, before[-1] * shares // parts)])
+        if len(blocks):
+            return block_route(source, session, blocks)
+        return exact_route(source, session, Given(blocks))
+    places = np.arange(*(source.count() * shares // parts))
+    return exact_route(source, session, Given(drawn_order(source, None).at(0, places)))

@@ -22,7 +22,7 @@ SPAN_BYTES = 4096
 
 def sampled_bytes(tables: Sequence[TableSource]) -> str:
     """A digest of spans that are spread evenly over the files, and over each file."""
-    listings = [table._opened.format.listing for table in tables]
+    listings = [table.opened.format.listing for table in tables]
     starts = np.cumsum([0, *map(len, listings)])
     numbers = np.linspace(0, starts[-1] - 1, min(starts[-1], MOST_SPANS)).astype(np.int64)
     owners = np.searchsorted(starts, numbers, "right") - 1

@@ -10,10 +10,11 @@ from forebay._clock import spent
 from forebay._errors import UsageError
 from forebay._extras import require
 from forebay._settings import usable_cpus
-from forebay.blocks.source import Reader, Route
+from forebay.blocks.routes import Route, exact_route
+from forebay.blocks.source import Reader
 from forebay.dataset.dataset import Dataset
 from forebay.fetch.client import Session
-from forebay.loader.options import Options
+from forebay.loader.options import LoaderOptions
 from forebay.loader.sampling import UsersSampler
 from forebay.loader.workers.pool import Pool
 from forebay.loader.workers.program import Program
@@ -29,7 +30,9 @@ MOST_DEFAULT_WORKERS = 32
 
 
 class Engine:
-    def __init__(self, dataset: Dataset, options: Options, sampler: UsersSampler) -> None:
+    """A loader's session, route, program and workers."""
+
+    def __init__(self, dataset: Dataset, options: LoaderOptions, sampler: UsersSampler) -> None:
         self.options = options
         self.pid = os.getpid()
         self.session = Session()
@@ -83,7 +86,7 @@ class Engine:
             k = options.sampler.k if isinstance(options.sampler, PerLabel) else None
             skip = options.on_error == "skip"
             fill = not options.in_file_order
-            steps = self._dataset._plan()[1]
+            steps = self._dataset._plan().steps
             listed = time.perf_counter()
             program = Program(
                 steps, self.session, options.collate_fn, options.output, k, skip, fill
@@ -102,7 +105,7 @@ class Engine:
         order = self.route.order
         steps = options.batches_per_epoch
         if options.foreign_sampler:
-            order = Given(self._sampler.draw(order.length()))
+            order = Given(self._dataset._source.addresses(self._sampler.draw(order.length())))
             steps = None
         elif isinstance(options.sampler, PerLabel):
             _check_labels(order, options.batch_size, ranks.world_size)
@@ -141,7 +144,7 @@ class Engine:
 
     def _find_route(self) -> Route:
         options = self.options
-        source = self._dataset._plan()[0]
+        source = self._dataset._plan().source
         if options.sampler is not None and source.weighted:
             raise UsageError(
                 "a sampler and a mix's weights would both decide what is drawn. Leave sampler= "
@@ -151,13 +154,10 @@ class Engine:
             values = self._dataset._values(type(sampler).__name__)
             return sampler._route(source, values, self.session, options.seed, bool(options.shuffle))
         if options.foreign_sampler:
-            return Route(Exact(source.count(), None), source.reader(self.session))
-        if options.shuffle == "global":
-            return source.exact_route(self.session, options.seed)
-        if options.shuffle == "lanes":
-            return source.lane_route(self.session, options.seed, options.shuffle_bytes)
-        seed = options.seed if options.shuffle else None
-        return source.route(self.session, seed, options.shuffle_bytes)
+            return exact_route(source, self.session, Exact(source.count(), None))
+        return self._dataset._route(
+            self.session, options.shuffle, options.seed, options.shuffle_bytes
+        )
 
 
 def _sequences(steps: object) -> Iterator[Sized]:

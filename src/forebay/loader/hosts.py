@@ -5,10 +5,10 @@ import sys
 from typing import Any
 
 from forebay._errors import UsageError
-from forebay.loader.options import Options
+from forebay.loader.options import LoaderOptions
 
 
-def check_dataloader_worker(options: Options, made_here: bool, epoch_chosen: bool) -> None:
+def check_dataloader_worker(options: LoaderOptions, made_here: bool, epoch_chosen: bool) -> None:
     """Refuse a loop in a worker of torch's DataLoader that would repeat samples or an order."""
     data = sys.modules.get("torch.utils.data")
     worker = data and data.get_worker_info()
@@ -27,7 +27,7 @@ def check_dataloader_worker(options: Options, made_here: bool, epoch_chosen: boo
     )
 
 
-def _has_own_share(options: Options, worker: Any) -> bool:
+def _has_own_share(options: LoaderOptions, worker: Any) -> bool:
     """Whether the user has counted the DataLoader's workers among the loader's ranks."""
     if options.world_size == 1:
         return True

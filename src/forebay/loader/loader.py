@@ -19,13 +19,11 @@ from forebay.dataset.readers.files import from_sequence
 from forebay.loader import state
 from forebay.loader.engine import Engine
 from forebay.loader.hosts import allow_uneven_gathers, check_dataloader_worker
-from forebay.loader.options import Options
+from forebay.loader.options import LoaderOptions
 from forebay.loader.sampling import UsersSampler
 from forebay.loader.stats.meter import Meter
 from forebay.loader.stats.report import Stats
 from forebay.loader.stream import BatchStream
-from forebay.order.draws import Chained, Mixed
-from forebay.order.lanes import Lanes
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Schedule
 from forebay.plan.samplers import Sampler, whole_number
@@ -97,7 +95,7 @@ class Loader:
         self._given = from_sequence(dataset)
         # This differs from `_given` only to finish the epoch of a state in an earlier format.
         self._dataset = self._given
-        self._options = Options(
+        self._options = LoaderOptions(
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,
@@ -351,11 +349,13 @@ class Loader:
     def _announce(self, schedule: Schedule, start: Position) -> None:
         """Tell the other ranks what this loop reads, so that they can compare."""
         options = self._options
-        order = {"the data": self._dataset._source.fingerprint(), **state.order_options(options)}
+        order = {
+            "the data": state.fingerprint(self._dataset, options),
+            **state.order_options(options),
+        }
         order |= {name: getattr(options, name) for name in ("batch_size", "drop_last", "uneven")}
-        if isinstance(schedule.order, Lanes):
-            order["the cut into blocks"] = schedule.order.deal.digest
-        fixed = options.in_file_order and not isinstance(schedule.order, Mixed | Chained)
+        order["the cut into blocks"] = schedule.order.digest
+        fixed = options.in_file_order and not self._dataset._source.weighted
         # Where every epoch has one order, ranks need not agree which this is.
         self._agreement.begin(order, 0 if fixed else start.epoch, start.place)
 

@@ -11,7 +11,7 @@ from forebay.ranks.world import Ranks, find_ranks
 
 
 @dataclass(frozen=True)
-class Options:
+class LoaderOptions:
     """The arguments of `Loader`, with whole numbers as `int` and sizes in bytes."""
 
     batch_size: int

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from forebay._errors import StateError, UsageError
-from forebay.loader.options import Options
+from forebay.loader.options import LoaderOptions
 from forebay.order.hashing import Indices, derive, hash_each
 from forebay.plan.samplers import whole_number
 from forebay.ranks.agreement import GRACE_S
@@ -30,7 +30,7 @@ TOO_MANY_SHARES = 1.5
 class UsersSampler:
     """A torch sampler or a list of indices, if a loader has one. It gives this rank's indices."""
 
-    def __init__(self, options: Options, loader_name: str) -> None:
+    def __init__(self, options: LoaderOptions, loader_name: str) -> None:
         self._options = options
         self._loader_name = loader_name
         self._sampler: Any = options.sampler

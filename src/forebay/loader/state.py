@@ -5,10 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from forebay._errors import SourceError, StateError
+from forebay.blocks.source import EVERYTHING
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.format1 import Format1Dataset
 from forebay.loader.contents import listed_versions, row_rules, sampled_bytes
-from forebay.loader.options import Options
+from forebay.loader.options import LoaderOptions
 from forebay.order.orders import Order
 from forebay.order.schedule import Position
 
@@ -17,10 +18,10 @@ FORMAT = 2  # What format 1 means is in dataset/format1.py.
 _KINDS = {"epoch": int, "step": int, "place": int, "finished": bool, "data": str, "options": dict}
 
 
-def order_options(options: Options) -> dict[str, Any]:
-    """Those that decide what stands at a position."""
+def order_options(options: LoaderOptions) -> dict[str, Any]:
+    """The options that decide what stands at a position."""
     sampler = options.sampler
-    name = type(sampler).__name__ if options.foreign_sampler else sampler and repr(sampler)
+    name = type(sampler).__name__ if options.foreign_sampler else sampler and sampler._stored_name()  # type: ignore[union-attr]
     return {
         "shuffle": options.shuffle,
         "seed": options.seed,
@@ -30,9 +31,15 @@ def order_options(options: Options) -> dict[str, Any]:
     }
 
 
-def save(position: Position, dataset: Dataset, options: Options) -> dict[str, Any]:
+def fingerprint(dataset: Dataset, options: LoaderOptions) -> str:
+    """An exact order judges every sample of a selection anyway, so then all verdicts count."""
+    exact = options.shuffle == "global" or options.sampler is not None
+    return dataset._source.fingerprint(EVERYTHING if exact else options.shuffle_bytes)
+
+
+def save(position: Position, dataset: Dataset, options: LoaderOptions) -> dict[str, Any]:
     state = {"format": FORMAT, **position._asdict()}
-    state |= {"data": dataset._source.fingerprint(), "options": order_options(options)}
+    state |= {"data": fingerprint(dataset, options), "options": order_options(options)}
     if isinstance(dataset, Format1Dataset):
         return state | {"format": 1}
     if tables := dataset._source.tables():
@@ -40,7 +47,7 @@ def save(position: Position, dataset: Dataset, options: Options) -> dict[str, An
     return state
 
 
-def load(state: Any, dataset: Dataset, options: Options) -> tuple[Position, Dataset]:
+def load(state: Any, dataset: Dataset, options: LoaderOptions) -> tuple[Position, Dataset]:
     """The position, and the dataset in whose order it lies."""
     if not isinstance(state, Mapping) or not isinstance(state.get("format"), int):
         raise StateError(f"{state!r:.80} is not a loader's state. Give what state_dict() returned.")
@@ -57,8 +64,8 @@ def load(state: Any, dataset: Dataset, options: Options) -> tuple[Position, Data
         if state["options"].get(name) != value
     ]
     if state["format"] == 1:
-        dataset = Format1Dataset(dataset)
-    if state["data"] != (data := dataset._source.fingerprint()):
+        dataset = Format1Dataset(dataset, options.sampler is not None)
+    if state["data"] != (data := fingerprint(dataset, options)):
         differences.append(f"the data was {state['data']} and is now {data}")
     elif state["format"] > 1 and dataset._source.tables():
         differences += _row_differences(state.get("rows"), dataset)

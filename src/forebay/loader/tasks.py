@@ -24,8 +24,6 @@ MOST_TASKS = 512
 LEAST_FETCHED_BYTES = 128 << 20
 FETCHED_BYTES_A_WORKER = 64 << 20
 
-_tickets = itertools.count()
-
 
 class Task(NamedTuple):
     """One batch, or a run of them. With no `samples`, it marks an epoch's end."""
@@ -65,7 +63,7 @@ class Tasks:
         self._session = program.session
         self._workers = workers
         wanted = max(LEAST_FETCHED_BYTES, FETCHED_BYTES_A_WORKER * workers)
-        self._most_fetched = max(1, min(wanted, self._session.settings.memory_limit // 2))
+        self._most_fetched = min(wanted, self._session.budget.fetched)
         self._most_gathered = max(1, min(GATHERED_BYTES, self._most_fetched // 2))
         self._step_bytes: int | None = None
         self._tickets: set[int] = set()
@@ -95,7 +93,7 @@ class Tasks:
     def _plan(self, start: Position, one_epoch: bool) -> Iterator[tuple[Run | None, object]]:
         while not self._closed:
             for run in self._schedule.runs(start, self._most_steps):
-                yield run, self._reader.hold(run.samples)
+                yield run, self._reader.hold(run.addresses)
             yield None, None
             if one_epoch:
                 return
@@ -116,7 +114,7 @@ class Tasks:
             if run is None:
                 yield Task(None, [], [])
                 continue
-            samples = self._reader.take(run.samples, run.keys, held)
+            samples = self._reader.take(run.addresses, run.keys, held)
             whole = Task(samples, run.sizes, run.positions, run.cursor, gathered=samples.nbytes())
             together = program.bulk and not spans_needed(program.steps, samples, context)
             for task in [whole] if together else whole.split():
@@ -129,8 +127,7 @@ class Tasks:
         spans = spans_needed(self._program.steps, task.samples, context)
         if not spans or self._closed:
             return task
-        self._tickets.add(ticket := next(_tickets))
-        self._session.fetch_ahead(ticket, spans)
+        self._tickets.add(ticket := self._session.hint(spans))
         if self._closed:
             self._session.release([ticket])
         return task._replace(ticket=ticket, fetched=sum(span.size for span in spans))

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from forebay.order.addresses import ranges
 from forebay.order.hashing import Indices, derive, hash_each
-from forebay.order.orders import ranges
 from forebay.order.permutation import shuffled
 
 MOST_LANES = 64  # A power of two, so that it divides common batch sizes and ranks keep their lanes.
@@ -40,14 +40,19 @@ class Pieces(NamedTuple):
 
 
 class Lane(NamedTuple):
+    """Strands that are read one after another."""
+
     pieces: Pieces
     strands: Indices  # Where each begins among the pieces.
 
 
 @dataclass(frozen=True)
 class Deal:
+    """Which blocks each lane has."""
+
     lanes: list[Lane]
-    sizes: Indices  # Of all the blocks, in bytes.
+    blocks: Indices  # Those that were dealt, rising.
+    sizes: Indices  # Of all the source's blocks, in bytes.
     weights: Indices  # Of the lanes.
     window: int  # About how many bytes of a lane are shuffled together.
 
@@ -83,18 +88,22 @@ class Deal:
         return pieces.rows(self.sizes[pieces.blocks])[1]
 
 
-def one_lane(sizes: Indices, window: int) -> Deal:
-    blocks = np.arange(len(sizes))
+def one_lane(sizes: Indices, blocks: Indices, window: int) -> Deal:
     pieces = Pieces(blocks, np.zeros_like(blocks), np.full_like(blocks, WHOLE))
-    return Deal([Lane(pieces, blocks[:1])], sizes, np.array([sizes.sum()]), window)
+    return Deal(
+        [Lane(pieces, pieces.low[:1])], blocks, sizes, sizes[blocks].sum(keepdims=True), window
+    )
 
 
-def deal(sizes: Indices, weights: Indices, strands: Indices, budget: int) -> Deal:
-    """As many lanes as can be open within `budget` bytes. `strands` are their first blocks."""
+def deal(sizes: Indices, weights: Indices, blocks: Indices, strands: Indices, budget: int) -> Deal:
+    """Deal `blocks` to as many lanes as can be open within `budget` bytes.
+
+    `strands` are the places among `blocks` where a strand begins.
+    """
     order = shuffled(len(strands), derive("deal"))
-    lengths = np.diff(strands, append=len(sizes))[order]
-    row = _Row(ranges(strands[order], lengths), lengths, np.maximum(weights, 1))
-    total = int(sizes.sum())
+    lengths = np.diff(strands, append=len(blocks))[order]
+    row = _StrandLine(blocks[ranges(strands[order], lengths)], lengths, np.maximum(weights, 1))
+    total = int(sizes[blocks].sum())
     count = MOST_LANES
 
     def largest(lanes: Sequence[Lane]) -> int:
@@ -114,11 +123,11 @@ def deal(sizes: Indices, weights: Indices, strands: Indices, budget: int) -> Dea
     # Many lanes mix well with small windows, and then the first batch needs few bytes.
     window = min((budget - largest(lanes)) // len(lanes), 4 * budget // len(lanes) ** 2)
     loads = [lane.pieces.rows(weights[lane.pieces.blocks])[1].sum() for lane in lanes]
-    return Deal(lanes, sizes, np.array(loads), max(window, 1))
+    return Deal(lanes, blocks, sizes, np.array(loads), max(window, 1))
 
 
-class _Row:
-    """The strands laid end to end. A point in it is a block's place times `WHOLE`, plus a share."""
+class _StrandLine:
+    """The strands laid end to end. A point on it is a block's place times `WHOLE`, plus a share."""
 
     def __init__(self, blocks: Indices, lengths: Indices, weights: Indices) -> None:
         self._blocks = blocks

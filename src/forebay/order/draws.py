@@ -86,6 +86,16 @@ class ByWeight(IndexedOrder):
         return ids
 
 
+class Repeating(Exact):
+    """An exact order for a mix's small part, of which one batch may take many epochs."""
+
+    def along(self, places: Indices, width: int) -> Indices:
+        if self._seed is None:
+            return places % self._count
+        keys = np.full(len(places), derive("repeat", self._seed), np.uint64)
+        return stream(places, np.full_like(places, self._count), keys, 1)
+
+
 class Mixed(IndexedOrder):
     """Parts laid end to end, drawn from by weight. Each is used up before it starts again.
 

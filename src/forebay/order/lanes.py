@@ -1,54 +1,71 @@
 """The order of formats that are read a block at a time: round after round, one row a lane.
 
 Each epoch a lane shuffles its strands, then its rows within each window. A global batch is sorted
-by lane before the ranks take their slices, so a rank keeps to its own lanes. A sample's id is its
-block and its row in that block, so nothing is counted before the order reaches it.
+by lane before the ranks take their slices, so a rank keeps to its own lanes. No block is counted
+before the order reaches it.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
-from forebay._errors import StateError, UsageError
+from forebay._errors import UsageError
+from forebay.order.addresses import ROW_BITS, ranges
 from forebay.order.dealing import MOST_LANES, Deal, Pieces
 from forebay.order.hashing import Indices, derive, hash_each
-from forebay.order.orders import Cursor, Order, Step, ranges
+from forebay.order.orders import BatchSlice, Cursor, Order, within_batches
 from forebay.order.permutation import permute, shuffled
 
-ROW_BITS = 32
 ROUND_ORDERS = 251  # How many different orders of the lanes the rounds go through.
 MOST_SORTED_ROWS = 1 << 18  # A larger window is permuted without an array of its own.
-SMALL_WINDOW_LANES = 16  # From so many on, a third window for each still fits the budget.
+SMALL_WINDOW_LANES = 16  # With this many lanes, a third window for each still fits the budget.
 UNEVEN = 1.1  # Lanes whose weights differ by more take turns in an endless stream.
 # Where lanes end, the ranks' slices shift, and a rank borrows a few rows of its neighbour's lanes.
-FEW_BORROWED = 2  # Up to so many times, it opens only their blocks, and nothing ahead.
+FEW_BORROWED = 2  # For this many borrowings, a rank opens only those rows' blocks, none ahead.
 _NEVER = np.iinfo(np.int64).max // MOST_LANES
 
 
 class Counts(Protocol):
+    """What lanes ask of a reader."""
+
     def rows(self, blocks: Indices) -> Indices:
         """How many rows these blocks have. It opens those that it has to."""
 
-    def known(self, blocks: Indices) -> bool: ...
+    def known(self, blocks: Indices) -> bool:
+        """Whether `rows` can answer without opening any of these blocks."""
 
-    def total(self) -> int: ...
+    def total(self, blocks: Indices) -> int:
+        """How many rows these blocks have together. It holds few of them open at a time."""
 
     def open(self, blocks: Indices, soon: bool) -> object:
         """Begin to open these blocks, and keep them open for as long as the result lives."""
 
 
 class Lanes(Order):
-    def __init__(self, deal: Deal, counts: Counts, seed: int | None) -> None:
+    """Reads dealt blocks. Where only some of their rows are samples, `members` says which."""
+
+    def __init__(
+        self,
+        deal: Deal,
+        counts: Counts,
+        seed: int | None,
+        members: Callable[[Indices, Indices], Indices] | None = None,
+    ) -> None:
         self.deal = deal
+        self.members = members
         self.counts = counts
         self.seed = seed
         self.ahead: dict[int, object] = {}  # Holds each lane's first window of the next epoch.
 
+    @cached_property
+    def digest(self) -> str:  # type: ignore[override]
+        return self.deal.digest
+
     def length(self) -> int:
-        return self.counts.total()
+        return self.counts.total(self.deal.blocks)
 
     def open(self, epoch: int, bookmark: Any) -> Cursor:
         return _Epoch(self, epoch, bookmark)
@@ -73,6 +90,7 @@ class _Lap:
         self._settled = False  # Whether it holds the open window and the next, and no other.
         self._borrowed = 0
         self._open: tuple[int, Indices] = (-1, np.empty(0, np.int64))  # A window's start and ids.
+        self._members: tuple[int, Indices] = self._open  # A large window's start and members.
 
     @cached_property
     def _windows(self) -> tuple[Pieces, Indices]:
@@ -96,14 +114,14 @@ class _Lap:
             self.hold(window)
 
     def look_further(self) -> None:
-        """Lanes change windows together, so the network would idle until all had been counted."""
+        """Open one more window, or the network would idle while all lanes count their next."""
         if 1 < len(self.starts) < len(self._windows[1]) - 1:
             self.hold(len(self.starts), soon=False)
 
     def count_more(self) -> None:
         pieces, edges = self._windows
         rest = pieces.take(slice(edges[len(self.starts) - 1], None))
-        # All at once if the last is known, for then all are likely to be.
+        # If the last block's count is known, the others' likely are, and one pass takes them all.
         known = self._order.counts.known
         edges = edges[len(self.starts) - 1 :]
         if not (known(rest.blocks[-1:]) and known(rest.blocks)):
@@ -159,17 +177,25 @@ class _Lap:
         if self._open[0] == base:
             return self._open[1][start:stop]
         pieces = self._pieces(window)
-        firsts, counts = pieces.rows(self._order.counts.rows(pieces.blocks))
-        firsts += pieces.blocks << ROW_BITS
+        whole = self._order.counts.rows(pieces.blocks)
+        firsts, counts = pieces.rows(whole)
+        members = self._order.members
+        firsts += pieces.blocks << ROW_BITS if members is None else np.cumsum(whole) - whole
         key = self._order.key("rows", self._epoch, self._lane, self._skipped + window)
         if key is not None and length <= MOST_SORTED_ROWS:
             rows = shuffled(length, key)
-            self._open = base, rows + firsts if len(firsts) == 1 else ranges(firsts, counts)[rows]
+            rows = rows + firsts if len(firsts) == 1 else ranges(firsts, counts)[rows]
+            self._open = base, rows if members is None else members(pieces.blocks, whole)[rows]
             return self._open[1][start:stop]
         rows = np.arange(start, stop)
         rows = rows if key is None else permute(rows, length, key)
         ends = np.cumsum(counts)
-        return rows + (firsts - ends + counts)[np.searchsorted(ends, rows, "right")]
+        rows += (firsts - ends + counts)[np.searchsorted(ends, rows, "right")]
+        if members is None:
+            return rows
+        if self._members[0] != base:
+            self._members = base, members(pieces.blocks, whole)
+        return self._members[1][rows]
 
 
 class _Rounds(Cursor):
@@ -182,7 +208,7 @@ class _Rounds(Cursor):
         self._turns = _turns(self._count, self._key or 0)
         self._lengths = np.full(self._count, _NEVER)
 
-    def read(self, steps: Sequence[Step]) -> tuple[Indices, Indices]:
+    def read(self, steps: Sequence[BatchSlice]) -> tuple[Indices, Indices]:
         starts, stops, firsts, lasts = np.array(steps).T
         taken = self._taken(np.append(starts, stops[-1]))
         ends = starts[:, None] + np.cumsum(np.diff(taken, axis=0), axis=1)  # Of each lane's part.
@@ -196,8 +222,8 @@ class _Rounds(Cursor):
         found = self._rows(lanes.tolist(), least[lanes].tolist(), most[lanes].tolist())
         spans = np.maximum(most - least, 0)
         picks = ranges((rows - least + np.cumsum(spans) - spans).ravel(), counts.ravel())
-        if self._key is not None:  # Or each lane's rows would stand side by side in a batch.
-            picks = picks.take(_within_batches(tuple((lasts - firsts).tolist()), self._key))
+        if self._key is not None:  # Unshuffled, each lane's rows stand side by side in a batch.
+            picks = picks.take(within_batches(tuple((lasts - firsts).tolist()), self._key))
         each = zip(lanes.tolist(), least[lanes].tolist(), most[lanes].tolist(), strict=True)
         numbers = [np.arange(n + a * MOST_LANES, b * MOST_LANES, MOST_LANES) for n, a, b in each]
         return np.concatenate(found).take(picks), np.concatenate(numbers).take(picks)
@@ -223,14 +249,11 @@ class _Rounds(Cursor):
 
 
 class _Epoch(_Rounds):
+    """One pass over every lane. It counts each lane only as far as the places asked for."""
+
     def __init__(self, order: Lanes, epoch: int, bookmark: Any) -> None:
         super().__init__(order, epoch)
-        if bookmark and bookmark["deal"] != order.deal.digest:
-            raise StateError(
-                "this state is from another order: the same files were cut into other blocks. "
-                "Restore the reader's options, such as multiline= and columns=, or go on from the "
-                f"start of an epoch with set_epoch({epoch + 1})."
-            )
+        order.check(epoch, bookmark)
         marks = (bookmark and bookmark["lanes"]) or [()] * self._count
         self._laps = [_Lap(order, lane, epoch, *mark) for lane, mark in enumerate(marks)]
         self._next = [_Lap(order, lane, epoch + 1) for lane in range(self._count)]
@@ -275,7 +298,8 @@ class _Endless(_Rounds):
     def __init__(self, order: Lanes) -> None:
         super().__init__(order, 0)
         # A short lane's rows would otherwise come more often than a long one's.
-        self._uneven = order.deal.weights.max() > UNEVEN * order.deal.weights.min()
+        weights = order.deal.weights
+        self._uneven = order.members is not None or weights.max() > UNEVEN * weights.min()
         self._empty: set[int] = set()
         self._tracks: dict[int, tuple[int, int, _Lap, _Lap]] = {}  # Lap, first row, it, the next.
 
@@ -318,15 +342,6 @@ class _Endless(_Rounds):
     def _lap(self, lane: int, number: int) -> _Lap:
         shift = number if self._uneven or lane in self._empty else 0
         return _Lap(self._order, (lane + shift) % self._count, number)
-
-
-@lru_cache(2)
-def _within_batches(sizes: tuple[int, ...], key: int) -> Indices:
-    """A permutation that keeps each sample in its batch."""
-    within = {size: shuffled(size, key) for size in set(sizes)}
-    places: Indices = np.concatenate([within[n] for n in sizes])
-    places += np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return places
 
 
 def _turns(count: int, key: int) -> Indices:

@@ -6,16 +6,18 @@ rank takes a slice of them. What stands at a place depends on neither the batch 
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from forebay._errors import StateError
+from forebay.order.addresses import ranges
 from forebay.order.hashing import Indices, derive
-from forebay.order.permutation import permute
+from forebay.order.permutation import permute, shuffled
 
 
-class Step(NamedTuple):
+class BatchSlice(NamedTuple):
     """One global batch, `start:stop`, and this rank's part of it, `first:last`."""
 
     start: int
@@ -31,8 +33,8 @@ class Cursor:
         """`place`, or the epoch's length if that is less."""
         raise NotImplementedError
 
-    def read(self, steps: Sequence[Step]) -> tuple[Indices, Indices]:
-        """This rank's samples in these steps, and for each a number unique within the epoch."""
+    def read(self, steps: Sequence[BatchSlice]) -> tuple[Indices, Indices]:
+        """This rank's addresses in these steps, and for each a number unique within the epoch."""
         raise NotImplementedError
 
     def bookmark(self, place: int) -> Any:
@@ -41,7 +43,10 @@ class Cursor:
 
 
 class Order:
+    """Says which sample stands at each place of each epoch."""
+
     group = 1  # How many samples stand at one place.
+    digest = ""  # Stands for the way that blocks were dealt to lanes, if they were.
 
     def length(self) -> int:
         """The places in an epoch. This may have to count rows."""
@@ -54,6 +59,15 @@ class Order:
         """One stream without end, to be read in steps of `width` places."""
         raise NotImplementedError
 
+    def check(self, epoch: int, bookmark: Any) -> None:
+        """Refuse a bookmark that is a position in other lanes."""
+        if bookmark and bookmark["deal"] != self.digest:
+            raise StateError(
+                "this state is from another order: the same files were cut into other blocks. "
+                "Restore the reader's options, such as multiline= and columns=, or go on from the "
+                f"start of an epoch with set_epoch({epoch + 1})."
+            )
+
 
 class IndexedOrder(Order):
     """An order that can tell what stands at any place."""
@@ -63,7 +77,7 @@ class IndexedOrder(Order):
         raise NotImplementedError
 
     def along(self, places: Indices, width: int) -> Indices:
-        """The same for places that count on through the epochs."""
+        """Like `at`, for places that count on through the epochs."""
         epochs, places = np.divmod(places, self.length())
         each = [self.at(epoch, places[epochs == epoch]) for epoch in np.unique(epochs).tolist()]
         return np.concatenate(each)
@@ -104,16 +118,36 @@ class Given(IndexedOrder):
         return self._samples[places]
 
 
-def ranges(starts: Indices, lengths: Indices) -> Indices:
-    """The ranges, one after another."""
-    ends = np.cumsum(lengths)
-    joined: Indices = np.repeat(starts - ends + lengths, lengths) + np.arange(
-        ends[-1] if len(ends) else 0
-    )
-    return joined
+class Addressed(IndexedOrder):
+    """An order of indices, each turned into its sample's address."""
+
+    def __init__(self, order: IndexedOrder, addresses: Callable[[Indices], Indices]) -> None:
+        self.group = order.group
+        self._order = order
+        self._addresses = addresses
+
+    def length(self) -> int:
+        return self._order.length()
+
+    def at(self, epoch: int, places: Indices) -> Indices:
+        return self._addresses(self._order.at(epoch, places))
+
+    def along(self, places: Indices, width: int) -> Indices:
+        return self._addresses(self._order.along(places, width))
+
+
+@lru_cache(2)
+def within_batches(sizes: tuple[int, ...], key: int) -> Indices:
+    """A permutation that keeps each sample in its batch."""
+    within = {size: shuffled(size, key) for size in set(sizes)}
+    places: Indices = np.concatenate([within[n] for n in sizes])
+    places += np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return places
 
 
 class _IndexedCursor(Cursor):
+    """Reads an order that can tell what stands at any place."""
+
     def __init__(self, at: Callable[[Indices], Indices], length: int, group: int) -> None:
         self._at = at
         self._length = length
@@ -122,7 +156,7 @@ class _IndexedCursor(Cursor):
     def reach(self, place: int) -> int:
         return min(place, self._length)
 
-    def read(self, steps: Sequence[Step]) -> tuple[Indices, Indices]:
+    def read(self, steps: Sequence[BatchSlice]) -> tuple[Indices, Indices]:
         _, _, firsts, lasts = np.array(steps).T
         places = ranges(firsts, lasts - firsts)
         return self._at(places), (places[:, None] * self._group + np.arange(self._group)).ravel()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from forebay._errors import UsageError
 from forebay.order.hashing import Indices, Keys, derive, hash_each
-from forebay.order.orders import Cursor, Order, Step
+from forebay.order.orders import BatchSlice, Cursor, Order
 
 
 class Position(NamedTuple):
@@ -22,7 +22,7 @@ class Position(NamedTuple):
 class Run(NamedTuple):
     """Consecutive steps of one epoch, planned together."""
 
-    samples: Indices
+    addresses: Indices
     keys: Keys  # One for each sample: the seed of its random steps.
     sizes: list[int]  # Of this rank's batches, in samples.
     positions: list[Position]  # After each batch, less the bookmark, which `cursor` works out.
@@ -31,6 +31,8 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """One rank's batches of an order."""
+
     order: Order
     seed: int
     batch_size: int
@@ -75,7 +77,7 @@ class Schedule:
         count = 1
         step = self._step(cursor, position)
         while step is not None:
-            steps: list[Step] = []
+            steps: list[BatchSlice] = []
             positions = []
             while step is not None and len(steps) < count:
                 steps.append(step)
@@ -87,7 +89,7 @@ class Schedule:
             yield Run(samples, hash_each(numbers, key), sizes, positions, cursor)
             count = min(2 * count, most_steps())
 
-    def _step(self, cursor: Cursor, position: Position) -> Step | None:
+    def _step(self, cursor: Cursor, position: Position) -> BatchSlice | None:
         """The step after `position`, or None where this rank's epoch ends."""
         if self.steps_per_epoch is not None and position.step >= self.steps_per_epoch:
             return None
@@ -102,7 +104,7 @@ class Schedule:
         each, more = divmod(size, ranks)
         first = start + self.rank * each + min(self.rank, more)
         last = first + each + (self.rank < more)
-        return Step(start, start + size, first, last) if last > first else None
+        return BatchSlice(start, start + size, first, last) if last > first else None
 
     def _end(self, cursor: Cursor, position: Position) -> Position:
         """A rank that has no part in the last step ends where the others do."""

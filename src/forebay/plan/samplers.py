@@ -1,6 +1,6 @@
 """Ways to draw samples other than each once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +9,21 @@ import xxhash
 from numpy.typing import NDArray
 
 from forebay._errors import UsageError
+from forebay.blocks.routes import Route, exact_route
 from forebay.blocks.selections.values import Values
-from forebay.blocks.source import Reader, Route, Source
+from forebay.blocks.source import Source
 from forebay.fetch.client import Session
 from forebay.order.draws import ByLabel, ByWeight, Even, Groups
 from forebay.order.hashing import Indices
+from forebay.order.orders import IndexedOrder
 
 
 class Sampler:
-    """Its `repr` goes into a saved state."""
+    """A way to draw samples."""
+
+    def _stored_name(self) -> str:
+        """What a saved state calls it. The text must never change."""
+        raise NotImplementedError
 
     def _route(
         self, source: Source, values: Values, session: Session, seed: int, shuffle: bool
@@ -44,8 +50,13 @@ class PerLabel(Sampler):
     def _route(
         self, source: Source, values: Values, session: Session, seed: int, shuffle: bool
     ) -> Route:
-        groups, reader = _groups(source, values, self.by, session)
-        return Route(ByLabel(groups, self.k, seed if shuffle else None), reader)
+        key = seed if shuffle else None
+        return _by_groups(
+            source, values, self.by, session, lambda found: ByLabel(found, self.k, key)
+        )
+
+    def _stored_name(self) -> str:
+        return f"PerLabel(k={self.k}, by={self.by!r})"
 
 
 @dataclass(frozen=True)
@@ -60,8 +71,11 @@ class Balanced(Sampler):
     def _route(
         self, source: Source, values: Values, session: Session, seed: int, shuffle: bool
     ) -> Route:
-        groups, reader = _groups(source, values, self.by, session)
-        return Route(Even(groups, source.count(), seed), reader)
+        count = source.count()
+        return _by_groups(source, values, self.by, session, lambda found: Even(found, count, seed))
+
+    def _stored_name(self) -> str:
+        return f"Balanced(by={self.by!r})"
 
 
 class Weighted(Sampler):
@@ -76,6 +90,9 @@ class Weighted(Sampler):
         self._weights = weights if isinstance(weights, str) else checked_weights(weights)
 
     def __repr__(self) -> str:
+        return self._stored_name()
+
+    def _stored_name(self) -> str:
         if isinstance(weights := self._weights, str):
             return f"Weighted({weights!r})"
         return f"Weighted({len(weights):,} weights, {xxhash.xxh3_64_hexdigest(weights.data)})"
@@ -90,7 +107,7 @@ class Weighted(Sampler):
                 f"Weighted has {len(weights):,} weights for {source.count():,} samples. Give one "
                 "for each sample, or use fb.Balanced to even out the classes."
             )
-        return Route(ByWeight(weights, seed), source.reader(session))
+        return exact_route(source, session, ByWeight(weights, seed))
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:
@@ -113,14 +130,22 @@ def checked_weights(weights: Any) -> NDArray[np.float64]:
     return array
 
 
-def _groups(source: Source, values: Values, column: str, session: Session) -> tuple[Groups, Reader]:
+def _by_groups(
+    source: Source,
+    values: Values,
+    column: str,
+    session: Session,
+    order: Callable[[Groups], IndexedOrder],
+) -> Route:
     by_file = source.groups(column, session)
     if by_file is not None and not values.relabels(column, session):
-        return by_file
-    return _ColumnGroups(values.column(column)), source.reader(session)
+        return Route(order(by_file[0]), by_file[1])
+    return exact_route(source, session, order(_ColumnGroups(values.column(column))))
 
 
 class _ColumnGroups:
+    """The indices of the samples that have each value of a column."""
+
     def __init__(self, values: NDArray[Any]) -> None:
         self._members = np.argsort(values, kind="stable")
         _, self._starts, self._sizes = np.unique(

@@ -36,6 +36,35 @@ def merge(parts: Iterable[tuple[Indices, Columns]], length: int) -> Columns:
     return unpacked(merged)
 
 
+def bundled(parts: list[Columns]) -> list[Columns]:
+    """With the fields of one structured array as a bundle again, which is moved in one copy."""
+    bundles = [_bundle(part) for part in parts]
+    if len({None if bundle is None else bundle.dtype for bundle in bundles} | {None}) != 2:
+        return parts
+    found = []
+    for part, bundle in zip(parts, bundles, strict=True):
+        if bundle is None:
+            return parts
+        fields = set(bundle.dtype.names or ())
+        found.append({BUNDLE: bundle} | {n: c for n, c in part.items() if n not in fields})
+    return found
+
+
+def _bundle(columns: Columns) -> NDArray[Any] | None:
+    """The structured array, if any, all of whose fields are among these columns."""
+    for column in columns.values():
+        base: NDArray[Any] | None = getattr(column, "base", None)
+        if isinstance(base, np.ndarray) and (names := base.dtype.names):
+            fields = {name: columns.get(name) for name in names}
+            same = all(
+                type(field) is np.ndarray
+                and field.__array_interface__ == base[name].__array_interface__
+                for name, field in fields.items()
+            )
+            return base if same else None
+    return None
+
+
 def unpacked(columns: dict[str, Any]) -> Columns:
     """With a bundle's fields as columns, and each mask on its column."""
     if (bundle := columns.pop(BUNDLE, None)) is not None:

@@ -1,7 +1,7 @@
 """Some samples on their way from a source to a batch."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -58,6 +58,8 @@ class Context:
 
 @dataclass(frozen=True)
 class Samples:
+    """Some samples' values, by column, and where they come from."""
+
     values: Columns | Loose  # `Loose` where the samples are not dicts with the same keys.
     keys: Keys  # The seed of each sample's random steps.
     places: Indices  # Each one's number among those that were asked for. Skipping leaves gaps.
@@ -109,10 +111,19 @@ class Samples:
                 total += column.nbytes
         return total
 
-    def spans(self) -> list[Span]:
-        """The bytes that are yet to be read, sample by sample."""
-        columns = [] if isinstance(self.values, Loose) else self.values.values()
-        stored = [column for column in columns if isinstance(column, Stored)]
+    def without(self, names: Collection[str]) -> "Samples":
+        columns = self.columns("a step")
+        dropped = set(names)
+        return self.holding({name: each for name, each in columns.items() if name not in dropped})
+
+    def spans(self, names: Collection[str] | None = None) -> list[Span]:
+        """The bytes that are yet to be read, sample by sample, in these columns or in all."""
+        columns = {} if isinstance(self.values, Loose) else self.values
+        stored = [
+            column
+            for name, column in columns.items()
+            if isinstance(column, Stored) and (names is None or name in names)
+        ]
         return [span for row in zip(*stored, strict=True) for span in row if isinstance(span, Span)]
 
     def loaded(self, context: Context) -> "Samples":

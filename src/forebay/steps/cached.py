@@ -14,7 +14,7 @@ from forebay.samples.samples import Context, Loose, Samples, items
 from forebay.steps.cached_values import join_values, pack_values, unpack_values
 from forebay.steps.randomness import RepeatCheck
 from forebay.steps.signatures import Digest, describe
-from forebay.steps.step import Step, run_steps, spans_needed
+from forebay.steps.step import Step, columns_after, run_steps, spans_needed
 from forebay.storage.files import ID_BYTES, Span
 from forebay.usercode.fingerprints import Fingerprint
 
@@ -30,6 +30,7 @@ class Cached(Step):
     """Runs `steps` only for the samples that are not in the cache."""
 
     stored_name = "Cached"
+    keeps_results = True
 
     def __init__(self, steps: Sequence[Step], name: str | None = None) -> None:
         if name is not None and not (isinstance(name, str) and name):
@@ -72,7 +73,7 @@ class Cached(Step):
         return whole
 
     @property
-    def writes(self) -> Sequence[str] | None:
+    def writes(self) -> Sequence[str] | None:  # type: ignore[override]
         written = [step.writes for step in self._steps]
         return None if None in written else [name for names in written for name in names or ()]
 
@@ -81,10 +82,7 @@ class Cached(Step):
         return ".".join([*map(repr, self._steps), own])
 
     def columns(self, before: list[str]) -> list[str] | None:
-        columns: list[str] | None = before
-        for step in self._steps:
-            columns = None if columns is None else step.columns(columns)
-        return columns
+        return columns_after(self._steps, before)
 
     def needs(self, samples: Samples, context: Context) -> list[Span]:
         if all(span.file.place.local for span in _spans(samples)):

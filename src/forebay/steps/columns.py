@@ -1,6 +1,6 @@
 """Steps that only rearrange columns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,15 +16,25 @@ from forebay.steps.step import Step
 
 @dataclass(frozen=True)
 class Select(Step):
+    """Keeps only these columns."""
+
     names: tuple[str, ...]
+    stored_name = "Select"
     bulk = True
+    reads = ()  # It passes columns on without looking at them.
+    writes = ()
 
     def __repr__(self) -> str:
         return f"select({', '.join(map(repr, self.names))})"
 
-    @property
-    def writes(self) -> Sequence[str]:
-        return ()
+    def giving(self, wanted: Set[str]) -> Step:
+        return Select(tuple(name for name in self.names if name in wanted))
+
+    def needed(self, wanted: Set[str] | None) -> Set[str]:
+        return set(self.names)
+
+    def leaves(self, samples: Samples) -> Samples:
+        return samples.without(set(samples.columns("select")) - set(self.names))
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
         columns = samples.columns("select", self.names)
@@ -37,7 +47,10 @@ class Select(Step):
 
 @dataclass(frozen=True, eq=False)
 class Stack(Step):
+    """Replaces each list of numeric columns with one float32 matrix."""
+
     matrices: Mapping[str, tuple[str, ...]]
+    stored_name = "Stack"
     bulk = True
 
     def __repr__(self) -> str:
@@ -45,11 +58,11 @@ class Stack(Step):
         return f"stack({', '.join(shown)})"
 
     @property
-    def names(self) -> list[str]:
+    def reads(self) -> list[str]:  # type: ignore[override]
         return [name for parts in self.matrices.values() for name in parts]
 
     @property
-    def writes(self) -> Sequence[str]:
+    def writes(self) -> list[str]:  # type: ignore[override]
         return list(self.matrices)
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
@@ -61,8 +74,8 @@ class Stack(Step):
         return samples.holding(result)
 
     def columns(self, before: list[str]) -> list[str]:
-        check_columns("stack", self.names, before)
-        used = set(self.names)
+        check_columns("stack", self.reads, before)
+        used = set(self.reads)
         rest = [name for name in before if name not in used]
         if taken := [name for name in rest if name in self.matrices]:
             raise UsageError(f"stack would replace the column {taken[0]!r}. Choose another name.")

@@ -71,6 +71,8 @@ def name_of(function: object) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Calling(Step):
+    """A step with a user's function. `salt` sets its draws apart from other steps'."""
+
     function: Callable[[Any], Any]
     salt: int
     caller: Caller = field(init=False)
@@ -86,6 +88,10 @@ class _Calling(Step):
 
 
 class Map(_Calling):
+    """Calls a function on each sample."""
+
+    stored_name = "Map"
+
     def __repr__(self) -> str:
         return f"map({name_of(self.function)})"
 
@@ -125,6 +131,10 @@ def _passed_on(sample: Any, result: Any) -> set[Any]:
 
 
 class MapBatches(_Calling):
+    """Calls a function on each batch."""
+
+    stored_name = "MapBatches"
+
     def __repr__(self) -> str:
         return f"map_batches({name_of(self.function)})"
 

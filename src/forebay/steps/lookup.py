@@ -27,6 +27,8 @@ class _Item:
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Step):
+    """Gets each sample from the sequence, many at once where its library allows."""
+
     sequence: Any
     quick: Batched | None
     caller: Caller = field(init=False)

@@ -7,6 +7,7 @@ from typing import Any
 from forebay.samples.samples import Context, Loose, Samples, items
 from forebay.steps.functions import blame
 from forebay.steps.step import Step
+from forebay.storage.files import Span
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,9 +16,19 @@ class Parse(Step):
 
     parser: Callable[[str], Callable[[Any], Any] | None]
     signature: str
+    stored_name = "Parse"
 
     def __repr__(self) -> str:
         return f"parse({self.signature})"
+
+    def needs(self, samples: Samples, context: Context) -> list[Span]:
+        return samples.spans(self._parsed(samples))
+
+    def leaves(self, samples: Samples) -> Samples:
+        return samples.without(self._parsed(samples))
+
+    def _parsed(self, samples: Samples) -> list[str]:
+        return list(filter(self.parser, samples.columns("parse")))
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
         for name in list(samples.columns("parse")):

@@ -51,7 +51,7 @@ def describe(thing: Any) -> object:
     if isinstance(thing, Lookup):
         return "a sequence"
     if isinstance(thing, Step):
-        name = getattr(thing, "stored_name", type(thing).__name__)
+        name = thing.stored_name
         if hasattr(thing, "signature"):
             return name, thing.signature
         if dataclasses.is_dataclass(thing):

@@ -1,6 +1,7 @@
 """What a value step is, and the one function that runs steps, in any thread or process."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from typing import ClassVar
 
 from forebay.samples.samples import Context, Samples
 from forebay.storage.files import Span
@@ -9,31 +10,66 @@ SKIP_ADVICE = 'Replace the file, or pass on_error="skip" to Loader to train with
 
 
 class Step:
-    """Changes what is in samples. It is pickled to the workers once, and its `repr` is shown."""
+    """Changes what is in samples. It is pickled to the workers once, and its `repr` is shown.
 
-    bulk = False  # Whether it is vectorised, so that a thread can do many batches in one call.
+    The plan knows a step only by what it declares here.
+    """
+
+    stored_name: ClassVar[str]  # Its name in the names of cache entries. Never change it.
+    reads: Sequence[str] | None = None  # The columns that it looks at. None means all.
+    writes: Sequence[str] | None = None  # The columns that it changes. None means any.
+    bulk = False  # Whether it is vectorised, and so runs in a thread, on many batches at once.
     stage = "decode"  # Where its time counts in `Loader.stats()`: "decode" or "function".
     random = False  # Whether it is known to draw from the samples' keys.
-
-    @property
-    def writes(self) -> Sequence[str] | None:
-        """The columns that it changes, where it is known to leave the others as they are."""
-        return None
+    keeps_results = False  # Whether it is `cache()`.
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
         raise NotImplementedError
-
-    def needs(self, samples: Samples, context: Context) -> list[Span]:
-        """The bytes to fetch ahead when this is the first step. They are only a hint."""
-        return samples.spans()
 
     def columns(self, before: list[str]) -> list[str] | None:
         """The columns after this step, or None if only running it can tell."""
         return before
 
+    def giving(self, wanted: Set[str]) -> "Step | None":
+        """What to run in its place where only these columns are used later. None for nothing."""
+        return self if self.writes is None or wanted & set(self.writes) else None
+
+    def needed(self, wanted: Set[str] | None) -> Set[str] | None:
+        """The columns that it must be given, so that it can give these. None means all."""
+        if wanted is None or self.reads is None or self.writes is None:
+            return None
+        return wanted - set(self.writes) | set(self.reads)
+
+    def needs(self, samples: Samples, context: Context) -> list[Span]:
+        """The bytes that it will read of these stored samples. They are only a hint."""
+        return samples.spans(self.reads)
+
+    def leaves(self, samples: Samples) -> Samples | None:
+        """What later steps get unchanged of these stored samples, or None if that is unknown."""
+        if self.reads is None or self.writes is None:
+            return None
+        return samples.without([*self.reads, *self.writes])
+
     def following(self, steps: Sequence["Step"]) -> tuple["Step", ...]:
         """What to run where this is the user's first step, and these are the source's own."""
         return (*steps, self)
+
+
+def pruned(steps: Sequence[Step]) -> tuple[tuple[Step, ...], Set[str] | None]:
+    """The steps that the last one's result depends on, and the columns that they must be given."""
+    kept: list[Step] = []
+    wanted: Set[str] | None = None
+    for given in reversed(steps):
+        if (step := given if wanted is None else given.giving(wanted)) is not None:
+            kept.insert(0, step)
+            wanted = step.needed(wanted)
+    return tuple(kept), wanted
+
+
+def columns_after(steps: Sequence[Step], columns: list[str] | None) -> list[str] | None:
+    for step in steps:
+        columns = None if columns is None else step.columns(columns)
+    return columns
 
 
 def chain(own: Sequence[Step], users: Sequence[Step]) -> tuple[Step, ...]:
@@ -57,4 +93,11 @@ def run_steps(steps: Sequence[Step], samples: Samples, context: Context) -> Samp
 
 
 def spans_needed(steps: Sequence[Step], samples: Samples, context: Context) -> list[Span]:
-    return steps[0].needs(samples, context) if steps else samples.spans()
+    """The bytes to fetch ahead. Each step is asked about the columns that reach it unchanged."""
+    spans = []
+    for step in steps:
+        spans += step.needs(samples, context)
+        if (left := step.leaves(samples)) is None:
+            return spans
+        samples = left
+    return spans + samples.spans()

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay._errors import SampleError
-from forebay.blocks.selections.values import Stages, Values
-from forebay.blocks.source import Source
+from forebay.blocks.selections.rule import Rule
+from forebay.blocks.selections.values import Readers, Stages, Values
 from forebay.order.hashing import Indices
 from forebay.samples.samples import check_columns
 from forebay.steps.functions import blame, name_of
@@ -18,7 +18,7 @@ from forebay.steps.step import Step
 
 
 @dataclass(frozen=True, eq=False)
-class Passing:
+class Filter(Rule):
     """Keeps the samples for which `function` is true, as `steps` give them."""
 
     function: Callable[[Any], Any]
@@ -28,27 +28,54 @@ class Passing:
     def __repr__(self) -> str:
         return f"filter({name_of(self.function)})"
 
-    def __call__(self, source: Source) -> Indices:
-        values = Values(source, self.steps, "filter")
+    def view(self) -> Values:
+        """What is tried first: the named columns, or else those that the steps leave alone."""
+        return self.memo.get("view", self._find_view)
+
+    def runs_functions(self) -> bool:
+        return (self.view() if self.columns else self._with(self.steps)).runs_functions
+
+    def keep(self, addresses: Indices, readers: Readers) -> Indices:
         if self.columns is not None:
-            return self._passing(values.behind(self.columns))
-        if all(step.writes is not None for step in self.steps):
-            written = frozenset(name for step in self.steps for name in step.writes or ())
-            others = [name for name in source.columns() or () if name not in written]
-            stored = Values(source.only(others) if written and others else source, (), "filter")
+            return self._passing(self.view(), addresses, readers)
+        if (written := self._written()) is not None:
             with suppress(_NeedsSteps):
-                return self._passing(stored, written)
+                return self._passing(self.view(), addresses, readers, written)
+        values = self._with(self.steps)
         try:
-            return self._passing(values)
+            return self._passing(values, addresses, readers)
         except SampleError as error:
             # After a map that gives tuples, a function that asks for names means stored columns.
             if values.steps and isinstance(error.__cause__, TypeError | IndexError):
                 with suppress(SampleError):
                     if not isinstance(values.first(), Mapping):
-                        return self._passing(replace(values, steps=()))
+                        return self._passing(self._with(()), addresses, readers)
             raise
 
-    def _passing(self, values: Values, unmade: frozenset[str] = frozenset()) -> Indices:
+    def _find_view(self) -> Values:
+        if self.columns is not None:
+            return self._with(self.steps).behind(self.columns)
+        if (written := self._written()) is None:
+            return self._with(self.steps)
+        others = [name for name in self.whole.columns() or () if name not in written]
+        return Values(self.whole.only(others) if written and others else self.whole, (), "filter")
+
+    def _with(self, steps: tuple[Step, ...]) -> Values:
+        return self.memo.get(f"{len(steps)} steps", lambda: Values(self.whole, steps, "filter"))
+
+    def _written(self) -> frozenset[str] | None:
+        """The columns that the steps change, or None if only running them can tell."""
+        if any(step.writes is None for step in self.steps):
+            return None
+        return frozenset(name for step in self.steps for name in step.writes or ())
+
+    def _passing(
+        self,
+        values: Values,
+        addresses: Indices,
+        readers: Readers,
+        unmade: frozenset[str] = frozenset(),
+    ) -> Indices:
         def verdicts(stages: Stages) -> NDArray[np.bool_]:
             # A sample that a step finds bad is kept, so that the loader's on_error decides.
             found = np.ones(stages.length, bool)
@@ -65,7 +92,7 @@ class Passing:
                     raise blame(error, what, False) from error
             return found
 
-        return np.flatnonzero(values.judged(verdicts, "Filtering", skip=True))
+        return addresses.compress(values.judged(verdicts, addresses, readers, skip=True))
 
     def _stored(self, stages: Stages) -> Iterator[Any]:
         samples = stages.made

@@ -3,18 +3,23 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forebay._errors import SampleError, UsageError
+from forebay._memo import Memo
 from forebay._progress import Progress
-from forebay.blocks.scan import chunks
+from forebay.blocks.routes import Route, file_route
+from forebay.blocks.scan import scan
 from forebay.blocks.source import Reader, Source
 from forebay.fetch.client import Session
+from forebay.order.addresses import ROW_BITS
 from forebay.order.hashing import Indices, Keys, derive, hash_each
+from forebay.order.orders import Given
 from forebay.order.permutation import shuffled
 from forebay.samples.samples import Context, Loose, Samples, check_columns, items
 from forebay.steps.step import Step, run_steps, spans_needed, steps_behind
@@ -34,6 +39,31 @@ class Stages(NamedTuple):
     made: Samples
     context: Context
 
+    def column(self, name: str, user: str) -> NDArray[Any]:
+        """One number or text for each sample that was made."""
+        return _comparable(self.made, name, user)
+
+
+class Readers:
+    """The readers through which one session looks at values, one for each view of the source."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._readers: dict[Source, Reader] = {}
+
+    def of(self, source: Source, blocks: Indices) -> Reader:
+        """The source's reader, ready to read these blocks in turn."""
+        reader = self._readers.get(source) or source.reader(self.session)
+        self._readers.setdefault(source, reader).follow([blocks])
+        return self._readers[source]
+
+    def open(self, blocks: Indices, soon: bool) -> object:
+        return [reader.open(blocks, soon) for reader in list(self._readers.values())]
+
+    def close(self) -> None:
+        for reader in list(self._readers.values()):
+            reader.close()
+
 
 @dataclass(frozen=True)
 class Values:
@@ -42,6 +72,11 @@ class Values:
     source: Source
     steps: tuple[Step, ...]
     user: str
+    memo: Memo = field(default_factory=Memo, init=False)
+
+    @property
+    def runs_functions(self) -> bool:
+        return any(step.stage == "function" for step in (*self.source.steps, *self.steps))
 
     def behind(self, columns: Sequence[str]) -> "Values":
         """With only the steps that give these columns. One that they drop is read as stored."""
@@ -64,33 +99,44 @@ class Values:
         return None
 
     def judged(
-        self, judge: Callable[[Stages], NDArray[Any]], task: str, skip: bool = False
+        self,
+        judge: Callable[[Stages], NDArray[Any]],
+        addresses: Indices,
+        readers: Readers,
+        skip: bool = False,
     ) -> NDArray[Any]:
-        """What `judge` makes of each sample, in file order. It is given a run at a time."""
-        steps = (*self.source.steps, *self.steps)
-        if any(step.random or step.stage == "function" for step in steps):
-            self._check_not_random(judge, skip)
-        parts = []
-        with Progress(task, "samples") as progress:
-            for stages in self.stages(skip):
-                parts.append(judge(stages))
-                progress.add(stages.length)
-        return np.concatenate(parts) if parts else np.empty(0)
+        """What `judge` makes of each of these samples. It is given a run of them at a time."""
+        self._check_not_random(judge, skip)
+        blocks = addresses >> ROW_BITS
+        blocks = blocks[np.diff(blocks, prepend=-1) > 0]
+        reader = readers.of(self.source, blocks)
+        _held = reader.open(blocks, True)
+        reader.rows(blocks)
+        runs = self._stages(Route(Given(addresses), reader), readers.session, skip)
+        return np.concatenate(list(map(judge, runs)))
 
-    def column(self, name: str) -> NDArray[Any]:
-        """One column of numbers or text, whole."""
+    def giving(self, name: str) -> "Values":
+        """With only what it takes to give one column of numbers or text."""
         needed = self._behind_one(name)
         if needed.steps:
             with suppress(UsageError):  # The steps may make the column, or mend its nulls.
-                stored = replace(self, steps=()).column(name)
+                stored = replace(self, steps=()).behind([name])
+                tried = self.source.addresses(_one_of_each(stored.column(name)))
                 with closing(Session()) as session, closing(self.source.reader(session)) as reader:
-                    if not needed._changes(name, reader, _one_of_each(stored), session):
+                    if not needed._changes(name, reader, tried, session):
                         return stored
+        return needed
 
-        def read(stages: Stages) -> NDArray[Any]:
-            return _comparable(stages.made, name, self.user)
-
-        return needed.judged(read, f"Reading the column {name!r}")
+    def column(self, name: str) -> NDArray[Any]:
+        """One column of numbers or text, whole."""
+        needed = self.giving(name)
+        needed._check_not_random(lambda stages: stages.column(name, self.user), False)
+        parts = []
+        with Progress(f"Reading the column {name!r}", "samples") as progress:
+            for stages in needed.stages(False):
+                parts.append(stages.column(name, self.user))
+                progress.add(stages.length)
+        return np.concatenate(parts) if parts else np.empty(0)
 
     def relabels(self, name: str, session: Session) -> bool:
         """Whether the steps change a column that has one value a file, such as a folder's label.
@@ -137,24 +183,28 @@ class Values:
 
     def stages(self, skip: bool, seed: int = 0, at_once: int = RUN_AT_ONCE) -> Iterator[Stages]:
         """All samples in file order, a run at a time. With `skip`, bad ones are left out."""
-        steps = (*self.source.steps, *self.steps)
         with closing(Session()) as session:
-            context = Context(session, skip)
-            start = 0
-            for chunk in chunks(self.source, steps, context):
-                size = len(chunk) if all(step.bulk for step in steps) else at_once
-                for at in range(0, len(chunk), size):
-                    some = chunk.take(slice(at, at + size))
-                    places = np.arange(len(some))
-                    keys = hash_each(places + start, derive("choosing", seed))
-                    stored = replace(some, keys=keys, places=places)
-                    stored = run_steps(self.source.steps, stored, context)
-                    made = run_steps(self.steps, stored, context).loaded(context)
-                    yield Stages(len(some), stored, made, context)
-                    context.skipped.clear()
-                    start += len(some)
+            route = file_route(self.source, session, 0)
+            with closing(route.reader):
+                yield from self._stages(route, session, skip, seed, at_once)
+
+    def _stages(
+        self, route: Route, session: Session, skip: bool, seed: int = 0, at_once: int = RUN_AT_ONCE
+    ) -> Iterator[Stages]:
+        context = Context(session, skip)
+        own = self.source.steps
+        keys = partial(hash_each, key=derive("choosing", seed))
+        for samples in scan(route, (*own, *self.steps), context, at_once, keys):
+            stored = run_steps(own, samples, context)
+            made = run_steps(self.steps, stored, context).loaded(context)
+            yield Stages(len(samples), stored, made, context)
+            context.skipped.clear()
 
     def _check_not_random(self, judge: Callable[[Stages], Any], skip: bool) -> None:
+        if self.runs_functions or any(step.random for step in (*self.source.steps, *self.steps)):
+            self.memo.get("not random", lambda: self._try_two_seeds(judge, skip))
+
+    def _try_two_seeds(self, judge: Callable[[Stages], Any], skip: bool) -> None:
         tried = 0
         for first, second in zip(self.stages(skip), self.stages(skip, seed=1), strict=True):
             if not np.array_equal(judge(first), judge(second)):

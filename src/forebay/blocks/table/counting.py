@@ -8,8 +8,8 @@ import numpy as np
 import xxhash
 
 from forebay._progress import Progress
-from forebay.blocks.table.opening import Block, Blocks
-from forebay.order.dealing import Lane
+from forebay.blocks.table.opening import Block, BlockOpener
+from forebay.fetch.threads import waiting
 from forebay.order.hashing import Indices
 from forebay.ranks.board import Board, find_board
 from forebay.storage.files import encode, stated_version
@@ -18,22 +18,24 @@ from forebay.storage.files import encode, stated_version
 QUICK_BYTES = 256 * 10**6
 SKIM_FACTOR = 100  # How much quicker it is to hop between a local file's headers.
 BLOCKS_AT_ONCE = 32
-LEAST_SHARED_BYTES = 8 << 20  # Less is counted sooner than another rank is heard from.
+LEAST_SHARED_BYTES = 8 << 20  # Below this, counting alone is quicker than sharing the work.
 LATE_S = 2.0  # After its own part, a rank waits so long before it takes one that nobody has begun.
-MOST_PARTS = 128  # Every rank reads every part from one store.
+MOST_PARTS = 128  # The work has no more parts, since every rank reads each from one store.
 _FAILED = b"failed"
 
 
-class Counter:
-    def __init__(self, blocks: Blocks, source: str) -> None:
+class RowCounter:
+    """Fills in a layout's counts: from the cache, from other ranks, or by reading."""
+
+    def __init__(self, blocks: BlockOpener, source: str) -> None:
         self._blocks = blocks
         self._source = source
         self._format = blocks.format
         self._layout = blocks.layout
         self._access = blocks.access
-        self.lanes: Sequence[Lane] = ()  # If given, a rank counts what it is going to read.
 
-    def total(self, quick: bool = False) -> int:
+    def total(self, quick: bool = False, lanes: Sequence[Indices] = ()) -> int:
+        """Count all blocks. With `lanes`, each rank counts those that it is going to read."""
         files = np.arange(len(self._format.listing))
         if self._cost(self._unknown(files)) > LEAST_SHARED_BYTES:
             self._recall(self._unknown(files))
@@ -43,17 +45,17 @@ class Counter:
                 f"len() would have to read over {QUICK_BYTES // 10**6} MB of {self._source}. "
                 "Call the dataset's count() first, which is remembered, or give the reader index=."
             )
-        if cost > LEAST_SHARED_BYTES and (board := find_board(f"counts/{self._topic()}")):
-            self._share(board)
+        if cost > LEAST_SHARED_BYTES and (board := find_board(f"counts/{self._topic(lanes)}")):
+            self._share(board, lanes)
         self._count(self._unknown(files))
         return int(self._layout.rows.sum())
 
-    def owners(self, parts: int) -> Indices:
+    def owners(self, parts: int, lanes: Sequence[Indices] = ()) -> Indices:
         """For each block, which of these parts of the work it is in."""
         layout = self._layout
         listing = self._format.listing
         places = np.zeros(len(layout.sizes))
-        rows = [lane.pieces.blocks for lane in self.lanes] or [np.arange(len(places))]
+        rows = lanes or [np.arange(len(places))]
         for number, blocks in enumerate(rows):
             sizes = layout.sizes[blocks] + 1
             places[blocks] = (number + (np.cumsum(sizes) - sizes / 2) / sizes.sum()) / len(rows)
@@ -93,16 +95,18 @@ class Counter:
                 self._open(range(known, min(known + more, len(rows))))
             more *= 2
 
-    def _share(self, board: Board) -> None:
+    def _share(self, board: Board, lanes: Sequence[Indices]) -> None:
         """Count this rank's part, and take the others' from them. What is left, the caller does."""
         parts = min(board.size, MOST_PARTS)
-        owners = self.owners(parts)
+        owners = self.owners(parts, lanes)
         own = board.rank * parts // board.size
         unknown = self._unknown(np.arange(len(self._format.listing)))
 
         def take_on(part: int) -> None:
             if board.claim(str(part)):
-                note = _FAILED  # Whoever waits will then meet the error too.
+                note = (
+                    _FAILED  # A rank that reads this counts the part itself, and meets the error.
+                )
                 try:
                     with board.working(str(part)):
                         rows = self.of_blocks(np.flatnonzero(owners == part))
@@ -131,7 +135,7 @@ class Counter:
                 rows = self._layout.rows_of(file).astype("<i8").tobytes()
                 self._access.session.cache.write(entry, [rows])
 
-    def _topic(self) -> str:
+    def _topic(self, lanes: Sequence[Indices]) -> str:
         """The same on ranks that read the same versions of the same files in the same way."""
         listing = self._format.listing
         digest = xxhash.xxh3_128(listing.digest.encode())
@@ -140,8 +144,8 @@ class Counter:
             on_disk = file.place.local
             digest.update(encode(file.key + stated_version(file.version) if on_disk else file.id))
         digest.update(self._name(0).encode())
-        for lane in self.lanes:
-            digest.update(lane.pieces.blocks.tobytes() + b"|")
+        for lane in lanes:
+            digest.update(lane.tobytes() + b"|")
         return digest.hexdigest()
 
     def _recall(self, files: Indices) -> None:
@@ -192,7 +196,7 @@ class Counter:
                 if progress is not None:
                     progress.add(1)
 
-        with self._access.waiting():
+        with waiting():
             for block in blocks:
                 if self._layout.rows[block] < 0:
                     opening.append(self._blocks.open(block))

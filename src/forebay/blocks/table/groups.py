@@ -6,23 +6,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay._errors import UsageError
-from forebay.blocks.table.reader import FILE_ROW_BITS, RowReader
+from forebay.blocks.table.reader import TableReader
+from forebay.order.addresses import ROW_BITS, ranges
 from forebay.order.hashing import Indices
-from forebay.order.orders import ranges
+
+LABEL_BITS = 40  # Room for the rows of all the files of one label.
 
 
 class FolderGroups:
     """The rows of the files that share a value. A file is counted when its label is drawn."""
 
-    def __init__(self, values: NDArray[Any], reader: RowReader) -> None:
+    def __init__(self, values: NDArray[Any], reader: TableReader) -> None:
         self._reader = reader
         self._files = np.argsort(values, kind="stable")
         ranked = values[self._files]
         self._firsts = np.flatnonzero(np.concatenate([[True], ranked[1:] != ranked[:-1], [True]]))
-        self.values = ranked[self._firsts[:-1]]  # Of each label.
+        self.values = ranked[self._firsts[:-1]]  # One for each label.
         self._sizes = np.zeros(len(self), np.int64)  # 0 until a label is counted.
         # Where each file ends within its label, after its label's number: so these always rise.
-        self._labels = np.repeat(np.arange(len(self)), np.diff(self._firsts)) << FILE_ROW_BITS
+        self._labels = np.repeat(np.arange(len(self)), np.diff(self._firsts)) << LABEL_BITS
         self._ends = self._labels.copy()
         self._starts = self._labels.copy()
 
@@ -46,7 +48,7 @@ class FolderGroups:
         return self._sizes[labels]
 
     def members(self, labels: Indices, offsets: Indices) -> Indices:
-        wanted = labels << FILE_ROW_BITS | offsets
+        wanted = labels << LABEL_BITS | offsets
         at = self._ends.searchsorted(wanted, "right")
-        ids: Indices = self._files[at] << FILE_ROW_BITS | wanted - self._starts[at]
-        return ids
+        addresses: Indices = self._files[at] << ROW_BITS | wanted - self._starts[at]
+        return addresses

@@ -3,20 +3,22 @@
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
-
-import numpy as np
 
 from forebay._errors import ForebayError, FormatError
 from forebay._kept import MOST_KEPT
 from forebay._settings import usable_cpus
-from forebay.fetch.access import THREADS, Access
+from forebay.cache.cache import Parts, is_mapped
+from forebay.fetch.access import Access
+from forebay.fetch.threads import THREADS, waiting, working
 from forebay.formats.base import Format, Rows
 from forebay.formats.columns import packed
-from forebay.formats.layout import Layout
+from forebay.formats.layout import BlockLayout
+from forebay.samples.samples import Origin
 from forebay.storage.files import File
 
 if TYPE_CHECKING:
@@ -24,38 +26,87 @@ if TYPE_CHECKING:
 
 MOST_OPENING_BYTES = 256 << 20
 MOST_STREAMS = 128  # Sequential files that are kept where their last block ended.
-LARGE_BLOCK = 4 << 20  # After one, a thread gives its heap back, which takes a millisecond.
-TINY_FILE = 16 << 10  # It is decoded sooner than it is handed to another thread.
-IDLE_S = 2.0  # After which a thread ends.
+LARGE_BLOCK = 4 << 20  # After such a block a thread gives its heap back, in a millisecond.
+TINY_FILE = 16 << 10  # Such a file is decoded sooner than it is handed to another thread.
+IDLE_S = 2.0  # A thread ends after it has been idle for this long.
 
 
 class Block(Future[Rows]):
-    """Open for as long as something refers to it."""
+    """A block's rows, once read. They are freed with the last reference to this object."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, file: File) -> None:
         super().__init__()
         self.number = number
+        self.file = file
         self.private = 0  # The bytes of it that are not known to be a map of a file.
-        self.begun = self.failed = False
+        self.begun = False
+        self.failed = False
 
 
-class Blocks:
-    def __init__(self, format: Format, layout: Layout, access: Access) -> None:
+class _Room:
+    """Bounds the bytes that are being opened for all the tables of one session."""
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self._used = 0
+        self._freed = threading.Condition()
+
+    @contextmanager
+    def taking(self, size: int) -> Iterator[None]:
+        with self._freed:
+            self._freed.wait_for(lambda: self._used < self.most)
+            self._used += size
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._used -= size
+                self._freed.notify_all()
+
+
+def shared_opener(
+    user: object, format: Format, layout: BlockLayout, access: Access, columns: Set[str] | None
+) -> "BlockOpener":
+    """The session's opener of this table's blocks with at least these columns. None means all.
+
+    So a filter looks at the blocks that are opened for training, and fetches nothing itself.
+    """
+    openers = access.session.memo.get("openers", list[BlockOpener])
+    for opener in openers:
+        enough = opener.columns is None or (columns is not None and columns <= opener.columns)
+        if opener.layout is layout and opener.users and enough:
+            break
+    else:
+        openers[:] = [opener for opener in openers if opener.users]
+        openers.append(opener := BlockOpener(format, layout, access, columns))
+    opener.users.add(id(user))
+    return opener
+
+
+class BlockOpener:
+    """Opens a table's blocks on its own threads, those that are needed soon first."""
+
+    def __init__(
+        self, format: Format, layout: BlockLayout, access: Access, columns: Set[str] | None
+    ) -> None:
         self.format = format
         self.layout = layout
         self.access = access
-        self._prefixes: dict[int, tuple[File, str]] = {}
+        self.columns = columns
+        self.users: set[int] = set()
         self.hits = 0
-        self._most_bytes = min(MOST_OPENING_BYTES, access.session.settings.memory_limit // 4)
+        self._prefixes: dict[int, tuple[File, str]] = {}
+        self._most_bytes = min(MOST_OPENING_BYTES, access.session.budget.opening)
+        self._room = access.session.memo.get("room", lambda: _Room(self._most_bytes))
         self._open: WeakValueDictionary[int, Block] = WeakValueDictionary()
         self._changed = threading.Condition()
         self._soon = deque[int]()
         self._later = deque[int]()
-        self._chains: dict[int, deque[int]] = {}  # For each sequential file that a thread is at.
+        self._chains: dict[int, deque[int]] = {}  # The waiting blocks of each file read in turn.
         self._streams: dict[int, tuple[int, bool, Iterator[Any]]] = {}
         self._threads: set[threading.Thread] = set()
         self._most_threads = THREADS if format.listing.remote else 2 * usable_cpus()
-        # Each thread that decodes keeps a heap of its own, so these few do it for the many.
+        # Decode on one thread a CPU, not on the many that fetch: each such thread retains memory.
         self._decoders = ThreadPoolExecutor(usable_cpus(), "forebay-decode")
         self._idle = self._opening_bytes = 0
         self._closed = False
@@ -67,7 +118,9 @@ class Blocks:
             block = self._open.get(number)
             fresh = block is None or block.failed
             if block is None or fresh:
-                block = self._open[number] = Block(number)
+                block = self._open[number] = Block(
+                    number, self._file(self.layout.locate(number)[0])[0]
+                )
             if self._closed and not block.begun:
                 block.begun = block.failed = True
                 block.set_exception(ForebayError("the loader has been closed."))
@@ -76,7 +129,11 @@ class Blocks:
                 self._wake()
             return block
 
-    def close(self) -> None:
+    def release(self, user: object) -> None:
+        """Once its last user has called this, it stops its threads."""
+        self.users.discard(id(user))
+        if self.users:
+            return
         with self._changed:
             self._closed = True
             threads = list(self._threads)
@@ -88,7 +145,13 @@ class Blocks:
             if thread is not threading.current_thread():
                 thread.join(IDLE_S / len(threads))
 
-    def file(self, number: int) -> tuple[File, str]:
+    def origin(self, block: int) -> Origin:
+        file, at = self.layout.locate(block)
+        stored, prefix = self._file(file)
+        several = len(self.layout.blocks_of(file)) > 1
+        return Origin(f"block {at} of {stored.url}" if several else stored.url, f"{prefix}-{at}")
+
+    def _file(self, number: int) -> tuple[File, str]:
         """The file, and how the names of its blocks in the cache begin."""
         if (known := self._prefixes.get(number)) is None:
             if len(self._prefixes) > MOST_KEPT:
@@ -112,7 +175,8 @@ class Blocks:
             size = int(self.layout.sizes[block.number])
             file = self.layout.locate(block.number)[0]
             while block is not None:
-                self._fill(block)
+                with self._room.taking(size):
+                    self._fill(block)
                 block = self._next_in_chain(file)
             with self._changed:
                 self._opening_bytes -= size
@@ -161,16 +225,15 @@ class Blocks:
 
     def _fill(self, block: Block) -> None:
         try:
-            with self.access.working():
+            with working():
                 rows = self._load(block)
             self.layout.learn(block.number, len(rows), self.format)
             if self.layout.sizes[block.number] > LARGE_BLOCK and self.format.listing.remote:
                 _release_heap()
         except Exception as error:
             if not isinstance(error, ForebayError):
-                url = self.format.file(self.layout.locate(block.number)[0]).url
                 cause = error
-                error = FormatError(f"cannot read {url}: {error!r}")
+                error = FormatError(f"cannot read {block.file.url}: {error!r}")
                 error.__cause__ = cause
             block.failed = True
             block.set_exception(error)
@@ -179,37 +242,36 @@ class Blocks:
 
     def _load(self, block: Block) -> Rows:
         file, at = self.layout.locate(block.number)
-        stored, prefix = self.file(file)
-        cache = self.access.session.cache
-        entry = f"{prefix}-{at}{self.format.revision(stored, at)}"
-        buffer = cache.view(entry)
-        if buffer is None:
-            with cache.filling(entry, int(self.layout.sizes[block.number]), self.access.waiting):
-                if (buffer := cache.view(entry)) is None:
-                    with self.access.unchanged(stored):
-                        found = self._decode(file, at)
-                    if isinstance(found, Rows):
-                        mapped = found.mapped or stored.place.local
-                        block.private = 0 if mapped else found.nbytes
-                        return found
-                    if not callable(found):
-                        return self._store(block, entry, found)
-                    if stored.size < TINY_FILE:
-                        return self._store(block, entry, found())
-                    with self.access.waiting():
-                        work = self._decoders.submit(lambda: self._store(block, entry, found()))
-                        return work.result()
-        self.hits += 1
-        return packed.PackedRows(buffer)
+        stored, prefix = self._file(file)
+        decoded = []
 
-    def _store(self, block: Block, entry: str, table: "pa.Table") -> Rows:
-        cache = self.access.session.cache
-        file = self.file(self.layout.locate(block.number)[0])[0]
-        with self.access.unchanged(file):
-            parts = packed.pack(table)
-        if not cache.write(entry, parts) or (buffer := cache.view(entry)) is None:
-            buffer = np.frombuffer(b"".join(parts), np.uint8)
-            block.private = len(buffer)
+        def pack(table: "pa.Table") -> Parts:
+            with self.access.unchanged(stored):
+                return packed.pack(table)
+
+        def fill() -> Parts | None:
+            with self.access.unchanged(stored):
+                found = self._decode(file, at)
+            decoded.append(found if isinstance(found, Rows) else None)
+            if isinstance(found, Rows):  # A view of stored bytes is not kept in the cache.
+                return None
+            if not callable(found):
+                return pack(found)
+            if stored.size < TINY_FILE:
+                return pack(found())
+            with waiting():
+                return self._decoders.submit(lambda: pack(found())).result()
+
+        entry = f"{prefix}-{at}{self.format.revision(stored, at)}"
+        size = int(self.layout.sizes[block.number])
+        buffer = self.access.session.cache.get_or_fill(entry, fill, size, waiting)
+        self.hits += not decoded
+        if buffer is None:
+            (rows,) = decoded
+            assert rows is not None
+            block.private = 0 if rows.mapped or stored.place.local else rows.nbytes
+            return rows
+        block.private = 0 if is_mapped(buffer) else len(buffer)
         return packed.PackedRows(buffer)
 
     def _decode(self, file: int, wanted: int) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from forebay._errors import FormatError
 from forebay._memo import Memo
 from forebay.blocks.files import FileSource
-from forebay.blocks.source import Reader, Source
+from forebay.blocks.source import CountedReader, Reader, Source
 from forebay.blocks.table.source import TableSource
 from forebay.catalog.class_folders import folder_paths
 from forebay.catalog.files import Files
@@ -61,7 +61,7 @@ class ImageFiles(Files):
 
 
 class _Metadata(NamedTuple):
-    """The tables as one source, and the number of each image's row in it."""
+    """The tables as one source, and the address of each image's row in it."""
 
     table: TableSource
     rows: Indices
@@ -101,7 +101,7 @@ class DescribedImages(FileSource):
         if self.metadata is None or not wanted:
             return images
         table, rows = self.metadata
-        return _DescribedReader(images, table.only(wanted).reader(session), rows)
+        return _DescribedReader(self, images, table.only(wanted).reader(session), rows)
 
     def _choose_labels(self) -> Labels | None:
         """Folders give way to a stored `label`, unless it only repeats their names."""
@@ -122,8 +122,8 @@ class DescribedImages(FileSource):
     def _match(self) -> _Metadata | None:
         if is_snapshot(self.files) or (table := _open_tables(self.with_tables)) is None:
             return None
-        numbers = np.arange(table.count())
-        tables = table.files.listing.files(table._index_reader.locate(numbers)[0])
+        numbers = table.addresses(np.arange(table.count()))
+        tables = table.files.listing.files(table.layout.in_files(numbers)[0])
         images = _paths(self.files.listing)
         present = set(images)
         rows: dict[tuple[Place, str], int] = {}
@@ -146,27 +146,25 @@ class DescribedImages(FileSource):
                 f"{', '.join(list(table.files.listing.names)[:3])} ({len(missing):,} of "
                 f"{len(found):,} images have none). Add the rows, {_ADVICE}"
             )
-        return _Metadata(table, found)
+        return _Metadata(table, numbers[found])
 
 
-@dataclass(frozen=True, eq=False)
-class _DescribedReader(Reader):
+class _DescribedReader(CountedReader):
     """Adds to each image the columns of its row."""
 
-    images: Reader
-    table: Reader
-    rows: Indices
+    def __init__(self, source: Source, images: Reader, table: Reader, rows: Indices) -> None:
+        super().__init__(source)
+        self._images = images
+        self._table = table
+        self._rows = rows
 
-    def hold(self, ids: Indices) -> object:
-        return self.table.hold(self.rows[ids])
-
-    def take(self, ids: Indices, keys: Keys, held: Any = None) -> Samples:
-        samples = self.images.take(ids, keys)
-        described = self.table.take(self.rows[ids], keys, held)
+    def take(self, addresses: Indices, keys: Keys, held: Any = None) -> Samples:
+        samples = self._images.take(addresses, keys)
+        described = self._table.take(self._rows[addresses], keys)
         return samples.holding(samples.columns("metadata") | described.columns("metadata"))
 
     def close(self) -> None:
-        self.table.close()
+        self._table.close()
 
 
 def _tables(listing: Listing) -> Indices:

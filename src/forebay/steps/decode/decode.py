@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -12,8 +12,8 @@ import numpy as np
 from forebay._errors import ForebayError, SampleError, UsageError
 from forebay.decoders.colour import SCALE_ADVICE, UnknownScale
 from forebay.decoders.geometry import Pass
-from forebay.decoders.opening import open_picture
-from forebay.decoders.picture import MAX_PIXELS, Options, Picture, Pixels
+from forebay.decoders.opening import EXTENSIONS, open_picture
+from forebay.decoders.picture import MAX_PIXELS, ImageOptions, Picture, Pixels
 from forebay.decoders.render import render
 from forebay.decoders.stored import open_stored, read_by_tiles, tile_spans
 from forebay.fetch.access import Access
@@ -33,11 +33,31 @@ TRIAL_SEEDS = 12  # To see whether a function draws: a flip looks fixed once in 
 _NEXT_KEYS = derive("decode")
 
 
+class NextKeys(Step):
+    """Gives later steps fresh seeds, as a random `Decode` does. It stands in for a pruned one."""
+
+    stored_name = "NextKeys"
+    reads = ()
+    writes = ()
+    bulk = True
+
+    def __call__(self, samples: Samples, context: Context) -> Samples:
+        return self.leaves(samples)
+
+    def giving(self, wanted: Set[str]) -> Step:
+        return self
+
+    def leaves(self, samples: Samples) -> Samples:
+        return replace(samples, keys=hash_each(samples.keys, _NEXT_KEYS))
+
+
 class Decode(Step):
     """Decode each named column. `mode` and `exif` may be dicts, by column.
 
     A name such as `jpg;png` is the column `jpg`, filled from `png` where a sample has no `jpg`.
     """
+
+    stored_name = "Decode"
 
     def __init__(
         self,
@@ -64,7 +84,7 @@ class Decode(Step):
         self._recipes = {}
         for name, transform in by_column.items():
             turns = bool(exif.get(name, True)) if isinstance(exif, Mapping) else exif
-            options = Options.parse(modes.get(name, "RGB"), turns, max_pixels)
+            options = ImageOptions.parse(modes.get(name, "RGB"), turns, max_pixels)
             self._recipes[name] = Recipe(transform, options)
         self._views = ViewCheck(self._recipes, list(groups))
         self._alignment = Alignment(self._recipes, self._exif) if len(by_column) > 1 else None
@@ -73,6 +93,7 @@ class Decode(Step):
         recipes = self._recipes.values()
         self.random = any(recipe.random for recipe in recipes)
         self.stage = "function" if any(recipe.callers for recipe in recipes) else "decode"
+        self._draws = self.random or self.stage == "function"
 
     def _share_draws(self, masks: list[str]) -> None:
         recipes = self._recipes
@@ -99,10 +120,29 @@ class Decode(Step):
         return f"{columns} aligned {self._exif}" if aligns else columns
 
     @property
-    def writes(self) -> list[str]:
+    def writes(self) -> list[str]:  # type: ignore[override]
         return list(self._recipes)
 
-    def options(self, column: str) -> Options:
+    @property
+    def reads(self) -> list[str] | None:  # type: ignore[override]
+        """A tar's sample may have its image under another ending, which only reading shows."""
+        by_ending = any(f".{name}".endswith(EXTENSIONS) for name in self._recipes)
+        return None if by_ending or self._fallbacks else [*self._recipes, "__key__"]
+
+    def giving(self, wanted: Set[str]) -> Step | None:
+        return super().giving(wanted) or (NextKeys() if self._draws else None)
+
+    def leaves(self, samples: Samples) -> Samples | None:
+        if self._fallbacks:
+            return None
+        left = samples.without(self._recipes)
+        return NextKeys().leaves(left) if self._draws else left
+
+    def only_opens(self, column: str) -> bool:
+        """Whether all that it does is to decode this column, with no transform."""
+        return list(self._recipes) == [column] and not self._recipes[column].transforms
+
+    def options(self, column: str) -> ImageOptions:
         return self._recipes[column].options
 
     def columns(self, before: list[str]) -> list[str]:
@@ -118,9 +158,7 @@ class Decode(Step):
                     for caller in recipe.callers:
                         sessions.enter_context(caller.session())
                 samples = self._decode(samples, context)
-        if self.random or self.stage == "function":  # So that a later decode draws afresh.
-            samples = replace(samples, keys=hash_each(samples.keys, _NEXT_KEYS))
-        return samples
+        return NextKeys().leaves(samples) if self._draws else samples
 
     def needs(self, samples: Samples, context: Context) -> list[Span]:
         columns = {} if isinstance(samples.values, Loose) else samples.values
@@ -131,8 +169,9 @@ class Decode(Step):
             for span, key in zip(column, samples.keys.tolist(), strict=True)
             if isinstance(span, Span) and not span.file.place.local and read_by_tiles(span)
         ]
+        spans = samples.spans(None if self._fallbacks else self._recipes)
         if not large:
-            return samples.spans()
+            return spans
         access = Access(context.session)
 
         def tiles(wanted: tuple[Span, Recipe, int]) -> list[Span]:
@@ -143,7 +182,7 @@ class Decode(Step):
             return []
 
         whole = {span for span, _, _ in large}
-        rest = [span for span in samples.spans() if span not in whole]
+        rest = [span for span in spans if span not in whole]
         return [*itertools.chain.from_iterable(access.each(tiles, large)), *rest]
 
     def _decode(self, samples: Samples, context: Context) -> Samples:
@@ -152,7 +191,7 @@ class Decode(Step):
         columns = samples.columns("decode", list(recipes))
         values = {name: items(columns[name]) for name in recipes}
         keys = samples.keys.tolist()
-        batches = {name: _Batch(len(samples)) for name in recipes if recipes[name].fixes_size}
+        batches = {name: _ImageBatch(len(samples)) for name in recipes if recipes[name].fixes_size}
 
         def is_random(name: str) -> bool:
             return self._is_random(name, values[name][0], samples.origins.name(0), context)
@@ -252,7 +291,7 @@ class Decode(Step):
         return False
 
 
-class _Batch:
+class _ImageBatch:
     """One array for the samples' images, for as long as they all have one size and type."""
 
     def __init__(self, size: int) -> None:

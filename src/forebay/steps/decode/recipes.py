@@ -10,7 +10,7 @@ import numpy as np
 from forebay._errors import UsageError
 from forebay.decoders.geometry import Pass, RandomTransform, Transform, plan_passes
 from forebay.decoders.opening import is_pillow, open_picture
-from forebay.decoders.picture import Options, Picture, Pixels
+from forebay.decoders.picture import ImageOptions, Picture, Pixels
 from forebay.decoders.render import render
 from forebay.order.hashing import Draws, derive
 from forebay.steps.decode.shared_draws import Condition, Link
@@ -20,7 +20,7 @@ from forebay.steps.signatures import describe, looks_random
 Function: TypeAlias = Callable[[Any], Any]
 Transforms: TypeAlias = Transform | Function | Sequence[Transform | Function] | None
 
-_AS_THEY_ARE = Options(mode=None, exif=False)  # For what a user's function returns.
+_AS_THEY_ARE = ImageOptions(mode=None, exif=False)  # For what a user's function returns.
 
 
 class _Call(NamedTuple):
@@ -39,7 +39,7 @@ class _Call(NamedTuple):
 class Recipe:
     """One column's transforms: built-in ones, then any runs of functions and more built-in ones."""
 
-    def __init__(self, transforms: Transforms, options: Options) -> None:
+    def __init__(self, transforms: Transforms, options: ImageOptions) -> None:
         listed = transforms if isinstance(transforms, list | tuple) else [transforms]
         self.transforms: list[Any] = [] if transforms is None else list(listed)
         for one in self.transforms:

@@ -1,0 +1,107 @@
+"""A table as one session sees it, and how rows of its blocks become samples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forebay._errors import FormatError
+from forebay._kept import Kept
+from forebay._memo import Memo
+from forebay.blocks.table.counting import RowCounter
+from forebay.blocks.table.opening import BlockOpener, shared_opener
+from forebay.fetch.access import Access
+from forebay.formats.base import Columns, Format, Rows
+from forebay.formats.layout import BlockLayout
+from forebay.order.hashing import Indices, Keys
+from forebay.samples.gather import fill_nulls, merge, unpacked
+from forebay.samples.samples import Origins, Samples
+from forebay.storage.files import File
+
+
+class OpenRows(NamedTuple):
+    """An open block or file, and the places in a batch that it fills."""
+
+    rows: Rows
+    places: Indices
+    file: File
+
+
+@dataclass(eq=False)
+class Table:
+    """The layout is found only when a block is needed: rows that come by range need none."""
+
+    format: Format
+    cut: Callable[[], BlockLayout]
+    access: Access
+    source: str
+    columns: list[str]
+    constants: dict[str, NDArray[Any]]  # Columns with one value a file.
+    fill_null: Any
+    closed: bool  # Whether columns besides `columns` are left out.
+
+    def __post_init__(self) -> None:
+        session = self.access.session
+        self.kept: Kept = session.memo.get("kept", lambda: Kept(session.budget.kept))
+        self.stored = any(name not in self.constants for name in self.columns)
+        self._memo = Memo()
+
+    @cached_property
+    def layout(self) -> BlockLayout:
+        return self.cut()
+
+    @property
+    def blocks(self) -> BlockOpener:
+        columns = frozenset(self.format.columns) if self.closed else None
+
+        return self._memo.get(
+            "blocks", lambda: shared_opener(self, self.format, self.layout, self.access, columns)
+        )
+
+    @property
+    def counter(self) -> RowCounter:
+        return self._memo.get("counter", lambda: RowCounter(self.blocks, self.source))
+
+    @property
+    def has_blocks(self) -> bool:
+        return "blocks" in self._memo.values
+
+    @cached_property
+    def fits(self) -> bool:
+        """Whether all its blocks may be open at once."""
+        return bool(self.layout.sizes.sum() <= self.access.session.budget.kept)
+
+    def gather(self, parts: list[OpenRows], which: Indices, rows: Indices) -> Columns:
+        """`which` is the number of the part at each place, and `rows` the row in that part."""
+        first = parts[0].rows
+        if first.kind is not None and all(part.rows.kind is first.kind for part in parts):
+            files = {part.file.id: part.file for part in parts}.values()
+            with self.access.unchanged(*files):
+                found = first.gather([part[:2] for part in parts], which, rows)
+            if found is not None:
+                return unpacked(found)
+        return merge((self.take(part, rows) for part in parts), len(rows))
+
+    def take(self, part: OpenRows, rows: Indices) -> tuple[Indices, Columns]:
+        with self.access.unchanged(part.file):
+            try:
+                return part.places, part.rows.take(rows[part.places])
+            except FormatError as error:
+                if part.file.url in str(error):
+                    raise
+                raise FormatError(f"cannot read {part.file.url}: {error}") from None
+
+    def samples(
+        self, found: Columns, files: Callable[[], Indices], keys: Keys, origins: Origins
+    ) -> Samples:
+        """With the files' constants added, the columns in order, and nulls filled."""
+        for name, values in self.constants.items():
+            found[name] = values[files()].tolist() if values.dtype == object else values[files()]
+        columns = {name: found.pop(name, None) for name in self.columns}
+        whole = {name: [None] * len(keys) if c is None else c for name, c in columns.items()}
+        whole |= {} if self.closed else found
+        filled = whole if self.fill_null is None else fill_nulls(whole, self.fill_null)
+        return Samples(filled, keys, np.arange(len(keys)), origins)

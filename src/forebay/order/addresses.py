@@ -1,0 +1,44 @@
+"""A sample's address: the number of its block and its row in that block, in one integer.
+
+Orders give addresses, and readers take them. Unlike a sample's index, its address is known before
+the blocks that come earlier have been counted. A selection keeps the addresses of the source under
+it. Loose files and sequences have blocks of `BLOCK_ROWS`, so their addresses equal their indices.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from forebay.order.hashing import Indices
+
+ROW_BITS = 32
+BLOCK_ROWS = 1 << ROW_BITS
+
+
+def blocks_and_rows(addresses: Indices) -> tuple[Indices, Indices]:
+    return addresses >> ROW_BITS, addresses & (BLOCK_ROWS - 1)
+
+
+def locate(indices: Indices, ends: Indices) -> Indices:
+    """The addresses of the samples with these indices. `ends` is the blocks' running total."""
+    blocks = np.searchsorted(ends, indices, "right")
+    addresses: Indices = (blocks << ROW_BITS) + indices - np.where(blocks, ends[blocks - 1], 0)
+    return addresses
+
+
+def ranges(starts: Indices, lengths: Indices) -> Indices:
+    """The ranges, one after another."""
+    ends = np.cumsum(lengths)
+    joined: Indices = np.repeat(starts - ends + lengths, lengths) + np.arange(lengths.sum())
+    return joined
+
+
+def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each different value, rising, with the places where it stands."""
+    bits = len(values).bit_length()
+    tagged = np.sort(values << bits | np.arange(len(values)))  # This is much quicker than argsort.
+    values = tagged >> bits
+    places = tagged & ((1 << bits) - 1)
+    starts = np.flatnonzero(np.diff(values, prepend=-1)).tolist()
+    for start, stop in zip(starts, [*starts[1:], len(values)], strict=False):
+        yield int(values[start]), places[start:stop]

@@ -1,0 +1,101 @@
+"""The step that runs each joined dataset's own steps, and puts their samples together."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from forebay._errors import UsageError
+from forebay.formats.base import Columns
+from forebay.order.hashing import Indices
+from forebay.samples.gather import bundled, merge
+from forebay.samples.samples import Context, Loose, Samples, items
+from forebay.steps.step import Step, run_steps, spans_needed
+from forebay.storage.files import Span
+
+
+@dataclass(frozen=True)
+class SamplesByPart(Samples):
+    """Samples of several datasets, whose own `places` say where each stands among these."""
+
+    parts: list[tuple[int, Samples]]
+
+    def take(self, index: Indices | slice) -> Samples:
+        picked = np.arange(len(self))[index]
+        moved = np.full(len(self), -1)
+        moved[picked] = np.arange(len(picked))
+        parts = []
+        for part, samples in self.parts:
+            if len(kept := np.flatnonzero(moved[samples.places] >= 0)):
+                places = moved[samples.places[kept]]
+                parts.append((part, replace(samples.take(kept), places=places)))
+        origins = self.origins.take(index)
+        return SamplesByPart({}, self.keys[index], self.places[index], origins, parts)
+
+    def nbytes(self) -> int:
+        return sum(samples.nbytes() for _, samples in self.parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Merge(Step):
+    """Turns `SamplesByPart` into plain samples. `parts` has each dataset's steps."""
+
+    parts: tuple[tuple[Step, ...], ...]
+    stored_name = "Merge"
+
+    def __post_init__(self) -> None:
+        steps = [step for part in self.parts for step in part]
+        object.__setattr__(self, "bulk", all(step.bulk for step in steps))
+        object.__setattr__(self, "random", any(step.random for step in steps))
+        if any(step.stage == "function" for step in steps):
+            object.__setattr__(self, "stage", "function")
+
+    def needs(self, samples: Samples, context: Context) -> list[Span]:
+        assert isinstance(samples, SamplesByPart)
+        return [s for n, part in samples.parts for s in spans_needed(self.parts[n], part, context)]
+
+    def __call__(self, samples: Samples, context: Context) -> Samples:
+        assert isinstance(samples, SamplesByPart)
+        done = [
+            run_steps(self.parts[number], replace(part, keys=samples.keys[part.places]), context)
+            for number, part in samples.parts
+        ]
+        done = [part.loaded(context) for part in done if len(part)]
+        places = [part.places for part in done]
+        merged = Samples({}, samples.keys, samples.places, samples.origins)
+        if sum(map(len, done)) < len(samples):  # Some were skipped.
+            kept = np.sort(np.concatenate([np.empty(0, np.int64), *places]))
+            places = [np.searchsorted(kept, own) for own in places]
+            merged = merged.take(kept)
+        if any(isinstance(part.values, Loose) for part in done):
+            whole: list[Columns] = [{"": Loose(part)} for part in done]
+            return merged.holding(Loose(merge(zip(places, whole, strict=True), len(merged))[""]))
+        alike = _alike([dict(part.columns("concat")) for part in done])
+        columns = merge(zip(places, bundled(alike), strict=True), len(merged))
+        return merged.holding({name: columns[name] for name in _order(alike)})
+
+
+def _order(parts: list[Columns]) -> list[str]:
+    """The columns' names, with the arrays before the lists."""
+    first = parts[0] if parts else {}
+    return sorted(first, key=lambda name: isinstance(first[name], list))
+
+
+def _alike(parts: list[Columns]) -> list[Columns]:
+    """Where the parts hold a column in different types or shapes, leave it to collation."""
+    for part in parts:
+        check_same_columns(list(parts[0]), list(part))
+    for name in parts[0] if parts else ():
+        columns = [part[name] for part in parts]
+        kinds = {type(c) if isinstance(c, list) else (c.dtype, c.shape[1:]) for c in columns}
+        if len(kinds) > 1:
+            for part in parts:
+                part[name] = Loose(items(part[name]))
+    return parts
+
+
+def check_same_columns(first: list[str], other: list[str]) -> None:
+    if odd := set(first) ^ set(other):
+        raise UsageError(
+            f"only some of the joined datasets have a column {min(odd)!r}. Use select or map to "
+            "give all the same columns."
+        )
