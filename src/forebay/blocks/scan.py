@@ -23,6 +23,7 @@ def scan(
     context: Context,
     at_once: int,
     keys: Callable[[Indices], Keys],
+    first: int = FIRST_CHUNK,
 ) -> Iterator[Samples]:
     """One epoch's stored samples, in pieces to run the steps on, with their bytes fetched ahead.
 
@@ -34,7 +35,7 @@ def scan(
     def gathered() -> Iterator[tuple[int, Indices, Samples] | None]:
         cursor = route.order.open(0, None)
         start = 0
-        size = FIRST_CHUNK
+        size = first
         while (stop := cursor.reach(start + size)) > start:
             addresses = cursor.read([BatchSlice(start, stop, start, stop)])[0]
             samples = route.reader.take(addresses, np.zeros(len(addresses), np.uint64))
@@ -50,7 +51,7 @@ def scan(
         ticket, addresses, samples = chunk
         size = len(samples) if bulk else at_once
         for start in range(0, len(samples), size):
-            piece = samples.take(slice(start, start + size))
+            piece = samples if size >= len(samples) else samples.take(slice(start, start + size))
             seeds = piece.keys if bulk else keys(addresses[start : start + size])
             yield replace(piece, keys=seeds, places=np.arange(len(piece)))
         session.release([ticket])

@@ -37,32 +37,37 @@ def merge(parts: Iterable[tuple[Indices, Columns]], length: int) -> Columns:
 
 
 def bundled(parts: list[Columns]) -> list[Columns]:
-    """With the fields of one structured array as a bundle again, which is moved in one copy."""
-    bundles = [_bundle(part) for part in parts]
-    if len({None if bundle is None else bundle.dtype for bundle in bundles} | {None}) != 2:
+    """With the columns that are fields of one array of records as a bundle, to move in one copy."""
+    bundles = [bundle for part in parts if (bundle := _bundle(part)) is not None]
+    if len(bundles) < len(parts) or len({bundle.dtype for bundle in bundles}) != 1:
         return parts
-    found = []
-    for part, bundle in zip(parts, bundles, strict=True):
-        if bundle is None:
-            return parts
-        fields = set(bundle.dtype.names or ())
-        found.append({BUNDLE: bundle} | {n: c for n, c in part.items() if n not in fields})
-    return found
+    fields = set(bundles[0].dtype.names or ())
+    return [
+        {BUNDLE: bundle} | {name: column for name, column in part.items() if name not in fields}
+        for part, bundle in zip(parts, bundles, strict=True)
+    ]
 
 
 def _bundle(columns: Columns) -> NDArray[Any] | None:
-    """The structured array, if any, all of whose fields are among these columns."""
-    for column in columns.values():
-        base: NDArray[Any] | None = getattr(column, "base", None)
-        if isinstance(base, np.ndarray) and (names := base.dtype.names):
-            fields = {name: columns.get(name) for name in names}
-            same = all(
-                type(field) is np.ndarray
-                and field.__array_interface__ == base[name].__array_interface__
-                for name, field in fields.items()
-            )
-            return base if same else None
-    return None
+    fields = {
+        name: column
+        for name, column in columns.items()
+        if type(column) is np.ndarray
+        and type(base := column.base) is np.ndarray
+        and base.dtype.kind == "V"
+        and (base.shape, base.strides) == (column.shape, column.strides)
+    }
+    if len({id(column.base) for column in fields.values()}) != 1:
+        return None
+    records: Any = next(iter(fields.values())).base
+    layout: Any = {
+        "names": list(fields),
+        "formats": [column.dtype for column in fields.values()],
+        "offsets": [column.ctypes.data - records.ctypes.data for column in fields.values()],
+        "itemsize": records.itemsize,
+    }
+    bundle: NDArray[Any] = records.view(np.dtype(layout))
+    return bundle
 
 
 def unpacked(columns: dict[str, Any]) -> Columns:

@@ -14,7 +14,7 @@ from forebay._errors import SampleError, UsageError
 from forebay._memo import Memo
 from forebay._progress import Progress
 from forebay.blocks.routes import Route, file_route
-from forebay.blocks.scan import scan
+from forebay.blocks.scan import FIRST_CHUNK, MOST_CHUNK, scan
 from forebay.blocks.source import Reader, Source
 from forebay.fetch.client import Session
 from forebay.order.addresses import ROW_BITS
@@ -112,7 +112,12 @@ class Values:
         reader = readers.of(self.source, blocks)
         _held = reader.open(blocks, True)
         reader.rows(blocks)
-        runs = self._stages(Route(Given(addresses), reader), readers.session, skip)
+        # The rows of open blocks are at hand, so they need not be taken a few at first.
+        at_hand = self.memo.get("at hand", lambda: self.source.outline()["in_lanes"].all())
+        route = Route(Given(addresses), reader)
+        runs = self._stages(
+            route, readers.session, skip, first=MOST_CHUNK if at_hand else FIRST_CHUNK
+        )
         return np.concatenate(list(map(judge, runs)))
 
     def giving(self, name: str) -> "Values":
@@ -189,12 +194,18 @@ class Values:
                 yield from self._stages(route, session, skip, seed, at_once)
 
     def _stages(
-        self, route: Route, session: Session, skip: bool, seed: int = 0, at_once: int = RUN_AT_ONCE
+        self,
+        route: Route,
+        session: Session,
+        skip: bool,
+        seed: int = 0,
+        at_once: int = RUN_AT_ONCE,
+        first: int = FIRST_CHUNK,
     ) -> Iterator[Stages]:
         context = Context(session, skip)
         own = self.source.steps
         keys = partial(hash_each, key=derive("choosing", seed))
-        for samples in scan(route, (*own, *self.steps), context, at_once, keys):
+        for samples in scan(route, (*own, *self.steps), context, at_once, keys, first):
             stored = run_steps(own, samples, context)
             made = run_steps(self.steps, stored, context).loaded(context)
             yield Stages(len(samples), stored, made, context)
