@@ -154,19 +154,21 @@ class _Dealer:
         sources = joined.parts.sources
         firsts = (first + joined.parts.edges()).tolist()
         blocks = list(map(self._blocks, sources, firsts))
-        if joined.parts.weights is None:  # Each part of a concat is used up just as the epoch ends.
+        shares = joined.parts.weights
+        drawn = [n for n in range(len(sources)) if shares is None or shares[n]]
+        budget //= max(1, sum(bool(self.outline["in_lanes"][blocks[n]].any()) for n in drawn))
+        orders = {}
+        for n in drawn:
+            order = self.in_lanes(sources[n], firsts[n], _part_seed(seed, n), budget)
+            orders[n] = order or self._exact(sources[n], firsts[n], _part_seed(seed, n))
+        if shares is None:  # Each part of a concat is used up just as the epoch ends.
             weights = list(map(self.reader.total, blocks))
         else:
-            shares = _usable_weights(joined, list(map(self._has_samples, blocks)))
-            weights = [round(share * WEIGHT_SCALE) for share in shares]
+            has_samples = [n in orders and self._has_samples(own) for n, own in enumerate(blocks)]
+            weights = [round(each * WEIGHT_SCALE) for each in _usable_weights(joined, has_samples)]
         used = np.flatnonzero(weights).tolist()
-        budget //= max(1, sum(bool(self.outline["in_lanes"][blocks[n]].any()) for n in used))
-        orders = []
-        for n in used:
-            order = self.in_lanes(sources[n], firsts[n], _part_seed(seed, n), budget)
-            orders.append(order or self._exact(sources[n], firsts[n], _part_seed(seed, n)))
         count = partial(self.reader.total, np.concatenate(blocks))
-        return Interleaved(orders, [weights[n] for n in used], count, seed)
+        return Interleaved([orders[n] for n in used], [weights[n] for n in used], count, seed)
 
     def _exact(self, part: Source, first: int, seed: int | None) -> Order:
         blocks = self._blocks(part, first)
@@ -174,7 +176,7 @@ class _Dealer:
         total = self.reader.total(blocks)
         counts[blocks] = self.reader.rows(blocks)
         order: IndexedOrder = Repeating(total, seed)
-        if part.weighted:
+        if part.weighted and total:
             order = drawn_order(part, seed, counts[first : first + len(part.outline())])
         if self.outline["chosen"][blocks].any():
             return Addressed(order, self._source.members(blocks, counts[blocks]).take)

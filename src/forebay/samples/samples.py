@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +74,9 @@ class Samples:
             return iter(self.values)
         names = list(self.values)
         columns = map(items, self.values.values())
-        return (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+        if len(names) == 1:  # A filter on one column spends most of its time here.
+            return ({names[0]: value} for value in next(columns))
+        return map(dict, map(zip, repeat(names), zip(*columns, strict=True)))
 
     def columns(self, step: str, names: Sequence[str] = ()) -> Columns:
         """The values by column, for a step that needs them so, and needs these."""

@@ -77,19 +77,19 @@ class Filter(Rule):
         unmade: frozenset[str] = frozenset(),
     ) -> Indices:
         def verdicts(stages: Stages) -> NDArray[np.bool_]:
-            # A sample that a step finds bad is kept, so that the loader's on_error decides.
-            found = np.ones(stages.length, bool)
             samples = self._seen(stages) if values.steps else self._stored(stages)
-            each = zip(stages.made.places.tolist(), samples, strict=True)
-            for at, (place, sample) in enumerate(each):
+            function = self.function
+            passes: list[bool] = []
+            for sample in samples:
                 try:
-                    found[place] = bool(
-                        self.function(_Unmade(sample, unmade) if unmade else sample)
-                    )
+                    passes.append(bool(function(_Unmade(sample, unmade) if unmade else sample)))
                 except Exception as error:
                     after = f", which sees what {values.steps[-1]!r} gives," if values.steps else ""
-                    what = f"{self!r}{after} failed on {stages.made.origins.name(at)}"
+                    what = f"{self!r}{after} failed on {stages.made.origins.name(len(passes))}"
                     raise blame(error, what, False) from error
+            # A sample that a step finds bad is kept, so that the loader's on_error decides.
+            found = np.ones(stages.length, bool)
+            found[stages.made.places] = passes
             return found
 
         return addresses.compress(values.judged(verdicts, addresses, readers, skip=True))
