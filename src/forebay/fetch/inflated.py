@@ -24,7 +24,7 @@ PIECE = 1 << 19  # An entry is verified whole for each read, so it is not much l
 CHUNK = 1 << 20  # The stored bytes in one request. WebDataset's blocks and order depend on it.
 CHUNKS_AHEAD = 2  # This many chunks on their way about keep up with inflating.
 MOST_PAUSED = 128  # Unfinished inflations that are kept: two for each lane.
-MOST_REFUSED = 128  # Pieces that the cache had no room for, kept in memory.
+MOST_REFUSED = 128  # InflatedPieces that the cache had no room for, kept in memory.
 WARN_AFTER_RESTARTS = 8
 
 _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(7)
@@ -100,7 +100,7 @@ class Inflation:
         return (data for (data,) in in_order(reads, CHUNKS_AHEAD, gradually=True))
 
 
-class _Pieces:
+class _InflatedPieces:
     """Gives pieces of compressed archives, from the cache or by inflating them into it.
 
     It keeps paused inflations, and pieces that the cache refused. Losing them only costs time.
@@ -184,5 +184,5 @@ class _Pieces:
         return Inflation(compressed)
 
 
-pieces = _Pieces()
+pieces = _InflatedPieces()
 os.register_at_fork(after_in_child=pieces.__init__)  # type: ignore[misc]

@@ -98,6 +98,8 @@ class FileLookup:
         try:
             return list_files([source], None, options, self.session).file(0)
         except SourceError as error:
+            if not error.out_of_reach:  # A failed connection says nothing about the file.
+                raise
             raise MissingFile(str(error)) from None
 
 
