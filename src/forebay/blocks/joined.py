@@ -17,6 +17,8 @@ from forebay.steps.columns import Select
 from forebay.steps.merge import Merge, SamplesByPart, check_same_columns
 from forebay.steps.step import Step, chain, columns_after, pruned
 
+_FIRST = np.zeros(1, np.int64)
+
 
 class Pipeline(NamedTuple):
     """A source, and the steps that the user has put after its own."""
@@ -111,7 +113,7 @@ class JoinedSource(Source):
         return found
 
     def members(self, blocks: Indices, counts: Indices) -> Indices:
-        parts = np.searchsorted(self._edges, blocks, "right") - 1
+        parts = self._edges.searchsorted(blocks, "right") - 1
         found = np.empty(counts.sum(), np.int64)
         owners = np.repeat(parts, counts)
         for part, places, own in _by_part(self._edges, blocks):
@@ -161,6 +163,10 @@ class JoinedSource(Source):
 
 def _by_part(starts: Indices, numbers: Indices) -> Iterator[tuple[int, Indices, Indices]]:
     """For each part that has some of the numbers: it, their places, and them from its start."""
+    if len(numbers) == 1:  # A lane mostly asks about one block, and very often.
+        part = int(starts.searchsorted(numbers[0], "right")) - 1
+        yield part, _FIRST, numbers - starts[part]
+        return
     for part, places in by_value(np.searchsorted(starts, numbers, "right") - 1):
         yield part, places, numbers[places] - starts[part]
 
