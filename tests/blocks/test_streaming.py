@@ -251,3 +251,10 @@ def test_the_parts_of_a_concat_share_one_memory_limit(tmp_path, monkeypatch):
     tracemalloc.stop()
     assert len(held) == 800
     assert max(held) < 2 * 8e6
+
+
+def test_an_inner_mix_that_a_filter_leaves_empty_gives_its_share_to_the_others(tmp_path):
+    folder = write(tmp_path / "rows", "parquet")
+    first, second, third = (fb.read_parquet(f"{folder}/{n}.*") for n in ("0[0-4]", "0[5-9]", "1?"))
+    kept = fb.mix([fb.mix([first, second]), third]).filter(lambda row: row["label"] >= 10)
+    assert sorted(flat(ids(kept, 100, **SMALL)[0])) == list(range(10 * ROWS, FILES * ROWS))

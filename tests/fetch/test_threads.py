@@ -8,7 +8,7 @@ import pytest
 from forebay._settings import usable_cpus
 from forebay.fetch.access import Access
 from forebay.fetch.client import Session
-from forebay.fetch.threads import THREADS, in_order
+from forebay.fetch.threads import THREADS, in_order, waiting, working
 
 PATIENCE_S = 60
 
@@ -30,7 +30,7 @@ def test_separate_readers_share_the_turns_on_the_cpus():
     leave = threading.Event()
 
     def work():
-        with Access(Session()).working():
+        with working():
             entered.release()
             leave.wait(PATIENCE_S)
 
@@ -50,7 +50,7 @@ def test_calls_that_wait_run_at_once():
     everyone = threading.Barrier(THREADS // 2, timeout=PATIENCE_S)
 
     def meet(number):
-        with access.waiting():
+        with waiting():
             everyone.wait()
         return number
 
@@ -59,12 +59,11 @@ def test_calls_that_wait_run_at_once():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_fork_has_its_own_threads_and_turns():
-    access = Access(Session())
     entered = threading.Semaphore(0)
     leave = threading.Event()
 
     def work():
-        with access.working():
+        with working():
             entered.release()
             leave.wait(PATIENCE_S)
 

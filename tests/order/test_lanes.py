@@ -212,3 +212,10 @@ def test_orders_never_change_since_saved_states_depend_on_them():
     assert found == [(77, 7), (46, 9), (84, 6), (22, 7), (89, 0), (46, 5)]
     found = first(even_layout(5, 100), rank=1, world_size=2, steps_per_epoch=90)
     assert found == [(1, 71), (0, 43), (1, 39), (3, 69), (1, 66), (0, 18)]
+
+
+@pytest.mark.parametrize("strands", [63, 64, 65, 66, 67, 68])
+def test_a_few_more_tars_than_the_most_lanes_give_every_row_once(strands):
+    layout = even_layout(strands * 2, 3, strand=2)
+    assert len(layout.deal().lanes) <= 64
+    assert sorted(row for batch in batches(layout, 50) for row in batch) == layout.ids()

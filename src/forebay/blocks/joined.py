@@ -131,10 +131,12 @@ class JoinedSource(Source):
         return max(source.splits_by(column, seed) for source in self._sources)
 
     def fingerprint(self, shuffle_bytes: int) -> str:
-        parts = " and ".join(source.fingerprint(shuffle_bytes) for source in self._sources)
+        large = self.bytes_in_lanes() > shuffle_bytes
+        own_bytes = 0 if large else shuffle_bytes  # Where the whole is large, so is every table.
+        parts = " and ".join(source.fingerprint(own_bytes) for source in self._sources)
         if self.weights is None:
             return parts
-        in_lanes = " in lanes" if self.bytes_in_lanes() > shuffle_bytes else ""
+        in_lanes = " in lanes" if large else ""
         return f"{parts}, mixed {list(self.weights)}{in_lanes}"
 
     def tables(self) -> list[Any]:

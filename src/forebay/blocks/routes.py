@@ -45,10 +45,10 @@ def route(
     key = seed if shuffle else None
     plain = source.tables() == [source]
     if shuffle != "global" and _goes_in_lanes(source, shuffle_bytes, bool(shuffle)):
-        dealer = _Dealer(source, source.reader(session), shuffle == "lanes")
-        order = dealer.in_lanes(source, 0, key, shuffle_bytes, plain)
+        builder = _OrderBuilder(source, source.reader(session), shuffle == "lanes")
+        order = builder.in_lanes(source, 0, key, shuffle_bytes, plain)
         if order is not None:
-            return Route(order, dealer.reader)
+            return Route(order, builder.reader)
         if plain and shuffle:
             source.tables()[0].check_room(session)
     return exact_route(source, session, drawn_order(source, key))
@@ -63,9 +63,9 @@ def file_route(source: Source, session: Session, shuffle_bytes: int = SHUFFLE_BY
 
 def block_route(source: Source, session: Session, blocks: Indices) -> Route:
     """The route through these blocks in turn. No other block is counted."""
-    dealer = _Dealer(source, source.reader(session), True)
-    lane = one_lane(dealer.outline["size"], blocks, UNSHUFFLED_WINDOW)
-    return Route(dealer.lanes(lane, None), dealer.reader)
+    builder = _OrderBuilder(source, source.reader(session), True)
+    lane = one_lane(builder.outline["size"], blocks, UNSHUFFLED_WINDOW)
+    return Route(builder.lanes(lane, None), builder.reader)
 
 
 def drawn_order(source: Source, seed: int | None, counts: Indices | None = None) -> IndexedOrder:
@@ -96,11 +96,11 @@ def drawn_order(source: Source, seed: int | None, counts: Indices | None = None)
 
 def strand_starts(outline: Outline, by_file: bool = False) -> Indices:
     """The blocks at which reading can begin. With `by_file`, a split's files are read in turn."""
-    inside = outline["follows"] | (outline["numbered"] & by_file)
+    inside = outline["sequential"] | (outline["needs_row_offset"] & by_file)
     return np.flatnonzero(np.append(True, ~inside[1:]))
 
 
-class _Dealer:
+class _OrderBuilder:
     """Builds a source's order from the orders of its parts, all in the source's own addresses."""
 
     def __init__(self, source: Source, reader: Reader, however_few: bool) -> None:
@@ -120,7 +120,7 @@ class _Dealer:
         if not part.weighted and seed is None:
             return self.lanes(one_lane(self.outline["size"], blocks, UNSHUFFLED_WINDOW), None)
         if not part.weighted and outline["in_lanes"].all():
-            dealt = self._deal(blocks, outline, budget)
+            dealt = self._deal(part, blocks, budget)
             mixes = self._however_few or dealt.unmixed() <= MOST_UNMIXED
             return self.lanes(dealt, seed) if mixes else None
         if part.parts is None or (seed is None and part.parts.weights is None):
@@ -129,27 +129,30 @@ class _Dealer:
 
     def lanes(self, dealt: Deal, seed: int | None) -> Lanes:
         self.reader.follow([lane.pieces.blocks for lane in dealt.lanes])
-        chosen = self.outline["chosen"][dealt.blocks].any()
-        return Lanes(dealt, self.reader, seed, self._source.members if chosen else None)
+        selected = self.outline["selected"][dealt.blocks].any()
+        return Lanes(dealt, self.reader, seed, self._source.members if selected else None)
 
     def _blocks(self, part: Source, first: int) -> Indices:
         dropped = self.outline["dropped"][first : first + len(part.outline())]
         return first + np.flatnonzero(~dropped)
 
-    def _deal(self, blocks: Indices, outline: Outline, budget: int) -> Deal:
+    def _deal(self, part: Source, blocks: Indices, budget: int) -> Deal:
+        outline = self.outline[blocks]
         sizes = self.outline["size"]
         weights = self.outline["rows"] if (outline["rows"] >= 0).all() else sizes
         dealt = deal(sizes, weights, blocks, strand_starts(outline), budget)
-        if outline["numbered"].any():
+        if outline["needs_row_offset"].any():
             # A lane that reads a file from its start knows each row's number, with no count.
             by_file = deal(sizes, weights, blocks, strand_starts(outline, by_file=True), budget)
             if len(by_file.lanes) >= len(dealt.lanes) and by_file.unmixed() <= MOST_UNMIXED:
                 return by_file
-            for table in self._source.tables():
+            for table in part.tables():
                 table.count()
         return dealt
 
-    def _interleaved(self, joined: Source, first: int, seed: int | None, budget: int) -> Order:
+    def _interleaved(
+        self, joined: Source, first: int, seed: int | None, budget: int
+    ) -> Order | None:
         assert joined.parts is not None
         sources = joined.parts.sources
         firsts = (first + joined.parts.edges()).tolist()
@@ -165,6 +168,8 @@ class _Dealer:
             weights = list(map(self.reader.total, blocks))
         else:
             has_samples = [n in orders and self._has_samples(own) for n, own in enumerate(blocks)]
+            if not any(has_samples):
+                return None
             weights = [round(each * WEIGHT_SCALE) for each in _usable_weights(joined, has_samples)]
         used = np.flatnonzero(weights).tolist()
         count = partial(self.reader.total, np.concatenate(blocks))
@@ -178,7 +183,7 @@ class _Dealer:
         order: IndexedOrder = Repeating(total, seed)
         if part.weighted and total:
             order = drawn_order(part, seed, counts[first : first + len(part.outline())])
-        if self.outline["chosen"][blocks].any():
+        if self.outline["selected"][blocks].any():
             return Addressed(order, self._source.members(blocks, counts[blocks]).take)
         return Addressed(order, partial(locate, ends=np.cumsum(counts)))
 

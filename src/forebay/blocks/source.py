@@ -22,10 +22,10 @@ BLOCK = np.dtype(
         ("size", np.int64),  # About how many bytes it takes when open. 0 unless it is `in_lanes`.
         ("rows", np.int64),  # Its stored rows where a footer tells, or else -1.
         ("in_lanes", bool),  # It is quickest to read whole, as a table's or a tar's block is.
-        ("continues", bool),  # It is of the same file as the block before it.
-        ("follows", bool),  # It can be found only by reading the block before it.
-        ("numbered", bool),  # A split needs to know how many rows its file has before it.
-        ("chosen", bool),  # A selection keeps only some of its rows.
+        ("same_file", bool),  # It is of the same file as the block before it.
+        ("sequential", bool),  # It can be found only by reading the block before it.
+        ("needs_row_offset", bool),  # A split needs to know how many rows its file has before it.
+        ("selected", bool),  # A selection keeps only some of its rows.
         ("dropped", bool),  # A selection keeps none of them.
     ]
 )
@@ -36,7 +36,7 @@ class Reader:
     """One session's access to a source's samples. It is also the `Counts` that lanes ask."""
 
     def follow(self, lanes: Sequence[Indices]) -> None:
-        """Each of these rows of blocks will be read in turn. Other blocks are read at random."""
+        """Each of these lists of blocks will be read in turn. Other blocks are read at random."""
 
     def rows(self, blocks: Indices) -> Indices:
         """How many samples these blocks have. It opens those that it has to."""

@@ -27,7 +27,7 @@ from forebay.plan.samplers import checked_weights, whole_number
 from forebay.samples.samples import Context
 from forebay.steps.columns import Select, Stack
 from forebay.steps.functions import Map, MapBatches
-from forebay.steps.step import Step, steps_behind
+from forebay.steps.step import Step, steps_that_make
 
 
 class Dataset:
@@ -124,7 +124,7 @@ class Dataset:
         earlier = 0 if by is None else self._source.splits_by(by, seed)
         shares = [Share(*ends, seed, by, earlier) for ends in pairwise(edges)]
         parts = [self._keeping(Split(self._source, share, self._steps)) for share in shares]
-        if by is None or not steps_behind(self._steps, [by]):
+        if by is None or not steps_that_make(self._steps, [by]):
             return tuple(parts)
         return tuple(part._then(LeakCheck(s)) for part, s in zip(parts, shares, strict=True))
 

@@ -10,24 +10,19 @@ import numpy as np
 from forebay import _bus_errors
 from forebay._errors import SourceError
 from forebay._mapping import Buffer
-from forebay.fetch import threads
 from forebay.fetch.client import Session
-from forebay.fetch.threads import in_order, waiting, working
+from forebay.fetch.threads import THREADS, in_order, waiting, working
 from forebay.storage.files import File, Span
 from forebay.storage.ranges import DirectReader, chunk_spans
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-THREADS = threads.THREADS
 CHUNKS_AHEAD = 2
 
 
 class Access:
     """A session's bytes, for formats. It holds nothing else: all share the process's threads."""
-
-    working = staticmethod(working)
-    waiting = staticmethod(waiting)
 
     def __init__(self, session: Session) -> None:
         self.session = session

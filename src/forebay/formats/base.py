@@ -71,9 +71,9 @@ class Format:
     signature: str = ""  # Names the options and the schema, which decide what a block decodes to.
     classes: list[str] | None = None  # The names of a stored `label` column's values.
     skims = False  # Whether `count` reads only headers, and so is quick on a local disk.
-    exact = False  # Whether `index` serves every file, and a shuffle is always a permutation.
-    # Given a column's name, the function, if any, that turns a stored value into a sample's. It is
-    # pickled, and runs in the workers.
+    random_access = False  # Whether `index` serves every file, so that lanes are never used.
+    # For a column's name, this gives the function that turns a stored value into a sample's, or
+    # None. It is pickled, and runs in the workers.
     parser: Callable[[str], Callable[[Any], Any] | None] | None = None
 
     def cut(self, access: Access) -> list[Cut]:

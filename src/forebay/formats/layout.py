@@ -23,13 +23,10 @@ class BlockLayout:
         self.sizes = np.fromiter(chain.from_iterable(cut.sizes for cut in cuts), np.int64)
         rows = ([-1] * len(cut.sizes) if cut.rows is None else cut.rows for cut in cuts)
         self.rows = np.fromiter(chain.from_iterable(rows), np.int64)  # -1 until it is known.
-        self.stated_rows = (
-            self.rows.copy()
-        )  # Counts that are learnt later must not change the order.
-        self.continues = (
-            np.diff(self.files, prepend=-1) == 0
-        )  # Whether a block is not its file's first.
-        self._first_rows = np.where(self.continues, -1, 0)  # Within its file. -1 until it is known.
+        # The order goes by these, since counts that are learnt later must not change it.
+        self.stated_rows = self.rows.copy()
+        self.same_file = np.diff(self.files, prepend=-1) == 0  # As the block before.
+        self._first_rows = np.where(self.same_file, -1, 0)  # Within its file. -1 until it is known.
 
     def in_files(self, addresses: Indices) -> tuple[Indices, Indices]:
         """Each sample's file, and its row there. The file's earlier blocks have been counted."""

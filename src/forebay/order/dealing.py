@@ -118,7 +118,8 @@ def deal(sizes: Indices, weights: Indices, blocks: Indices, strands: Indices, bu
             break
         count //= 2
     # Nine tars in eight lanes would end each epoch with one tar alone.
-    if lengths.max() > 1 and 0 < len(strands) - count < ENOUGH_LANES and fits(row.apart()):
+    a_few_more = count < len(strands) < min(count + ENOUGH_LANES, MOST_LANES + 1)
+    if lengths.max() > 1 and a_few_more and fits(row.apart()):
         lanes = row.apart()
     # Many lanes mix well with small windows, and then the first batch needs few bytes.
     window = min((budget - largest(lanes)) // len(lanes), 4 * budget // len(lanes) ** 2)

@@ -144,7 +144,7 @@ class Mixed(IndexedOrder):
         return ids
 
     def _drawn(self, total: int) -> Indices:
-        """How many of the first `total` draws go to each part. None falls as `total` grows."""
+        """How many of the first `total` draws go to each part. No count ever shrinks."""
         counts = []
         for at, weight in enumerate(self._weights):
             counts.append(int(total * (weight / sum(self._weights[at:]))) if weight else 0)

@@ -47,7 +47,7 @@ class Interleaved(Order):
         return _MixCursor(self, 0, [part.endless(1) for part in self.parts])
 
     def drawn(self, totals: Indices) -> Indices:
-        """For each part, how many of so many first draws go to it. None falls as a total grows."""
+        """For each part, how many of so many first draws go to it. No count ever shrinks."""
         left = totals.astype(object)  # Python's integers, since the products pass 64 bits.
         counts = []
         for at, weight in enumerate(self._weights):
@@ -93,7 +93,7 @@ class _MixEpoch(_MixCursor):
     """One epoch of a mix. The first counts no rows until one of the parts has been used up."""
 
     def __init__(self, order: Interleaved, epoch: int, counted: bool) -> None:
-        self._laps = [_Laps(part, counted) for part in order.parts]
+        self._laps = [_RepeatedCursor(part, counted) for part in order.parts]
         self._counted = counted
         super().__init__(order, epoch, self._laps)
 
@@ -108,7 +108,7 @@ class _MixEpoch(_MixCursor):
         return min(place, self._order.length())
 
 
-class _Laps(Cursor):
+class _RepeatedCursor(Cursor):
     """Reads an order's epochs one after another. `reach` tells where the first one ends."""
 
     def __init__(self, order: Order, counted: bool) -> None:

@@ -89,7 +89,10 @@ class _Lap:
         self._holds: dict[int, object] = {}
         self._settled = False  # Whether it holds the open window and the next, and no other.
         self._borrowed = 0
-        self._open: tuple[int, Indices] = (-1, np.empty(0, np.int64))  # A window's start and ids.
+        self._open: tuple[int, Indices] = (
+            -1,
+            np.empty(0, np.int64),
+        )  # A window's start and addresses.
         self._members: tuple[int, Indices] = self._open  # A large window's start and members.
 
     @cached_property
@@ -131,11 +134,11 @@ class _Lap:
         ends = np.cumsum(rest.rows(self._order.counts.rows(rest.blocks))[1])
         self.starts += (self.starts[-1] + ends[edges[1:] - edges[0] - 1]).tolist()
 
-    def ids(self, start: int, stop: int, then: "_Lap", few: bool = False) -> list[Indices]:
+    def addresses(self, start: int, stop: int, then: "_Lap", few: bool = False) -> list[Indices]:
         """The rows `start:stop`, which have been counted. `then` is the lap that follows."""
-        base, ids = self._open
-        if self._settled and base <= start and stop <= base + len(ids):
-            return [ids[start - base : stop - base]]
+        base, addresses = self._open
+        if self._settled and base <= start and stop <= base + len(addresses):
+            return [addresses[start - base : stop - base]]
         self._borrowed += few
         borrows = few and self._borrowed <= FEW_BORROWED
         first = bisect_right(self.starts, start) - 1
@@ -146,7 +149,9 @@ class _Lap:
             if base < end:
                 if not borrows:
                     self.hold(window)
-                found.append(self._ids(window, max(start, base) - base, min(stop, end) - base))
+                found.append(
+                    self._of_window(window, max(start, base) - base, min(stop, end) - base)
+                )
         self._settled = first == last and not borrows
         if borrows:
             return found
@@ -171,7 +176,7 @@ class _Lap:
         pieces, edges = self._windows
         return pieces.take(slice(edges[window], edges[window + 1]))
 
-    def _ids(self, window: int, start: int, stop: int) -> Indices:
+    def _of_window(self, window: int, start: int, stop: int) -> Indices:
         base = self.starts[window]
         length = self.starts[window + 1] - self.starts[window]
         if self._open[0] == base:
@@ -286,9 +291,11 @@ class _Epoch(_Rounds):
     def _rows(self, lanes: list[int], starts: list[int], stops: list[int]) -> list[Indices]:
         few = max(stop - start for start, stop in zip(starts, stops, strict=True)) // 2
         return [
-            ids
+            addresses
             for lane, start, stop in zip(lanes, starts, stops, strict=True)
-            for ids in self._laps[lane].ids(start, stop, self._next[lane], stop - start < few)
+            for addresses in self._laps[lane].addresses(
+                start, stop, self._next[lane], stop - start < few
+            )
         ]
 
 
@@ -324,7 +331,7 @@ class _Endless(_Rounds):
                         lap.forget()
                 end = min(stop, base + lap.starts[-1])
                 if start < end:
-                    found += lap.ids(start - base, end - base, then)
+                    found += lap.addresses(start - base, end - base, then)
                     start = end
                 if start == stop:
                     break

@@ -1,1 +1,1 @@
-"""What is read of a dataset, and in which order."""
+"""What is read, which steps run, and the samplers."""

@@ -145,7 +145,7 @@ class Samples:
         return self.holding(values)
 
     def each(self, context: Context, work: Callable[[int], Any]) -> tuple["Samples", list[Any]]:
-        """Call `work` with each sample's number: the samples that it took, and its results.
+        """Call `work` with each sample's number: the samples that did not fail, and its results.
 
         It raises `SampleError` for a bad sample, with the sample's name in the message.
         """

@@ -56,7 +56,7 @@ class Cached(Step):
         inner = [step for step in steps if isinstance(step, Cached)]
         self._decodes: bool = "('Decode'," in described or any(step._decodes for step in inner)
 
-    def following(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+    def placed_after(self, steps: Sequence[Step]) -> tuple[Step, ...]:
         self._fingerprint.look_closely()
         return (self._after(steps),)
 
@@ -84,7 +84,7 @@ class Cached(Step):
     def columns(self, before: list[str]) -> list[str] | None:
         return columns_after(self._steps, before)
 
-    def needs(self, samples: Samples, context: Context) -> list[Span]:
+    def spans_to_fetch(self, samples: Samples, context: Context) -> list[Span]:
         if all(span.file.place.local for span in _spans(samples)):
             return []
         entries, _ = self._identify(samples, self._fingerprint.latest)

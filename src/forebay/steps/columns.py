@@ -27,13 +27,13 @@ class Select(Step):
     def __repr__(self) -> str:
         return f"select({', '.join(map(repr, self.names))})"
 
-    def giving(self, wanted: Set[str]) -> Step:
+    def narrowed_to(self, wanted: Set[str]) -> Step:
         return Select(tuple(name for name in self.names if name in wanted))
 
-    def needed(self, wanted: Set[str] | None) -> Set[str]:
+    def columns_needed(self, wanted: Set[str] | None) -> Set[str]:
         return set(self.names)
 
-    def leaves(self, samples: Samples) -> Samples:
+    def untouched(self, samples: Samples) -> Samples:
         return samples.without(set(samples.columns("select")) - set(self.names))
 
     def __call__(self, samples: Samples, context: Context) -> Samples:

@@ -49,7 +49,7 @@ class Merge(Step):
         if any(step.stage == "function" for step in steps):
             object.__setattr__(self, "stage", "function")
 
-    def needs(self, samples: Samples, context: Context) -> list[Span]:
+    def spans_to_fetch(self, samples: Samples, context: Context) -> list[Span]:
         assert isinstance(samples, SamplesByPart)
         return [s for n, part in samples.parts for s in spans_needed(self.parts[n], part, context)]
 

@@ -21,10 +21,10 @@ class Parse(Step):
     def __repr__(self) -> str:
         return f"parse({self.signature})"
 
-    def needs(self, samples: Samples, context: Context) -> list[Span]:
+    def spans_to_fetch(self, samples: Samples, context: Context) -> list[Span]:
         return samples.spans(self._parsed(samples))
 
-    def leaves(self, samples: Samples) -> Samples:
+    def untouched(self, samples: Samples) -> Samples:
         return samples.without(self._parsed(samples))
 
     def _parsed(self, samples: Samples) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a value step is, and the one function that runs steps, in any thread or process."""
+"""What a step is, and the one function that runs steps, in any thread or process."""
 
 from collections.abc import Sequence, Set
 from typing import ClassVar
@@ -30,27 +30,27 @@ class Step:
         """The columns after this step, or None if only running it can tell."""
         return before
 
-    def giving(self, wanted: Set[str]) -> "Step | None":
+    def narrowed_to(self, wanted: Set[str]) -> "Step | None":
         """What to run in its place where only these columns are used later. None for nothing."""
         return self if self.writes is None or wanted & set(self.writes) else None
 
-    def needed(self, wanted: Set[str] | None) -> Set[str] | None:
+    def columns_needed(self, wanted: Set[str] | None) -> Set[str] | None:
         """The columns that it must be given, so that it can give these. None means all."""
         if wanted is None or self.reads is None or self.writes is None:
             return None
         return wanted - set(self.writes) | set(self.reads)
 
-    def needs(self, samples: Samples, context: Context) -> list[Span]:
+    def spans_to_fetch(self, samples: Samples, context: Context) -> list[Span]:
         """The bytes that it will read of these stored samples. They are only a hint."""
         return samples.spans(self.reads)
 
-    def leaves(self, samples: Samples) -> Samples | None:
+    def untouched(self, samples: Samples) -> Samples | None:
         """What later steps get unchanged of these stored samples, or None if that is unknown."""
         if self.reads is None or self.writes is None:
             return None
         return samples.without([*self.reads, *self.writes])
 
-    def following(self, steps: Sequence["Step"]) -> tuple["Step", ...]:
+    def placed_after(self, steps: Sequence["Step"]) -> tuple["Step", ...]:
         """What to run where this is the user's first step, and these are the source's own."""
         return (*steps, self)
 
@@ -60,9 +60,9 @@ def pruned(steps: Sequence[Step]) -> tuple[tuple[Step, ...], Set[str] | None]:
     kept: list[Step] = []
     wanted: Set[str] | None = None
     for given in reversed(steps):
-        if (step := given if wanted is None else given.giving(wanted)) is not None:
+        if (step := given if wanted is None else given.narrowed_to(wanted)) is not None:
             kept.insert(0, step)
-            wanted = step.needed(wanted)
+            wanted = step.columns_needed(wanted)
     return tuple(kept), wanted
 
 
@@ -74,10 +74,10 @@ def columns_after(steps: Sequence[Step], columns: list[str] | None) -> list[str]
 
 def chain(own: Sequence[Step], users: Sequence[Step]) -> tuple[Step, ...]:
     """A source's own steps, then the user's."""
-    return (*users[0].following(own), *users[1:]) if users else tuple(own)
+    return (*users[0].placed_after(own), *users[1:]) if users else tuple(own)
 
 
-def steps_behind(steps: Sequence[Step], columns: Sequence[str]) -> tuple[Step, ...]:
+def steps_that_make(steps: Sequence[Step], columns: Sequence[str]) -> tuple[Step, ...]:
     """The steps up to the last one that may change any of these columns."""
     kept = list(steps)
     while kept and (written := kept[-1].writes) is not None and not set(written) & set(columns):
@@ -96,8 +96,8 @@ def spans_needed(steps: Sequence[Step], samples: Samples, context: Context) -> l
     """The bytes to fetch ahead. Each step is asked about the columns that reach it unchanged."""
     spans = []
     for step in steps:
-        spans += step.needs(samples, context)
-        if (left := step.leaves(samples)) is None:
+        spans += step.spans_to_fetch(samples, context)
+        if (left := step.untouched(samples)) is None:
             return spans
         samples = left
     return spans + samples.spans()

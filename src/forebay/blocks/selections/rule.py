@@ -72,6 +72,9 @@ class Take(Rule):
 
     def mark(self, outline: Outline) -> None:
         outline["dropped"] = self._counts == 0
+        # The kept blocks have been counted, so no split needs them read in turn.
+        outline["same_file"] = False
+        outline["needs_row_offset"] = False
 
     def counts(self, reader: Reader, blocks: Indices) -> Indices:
         return self._counts[blocks]

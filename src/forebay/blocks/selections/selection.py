@@ -35,7 +35,7 @@ class Verdicts:
     def __init__(self, dropped: Any) -> None:
         self.counts: Indices = np.where(dropped, 0, -1)  # -1 until the block is judged.
         self.addresses = _NOTHING  # Of the first samples, once they have been asked for by index.
-        self._bits: dict[int, Any] = {}
+        self._bits: dict[int, tuple[Any, int]] = {}  # Each block's bits, and how many are set.
 
     def add(self, blocks: Indices, kept: Indices) -> None:
         """`kept` has the addresses that are kept of these blocks. Both rise."""
@@ -43,13 +43,13 @@ class Verdicts:
         for block, rows in zip(blocks.tolist(), each, strict=True):
             mask = np.zeros(rows.max(initial=-1) + 1, bool)
             mask[rows] = True
-            bits = np.packbits(mask)
-            if self._bits.setdefault(block, bits) is bits:  # Another thread may have been first.
-                self.counts[block] = len(rows)
+            # If another thread has judged the block meanwhile, its verdicts stand.
+            _, self.counts[block] = self._bits.setdefault(block, (np.packbits(mask), len(rows)))
 
     def members(self, blocks: Indices, counts: Indices) -> Indices:
         found = [
-            np.unpackbits(self._bits[block]).view(bool).nonzero()[0][:count] + (block << ROW_BITS)
+            np.unpackbits(self._bits[block][0]).view(bool).nonzero()[0][:count]
+            + (block << ROW_BITS)
             for block, count in zip(blocks.tolist(), counts.tolist(), strict=True)
             if count
         ]
@@ -95,7 +95,7 @@ class Selection(Source):
     def outline(self) -> Outline:
         def mark() -> Outline:
             outline = self.whole.outline().copy()
-            outline["chosen"] = True
+            outline["selected"] = True
             self.rule.mark(outline)
             return outline
 

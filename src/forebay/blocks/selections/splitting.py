@@ -72,7 +72,7 @@ class Split(Rule):
 
     def mark(self, outline: Outline) -> None:
         if self.share.by is None:
-            outline["numbered"] = outline["continues"] & (outline["rows"] < 0)
+            outline["needs_row_offset"] = outline["same_file"] & (outline["rows"] < 0)
 
     def went_by(self, column: str | None, seed: int) -> bool:
         by = self.share.by  # A loose file's identity is its path.
@@ -110,7 +110,7 @@ class LeakCheck(Step):
     def reads(self) -> Sequence[str]:  # type: ignore[override]
         return [str(self.share.by)]
 
-    def giving(self, wanted: Any) -> Step:
+    def narrowed_to(self, wanted: Any) -> Step:
         return self
 
     def __call__(self, samples: Samples, context: Context) -> Samples:

@@ -22,7 +22,7 @@ from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.order.orders import Given
 from forebay.order.permutation import shuffled
 from forebay.samples.samples import Context, Loose, Samples, check_columns, items
-from forebay.steps.step import Step, run_steps, spans_needed, steps_behind
+from forebay.steps.step import Step, run_steps, spans_needed, steps_that_make
 
 TRIED_TWICE = 64  # Samples that go through the steps with two seeds, to see if a choice is random.
 RUN_AT_ONCE = 32  # Samples. What a step makes of each may be large.
@@ -67,11 +67,11 @@ class Readers:
 
 @dataclass(frozen=True)
 class Values:
-    """A source and the user's steps so far, as `user`, a selection or a sampler, sees them."""
+    """A source and the user's steps so far, as `asker`, a selection or a sampler, sees them."""
 
     source: Source
     steps: tuple[Step, ...]
-    user: str
+    asker: str
     memo: Memo = field(default_factory=Memo, init=False)
 
     @property
@@ -80,7 +80,7 @@ class Values:
 
     def behind(self, columns: Sequence[str]) -> "Values":
         """With only the steps that give these columns. One that they drop is read as stored."""
-        needed = replace(self, steps=steps_behind(self.steps, columns))
+        needed = replace(self, steps=steps_that_make(self.steps, columns))
         if needed.steps:
             made = needed.first()
             if not isinstance(made, Mapping) or not any(name in made for name in columns):
@@ -88,7 +88,7 @@ class Values:
         if needed.steps:
             return needed
         if (present := self.source.columns()) is not None:
-            check_columns(self.user, columns, present)
+            check_columns(self.asker, columns, present)
         return replace(needed, source=self.source.only(columns))
 
     def first(self) -> Any:
@@ -135,11 +135,11 @@ class Values:
     def column(self, name: str) -> NDArray[Any]:
         """One column of numbers or text, whole."""
         needed = self.giving(name)
-        needed._check_not_random(lambda stages: stages.column(name, self.user), False)
+        needed._check_not_random(lambda stages: stages.column(name, self.asker), False)
         parts = []
         with Progress(f"Reading the column {name!r}", "samples") as progress:
             for stages in needed.stages(False):
-                parts.append(stages.column(name, self.user))
+                parts.append(stages.column(name, self.asker))
                 progress.add(stages.length)
         return np.concatenate(parts) if parts else np.empty(0)
 
@@ -220,8 +220,8 @@ class Values:
         for first, second in zip(self.stages(skip), self.stages(skip, seed=1), strict=True):
             if not np.array_equal(judge(first), judge(second)):
                 raise UsageError(
-                    f"{self.user} depends on what a random step gives, such as a map or a decode "
-                    f"that draws, so it would choose otherwise in every epoch. Put {self.user} "
+                    f"{self.asker} depends on what a random step gives, such as a map or a decode "
+                    f"that draws, so it would choose otherwise in every epoch. Put {self.asker} "
                     "before that step, or choose by a column that the step leaves alone."
                 )
             tried += first.length

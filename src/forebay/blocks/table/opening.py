@@ -137,8 +137,9 @@ class BlockOpener:
         with self._changed:
             self._closed = True
             threads = list(self._threads)
+            numbers = list(self._open)
             self._changed.notify_all()
-        for number in list(self._open):
+        for number in numbers:
             self.open(number)  # Fails those that have not begun, so that nothing waits for them.
         self._decoders.shutdown(wait=False, cancel_futures=True)
         for thread in threads:

@@ -46,7 +46,7 @@ class TableReader(Reader):
         self._key = xxhash.xxh3_64_hexdigest(kind.encode())
 
     def follow(self, lanes: Sequence[Indices]) -> None:
-        self.in_turn = not self.table.format.exact
+        self.in_turn = not self.table.format.random_access
         self._lanes = lanes
 
     def rows(self, blocks: Indices) -> Indices:

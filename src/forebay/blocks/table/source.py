@@ -154,11 +154,11 @@ class TableSource(Source):
     def _outline(self) -> Outline:
         layout = self.layout
         outline = np.zeros(len(layout.sizes), BLOCK)
-        outline["in_lanes"] = not self.opened.format.exact
+        outline["in_lanes"] = not self.opened.format.random_access
         outline["size"] = layout.sizes * outline["in_lanes"]
         outline["rows"] = layout.stated_rows
-        outline["continues"] = layout.continues
-        outline["follows"] = layout.continues & layout.sequential[layout.files]
+        outline["same_file"] = layout.same_file
+        outline["sequential"] = layout.same_file & layout.sequential[layout.files]
         return outline
 
     def _file_identities(self) -> Keys:

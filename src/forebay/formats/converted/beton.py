@@ -197,7 +197,7 @@ class BetonFormat(Format):
     """Beton files. Each is one block, and any of its rows can be read by range."""
 
     stored_name = "Betons"
-    exact = True
+    random_access = True
 
     def __init__(
         self, listing: Listing, files: list[_BetonFile], wanted: Sequence[str] | None

@@ -14,6 +14,7 @@ from forebay._errors import FormatError
 from forebay._mapping import Buffer
 from forebay.fetch.access import Access
 from forebay.fetch.inflated import Compressed, Inflation
+from forebay.fetch.threads import waiting
 from forebay.formats.base import Column, Columns, Cut, Format, Rows, Stored
 from forebay.formats.converted.shard_values import DAMAGE, Encoding, gather
 from forebay.formats.expansion import check_expansion
@@ -163,7 +164,7 @@ class InflatedShardReader(ShardReader):
             return [data]
 
         cache = self._access.session.cache
-        found = cache.get_or_fill(self._entry(start, stop), inflate, stop, self._access.waiting)
+        found = cache.get_or_fill(self._entry(start, stop), inflate, stop, waiting)
         assert found is not None
         return found.data
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from forebay._errors import FormatError
 from forebay._memo import Memo
 from forebay.fetch.access import Access
+from forebay.fetch.threads import waiting
 from forebay.formats.base import Cut, Format
 from forebay.formats.text import lines
 from forebay.formats.text.cells import ColumnKind
@@ -276,7 +277,7 @@ class TextFormat(Format):
             return memoryview(access.remember(file, f"cuts-{name}", scan)).cast("q")
 
         # The file's blocks are opened by many threads at once, and the cache may have no room.
-        with access.waiting():
+        with waiting():
             return self._scans.setdefault(file.id, Memo()).get("cuts", recall)
 
     def _reread(self, file: File, block: int, count: int, access: Access) -> Lines:

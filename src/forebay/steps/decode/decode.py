@@ -42,12 +42,12 @@ class NextKeys(Step):
     bulk = True
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
-        return self.leaves(samples)
+        return self.untouched(samples)
 
-    def giving(self, wanted: Set[str]) -> Step:
+    def narrowed_to(self, wanted: Set[str]) -> Step:
         return self
 
-    def leaves(self, samples: Samples) -> Samples:
+    def untouched(self, samples: Samples) -> Samples:
         return replace(samples, keys=hash_each(samples.keys, _NEXT_KEYS))
 
 
@@ -129,14 +129,14 @@ class Decode(Step):
         by_ending = any(f".{name}".endswith(EXTENSIONS) for name in self._recipes)
         return None if by_ending or self._fallbacks else [*self._recipes, "__key__"]
 
-    def giving(self, wanted: Set[str]) -> Step | None:
-        return super().giving(wanted) or (NextKeys() if self._draws else None)
+    def narrowed_to(self, wanted: Set[str]) -> Step | None:
+        return super().narrowed_to(wanted) or (NextKeys() if self._draws else None)
 
-    def leaves(self, samples: Samples) -> Samples | None:
+    def untouched(self, samples: Samples) -> Samples | None:
         if self._fallbacks:
             return None
         left = samples.without(self._recipes)
-        return NextKeys().leaves(left) if self._draws else left
+        return NextKeys().untouched(left) if self._draws else left
 
     def only_opens(self, column: str) -> bool:
         """Whether all that it does is to decode this column, with no transform."""
@@ -158,9 +158,9 @@ class Decode(Step):
                     for caller in recipe.callers:
                         sessions.enter_context(caller.session())
                 samples = self._decode(samples, context)
-        return NextKeys().leaves(samples) if self._draws else samples
+        return NextKeys().untouched(samples) if self._draws else samples
 
-    def needs(self, samples: Samples, context: Context) -> list[Span]:
+    def spans_to_fetch(self, samples: Samples, context: Context) -> list[Span]:
         columns = {} if isinstance(samples.values, Loose) else samples.values
         large = [
             (span, recipe, key)

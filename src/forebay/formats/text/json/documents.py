@@ -15,6 +15,7 @@ import numpy as np
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
+from forebay.fetch.threads import waiting
 from forebay.formats.text.blocks import BLOCK
 from forebay.formats.text.json.format import JsonlFormat, nested_too_deeply
 from forebay.formats.text.json.options import JsonOptions
@@ -209,7 +210,7 @@ def _turn(file: File, access: Access) -> Iterator[None]:
     if file.size <= BLOCK:
         yield
         return
-    with access.waiting(), _large_turn:
+    with waiting(), _large_turn:
         yield
 
 
