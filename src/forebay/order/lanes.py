@@ -89,10 +89,8 @@ class _Lap:
         self._holds: dict[int, object] = {}
         self._settled = False  # Whether it holds the open window and the next, and no other.
         self._borrowed = 0
-        self._open: tuple[int, Indices] = (
-            -1,
-            np.empty(0, np.int64),
-        )  # A window's start and addresses.
+        # A window's start, and its shuffled addresses.
+        self._open: tuple[int, Indices] = (-1, np.empty(0, np.int64))
         self._members: tuple[int, Indices] = self._open  # A large window's start and members.
 
     @cached_property
