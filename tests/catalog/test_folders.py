@@ -229,7 +229,7 @@ def test_a_state_of_format_1_keeps_the_files_that_its_release_listed(tmp_path):
     files = {"_temporary/a.csv": csv(0), "a.csv": csv(1), "a.csv.gz": gzip.compress(csv(1))}
     write(tmp_path, files | {"part-00000": csv(2)})
     assert ids(fb.read_csv(tmp_path)) == [1, 2]
-    assert ids(Format1Dataset(fb.read_csv(tmp_path))) == [0, 1, 1]
+    assert ids(Format1Dataset(fb.read_csv(tmp_path), has_sampler=False)) == [0, 1, 1]
 
 
 def test_a_snapshot_leaves_out_what_a_listing_does(tmp_path):
