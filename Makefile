@@ -21,7 +21,7 @@ demo: .venv/.demo
 	$(BIN)/forebay demo
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4
 
 # The core tests, on the lowest version of each library that pyproject.toml allows.
 LOWEST := .venv-lowest
