@@ -24,6 +24,8 @@ def forebay(capsys, monkeypatch):
     def run(*arguments):
         with monkeypatch.context() as patch:
             patch.setattr(_settings, "_configured", {})
+            # Otherwise the processes that later tests fork would inherit the command's cache.
+            patch.setitem(_settings._process_config(), _settings._PROCESS_KEY, {})
             status = main([str(argument) for argument in arguments])
         return Ran(status, *capsys.readouterr())
 
