@@ -150,9 +150,7 @@ def test_a_state_from_other_data_says_so(tmp_path, rows):
 
 @pytest.mark.parametrize("shuffle", [False, True, "global"])
 def test_a_state_is_refused_once_an_option_moves_the_rows(tmp_path, shuffle):
-    (tmp_path / "towns.csv").write_text(
-        "name,town\n" + "".join(f"name{n},town{n}\n" for n in range(100))
-    )
+    (tmp_path / "towns.csv").write_text("".join(f"name{n},town{n}\n" for n in range(100)))
     next(iter(each := loader(fb.read_csv(tmp_path), 10, shuffle=shuffle)))
     same_rows = fb.read_csv(tmp_path, encoding="latin-1", fill_null="")
     assert len(list(restored(same_rows, each.state_dict(), 10, shuffle=shuffle))) == 9

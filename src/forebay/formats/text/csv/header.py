@@ -5,8 +5,9 @@ names the option that decides.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise, zip_longest
 from statistics import median_high
 from typing import NamedTuple
@@ -25,6 +26,7 @@ ROWS = 64  # So many of a file's first rows are looked at.
 WINDOW = 8  # So many rows show whether a column holds numbers.
 MANY_NAMES = 100  # So many whole numbers in a row of data would not all differ.
 _DIGITS = re.compile(r"\d+")
+_NUMBERED_NAME = re.compile(r"[A-Za-z]+\d")  # Such as `x1` or `col0`.
 _NO_VALUE = {"-", *map(str.lower, MISSING)}
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?[,;]*(\r\n|\r|\n)', re.IGNORECASE)
 
@@ -214,8 +216,11 @@ def _is_data(header: HeadRow, rows: list[HeadRow]) -> bool:
     """Whether the first line could be a row, since a cell of it is like those below."""
     if _names_numbers(header, rows):
         return False
+    # Columns often have names such as `x1`, so a whole line of those is a row only if one repeats.
+    numbered = header.extent > 1 and all(map(_NUMBERED_NAME.fullmatch, header.cells))
+    form: Callable[[str], str] = str if numbered else partial(_DIGITS.sub, "0")
     for cell, *values in zip(*(row.cells for row in (header, *rows)), strict=False):
-        if _is_word(cell) and _DIGITS.sub("0", cell) in (_DIGITS.sub("0", v) for v in values):
+        if _is_word(cell) and form(cell) in map(form, values):
             return True
     numbers = [cell for cell in header.cells if spells_number(cell)]
     if not numbers or not _number_columns(rows):
