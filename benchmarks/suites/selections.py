@@ -77,7 +77,7 @@ HEADINGS = {
 SCENARIOS = {
     "stream": Scenario("CSV from S3, with a cache of a quarter of it", list(HEADINGS)),
     "tars": Scenario("Tars from S3, likewise (a third of the photos)", ["times"]),
-    "nested": Scenario("A mix of a split and a filter (a quarter of the CSV)", ["private"]),
+    "nested": Scenario("The CSV as a mix of a split and a filter", ["private"]),
 }
 NAMES = ("plain", *SELECTIONS)
 ROWS = [
@@ -86,8 +86,8 @@ ROWS = [
         Row(f"tars/{name}", epoch, photo_tars, {"name": name, "tars": True}, scale=0.3)
         for name in NAMES
     ),
-    Row("nested/once", epoch, workloads.csv, {"name": "nested"}, scale=0.25),
-    Row("nested/tenfold", epoch, csv_tenfold, {"name": "nested", "copies": 10}, scale=0.25),
+    Row("nested/once", epoch, workloads.csv, {"name": "nested"}),
+    Row("nested/tenfold", epoch, csv_tenfold, {"name": "nested", "copies": 10}),
 ]
 TARGETS = [
     Target(
