@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from forebay._kept import Kept
 from forebay.samples.collate import is_tensor
 from forebay.usercode.generators import is_generator
 from forebay.usercode.reach import (
@@ -62,8 +63,8 @@ _INERT = (type(threading.Lock()), type(threading.RLock()), threading.Thread, typ
 
 _lock = threading.RLock()
 # The digest of a state that running a function has left it in, and the digest before it ever ran.
-_origins: OrderedDict[bytes, bytes] = OrderedDict()
-_opaque: OrderedDict[int, tuple[Any, bytes]] = OrderedDict()  # Random digests, by `id`.
+_origins = Kept(_MOST_REMEMBERED)
+_opaque = Kept(_MOST_OPAQUE)  # Objects that cannot be inspected and their digests, by `id`.
 _unsettled: deque["Fingerprint"] = deque(maxlen=4)
 
 
@@ -75,7 +76,7 @@ def _new_lock() -> None:
 os.register_at_fork(after_in_child=_new_lock)
 
 
-class _HashedValue(NamedTuple):
+class HashedValue(NamedTuple):
     """A large array, container or pickle that has been hashed."""
 
     value: Any
@@ -85,11 +86,19 @@ class _HashedValue(NamedTuple):
     outdated: bool = False  # Whether the function itself has changed it since.
 
 
-class Fingerprint:
+class Bookkeeping:
+    """An object of ours that no result depends on. Only its `stored_name` is hashed."""
+
+    stored_name: str
+
+
+class Fingerprint(Bookkeeping):
     """A digest of some steps, which follows the user's changes but not the functions' own."""
 
+    stored_name = "Fingerprint"
+
     def __init__(self) -> None:
-        self._large: dict[int, _HashedValue] = {}
+        self._large: dict[int, HashedValue] = {}
         self._steps: object = None
         self._digest = b""
         self._has_run = False
@@ -102,20 +111,19 @@ class Fingerprint:
             return Fingerprint, (), origin and (self._digest, origin)
 
     def __setstate__(self, state: tuple[bytes, bytes]) -> None:
-        with _lock:
-            _remember(*state)
+        _remember(*state)
 
     def of(self, steps: object) -> str:
         with _lock:
             if not self._digest:
                 _settle_all()
             self._hash(steps)
-            return _origins.get(self._digest, self._digest).hex()
+            return _origin(self._digest).hex()
 
     def latest(self, steps: object) -> str:
         """The last result of `of`. Another thread may be running the steps, so do not rehash."""
         with _lock:
-            return _origins.get(self._digest, self._digest).hex() or self.of(steps)
+            return _origin(self._digest).hex() or self.of(steps)
 
     def look_closely(self) -> None:
         """Hash all but huge values in full the next time."""
@@ -158,12 +166,12 @@ class Fingerprint:
             _remember(self._digest, before)
 
     def _hash(self, steps: object, ran: bool = False) -> None:
-        walk = _DigestWalk(self._large, ran)
+        walk = DigestWalk(self._large, ran)
         self._steps = steps
         try:
             self._digest = walk.digest(steps)
         except RecursionError:
-            self._digest = _opaque_digest(steps)
+            self._digest = opaque_digest(steps)
         self._large = walk.large
 
 
@@ -172,38 +180,37 @@ def _settle_all() -> None:
         _unsettled.pop()._settle()
 
 
+def _origin(digest: bytes) -> bytes:
+    return _origins.get(digest) or digest
+
+
 def _remember(after: bytes, before: bytes) -> None:
-    origin = _origins.get(before, before)
-    if after != origin:
-        _origins[after] = origin
-        if len(_origins) > _MOST_REMEMBERED:
-            _origins.popitem(last=False)
+    if after != (origin := _origin(before)):
+        _origins.put(after, origin, 1)
 
 
-def _opaque_digest(value: Any) -> bytes:
+def opaque_digest(value: Any) -> bytes:
     """A random digest for an object that cannot be inspected, valid only in this process."""
-    with _lock:
-        digest = _opaque.setdefault(id(value), (value, os.urandom(16)))[1]
-        if len(_opaque) > _MOST_OPAQUE:
-            _opaque.popitem(last=False)
+    digest, _ = _opaque.get(id(value)) or (os.urandom(16), value)
+    _opaque.put(id(value), (digest, value), 1)
     return digest
 
 
 def digest_of(value: Any) -> bytes:
     """Equal values give equal digests, whichever objects they share."""
-    return _DigestWalk({}, ran=False).digest(value)
+    return DigestWalk({}).digest(value)
 
 
-class _DigestWalk:
+class DigestWalk:
     """One pass over a value and everything that it refers to."""
 
-    def __init__(self, known: dict[int, _HashedValue], ran: bool) -> None:
+    def __init__(self, known: dict[int, HashedValue], ran: bool = False) -> None:
         self._known = known
         self._ran = ran
         self._seen: dict[int, tuple[Any, bytes]] = {}
         self._counters: dict[type, set[str]] = {}
         self._depth = 0
-        self.large: dict[int, _HashedValue] = {}
+        self.large: dict[int, HashedValue] = {}
 
     def digest(self, value: Any) -> bytes:
         kind = type(value)
@@ -231,14 +238,14 @@ class _DigestWalk:
         probe = self._apart()._join(_some_of(value))
         if entry is None or (entry.probe != probe and not self._ran):
             digest = self._apart()._contents(value)
-            entry = _HashedValue(value, probe, digest, _is_large(value, huge=True))
+            entry = HashedValue(value, probe, digest, _is_large(value, huge=True))
         elif entry.probe != probe:
             entry = entry._replace(probe=probe, outdated=True)
         self.large[id(value)] = entry
         return entry.digest
 
-    def _apart(self) -> "_DigestWalk":
-        walk = _DigestWalk({}, ran=False)
+    def _apart(self) -> "DigestWalk":
+        walk = DigestWalk({})
         walk._seen = dict(self._seen) if len(self._seen) < HUGE_ITEMS else self._seen
         walk._depth = self._depth
         return walk
@@ -286,7 +293,9 @@ class _DigestWalk:
             return value.__func__, value.__self__
         if kind is BuiltinMethodType:
             return value.__qualname__, value.__self__
-        if is_generator(value) or issubclass(kind, (*_INERT, Fingerprint)):
+        if issubclass(kind, Bookkeeping):
+            return (kind.stored_name,)
+        if is_generator(value) or issubclass(kind, _INERT):
             return (kind.__name__,)  # A generator is seeded for each call, whatever its state.
         if kind in (MappingProxyType, OrderedDict, type({}.keys()), type({}.values())):
             return kind.__name__, list(value.items() if hasattr(value, "items") else value)
@@ -317,7 +326,7 @@ class _DigestWalk:
         except RecursionError:
             raise
         except Exception:
-            return (_opaque_digest(value),)
+            return (opaque_digest(value),)
         if kind not in self._counters:
             self._counters[kind] = counters_of(kind)
         if type(state) is dict and all(type(name) is str for name in state):
@@ -358,7 +367,7 @@ def _is_quick(value: Any) -> bool:
 def _some_of(value: Any) -> list[Any]:
     """The size of a large value and a few of its items. Nothing, if it has to be pickled."""
     if _is_quick(value):
-        return [_DigestWalk({}, ran=False)._contents(value)]
+        return [DigestWalk({})._contents(value)]
     if isinstance(value, dict):
         ends = (value.items(), reversed(value.items()))
         return [len(value), *(list(itertools.islice(end, _PROBED_ITEMS // 2)) for end in ends)]
