@@ -10,7 +10,7 @@ from forebay._errors import UsageError
 from forebay.order.hashing import derive, hash_each
 from forebay.samples.samples import Context, Samples
 from forebay.steps.step import Step, run_steps
-from forebay.usercode.fingerprints import digest_of
+from forebay.usercode.digests import digest_of
 from forebay.usercode.seeding import Watch, watching
 
 # The first samples that draw are made again this often in all, and each later one once.
