@@ -4,10 +4,6 @@
 class ForebayError(Exception):
     """The base of every Forebay error, so that `except fb.ForebayError` catches them all."""
 
-    def __init__(self, *arguments: object, file: str | None = None) -> None:
-        super().__init__(*arguments)
-        self.file = file  # The URL of the file that is at fault, where that is known.
-
 
 class SourceError(ForebayError):
     """Files cannot be listed or fetched: a missing bucket, no permission, a changed file."""
