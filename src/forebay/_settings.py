@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import os
 import sys
+from collections import ChainMap
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from forebay._errors import UsageError
 
 MOST_DEFAULT_MEMORY = 8 * 10**9
 
-_configured: dict[str, str] = {}
+_configured: dict[str, str] = {}  # By the names of the variables that they override.
 _PROCESS_KEY = "forebay_settings"
 
 
@@ -50,27 +51,27 @@ def configure(
         fb.configure(cache_dir="/nvme/cache", cache_limit="500GB", memory_limit="4GB")
     """
     if cache_dir is not None:
-        _configured["CACHE_DIR"] = os.path.abspath(os.path.expanduser(cache_dir))
+        _configured["FOREBAY_CACHE_DIR"] = os.path.abspath(os.path.expanduser(cache_dir))
     for name, size in (("cache_limit", cache_limit), ("memory_limit", memory_limit)):
         if size is not None:
-            _configured[name.upper()] = str(parse_size(size, name))
+            _configured[f"FOREBAY_{name.upper()}"] = str(parse_size(size, name))
     _process_config()[_PROCESS_KEY] = _inherited() | _configured
 
 
 def current_settings() -> Settings:
-    def read(name: str) -> str | None:
-        return _configured.get(name) or _inherited().get(name) or os.environ.get(f"FOREBAY_{name}")
+    variables = ChainMap(_configured, _inherited(), os.environ)
 
     def size(name: str) -> int | None:
-        return parse_size(text, f"FOREBAY_{name}") if (text := read(name)) else None
+        return parse_size(text, name) if (text := variables.get(name)) else None
 
-    folder = read("CACHE_DIR") or platformdirs.user_cache_dir("forebay")
-    memory = size("MEMORY_LIMIT")
+    folder = variables.get("FOREBAY_CACHE_DIR") or platformdirs.user_cache_dir("forebay")
+    memory = size("FOREBAY_MEMORY_LIMIT")
     if memory is None:
-        machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        allowed = min([machine, *_cgroup_numbers("memory.max")])
+        allowed = min([machine_memory(), *_cgroup_numbers("memory.max")])
         memory = min(allowed // 4 // _ranks_here(), MOST_DEFAULT_MEMORY)
-    return Settings(os.path.abspath(os.path.expanduser(folder)), size("CACHE_LIMIT"), memory)
+    return Settings(
+        os.path.abspath(os.path.expanduser(folder)), size("FOREBAY_CACHE_LIMIT"), memory
+    )
 
 
 def _process_config() -> dict[str, dict[str, str]]:
@@ -88,6 +89,10 @@ def parse_size(size: int | str, name: str) -> int:
         return int(humanfriendly.parse_size(size if isinstance(size, str) else str(int(size))))
     except (humanfriendly.InvalidSize, TypeError, ValueError, OverflowError):
         raise UsageError(f'{name} is {size!r}. Give bytes or a size such as "50GB".') from None
+
+
+def machine_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def usable_cpus() -> int:

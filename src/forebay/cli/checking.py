@@ -2,38 +2,28 @@
 
 from contextlib import closing
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
-from forebay._errors import ForebayError, FormatError, SourceError
+from forebay._errors import ForebayError, FormatError, SampleError, SourceError
 from forebay._memo import Memo
 from forebay._progress import Progress
 from forebay.blocks.files import FileSource
 from forebay.blocks.routes import file_route
 from forebay.catalog.some_files import SomeFiles
-from forebay.cli.walk import Chunk, Unreadable, source_of, walk
+from forebay.cli.walk import Problem, source_of, walk
 from forebay.dataset.dataset import Dataset
 from forebay.fetch.client import Session
+from forebay.plan.plan import Plan
 from forebay.samples.collate import collate
 from forebay.samples.samples import Context, Samples
-from forebay.steps.step import Step, run_steps
+from forebay.storage.files import Span
 from forebay.storage.listing.listing import Listing
 
 # Past these, the fault is likelier to be in the options or the connection than in some files.
 MOST_UNOPENED = 100
 MOST_UNFETCHED = 20
-
-
-class Problem(NamedTuple):
-    """A file or a sample that cannot be read, and why."""
-
-    name: str  # Of the file, or of the sample within it.
-    error: ForebayError | str
-
-    @property
-    def reason(self) -> str:
-        return str(self.error).partition("\n")[0]
 
 
 def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
@@ -49,7 +39,7 @@ def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
         except FormatError as error:
             at = _named_file(str(error), listing)
             if at is None or len(listing) == 1 or len(problems) == MOST_UNOPENED:
-                raise (problems[0].error if problems else error) from None  # type: ignore[misc]
+                raise (problems[0].error if problems else error) from None
             problems.append(Problem(listing.file(at).url, error))
             rest = listing.subset(np.delete(np.arange(len(listing)), at))
             source = replace(source, files=SomeFiles(source.files, rest), memo=Memo())
@@ -59,18 +49,12 @@ def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
 def check(dataset: Dataset) -> tuple[int, list[Problem]]:
     """How many samples were read, and the problems, by name."""
     source = source_of(dataset)
-    steps = dataset._plan().steps
     total = source.count() if isinstance(source, FileSource) else None
     seen = 0
     unfetched = 0
     problems = dict[str, Problem]()
     with closing(Session()) as session, Progress("Checking", "samples", total) as progress:
-
-        def work(chunk: Chunk) -> list[Problem]:
-            return _try(chunk.samples, steps, session)
-
-        for done in walk(dataset, session, work):
-            length, found = (0, [Problem(*done)]) if isinstance(done, Unreadable) else done
+        for length, found in walk(dataset, session, partial(_try, dataset._plan(), session)):
             for problem in found:
                 problems.setdefault(problem.name, problem)
                 unfetched += isinstance(problem.error, SourceError)
@@ -81,20 +65,20 @@ def check(dataset: Dataset) -> tuple[int, list[Problem]]:
     return seen, [problems[name] for name in sorted(problems)]
 
 
-def _try(samples: Samples, steps: tuple[Step, ...], session: Session) -> list[Problem]:
+def _try(plan: Plan, session: Session, samples: Samples, _: list[Span]) -> list[Problem]:
     # Decoded images are large, so each is dropped before the next is made.
-    size = len(samples) if all(step.bulk for step in steps) and not samples.spans() else 1
+    size = len(samples) if plan.bulk and not samples.spans() else 1
     problems = []
     for start in range(0, len(samples), size):
         some = samples.take(slice(start, start + size))
         context = Context(session, skip=True)
         try:
-            if len(made := run_steps(steps, some, context).loaded(context)):
+            if len(made := plan.run(some, context)):
                 collate(made)
         except ForebayError as error:
             name = some.origins.name(0) if size == 1 else some.origins.all[0].text
             problems.append(Problem(name, error))
-        problems += [Problem(*skipped) for skipped in context.skipped]
+        problems += [Problem(name, SampleError(reason)) for name, reason in context.skipped]
     return problems
 
 

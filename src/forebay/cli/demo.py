@@ -81,8 +81,12 @@ def train(torch: Any, loader: fb.Loader, epochs: int) -> Iterator[dict[str, Any]
         return nn.Sequential(convolution, nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2))
 
     model = nn.Sequential(
-        *(block(3, 16), block(16, 32), block(32, 64)),
-        *(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(64, len(SHAPES))),
+        block(3, 16),
+        block(16, 32),
+        block(32, 64),
+        nn.AdaptiveMaxPool2d(1),
+        nn.Flatten(),
+        nn.Linear(64, len(SHAPES)),
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     for epoch in range(1, epochs + 1):

@@ -1,7 +1,6 @@
 """`forebay doctor`: how fast this machine can feed a source, what limits that, what to change."""
 
 import math
-import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from humanfriendly import format_size
 import forebay as fb
 from forebay._errors import UsageError
 from forebay._progress import Progress
-from forebay._settings import Settings, current_settings, usable_cpus
+from forebay._settings import Settings, current_settings, machine_memory, usable_cpus
 from forebay.blocks.selections.rule import Rule
 from forebay.blocks.selections.values import Readers
 from forebay.blocks.table.source import TableSource
@@ -55,9 +54,8 @@ def examine(wanted: ReaderCall, seconds: float) -> Report:
         return _measure(wanted, settings, seconds, progress)
 
 
-def _measure(
-    wanted: ReaderCall, settings: Settings, seconds: float, progress: Progress
-) -> dict[str, Any]:
+def _measure(wanted: ReaderCall, settings: Settings, seconds: float, progress: Progress) -> Report:
+    cpus = usable_cpus()
     crop = fb.RandomResizedCrop(CROP, flip=True)
     format, dataset = wanted.open(transform=crop)
     source = source_of(dataset)
@@ -77,12 +75,10 @@ def _measure(
     images = image_columns(dataset, list(rows(dataset._plan(), range(SAMPLES), CROP)))
     dataset = with_decoding(dataset, images, crop)
     sample_bytes = max(1, size // max(1, count))
-    budget = min(
-        SAMPLE_BYTES * usable_cpus(), MOST_SAMPLE_BYTES, seconds * reading.bytes_per_second
-    )
-    most = SAMPLE_FILES * usable_cpus() if dataset._steps or not parsing else SAMPLE_ROWS
+    budget = min(SAMPLE_BYTES * cpus, MOST_SAMPLE_BYTES, seconds * reading.bytes_per_second)
+    most = SAMPLE_FILES * cpus if dataset._steps or not parsing else SAMPLE_ROWS
     most = min(most, int(budget) // sample_bytes, parsing.rows if parsing else most)
-    feeding = _feeding(dataset, max(usable_cpus(), most), seconds)
+    feeding = _feeding(dataset, max(cpus, most), seconds)
     progress.add(1)
     needed = parsing.cached_bytes if parsing else 0
     if remote and not (parsing and parsing.decoded):
@@ -95,7 +91,7 @@ def _measure(
         "bytes": size,
         "samples": count,
         "images": bool(dataset._steps),
-        "cpus": usable_cpus(),
+        "cpus": cpus,
         "listing_seconds": listing_seconds,
         "latency_seconds": latency,
         "read_bytes_per_second": reading.bytes_per_second,
@@ -105,7 +101,7 @@ def _measure(
         "cache_bytes_needed": needed,
         "cache_write_bytes_per_second": disk,
         "parsed_samples_per_second": parsing
-        and parsing.rows * usable_cpus() / max(parsing.cpu_seconds, 1e-3),
+        and parsing.rows * cpus / max(parsing.cpu_seconds, 1e-3),
         "decoded_samples_per_second": feeding.later,
     }
     # A table's sample was opened to be parsed, so its first epoch here was not a cold one.
@@ -146,9 +142,10 @@ def _judge(found: Report, cold: probes.Feeding | None) -> dict[str, Any]:
     fetch = found["read_bytes_per_second"] * found["samples"] / max(1, found["bytes"]) or math.inf
     parse = found["parsed_samples_per_second"] or math.inf
     decode = found["decoded_samples_per_second"]
-    first = {_slow_reading(found): fetch, "cores": 1 / (1 / parse + 1 / decode)}
-    if cold is not None:  # Fetching takes its share of the cores, which only a real run shows.
-        limit = _slow_reading(found) if cold.fetching else "cores"
+    reading = _slow_reading(found)
+    first = {reading: fetch, "cores": 1 / (1 / parse + 1 / decode)}
+    if cold:  # Fetching takes its share of the cores, which only a real run shows.
+        limit = reading if cold.fetching else "cores"
         first[limit] = min(first[limit], cold.first)
     later = {"cores": decode}
     if needed and disk:
@@ -156,21 +153,19 @@ def _judge(found: Report, cold: probes.Feeding | None) -> dict[str, Any]:
     missing = max(0.0, 1 - found["cache_limit"] * bool(disk) / needed) if needed else 0.0
     if missing:
         later["small cache"] = min(fetch, parse) / missing
-    if not found["remote"] and needed < found["bytes"] / 2 and found["bytes"] > _page_cache():
-        later["disk"] = fetch  # It is read in place, and does not stay in memory.
+    if not found["remote"] and found["bytes"] > max(2 * needed, machine_memory() // 2):
+        later["disk"] = fetch  # It is read in place, and is too large to stay in memory.
     limits = [min(rates, key=rates.__getitem__) for rates in (first, later)]
-    causes = dict.fromkeys([*limits, *["small cache"] * bool(missing)])
-    causes |= dict.fromkeys(["listing"] * (found["listing_seconds"] > SLOW_LISTING_S))
+    causes = list(limits)
+    if missing:
+        causes.append("small cache")
+    if found["listing_seconds"] > SLOW_LISTING_S:
+        causes.append("listing")
     return {
         "first_epoch": {"samples_per_second": first[limits[0]], "limit": limits[0]},
         "later_epochs": {"samples_per_second": later[limits[1]], "limit": limits[1]},
-        "advice": [_advice(cause, found) for cause in causes],
+        "advice": [_advice(cause, found) for cause in dict.fromkeys(causes)],
     }
-
-
-def _page_cache() -> int:
-    """A guess at how many bytes of files the machine keeps in memory."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
 
 
 def _slow_reading(found: Report) -> str:

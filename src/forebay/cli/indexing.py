@@ -45,18 +45,17 @@ def index(
     forebay index gs://logs/clicks --out clicks.index
     forebay index "s3://pets/train-{000..511}.tar" --out pets.index --ray
     """
-    from forebay.blocks.files import FileSource
     from forebay.blocks.table.source import TableSource
     from forebay.catalog.index import pack_index
+    from forebay.cli.walk import source_of
     from forebay.dataset.readers.image_metadata import DescribedImages
 
     path = _writable(out)
-    wanted = ReaderCall.parse(source, format, option, storage_option)
-    name, dataset = wanted.open()
-    stored = dataset._source
-    assert isinstance(stored, FileSource | TableSource)
+    name, dataset = ReaderCall.parse(source, format, option, storage_option).open()
+    stored = source_of(dataset)
     files = stored.files
-    if path.exists() and os.path.abspath(path) in files.listing.keys:
+    listing = files.listing
+    if path.exists() and os.path.abspath(path) in listing.keys:
         raise UsageError(f"{out} would be indexed as one of the source's files. Delete it first.")
     if snapshot and isinstance(stored, DescribedImages) and stored.metadata is not None:
         raise UsageError(
@@ -68,12 +67,13 @@ def index(
 
         for blocks, rows in spread(partial(_count, stored)):
             stored.layout.rows[blocks] = rows
-    report = {"index": out, "format": name, "files": len(files.listing), "samples": dataset.count()}
+    count = dataset.count()
+    report = {"index": out, "format": name, "files": len(listing), "samples": count}
     table = None
     if isinstance(stored, TableSource):
         table = stored.opener, stored.layout, stored.opened.format
-    _write(path, pack_index(files.listing, files.sources, files.extensions, name, table, snapshot))
-    sizes = f"{counted(len(files.listing), 'file')} with {counted(dataset.count(), 'sample')}"
+    _write(path, pack_index(listing, files.sources, files.extensions, name, table, snapshot))
+    sizes = f"{counted(len(listing), 'file')} with {counted(count, 'sample')}"
     emit(report, as_json, lambda _: [f"Indexed {sizes}. Give read_{name} index={out!r}."])
 
 

@@ -4,7 +4,7 @@ import json
 import keyword
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from forebay.cli.output import Report, counted, table
 from forebay.cli.walk import source_of
 from forebay.dataset.dataset import Dataset
 from forebay.display import grid
-from forebay.display.preview import PreviewRow, class_name, rows
+from forebay.display.preview import PreviewRow, class_name, rows, shortened
 from forebay.samples.samples import check_columns, items
 from forebay.steps.decode.checks import other_formats
 from forebay.storage.listing.sources import describe
@@ -54,7 +54,8 @@ def inspect(wanted: ReaderCall, check: bool, sheet: Path | None, label: str | No
     count = None
     shown = list[PreviewRow]()
     # A check goes on to name every bad file, so it does not stop here at the first.
-    with suppress(*[FormatError] * check):
+    lenient = suppress(FormatError) if check else nullcontext()
+    with lenient:
         shown = list(rows(dataset._plan(), range(SAMPLES), grid.SIDE))
         with suppress(TypeError):
             count = len(dataset)
@@ -63,7 +64,7 @@ def inspect(wanted: ReaderCall, check: bool, sheet: Path | None, label: str | No
         count, found = checking.check(with_decoding(dataset, images))
         problems += found
     balance = None
-    with suppress(*[FormatError] * check):
+    with lenient:
         balance = _balance(dataset, label, check or size <= QUICK_BYTES)
     types = {
         name: cell.type for row in shown[::-1] for name, cell in row.cells.items()
@@ -86,7 +87,7 @@ def inspect(wanted: ReaderCall, check: bool, sheet: Path | None, label: str | No
     if notes:
         report["note"] = " ".join([*notes, f"This is only {files}."])
     if sheet is not None:
-        with suppress(*[FormatError] * check):
+        with lenient:
             _draw(dataset, count, sheet)
             report["sheet"] = str(sheet)
     if check:
@@ -113,8 +114,10 @@ def _open_one_split(wanted: ReaderCall) -> tuple[ReaderCall, str, Dataset, list[
 
 def image_columns(dataset: Dataset, shown: list[PreviewRow]) -> list[str]:
     """A table's columns that need `decode`: image files, or pixels in several sizes."""
+    if isinstance(source_of(dataset), FileSource):
+        return []
     types = defaultdict[str, set[str]](set)
-    for row in [] if isinstance(source_of(dataset), FileSource) else shown:
+    for row in shown:
         for name, cell in row.cells.items():
             if cell.picture and cell.type.startswith(("image file", "uint8 (3, ")):
                 types[name].add(cell.type)
@@ -160,10 +163,10 @@ def lines(report: Report) -> Iterator[str]:
     if "sheet" in report:
         yield from ("", f"Drew {report['sheet']}.")
     if "problems" in report:
-        bad = len(report["problems"])
-        found = f"{counted(bad, 'problem')}:" if bad else "no problem."
+        problems = report["problems"]
+        found = f"{counted(len(problems), 'problem')}:" if problems else "no problem."
         yield from ("", f"Read {counted(count, 'sample')}, and found {found}")
-        yield from (f"  {problem['reason']}" for problem in report["problems"])
+        yield from (f"  {problem['reason']}" for problem in problems)
 
 
 def _balance(dataset: Dataset, label: str | None, may_read: bool) -> Report | None:
@@ -211,13 +214,11 @@ def _balance_lines(column: str, counts: dict[str, int]) -> Iterator[str]:
 def _example_lines(examples: list[dict[str, str]]) -> Iterator[str]:
     good = [each for each in examples if list(each) != ["error"]]
     if names := list(dict.fromkeys(name for each in good for name in each))[:SAMPLE_COLUMNS]:
-        cells = [[_shortened(each.get(name, "")) for name in names] for each in good]
+        cells = [
+            [shortened(each.get(name, ""), SAMPLE_CHARACTERS) for name in names] for each in good
+        ]
         yield from table([names, *cells], 2)
     yield from (f"  {each['error']}" for each in examples if each not in good)
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= SAMPLE_CHARACTERS else f"{text[: SAMPLE_CHARACTERS - 3]}..."
 
 
 def _python(wanted: ReaderCall, format: str, images: list[str]) -> str:
@@ -241,7 +242,8 @@ def _python(wanted: ReaderCall, format: str, images: list[str]) -> str:
         hidden = ", ".join(f"{text(name)}: ..." for name in wanted.storage_options)
         arguments.append(f"storage_options={{{hidden}}}")
     crop = "fb.RandomResizedCrop(224, flip=True)"
-    arguments += [f"transform={crop}"] * (format == "images")
+    if format == "images":
+        arguments.append(f"transform={crop}")
     code = ["import forebay as fb", f"ds = fb.read_{format}({', '.join(arguments)})"]
     if images:
         reserved = ("mode", "exif", "max_pixels", *keyword.kwlist)
@@ -272,7 +274,7 @@ def _draw(dataset: Dataset, count: int | None, path: Path) -> None:
         for row in rows(dataset._plan(), numbers, grid.SIDE):
             cells = row.cells
             picture = next((cell.picture for cell in cells.values() if cell.picture), None)
-            if picture is None and not row.error and not any(pictures) and len(pictures) > SAMPLES:
+            if not (picture or row.error or any(pictures)) and len(pictures) > SAMPLES:
                 break
             label = next((cells[name].text for name in cells if name.lower() in LABELS), "")
             name = next((cells[k].text for k in ("path", "__key__") if k in cells), None)

@@ -112,7 +112,7 @@ def reading(listing: Listing, seconds: float) -> Reading:
 
 def disk(folder: str, seconds: float) -> float | None:
     """Bytes a second written through to this folder's disk, or None if it takes none."""
-    there = next(path for path in [Path(folder), *Path(folder).parents] if os.path.exists(path))
+    there = next(path for path in Path(folder, "file").parents if os.path.exists(path))
     data = os.urandom(DISK_BYTES // 8)
     written = 0
     try:
@@ -133,23 +133,24 @@ def parsing(source: TableSource) -> Parsing | None:
             return None
         layout = reader.table.layout
         few = 1 + int(np.cumsum(layout.sizes[: SAMPLE_BLOCKS - 1]).searchsorted(SAMPLE_BYTES))
-        first = np.arange(min(few, len(layout.sizes)))
+        first = range(min(few, len(layout.sizes)))
         before = Contents(session.settings).used
         started = time.process_time()
-        opened = [reader.table.blocks.open(number) for number in first.tolist()]
+        opened = list(map(reader.table.blocks.open, first))
         blocks = [block.result() for block in opened]
         seconds = time.process_time() - started
         decoded = sum(block.nbytes for block in blocks if isinstance(block, PackedRows))
         size = decoded or Contents(session.settings).used - before
         weights = layout.stated_rows if (layout.stated_rows >= 0).all() else layout.sizes
-        share = float(weights[first].sum() / max(1, weights.sum())) or 1.0
+        share = float(weights[:few].sum() / max(1, weights.sum())) or 1.0
         return Parsing(sum(map(len, blocks)), seconds, share, round(size / share), decoded > 0)
 
 
 def feeding(dataset: Dataset, batch_size: int, seconds: float, **options: Any) -> Feeding:
     """Run a loader for one epoch, and then for `seconds` more."""
-    options |= {"shuffle": True, "output": "numpy", "on_error": "skip", "rank": 0, "world_size": 1}
-    with fb.Loader(dataset, batch_size, **options) as loader:
+    with fb.Loader(
+        dataset, batch_size, shuffle=True, output="numpy", on_error="skip", world_size=1, **options
+    ) as loader:
         for _ in loader:
             pass
         cold = loader.stats()

@@ -1,8 +1,6 @@
 """Serve a folder on loopback as a read-only object store that behaves like a distant one.
 
-    python -m forebay.cli.slowstore ROOT [--port 9000] [--latency-ms 30] [--throttle 0.05] ...
-
-The demo, the tests and the benchmarks read from it.
+The demo, the tests and the benchmarks read from it, and start it with `serving`.
 
 Each folder in ROOT is a bucket. It speaks the read side of the S3 API (path style), which is
 also the GCS XML API and plain HTTP: GET with Range and If-Match, HEAD, and paged listings.
@@ -17,7 +15,6 @@ It sends with sendfile, so it leaves the CPU to the client under test.
 
 from __future__ import annotations
 
-import argparse
 import bisect
 import json
 import os
@@ -63,8 +60,8 @@ class Store(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 4096
 
-    def __init__(self, root: Path, port: int, network: Network) -> None:
-        super().__init__(("127.0.0.1", port), SlowConnection)
+    def __init__(self, root: Path, network: Network) -> None:
+        super().__init__(("127.0.0.1", 0), SlowConnection)
         self.root = root
         self.network = network
         self.lock = threading.Lock()
@@ -156,14 +153,15 @@ class SlowConnection(socketserver.StreamRequestHandler):
         if not file.is_file():
             return self.error(404, "NoSuchKey")
         stat = file.stat()
-        if self.headers.get("if-match", etag(stat)).strip('"') != etag(stat).strip('"'):
+        tag = etag(stat)
+        if self.headers.get("if-match", tag).strip('"') != tag.strip('"'):
             return self.error(412, "PreconditionFailed")
         if self.method == "GET" and random.random() < network.throttle:
             return self.error(503, "SlowDown")
         if self.method == "GET" and random.random() < network.straggle:
             self.due += network.straggle_ms / 1e3
         headers = {
-            "ETag": etag(stat),
+            "ETag": tag,
             "Last-Modified": formatdate(stat.st_mtime, usegmt=True),
             "Accept-Ranges": "bytes",
             "Content-Type": "application/octet-stream",
@@ -192,8 +190,7 @@ class SlowConnection(socketserver.StreamRequestHandler):
 
     def send_range(self, head: bytes, file: Path, start: int, stop: int) -> None:
         store = self.server
-        source = os.open(file, os.O_RDONLY)
-        try:
+        with open(file, "rb", buffering=0) as source:
             while start < stop:
                 size = min(SLICE, stop - start)
                 self.due += size / (store.network.conn_mbps * 1e6)
@@ -202,13 +199,11 @@ class SlowConnection(socketserver.StreamRequestHandler):
                 if head:
                     self.connection.sendall(head, MORE)
                     head = b""
-                sent = os.sendfile(self.connection.fileno(), source, start, size)
+                sent = os.sendfile(self.connection.fileno(), source.fileno(), start, size)
                 if not sent:
                     raise EOFError(f"{file} shrank while it was being sent")
                 store.count("bytes", sent)
                 start += sent
-        finally:
-            os.close(source)
 
     def send_listing(self, bucket: Path, query: dict[str, str]) -> None:
         self.server.count("lists")
@@ -236,8 +231,13 @@ class SlowConnection(socketserver.StreamRequestHandler):
             )
             at += 1
         more = at < len(keys) and keys[at].startswith(prefix)
-        fields = {"Name": bucket.name, "Prefix": spell(prefix), "KeyCount": len(entries)}
-        fields |= {"MaxKeys": limit, "IsTruncated": str(more).lower()}
+        fields = {
+            "Name": bucket.name,
+            "Prefix": spell(prefix),
+            "KeyCount": len(entries),
+            "MaxKeys": limit,
+            "IsTruncated": str(more).lower(),
+        }
         if spell is quote:
             fields["EncodingType"] = "url"
         if more:
@@ -268,8 +268,7 @@ class SlowConnection(socketserver.StreamRequestHandler):
 @contextmanager
 def serving(root: Path, **network: float) -> Iterator[str]:
     """Run the store in a process of its own, and give its URL."""
-    options = [f"--{name.replace('_', '-')}={value}" for name, value in network.items()]
-    command = [sys.executable, "-m", "forebay.cli.slowstore", str(root), *options]
+    command = [sys.executable, "-m", __name__, os.path.realpath(root), json.dumps(network)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None
@@ -278,20 +277,11 @@ def serving(root: Path, **network: float) -> Iterator[str]:
             process.kill()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("root", type=Path)
-    parser.add_argument("--port", type=int, default=0, help="0 picks a free one")
-    for name, default in asdict(Network()).items():
-        parser.add_argument("--" + name.replace("_", "-"), type=float, default=default)
-    options = vars(parser.parse_args())
-    with Store(options.pop("root").resolve(), options.pop("port"), Network(**options)) as store:
+def main(root: str, network: str) -> None:
+    with Store(Path(root), Network(**json.loads(network))) as store, suppress(KeyboardInterrupt):
         print(f"http://127.0.0.1:{store.server_address[1]}", flush=True)
-        with suppress(KeyboardInterrupt):
-            store.serve_forever()
+        store.serve_forever()
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,17 +14,16 @@ from forebay._errors import ForebayError
 from forebay._settings import usable_cpus
 from forebay.blocks.files import FileSource
 from forebay.blocks.routes import file_route
-from forebay.blocks.source import Reader, Source
+from forebay.blocks.source import Reader
 from forebay.blocks.table.reader import TableReader
 from forebay.blocks.table.source import TableSource
 from forebay.dataset.dataset import Dataset
 from forebay.fetch.client import Session
 from forebay.order.addresses import ROW_BITS
+from forebay.order.hashing import Indices
 from forebay.samples.samples import Context, Samples
 from forebay.steps.step import spans_needed
 from forebay.storage.files import Span
-
-T = TypeVar("T")
 
 CHUNK_BYTES = 4 << 20
 CHUNK_FILES = 64
@@ -33,18 +33,19 @@ MOST_AHEAD = 64
 FILES_AT_ONCE = 16  # A tar or a compressed file is read from its start, by few connections.
 
 
-class Chunk(NamedTuple):
-    """Some stored samples."""
+class Problem(NamedTuple):
+    """A file or a sample that cannot be read, and why."""
 
-    samples: Samples
-    spans: list[Span]  # What is being fetched for them.
-
-
-class Unreadable(NamedTuple):
-    """A block that cannot be opened."""
-
-    file: str
+    name: str  # Of the file, or of the sample within it.
     error: ForebayError
+
+    @property
+    def reason(self) -> str:
+        return str(self.error).partition("\n")[0]
+
+
+# What to do with some stored samples, and the spans that are being fetched for them.
+Work: TypeAlias = Callable[[Samples, list[Span]], list[Problem]]
 
 
 def source_of(dataset: Dataset) -> FileSource | TableSource:
@@ -52,40 +53,37 @@ def source_of(dataset: Dataset) -> FileSource | TableSource:
     return dataset._source
 
 
-def walk(
-    dataset: Dataset, session: Session, work: Callable[[Chunk], T]
-) -> Iterator[tuple[int, T] | Unreadable]:
-    """Call `work` on each chunk, in threads. Yield the chunk's length with the result."""
+def walk(dataset: Dataset, session: Session, work: Work) -> Iterator[tuple[int, list[Problem]]]:
+    """Call `work` on each chunk of samples, in threads. Yield the chunk's length and problems."""
     source, steps = dataset._plan()
     reader = file_route(source, session).reader
     context = Context(session)
     if isinstance(reader, TableReader) and reader.in_turn:
         gathered = _by_block(reader)
     else:
-        gathered = _by_index(reader, source, _total_bytes(dataset))
+        size = int(source_of(dataset).files.listing.sizes.sum())
+        gathered = _chunks(reader, source.addresses, source.count(), max(size, 1), CHUNK_FILES)
     pool = ThreadPoolExecutor(usable_cpus())
-    running = deque[tuple[Future[T], int, int, int]]()
+    running = deque[tuple[Future[list[Problem]], int, int, int]]()
     most = min(AHEAD_BYTES, session.budget.fetched)
 
-    def oldest() -> tuple[int, T]:
+    def oldest() -> tuple[int, list[Problem]]:
         future, ticket, length, _ = running.popleft()
-        result = future.result()
+        problems = future.result()
         session.release([ticket])
-        return length, result
+        return length, problems
 
     try:
         with closing(reader):
             for samples in gathered:
-                if isinstance(samples, Unreadable):
-                    yield samples
+                if isinstance(samples, Problem):
+                    yield 0, [samples]
                     continue
-                chunk = Chunk(samples, spans_needed(steps, samples, context))
-                size = samples.nbytes() + sum(span.size for span in chunk.spans)
-                ticket = session.hint(chunk.spans)
-                running.append((pool.submit(work, chunk), ticket, len(samples), size))
-                while running and (
-                    len(running) > MOST_AHEAD or sum(each[-1] for each in running) > most
-                ):
+                spans = spans_needed(steps, samples, context)
+                size = samples.nbytes() + sum(span.size for span in spans)
+                ticket = session.hint(spans)
+                running.append((pool.submit(work, samples, spans), ticket, len(samples), size))
+                while len(running) > MOST_AHEAD or sum(each[-1] for each in running) > most:
                     yield oldest()
             while running:
                 yield oldest()
@@ -93,19 +91,17 @@ def walk(
         pool.shutdown(cancel_futures=True)
 
 
-def _total_bytes(dataset: Dataset) -> int:
-    return int(source_of(dataset).files.listing.sizes.sum())
-
-
-def _by_index(reader: Reader, source: Source, size: int) -> Iterator[Samples]:
-    count = source.count()
-    length = max(1, min(CHUNK_FILES, CHUNK_BYTES * count // max(size, 1)))
+def _chunks(
+    reader: Reader, addresses: Callable[[Indices], Indices], count: int, size: int, most: int
+) -> Iterator[Samples]:
+    """`count` samples that take `size` bytes in all, at most `most` at a time."""
+    length = max(1, min(most, CHUNK_BYTES * count // size))
     for start in range(0, count, length):
-        addresses = source.addresses(np.arange(start, min(start + length, count)))
-        yield reader.take(addresses, np.zeros(len(addresses), np.uint64))
+        rows = np.arange(start, min(start + length, count))
+        yield reader.take(addresses(rows), np.zeros(len(rows), np.uint64))
 
 
-def _by_block(reader: TableReader) -> Iterator[Samples | Unreadable]:
+def _by_block(reader: TableReader) -> Iterator[Samples | Problem]:
     layout = reader.table.layout
     blocks = reader.table.blocks
     within = np.arange(len(layout.files)) - layout.firsts[layout.files]
@@ -116,10 +112,8 @@ def _by_block(reader: TableReader) -> Iterator[Samples | Unreadable]:
         block = opening.popleft()
         opening.extend(map(blocks.open, itertools.islice(coming, 1)))
         try:
-            rows = len(block.result())
-            length = max(1, min(CHUNK_ROWS, CHUNK_BYTES * rows // (layout.sizes[block.number] + 1)))
-            for start in range(0, rows, length):
-                addresses = block.number << ROW_BITS | np.arange(start, min(start + length, rows))
-                yield reader.take(addresses, np.zeros(len(addresses), np.uint64))
+            addresses = partial(np.add, block.number << ROW_BITS)
+            size = layout.sizes[block.number] + 1
+            yield from _chunks(reader, addresses, len(block.result()), size, CHUNK_ROWS)
         except ForebayError as error:
-            yield Unreadable(block.file.url, error)
+            yield Problem(block.file.url, error)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
+from functools import partial
 
 from humanfriendly import format_size
 
@@ -13,34 +13,41 @@ from forebay.blocks.files import FileSource
 from forebay.cache.contents import Contents
 from forebay.cli.options import ReaderCall
 from forebay.cli.output import Report, counted
-from forebay.cli.walk import CHUNK_BYTES, Chunk, Unreadable, source_of, walk
+from forebay.cli.walk import CHUNK_BYTES, Problem, source_of, walk
 from forebay.fetch.client import Session
+from forebay.samples.samples import Samples
+from forebay.storage.files import Span
 
 ANY_PIXELS = 1 << 62  # Nothing is decoded, so no image is too large.
 
 
-def warm(wanted: ReaderCall) -> dict[str, Any]:
+def warm(wanted: ReaderCall) -> Report:
     started = time.monotonic()
     _, dataset = wanted.open(max_pixels=ANY_PIXELS)
     source = source_of(dataset)
+    files = source.files
     loose = isinstance(source, FileSource)
     with closing(Session()) as session:
-        source.files.read_through(session)
-        listing = source.files.listing
+        files.read_through(session)
+        listing = files.listing
         if listing.remote or listing.archives or not loose:
             total = len(listing) if loose else None
-            with Progress(f"Warming {source.files}", "samples", total) as progress:
-                for done in walk(dataset, session, lambda chunk: _read(chunk, session)):
-                    if isinstance(done, Unreadable):
-                        raise done.error
+            with Progress(f"Warming {files}", "samples", total) as progress:
+                for length, problems in walk(dataset, session, partial(_read, session)):
+                    if problems:
+                        raise problems[0].error
                     if session.cache.refused or session.counters()["bytes_not_cached"]:
-                        raise _no_room(str(source.files), session)
-                    progress.add(done[0])
-        fetched = session.counters()
+                        raise ForebayError(
+                            f"{files} does not fit in the cache at {session.settings.cache_dir}, "
+                            f"whose limit is {format_size(session.cache.limit)}. What fitted is "
+                            "kept. Raise FOREBAY_CACHE_LIMIT, or point FOREBAY_CACHE_DIR at a "
+                            "larger disk that you can write to."
+                        )
+                    progress.add(length)
         return {
-            "source": str(source.files),
+            "source": str(files),
             "files": len(listing),
-            "bytes_fetched": fetched["bytes_fetched"],
+            "bytes_fetched": session.counters()["bytes_fetched"],
             "bytes_cached": Contents(session.settings).size_of(listing.cache_ids),
             "seconds": time.monotonic() - started,
         }
@@ -62,17 +69,9 @@ def node_lines(report: Report) -> Iterator[str]:
         yield from (f"{node}: {line}" for line in lines(own))
 
 
-def _read(chunk: Chunk, session: Session) -> None:
-    spans = [span for span in chunk.spans if not span.file.place.local]
+def _read(session: Session, samples: Samples, needed: list[Span]) -> list[Problem]:
+    spans = [span for span in needed if not span.file.place.local]
     length = max(1, CHUNK_BYTES // max((span.size + 1 for span in spans), default=1))
     for start in range(0, len(spans), length):
         session.read(spans[start : start + length])
-
-
-def _no_room(source: str, session: Session) -> ForebayError:
-    limit = format_size(session.cache.limit)
-    return ForebayError(
-        f"{source} does not fit in the cache at {session.settings.cache_dir}, whose limit is "
-        f"{limit}. What fitted is kept. Raise FOREBAY_CACHE_LIMIT, or point FOREBAY_CACHE_DIR at "
-        "a larger disk that you can write to."
-    )
+    return []

@@ -41,14 +41,15 @@ def grid(
             f"grid finds no images among {list(parts)}. They are shaped (N, C, H, W), or are the "
             "bytes of image files."
         )
-    groups = images if getattr(images, "ndim", 0) == 5 else None
-    across = ACROSS if groups is None else min(groups.shape[1], 2 * ACROSS)
-    if groups is None:
-        places = [(at, 0) for at in range(min(len(images), MOST_IMAGES))]
+    if getattr(images, "ndim", 0) == 5:  # A row for each label.
+        across = min(images.shape[1], 2 * ACROSS)
+        places = list(np.ndindex(min(len(images), MOST_IMAGES // across), across))
+        pictures = [_picture(images[place]) for place in places]
     else:
-        places = list(np.ndindex(min(len(groups), MOST_IMAGES // across), across))
+        across = ACROSS
+        pictures = list(map(_picture, images[:MOST_IMAGES]))
+        places = list(np.ndindex(len(pictures), 1))
     labels = next((parts[name] for name in ("label", "cls", 1) if name in parts), None)
-    pictures = [_picture(images[at] if groups is None else groups[at, k]) for at, k in places]
     captions = [[_caption(labels, at, k, classes)] for at, k in places]
     return sheet(pictures, captions, across)
 
@@ -105,4 +106,4 @@ def _caption(labels: Any, at: int, k: int, classes: Sequence[str] | None) -> str
     if labels is None or (values := as_array(labels[at])).ndim > 1:
         return ""
     label = (values[min(k, len(values) - 1)] if values.ndim else values[()]).item()
-    return class_name(label, None if classes is None else list(classes)) or str(label)
+    return class_name(label, classes) or str(label)

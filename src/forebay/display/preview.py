@@ -1,7 +1,7 @@
 """A look at a few samples: each value as a type, a short text and, if it is an image, a picture."""
 
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,7 +23,6 @@ from forebay.plan.plan import Plan
 from forebay.samples.collate import is_tensor
 from forebay.samples.samples import Context, Samples
 from forebay.steps.decode.decode import Decode
-from forebay.steps.step import Step, run_steps
 
 MOST_CHARACTERS = 80
 LEAST_SIDE = 8  # A smaller array is likelier to be numbers than a picture.
@@ -53,7 +52,7 @@ class PreviewRow(NamedTuple):
 
 def rows(plan: Plan, numbers: Iterable[int], side: int) -> Iterator[PreviewRow]:
     """Those of these samples that there are, with pictures that fit a square of `side`."""
-    source, steps = plan
+    source = plan.source
     classes = source.classes()
     with closing(Session()) as session, closing(source.reader(session)) as reader:
         for number in numbers:
@@ -61,7 +60,7 @@ def rows(plan: Plan, numbers: Iterable[int], side: int) -> Iterator[PreviewRow]:
                 return
             samples = plan.stored(reader, number, hash_each(np.array([number]), derive("preview")))
             try:
-                values = _named(_sample(samples, steps, Context(session)))
+                values = _named(_sample(samples, plan, Context(session)))
                 cells = {name: cell(value, side) for name, value in values.items()}
             except SampleError as error:
                 yield PreviewRow(number, {}, str(error).partition("\n")[0])
@@ -71,9 +70,10 @@ def rows(plan: Plan, numbers: Iterable[int], side: int) -> Iterator[PreviewRow]:
             yield PreviewRow(number, cells)
 
 
-def class_name(label: Any, classes: list[str] | None) -> str | None:
-    known = classes is not None and isinstance(label, int) and 0 <= label < len(classes)
-    return str(classes[label]) if classes and known else None
+def class_name(label: Any, classes: Sequence[str] | None) -> str | None:
+    if classes is not None and isinstance(label, int) and 0 <= label < len(classes):
+        return str(classes[label])
+    return None
 
 
 def cell(value: Any, side: int) -> Cell:
@@ -88,7 +88,7 @@ def cell(value: Any, side: int) -> Cell:
         kind = f"{array.dtype} {array.shape}"
         if _looks_like_image(array):
             return Cell(kind, kind, thumbnail(array, side))
-        return Cell(kind, _cut(np.array2string(array, precision=4, threshold=8, edgeitems=3)))
+        return Cell(kind, shortened(np.array2string(array, precision=4, threshold=8, edgeitems=3)))
     if isinstance(value, bytes | Image.Image) or (isinstance(value, Mapping) and "bytes" in value):
         with suppress(ValueError, TypeError):
             return _file_cell(value, side)
@@ -97,7 +97,7 @@ def cell(value: Any, side: int) -> Cell:
     if isinstance(value, float):
         return Cell("float", f"{value:.7g}")
     text = _short.repr(value) if isinstance(value, list | tuple | dict) else str(value)
-    return Cell("null" if value is None else type(value).__name__, _cut(text))
+    return Cell("null" if value is None else type(value).__name__, shortened(text))
 
 
 def as_array(value: Any) -> NDArray[Any]:
@@ -144,20 +144,16 @@ def _image_cell(kind: str, picture: Picture, side: int) -> Cell:
     return Cell(kind, f"{width} x {height} pixels", thumbnail(pixels.transpose(2, 0, 1), side))
 
 
-def _sample(samples: Samples, steps: tuple[Step, ...], context: Context) -> Any:
+def _sample(samples: Samples, plan: Plan, context: Context) -> Any:
     """A large image that would be decoded whole is only opened: its thumbnail needs less."""
-    spans = samples.spans()
-    decode = steps[0] if len(steps) == len(spans) == 1 else None
-    if isinstance(decode, Decode) and decode.only_opens("image") and read_by_tiles(spans[0]):
-        options = replace(decode.options("image"), resizes=True)
-        with suppress(ValueError):  # The step will say what is wrong.
-            picture = open_stored(
-                spans[0], context.session.read_samples, options, spans[0].file.url
-            )
-            values = samples.columns("a preview") | {"image": [picture]}
-            samples = replace(samples, values=values)
-            steps = ()
-    return next(iter(run_steps(steps, samples, context).loaded(context)))
+    match plan.steps, samples.spans():
+        case [Decode() as decode], [span] if decode.only_opens("image") and read_by_tiles(span):
+            options = replace(decode.options("image"), resizes=True)
+            with suppress(ValueError):  # The step will say what is wrong.
+                picture = open_stored(span, context.session.read_samples, options, span.file.url)
+                samples = samples.holding(samples.columns("a preview") | {"image": [picture]})
+                plan = plan._replace(steps=())
+    return next(iter(plan.run(samples, context)))
 
 
 def _named(sample: Any) -> dict[str, Any]:
@@ -182,6 +178,7 @@ def _fitted(width: int, height: int, side: int) -> tuple[int, int]:
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-def _cut(text: str) -> str:
-    text = " ".join(text[: 4 * MOST_CHARACTERS].splitlines())
-    return text if len(text) <= MOST_CHARACTERS else f"{text[: MOST_CHARACTERS - 3]}..."
+def shortened(text: str, most: int = MOST_CHARACTERS) -> str:
+    """The text on one line of at most `most` characters."""
+    text = " ".join(text[: 4 * most].splitlines())
+    return text if len(text) <= most else f"{text[: most - 3]}..."
