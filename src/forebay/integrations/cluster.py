@@ -79,9 +79,8 @@ def _start(ray: Any, path: str, port: int | None) -> tuple[str, Any]:
     actor = _pinned(ray, ShareServer, node, max_restarts=-1).remote(path, host, port, token)
     _results(ray, [actor.check.remote()])
     parent, name = os.path.split(path)
-    return ShareAddress(join_port(host, port), token, parent=parent.rstrip("/")).url(
-        name, node
-    ), actor
+    address = ShareAddress(join_port(host, port), token, parent=parent.rstrip("/"))
+    return address.url(name, node), actor
 
 
 class ShareServer:

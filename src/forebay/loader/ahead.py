@@ -3,12 +3,12 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
-class Ahead(Generic[T]):
+class Ahead(Iterator[T]):
     """An iterator that a thread fills. An error is raised after the items that came before it.
 
     `load` gives an item's share of the buffer, which is full at 1.
@@ -23,9 +23,6 @@ class Ahead(Generic[T]):
             target=self._fill, args=(items, load), name=f"forebay-{name}", daemon=True
         )
         self.thread.start()
-
-    def __iter__(self) -> "Ahead[T]":
-        return self
 
     def __next__(self) -> T:
         with self._changed:

@@ -15,22 +15,16 @@ class Device:
     def __init__(self, name: Any) -> None:
         torch = require("torch", "torch", "device=")
         self._torch = torch
-        self._stream = None
         try:
             self._device = torch.empty(0, device=name).device
         except (AssertionError, RuntimeError, TypeError) as error:
             reason = str(error).partition("\n")[0]
             raise UsageError(f"cannot use device={name!r}: {reason}") from error
-        if self._device.type == "cuda":
-            self._stream = torch.cuda.Stream(self._device)
-
-    @property
-    def copies_ahead(self) -> bool:
-        return self._stream is not None
+        self.copies_ahead = self._device.type == "cuda"
+        self._stream: Any = torch.cuda.Stream(self._device) if self.copies_ahead else None
 
     def send(self, batches: list[Any]) -> list[Any]:
         """Copy batches to the GPU from a background thread, and wait until they are there."""
-        assert self._stream is not None
 
         def move(tensor: Any) -> Any:
             pinned = tensor.pin_memory() if tensor.is_cpu and not tensor.is_sparse else tensor
@@ -43,7 +37,7 @@ class Device:
 
     def hand_over(self, batch: Any) -> Any:
         """Make a batch ready for use on the device. Call it in the training thread."""
-        if self._stream is None:
+        if not self.copies_ahead:
             return self._each(batch, lambda tensor: tensor.to(self._device))
         training = self._torch.cuda.current_stream(self._device)
 

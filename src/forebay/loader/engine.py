@@ -24,6 +24,7 @@ from forebay.plan.samplers import PerLabel, Sampler
 from forebay.ranks.world import Ranks
 from forebay.steps.lookup import Lookup
 from forebay.steps.step import Step
+from forebay.usercode.seeding import Seeded
 from forebay.usercode.snapshot import Snapshot
 
 MOST_DEFAULT_WORKERS = 32
@@ -37,6 +38,7 @@ class Engine:
         self.pid = os.getpid()
         self.session = Session()
         self.pool: Pool | None = None
+        self.workers = 0  # The pool's size.
         self._dataset = dataset
         self._refused = self.session.cache.refused
         self._route: Route | None = None
@@ -88,9 +90,8 @@ class Engine:
             fill = not options.in_file_order
             steps = self._dataset._plan().steps
             listed = time.perf_counter()
-            program = Program(
-                steps, self.session, options.collate_fn, options.output, k, skip, fill
-            )
+            collate_fn = None if options.collate_fn is None else Seeded(options.collate_fn)
+            program = Program(steps, self.session, collate_fn, options.output, k, skip, fill)
             if not program.bulk and self._start_pool():
                 self._send(Snapshot(program))
             if options.output == "torch" and options.collate_fn is None:
@@ -109,8 +110,15 @@ class Engine:
             steps = None
         elif isinstance(options.sampler, PerLabel):
             _check_labels(order, options.batch_size, ranks.world_size)
-        flags = options.drop_last, options.uneven
-        return Schedule(order, options.seed, options.batch_size, *ranks, *flags, steps)
+        return Schedule(
+            order,
+            options.seed,
+            options.batch_size,
+            *ranks,
+            options.drop_last,
+            options.uneven,
+            steps,
+        )
 
     def counters(self) -> Counter[str]:
         found = self.session.counters()
@@ -138,8 +146,9 @@ class Engine:
     def _start_pool(self) -> Pool | None:
         if self.pool is None and self.options.num_workers != 0:
             cpus = usable_cpus()  # On a large machine, one is left for the training loop.
-            size = min(cpus - (cpus > 4), MOST_DEFAULT_WORKERS)
-            self.pool = Pool(self.options.num_workers or size, self.session.settings)
+            default = min(cpus - (cpus > 4), MOST_DEFAULT_WORKERS)
+            self.workers = self.options.num_workers or default
+            self.pool = Pool(self.workers, self.session.settings)
         return self.pool
 
     def _find_route(self) -> Route:

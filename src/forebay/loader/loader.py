@@ -1,6 +1,7 @@
 """The public loader: epochs, and the position in them."""
 
 import os
+import pickle
 import sys
 import threading
 import time
@@ -9,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from forebay._errors import SourceError
@@ -36,8 +38,9 @@ CLOSING_S = 2.0  # How long `close` waits for threads that are in the middle of 
 class _Running:
     """A loader's engine and stream. Neither refers to the loader, so dropping it closes them."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, loader: object) -> None:
         self.engine = engine
+        self.close = weakref.finalize(loader, self._close)
         self.stream: BatchStream | None = None
         self.loop: object = None  # Identifies the `for` loop that last took from the stream.
         self._ending: list[threading.Thread] = []
@@ -50,7 +53,14 @@ class _Running:
         if stream is not None:
             self._ending += stream.close()
 
-    def close(self) -> None:
+    def aim(self, schedule: Schedule, start: Position, meter: Meter) -> None:
+        """Keep the stream if its next batch is the one after `start`, or else start another."""
+        stream = self.stream
+        if stream is None or stream.schedule != schedule or not stream.goes_on_from(start):
+            self.stop_stream()
+            self.stream = BatchStream(self.engine, schedule, start, meter)
+
+    def _close(self) -> None:
         if self.engine.pid == os.getpid():
             self.stop_stream()
             self.engine.close()
@@ -119,20 +129,25 @@ class Loader:
         self._trainers_collate: Callable[[list[Any]], Any] | None = None
         self._made_in = os.getpid()
         self._running: _Running | None = None
-        self._cursor: Cursor | None = None
-        self._pending = True  # Whether no batch has been handed out since the position was set.
         self._go_to(Position())
 
     def __repr__(self) -> str:
         return f"<Loader of {self.batch_size} from {self._dataset!r}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> Any:
         import cloudpickle  # So that a lambda survives a plain pickle too.
 
-        kept = {"_position": self._marked(), "_cursor": None, "_running": None, "_meter": Meter()}
-        kept["_trainers_collate"] = None
-        values = {k: v for k, v in (vars(self) | kept).items() if k != "_finalizer"}
-        return _restored, (type(self), cloudpickle.dumps(values))
+        stopped = {
+            "_position": self._marked(),
+            "_cursor": None,
+            "_running": None,
+            "_meter": Meter(),
+            "_trainers_collate": None,
+        }
+        return cloudpickle.dumps(vars(self) | stopped)
+
+    def __setstate__(self, pickled: bytes) -> None:
+        vars(self).update(pickle.loads(pickled))
 
     def __enter__(self) -> "Loader":
         return self
@@ -171,6 +186,13 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         return self._loop(None)
 
+    def _go_to(self, position: Position) -> None:
+        self._position = position
+        self._pending = True  # Whether no batch has been handed out since the position was set.
+        self._epoch_chosen = False
+        self._cursor: Cursor | None = None
+        self._users_sampler.resume({})
+
     def _loop(self, trainers_collate: Callable[[list[Any]], Any] | None) -> Iterator[Any]:
         """One epoch. A trainer may bring a function to use as `collate_fn`, for this loop only."""
         check_dataloader_worker(self._options, self._made_in == os.getpid(), self._epoch_chosen)
@@ -207,8 +229,8 @@ class Loader:
         while True:
             running = self._open()
             try:
-                if running.loop is not loop or running.stream is None:
-                    self._aim(running, schedule, _marked(position, cursor))
+                if running.loop is not loop:
+                    running.aim(schedule, _marked(position, cursor), meter)
                     running.loop = loop
                 assert running.stream is not None
                 delivery = running.stream.take()
@@ -238,9 +260,9 @@ class Loader:
         return self._options.batch_size
 
     @property
-    def sampler(self) -> "_Epochs":
+    def sampler(self) -> Any:
         """For code that calls `loader.sampler.set_epoch(n)`, as Lightning does."""
-        return _Epochs(self.set_epoch)
+        return SimpleNamespace(set_epoch=self.set_epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop this epoch. A loaded position within it is kept."""
@@ -294,7 +316,7 @@ class Loader:
                 with suppress(SourceError):  # The fetcher may be what has failed.
                     self._meter.counters += running.engine.counters()
             finally:
-                self._finalizer()
+                running.close()
 
     def _running_here(self) -> _Running | None:
         """What this process has started. A fork cannot use what its parent has."""
@@ -307,9 +329,8 @@ class Loader:
             options = self._options
             if self._trainers_collate is not None:
                 options = replace(options, collate_fn=self._trainers_collate)
-            running = _Running(Engine(self._dataset, options, self._users_sampler))
+            running = _Running(Engine(self._dataset, options, self._users_sampler), self)
             self._running = running
-            self._finalizer = weakref.finalize(self, running.close)
         return running
 
     def _read(self, dataset: Dataset) -> None:
@@ -318,13 +339,6 @@ class Loader:
             self.close()
             self._position = self._position._replace(bookmark=None)
             self._dataset = dataset
-
-    def _go_to(self, position: Position) -> None:
-        self._position = position
-        self._pending = True
-        self._epoch_chosen = False
-        self._cursor = None
-        self._users_sampler.resume({})
 
     def _marked(self) -> Position:
         return _marked(self._position, self._cursor)
@@ -352,19 +366,14 @@ class Loader:
         order = {
             "the data": state.fingerprint(self._dataset, options),
             **state.order_options(options),
+            "batch_size": options.batch_size,
+            "drop_last": options.drop_last,
+            "uneven": options.uneven,
+            "the cut into blocks": schedule.order.digest,
         }
-        order |= {name: getattr(options, name) for name in ("batch_size", "drop_last", "uneven")}
-        order["the cut into blocks"] = schedule.order.digest
         fixed = options.in_file_order and not self._dataset._source.weighted
         # Where every epoch has one order, ranks need not agree which this is.
         self._agreement.begin(order, 0 if fixed else start.epoch, start.place)
-
-    def _aim(self, running: _Running, schedule: Schedule, start: Position) -> None:
-        """Keep the stream if its next batch is the one after `start`, or else start another."""
-        stream = running.stream
-        if stream is None or stream.schedule != schedule or not stream.goes_on_from(start):
-            running.stop_stream()
-            running.stream = BatchStream(running.engine, schedule, start, self._meter)
 
     def _ended_early(self, position: Position, cursor: Cursor | None, ranks: Ranks) -> None:
         """The epoch has ended without a batch that was known to be its last."""
@@ -381,21 +390,6 @@ class Loader:
             )
 
 
-class _Epochs:
-    """Stands in for a torch sampler, of which trainers call only `set_epoch`."""
-
-    def __init__(self, set_epoch: Callable[[int], None]) -> None:
-        self.set_epoch = set_epoch
-
-
 def _marked(position: Position, cursor: Cursor | None) -> Position:
     """The position with its bookmark, which is too slow to work out at every step."""
     return position._replace(bookmark=cursor.bookmark(position.place)) if cursor else position
-
-
-def _restored(kind: type[Loader], values: bytes) -> Loader:
-    import cloudpickle
-
-    loader = kind.__new__(kind)
-    vars(loader).update(cloudpickle.loads(values))
-    return loader

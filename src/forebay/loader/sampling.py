@@ -34,6 +34,7 @@ class UsersSampler:
         self._options = options
         self._loader_name = loader_name
         self._sampler: Any = options.sampler
+        self._title = f"the sampler, a {type(options.sampler).__name__},"  # Begins a message.
         self._endless: Iterator[int] | None = None
         self._indices: Indices = np.empty(0, np.int64)  # The latest draw.
         self._count = 0
@@ -81,7 +82,7 @@ class UsersSampler:
         digest = xxhash.xxh3_64_hexdigest(indices.data)
         if saved and saved.get("digest") != digest:
             raise StateError(
-                f"the sampler, a {type(self._sampler).__name__}, gives other indices than in the "
+                f"{self._title} gives other indices than in the "
                 "epoch in which this state was saved, so samples would be repeated. Put it back as "
                 "it was when that epoch began, or go on from the next epoch with set_epoch."
             )
@@ -96,17 +97,20 @@ class UsersSampler:
         first = list(self._sampler)
         if first != list(self._sampler) and len(set(first)) == len(first):
             raise StateError(
-                f"the sampler, a {type(self._sampler).__name__}, shuffles anew each time it is "
+                f"{self._title} shuffles anew each time it is "
                 "read, so the rest of the saved epoch would repeat samples. Have it shuffle by "
                 "set_epoch, as DistributedSampler does, or go on from the next epoch with "
                 "set_epoch."
             )
 
     def _is_alone(self) -> bool:
-        sizes = [self._options.world_size, os.environ.get("WORLD_SIZE")]
-        sizes.append(_declared_replicas(self._sampler))
         group = process_group()
-        sizes.append(group and group.get_world_size())
+        sizes = [
+            self._options.world_size,
+            os.environ.get("WORLD_SIZE"),
+            _declared_replicas(self._sampler),
+            group and group.get_world_size(),
+        ]
         return all(int(size or 1) == 1 for size in sizes)
 
     def _draw(self, count: int) -> Indices:
@@ -200,7 +204,7 @@ class UsersSampler:
 
     def _refuse(self, problem: str) -> NoReturn:
         raise UsageError(
-            f"the sampler, a {type(self._sampler).__name__}, {problem}, so samples would be "
+            f"{self._title} {problem}, so samples would be "
             "repeated. Use shuffle=True, take or fb.Weighted, which the loader splits among the "
             "ranks, or a sampler that gives each rank its own indices, such as DistributedSampler. "
             "To use these indices on this rank as they are, pass world_size=1."

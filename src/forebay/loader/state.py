@@ -38,8 +38,12 @@ def fingerprint(dataset: Dataset, options: LoaderOptions) -> str:
 
 
 def save(position: Position, dataset: Dataset, options: LoaderOptions) -> dict[str, Any]:
-    state = {"format": FORMAT, **position._asdict()}
-    state |= {"data": fingerprint(dataset, options), "options": order_options(options)}
+    state = {
+        "format": FORMAT,
+        **position._asdict(),
+        "data": fingerprint(dataset, options),
+        "options": order_options(options),
+    }
     if isinstance(dataset, Format1Dataset):
         return state | {"format": 1}
     if tables := dataset._source.tables():
@@ -74,7 +78,7 @@ def load(state: Any, dataset: Dataset, options: LoaderOptions) -> tuple[Position
             f"this state is from another order: {'; '.join(differences)}. Restore that, or go on "
             f"from the start of an epoch with set_epoch({state['epoch'] + 1})."
         )
-    return Position(*(state.get(name) for name in Position._fields)), dataset  # type: ignore[arg-type]
+    return Position._make(map(state.get, Position._fields)), dataset
 
 
 def check_bookmark(position: Position, order: Order) -> None:

@@ -68,17 +68,16 @@ class BatchStream:
         self._at: Position | None = start  # The position after the last batch handed out.
         self._ready: deque[Delivery | None] = deque()  # None ends an epoch.
         self._owed: Future[Result] | None = None  # The result that is being waited for.
-        workers = self._pool.size if self._pool else 0
-        meter.setup = Setup(workers, options.num_workers == 0, usable_cpus(), self._program.bulk)
-        reader = engine.route.reader
-        self._tasks = Tasks(schedule, start, self._one_epoch, reader, self._program, workers)
-        self._stages: list[Ahead[StartedTask]] = []
+        inline = options.num_workers == 0
+        meter.setup = Setup(engine.workers, inline, usable_cpus(), self._program.bulk)
+        self._tasks = Tasks(engine, schedule, start)
+        self._stages: list[Ahead[Any]] = [self._tasks.runs, self._tasks.ready]
         self._jobs = self._run(self._tasks.ready)
-        if options.num_workers != 0:
+        if not inline:
             self._work_ahead("run", self._load)
         if self._device is not None and self._device.copies_ahead:
             self._jobs = self._transfer(self._jobs, self._device)
-            if options.num_workers != 0:
+            if not inline:
                 self._work_ahead("transfer", lambda _: 1 / ON_DEVICE_TASKS)
 
     def goes_on_from(self, start: Position) -> bool:
@@ -134,7 +133,7 @@ class BatchStream:
         self._ready.clear()
         self._jobs = iter(())
         self._owed = None
-        return [*self._tasks.threads, *(stage.thread for stage in self._stages)]
+        return [stage.thread for stage in self._stages]
 
     def _work_ahead(self, name: str, load: Callable[[StartedTask], float]) -> None:
         """Move the latest stage into a thread of its own."""
@@ -198,7 +197,7 @@ class BatchStream:
     def _pull(self) -> bool:
         """Move the next task's batches to `_ready`, and count the wait. False if there is none."""
         started = time.perf_counter()
-        stage: Ahead[Any] = self._stages[-1] if self._stages else self._tasks.ready
+        stage = self._stages[-1]
         reading = 0.0 if stage.wait(0) else self._await_task(stage.wait)
         if (job := next(self._jobs, None)) is None:
             if self._at is None and not self._one_epoch:
@@ -214,7 +213,7 @@ class BatchStream:
             return True
         if not future.done():
             self._owed = future
-            self._await(lambda seconds: bool(wait([future], seconds).done))
+            self._await(lambda seconds: wait([future], seconds).done)
         result = future.result() if job.sent else self._result(future)
         self._owed = None
         self._meter.received(started, result, job.sent)
@@ -239,7 +238,7 @@ class BatchStream:
         faults = waited - busy if after.ru_majflt > before.ru_majflt else 0.0
         return max(0.0, faults, min(reading, waited - busy / self._meter.setup.cpus))
 
-    def _await(self, ready: Callable[[float], bool]) -> None:
+    def _await(self, ready: Callable[[float], object]) -> None:
         started = time.monotonic()
         seconds = FIRST_MESSAGE_S
         while not ready(seconds):

@@ -5,9 +5,8 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from forebay.blocks.source import Reader
 from forebay.loader.ahead import Ahead
-from forebay.loader.workers.program import Program
+from forebay.loader.engine import Engine
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Run, Schedule
 from forebay.samples.samples import Context, Samples
@@ -48,21 +47,14 @@ class Task(NamedTuple):
 class Tasks:
     """The tasks from a position on, to the end of the epoch after the one that is being read."""
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        start: Position,
-        one_epoch: bool,
-        reader: Reader,
-        program: Program,
-        workers: int,
-    ) -> None:
+    def __init__(self, engine: Engine, schedule: Schedule, start: Position) -> None:
         self._schedule = schedule
-        self._reader = reader
-        self._program = program
-        self._session = program.session
-        self._workers = workers
-        wanted = max(LEAST_FETCHED_BYTES, FETCHED_BYTES_A_WORKER * workers)
+        self._reader = engine.route.reader
+        self._program = engine.program()
+        self._session = engine.session
+        self._context = Context(engine.session)
+        self._workers = engine.workers
+        wanted = max(LEAST_FETCHED_BYTES, FETCHED_BYTES_A_WORKER * self._workers)
         self._most_fetched = min(wanted, self._session.budget.fetched)
         self._most_gathered = max(1, min(GATHERED_BYTES, self._most_fetched // 2))
         self._step_bytes: int | None = None
@@ -70,9 +62,9 @@ class Tasks:
         self._epochs = threading.Semaphore(1)
         self._closed = False
         self.taken = 0  # By training. The look-ahead grows with it, so that a peek costs little.
-        self._runs = Ahead("plan", self._plan(start, one_epoch), lambda _: 1 / RUNS_AHEAD)
+        runs = self._plan(start, engine.options.foreign_sampler)
+        self.runs = Ahead("plan", runs, lambda _: 1 / RUNS_AHEAD)
         self.ready = Ahead("gather", self._gather(), self._load)
-        self.threads = [self._runs.thread, self.ready.thread]
 
     def next_epoch(self) -> None:
         self._epochs.release()
@@ -84,9 +76,8 @@ class Tasks:
             self._session.release([task.ticket])
 
     def close(self) -> None:
+        """Call this after closing `runs` and `ready`."""
         self._closed = True
-        self._runs.close()
-        self.ready.close()
         self._epochs.release()
         self._session.release(list(self._tickets))
 
@@ -109,22 +100,20 @@ class Tasks:
 
     def _gather(self) -> Iterator[Task]:
         program = self._program
-        context = Context(self._session)
-        for run, held in self._runs:
+        for run, held in self.runs:
             if run is None:
                 yield Task(None, [], [])
                 continue
             samples = self._reader.take(run.addresses, run.keys, held)
             whole = Task(samples, run.sizes, run.positions, run.cursor, gathered=samples.nbytes())
-            together = program.bulk and not spans_needed(program.steps, samples, context)
-            for task in [whole] if together else whole.split():
-                task = task if together else self._fetching(task, context)
+            together = program.bulk and not spans_needed(program.steps, samples, self._context)
+            for task in [whole] if together else map(self._fetching, whole.split()):
                 self._step_bytes = (task.fetched + task.gathered) // len(task.sizes)
                 yield task
 
-    def _fetching(self, task: Task, context: Context) -> Task:
+    def _fetching(self, task: Task) -> Task:
         assert task.samples is not None
-        spans = spans_needed(self._program.steps, task.samples, context)
+        spans = spans_needed(self._program.steps, task.samples, self._context)
         if not spans or self._closed:
             return task
         self._tickets.add(ticket := self._session.hint(spans))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from forebay._errors import UsageError
 from forebay.formats.base import Column, Columns
-from forebay.samples.samples import Context, Loose, Samples, check_columns
+from forebay.samples.samples import Context, Samples, check_columns
 from forebay.steps.step import Step
 
 
@@ -85,8 +85,7 @@ class Stack(Step):
 def _numbers(name: str, column: Column) -> NDArray[Any]:
     if isinstance(column, list):
         try:
-            nulls = Loose(np.nan if value is None else value for value in column)
-            array = np.array(nulls)
+            array = np.array([np.nan if value is None else value for value in column])
         except ValueError:
             raise UsageError(f"cannot stack {name!r}: its values differ in length.") from None
     elif isinstance(column, np.ma.MaskedArray):

@@ -31,8 +31,8 @@ class Parse(Step):
         return list(filter(self.parser, samples.columns("parse")))
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
-        for name in list(samples.columns("parse")):
-            if (parse := self.parser(name)) is not None and len(samples):
+        for name in samples.columns("parse"):
+            if (parse := self.parser(name)) and len(samples):
                 samples = self._parse(samples, context, name, parse)
         return samples
 

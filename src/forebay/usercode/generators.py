@@ -123,9 +123,8 @@ class GeneratorSearch:
         """The generators, but for the global ones. Paths are the same in every process."""
         remembered = self._long
         self._long = {}
-        seen = {
-            id(each): each for each in (*global_generators(), np.random.mtrand._rand._bit_generator)
-        }
+        shared = (*global_generators(), np.random.mtrand._rand._bit_generator)
+        seen = {id(each): each for each in shared}
         found: dict[int, tuple[str, Any]] = {}
         for path, generator in self._search([("", self._function)], seen, remembered):
             found.setdefault(id(generator), (path, generator))

@@ -30,7 +30,7 @@ class _SharingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.file = io.BytesIO()
         self.apart: list[memoryview] = []
         self.modules: set[str] = set()
-        apart = self.apart
+        apart = self.apart  # Naming `self` in the callback would make a cycle that keeps a batch.
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             if large := buffer.raw().nbytes >= LEAST_APART:
@@ -143,4 +143,5 @@ def _is_plain_tensor(value: Any) -> bool:
 
 def _tensor(array: Any, halves: bool) -> Any:
     torch = importlib.import_module("torch")
-    return torch.from_numpy(array).view(torch.bfloat16) if halves else torch.from_numpy(array)
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if halves else tensor

@@ -13,8 +13,12 @@ from forebay.loader.workers.program import Result
 from forebay.loader.workers.skipping import Skipped
 
 COUNTERS = (
-    *("requests", "retries", "bytes_fetched", "bytes_not_cached"),
-    *("cache_hits", "cache_misses"),
+    "requests",
+    "retries",
+    "bytes_fetched",
+    "bytes_not_cached",
+    "cache_hits",
+    "cache_misses",
 )
 MOST_EVENTS = 20_000  # The latest are kept for a trace, in about 4 MB.
 LEAST_TRACED_S = 1e-4

@@ -15,9 +15,10 @@ TRANSFER = -2
 
 def write_trace(events: Sequence[Event], path: str | os.PathLike[str]) -> None:
     pid = os.getpid()
-    zero = min((event[2] for event in events), default=0.0)
+    events = sorted(events, key=lambda event: event[2])
+    zero = events[0][2] if events else 0.0
     names = {LOOP: "training loop", TRANSFER: "copy to the device", pid: "making batches"}
-    tracks = list(dict.fromkeys([LOOP, *(event[0] for event in events)]))
+    tracks = dict.fromkeys([LOOP, *(event[0] for event in events)])
     numbers = {track: number for number, track in enumerate(tracks, 1)}
 
     def record(kind: str, name: str, track: int, **more: Any) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def write_trace(events: Sequence[Event], path: str | os.PathLike[str]) -> None:
     for track in tracks:
         name = names.get(track, f"worker {track}")
         records.append(record("M", "thread_name", track, args={"name": name}))
-    for track, name, *times, parts in sorted(events, key=lambda event: event[2]):
+    for track, name, *times, parts in events:
         # Both ends are rounded, so that slices which touch do not come to overlap.
         start, end = (round((time - zero) * 1e6) for time in times)
         seconds = {f"{stage}_seconds": value for stage, value in (parts or {}).items()}

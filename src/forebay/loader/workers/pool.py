@@ -20,7 +20,7 @@ from forebay.decoders.ledger import LEDGER_BYTES
 from forebay.fetch.link import FetcherRelay
 from forebay.loader.workers.parent import WorkersParent
 from forebay.loader.workers.program import Result
-from forebay.loader.workers.slots import AnonymousFile, Slot, Slots, anonymous_file, write_parts
+from forebay.loader.workers.slots import AnonymousFile, Slot, Slots, write_parts
 from forebay.loader.workers.worker import NOTE_BYTES, Failure, Surroundings
 from forebay.samples.samples import Samples
 from forebay.usercode.pickling import imported_by, load
@@ -42,12 +42,12 @@ class _SentTask:
     crashes: int = 0
 
 
-class _PickledProgram:
+class _PickledProgram(AnonymousFile):
     """A pickled program, in memory that the workers map."""
 
     def __init__(self, parts: list[memoryview]) -> None:
-        self.file = AnonymousFile()
-        self.extents = write_parts(self.file.descriptor, parts)
+        super().__init__()
+        self.extents = write_parts(self.descriptor, parts)
 
 
 class _Worker:
@@ -71,14 +71,13 @@ class Pool:
     """One loader's workers. Each is started when it is first given a task."""
 
     def __init__(self, size: int, settings: Settings) -> None:
-        self.size = size
         self.in_flight = 2 * size + 2
         self.batch_bytes = 0  # The size of the latest batch.
         self._workers = [_Worker() for _ in range(size)]
         self._slots = Slots(self.in_flight + 2)
         self._lock = threading.Lock()
         self._surroundings = Surroundings.here(settings)
-        self._ledger = anonymous_file(LEDGER_BYTES)
+        self._ledger = AnonymousFile(LEDGER_BYTES)
         self._imports: list[str] = []
         self._code: _PickledProgram | None = None
         self._closed = False
@@ -111,12 +110,10 @@ class Pool:
 
     def close(self) -> None:
         with self._lock:
-            if self._closed:
-                return
             self._closed = True
-            os.close(self._ledger)
-        for channel in filter(None, [worker.channel for worker in self._workers]):
-            channel.shut_down()  # The thread that reads it then ends the worker.
+        for worker in self._workers:
+            if channel := worker.channel:
+                channel.shut_down()  # The thread that reads it then ends the worker.
         for worker in self._workers:
             if worker.thread and worker.thread is not threading.current_thread():
                 worker.thread.join(1)
@@ -136,7 +133,11 @@ class Pool:
             number = next(_worker_numbers)
             ours, theirs = socket.socketpair()
             with theirs:
-                shared = [worker.page.descriptor, self._ledger, self._relay.workers_end.fileno()]
+                shared = [
+                    worker.page.descriptor,
+                    self._ledger.descriptor,
+                    self._relay.workers_end.fileno(),
+                ]
                 self._parent.send(("fork", number), [theirs.fileno(), *shared])
             channel = Channel(ours)
             worker.channel = channel
@@ -155,7 +156,7 @@ class Pool:
         extents = None
         if code is not None and code is not worker.code:
             worker.code = code
-            descriptors.append(code.file.descriptor)
+            descriptors.append(code.descriptor)
             extents = code.extents
         with suppress(EOFError):  # The thread that reads from it will notice.
             worker.channel.send((*job.task, extents), descriptors)

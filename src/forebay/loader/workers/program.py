@@ -2,8 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -40,16 +39,11 @@ class Program:
 
     steps: tuple[Step, ...]
     session: Session
-    collate_fn: Callable[[list[Any]], Any] | None
+    collate_fn: Seeded | None
     output: str
     k: int | None  # The samples of each label, under `PerLabel`.
     skip: bool
     fill: bool  # Whether a skipped sample's place is filled.
-    seeded_collate: Seeded | None = field(init=False)
-
-    def __post_init__(self) -> None:
-        seeded = None if self.collate_fn is None else Seeded(self.collate_fn)
-        object.__setattr__(self, "seeded_collate", seeded)
 
     @property
     def bulk(self) -> bool:
@@ -74,14 +68,15 @@ class Program:
         return Result(batches, context.skipped, seconds, started, os.getpid())
 
     def _batches(self, samples: Samples, sizes: list[int], context: Context) -> list[Any]:
-        if self.seeded_collate is not None:
-            return [self._users_collate(self.seeded_collate, samples, context)]
-        batches = [collate(samples)]
+        if self.collate_fn is not None:
+            return [self._users_collate(self.collate_fn, samples, context)]
+        whole = collate(samples)
         if self.output == "numpy":
-            batches = [without_tensors(batches[0])]
+            whole = without_tensors(whole)
+        batches = [whole]
         if len(sizes) > 1:
             edges = pairwise(accumulate(sizes, initial=0))
-            batches = [each_value(batches[0], itemgetter(slice(*ends))) for ends in edges]
+            batches = [each_value(whole, itemgetter(slice(*ends))) for ends in edges]
         return batches if self.k is None else [grouped(batch, self.k) for batch in batches]
 
     @staticmethod

@@ -29,17 +29,6 @@ def _count_fork() -> None:
 os.register_at_fork(before=_count_fork)
 
 
-def anonymous_file(size: int = 0) -> int:
-    """Memory with no name to leave behind. It does not count against /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("forebay")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
-    return descriptor
-
-
 def write_parts(descriptor: int, parts: Sequence[memoryview]) -> Extents:
     """Write the parts in turn. With no room a write raises, where a map would give SIGBUS."""
     extents = []
@@ -55,11 +44,19 @@ def write_parts(descriptor: int, parts: Sequence[memoryview]) -> Extents:
 
 
 class AnonymousFile:
-    """An `anonymous_file` that is closed with the last reference to this object."""
+    """Memory with no name to leave behind. It does not count against /dev/shm.
+
+    It is closed with the last reference to this object.
+    """
 
     def __init__(self, size: int = 0) -> None:
-        self.descriptor = anonymous_file(size)
+        if hasattr(os, "memfd_create"):
+            self.descriptor = os.memfd_create("forebay")
+        else:
+            with tempfile.TemporaryFile() as file:
+                self.descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.descriptor).atexit = False
+        os.ftruncate(self.descriptor, size)
 
 
 class Slot(AnonymousFile):
