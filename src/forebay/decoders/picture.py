@@ -42,6 +42,7 @@ class ImageOptions:
     max_pixels: int = MAX_PIXELS
     resizes: bool = True  # If not, a pyramid's levels are not worth the requests to find them.
     scale: Scale | None = None  # For images of more than 8 bits, where the user has stated it.
+    stored_name = "ImageOptions"
 
     @classmethod
     def parse(cls, mode: Any, exif: bool, max_pixels: int) -> "ImageOptions":

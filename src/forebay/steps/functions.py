@@ -29,6 +29,8 @@ class Caller:
     Keep one for as long as the function is used: it remembers where generators are.
     """
 
+    stored_name = "Caller"
+
     def __init__(self, function: Callable[..., Any], salt: int) -> None:
         self._seeded = Seeded(function)
         self._salt = derive("function", salt)

@@ -41,12 +41,16 @@ class Batched:
 class _HuggingFace(Batched):
     """A `datasets.Dataset`."""
 
+    stored_name = "_HuggingFace"
+
     def read(self, indices: list[int]) -> Loose:
         return Loose(self.dataset.__getitems__(indices))
 
 
 class _Lance(Batched):
     """A Lance dataset. Its columns get the types that they would have in a Parquet file."""
+
+    stored_name = "_Lance"
 
     def read(self, indices: list[int]) -> Columns:
         import pyarrow as pa
@@ -75,6 +79,7 @@ class _DeepLake(Batched):
     """A Deep Lake dataset or query, which must stay as it was when it was given."""
 
     state: tuple[int, object]  # Its length and version. A worker would open the newest version.
+    stored_name = "_DeepLake"
 
     def read(self, indices: list[int]) -> Loose:
         if _state(self.dataset) != self.state:

@@ -17,6 +17,7 @@ class _Item:
     """Indexes a sequence. Unlike the sequence's bound `__getitem__`, it can always be pickled."""
 
     __name__ = "__getitem__"
+    stored_name = "_Item"
 
     def __init__(self, sequence: Any) -> None:
         self._sequence = sequence
@@ -33,6 +34,7 @@ class Lookup(Step):
     quick: Batched | None
     caller: Caller = field(init=False)
     stage = "function"
+    stored_name = "Lookup"
 
     def __post_init__(self) -> None:
         indexed = self.sequence if self.quick is None else self.quick

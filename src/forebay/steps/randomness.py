@@ -24,6 +24,8 @@ class RepeatCheck:
     a transform that always applies. So samples that draw are made again with other seeds.
     """
 
+    stored_name = "RepeatCheck"
+
     def __init__(self) -> None:
         self._first = True
         self._trials = FIRST_TRIALS

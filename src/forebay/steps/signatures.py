@@ -23,6 +23,8 @@ _STORED_TRANSFORMS: dict[type, str] = {
     Resize: "Resize(size={0.size!r}, flip={0.flip!r}, interpolation={0.interpolation!r})",
     CenterCrop: "CenterCrop(size={0.size!r}, flip={0.flip!r})",
 }
+# The text of a step that has no fields. It is stored, and must not follow a move.
+_STORED_STEPS = {"NextKeys": "<forebay.steps.decode.decode.NextKeys object>"}
 
 
 class Digest(pickle.Pickler):
@@ -57,13 +59,14 @@ def describe(thing: Any) -> object:
         if dataclasses.is_dataclass(thing):
             fields = dataclasses.fields(thing)
             return name, [describe(getattr(thing, field.name)) for field in fields]
+        return _STORED_STEPS.get(name, name)
     if type(thing) in _STORED_TRANSFORMS:
         return _STORED_TRANSFORMS[type(thing)].format(thing)
     if isinstance(thing, Mapping):
         return [(name, describe(value)) for name, value in thing.items()]
     if isinstance(thing, list | tuple):
         return [describe(value) for value in thing]
-    if callable(thing) and not isinstance(thing, Step):
+    if callable(thing):
         return "a function"
     return _ADDRESS.sub("", repr(thing))
 

@@ -296,11 +296,17 @@ def _code_digest(code: CodeType) -> bytes:
 
 
 def _installed(thing: Any) -> tuple[object, ...]:
-    """A library's function, class or module: its name, and the version and file that it is from."""
+    """A library's function, class or module: its name, and the version and file that it is from.
+
+    Our own classes that steps hold have a literal `stored_name`, so that they can be renamed.
+    """
     if isinstance(thing, ModuleType):
         return thing.__name__, _version(thing.__name__)
     name = thing.__code__.co_qualname if isinstance(thing, FunctionType) else thing.__qualname__
-    return name, _version(str(thing.__module__))
+    module = str(thing.__module__)
+    if module.startswith("forebay."):
+        name = vars(thing).get("stored_name", name)
+    return name, _version(module)
 
 
 @functools.cache

@@ -70,6 +70,8 @@ watching: ContextVar[Watch | None] = ContextVar("watching", default=None)
 class Seeded:
     """A user's function, whose draws in each call depend only on the key for that call."""
 
+    stored_name = "Seeded"
+
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.function = function
         self._search = GeneratorSearch(function)

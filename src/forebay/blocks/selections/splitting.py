@@ -29,6 +29,7 @@ class Share:
     seed: int
     by: str | None
     earlier: int  # Splits by the same column and seed, whose draws this one must not repeat.
+    stored_name = "Share"
 
     def __repr__(self) -> str:
         by = "" if self.by is None else f", by={self.by!r}"

@@ -51,6 +51,8 @@ def find_masks(recipes: Mapping[str, Recipe]) -> list[str]:
 class Alignment:
     """Lines up the pictures of each sample. `exif` has what the user stated for single columns."""
 
+    stored_name = "Alignment"
+
     def __init__(self, recipes: Mapping[str, Recipe], exif: Mapping[str, bool | str]) -> None:
         self._recipes = recipes
         self._exif = exif

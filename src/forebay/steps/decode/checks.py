@@ -59,6 +59,8 @@ class ViewCheck:
     for an autoencoder's input and target. The check ends at the first sample where they differ.
     """
 
+    stored_name = "ViewCheck"
+
     def __init__(self, recipes: Mapping[str, Recipe], groups: Sequence[Collection[str]]) -> None:
         """`groups` are the columns that the user has said are to be cut alike."""
         self._equal_samples = {

@@ -36,8 +36,14 @@ class _Call(NamedTuple):
         )
 
 
+# A `NamedTuple` takes only fields in its body.
+_Call.stored_name = "_Call"  # type: ignore[attr-defined]
+
+
 class Recipe:
     """One column's transforms: built-in ones, then any runs of functions and more built-in ones."""
+
+    stored_name = "Recipe"
 
     def __init__(self, transforms: Transforms, options: ImageOptions) -> None:
         listed = transforms if isinstance(transforms, list | tuple) else [transforms]
@@ -147,6 +153,8 @@ def _passes(transforms: Sequence[Transform], picture: Picture, draw: Draws) -> l
 
 class _Chain:
     """Functions that are called one after another, under one seed."""
+
+    stored_name = "_Chain"
 
     def __init__(self, functions: Sequence[Function]) -> None:
         self._functions = functions
