@@ -13,7 +13,6 @@ of this at any time is safe.
 
 import errno
 import functools
-import itertools
 import os
 import struct
 import threading
@@ -21,7 +20,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from io import BufferedReader
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import xxhash
 
@@ -62,8 +62,6 @@ class Cache:
         self.claims = Claims(self._claims_file)
         self._setup = threading.Lock()
         self._claims_descriptor: int | None = None
-        self._serial = itertools.count()
-        self._writer = os.urandom(6).hex()
         self._complained = False
         self._sound: dict[str, tuple[int, int, int]] = {}
         self.refused = 0  # The bytes that this process could not store.
@@ -133,7 +131,8 @@ class Cache:
         def look_up(numbers: Iterable[int]) -> list[int]:
             packed = self._from_packs(keys, numbers)
             for at in numbers:
-                if (data := packed[at] if at in packed else self._load(keys[at].name)) is not None:
+                data = packed[at] if at in packed else self._read(keys[at].name, _writable)
+                if data is not None:
                     found[at] = parse(data)
             return [at for at in numbers if at not in found]
 
@@ -168,13 +167,7 @@ class Cache:
 
     def read(self, name: str) -> bytes | None:
         """The entry, or None if it is missing or damaged."""
-        with suppress(OSError), open(self.path(name), "rb") as stream:
-            status = os.fstat(stream.fileno())
-            data = stream.read(max(0, status.st_size - _TRAILER.size))
-            if stream.read() == _trailer(name, [data]) and status.st_uid == os.getuid():
-                return data
-            self.discard(name)
-        return None
+        return self._read(name, BufferedReader.read)
 
     def read_as(self, name: str, parse: Callable[[bytes], T]) -> T | None:
         """Like `read`, but parsed. What another Python's `marshal` wrote may count as damaged."""
@@ -186,13 +179,11 @@ class Cache:
 
     def read_part(self, name: str, start: int, size: int) -> bytes | None:
         """Like `read`. The whole entry is verified once, and again if its file has changed."""
-        from forebay._mapping import map_file
-
         with suppress(OSError), open(self.path(name), "rb", buffering=0) as stream:
             status = os.fstat(stream.fileno())
             version = status.st_ino, status.st_size, status.st_ctime_ns
             if self._sound.get(name) != version:
-                if self._verified(name, map_file(stream.fileno(), status.st_size), status) is None:
+                if self._verified(name, stream, _map) is None:
                     return None
                 if len(self._sound) >= MOST_REMEMBERED:
                     self._sound.clear()
@@ -203,30 +194,21 @@ class Cache:
 
     def view(self, name: str) -> "Buffer | None":
         """Like `read`, but mapped, so that all processes share one copy."""
-        from forebay._mapping import map_file  # The fetcher starts sooner without NumPy.
+        return self._read(name, _map)
 
-        with suppress(OSError), open(self.path(name), "rb", buffering=0) as stream:
-            status = os.fstat(stream.fileno())
-            return self._verified(name, map_file(stream.fileno(), status.st_size), status)
+    def _read(self, name: str, load: Callable[[Any, int], T]) -> T | None:
+        with suppress(OSError), open(self.path(name), "rb") as stream:
+            return self._verified(name, stream, load)
         return None
 
-    def _load(self, name: str) -> memoryview | None:
-        """Like `read`, but writable."""
-        import numpy as np
-
-        with suppress(OSError), open(self.path(name), "rb", buffering=0) as stream:
-            status = os.fstat(stream.fileno())
-            whole = np.empty(status.st_size, np.uint8)
-            filled = 0
-            while filled < len(whole) and (count := stream.readinto(whole.data[filled:])):
-                filled += count
-            if (data := self._verified(name, whole[:filled], status)) is not None:
-                return data.data
-        return None
-
-    def _verified(self, name: str, whole: "Buffer", status: os.stat_result) -> "Buffer | None":
-        if _is_sound(name, whole.data) and status.st_uid == os.getuid():
-            return whole[: -_TRAILER.size]
+    def _verified(self, name: str, stream: IO[bytes], load: Callable[[Any, int], T]) -> T | None:
+        """The payload that `load` gives for the open file and a size. A damaged one is deleted."""
+        status = os.fstat(stream.fileno())
+        size = max(0, status.st_size - _TRAILER.size)
+        data = load(stream, size)
+        trailer = os.pread(stream.fileno(), _TRAILER.size, size)
+        if trailer == _trailer(name, [data]) and status.st_uid == os.getuid():
+            return data
         self.discard(name)
         return None
 
@@ -239,12 +221,13 @@ class Cache:
             name, pack = keys[at]
             if pack is not None:
                 by_pack[pack][at] = name
-        return {
-            at: memoryview(whole)[: -_TRAILER.size]
-            for pack, names in by_pack.items()
-            for at, whole in read_pack(self.path(pack), names)
-            if _is_sound(names[at], memoryview(whole))
-        }
+        found = {}
+        for pack, names in by_pack.items():
+            for at, whole in read_pack(self.path(pack), names):
+                data = memoryview(whole)[: -_TRAILER.size]
+                if whole.endswith(_trailer(names[at], [data])):
+                    found[at] = data
+        return found
 
     def discard(self, name: str) -> None:
         with suppress(OSError):
@@ -290,18 +273,19 @@ class Cache:
         size = sum(map(len, parts)) + _TRAILER.size
         if not self.space.reserve(size):
             return False
-        temporary = f"{self.root}/tmp/{self._writer}-{next(self._serial)}"
+        path = self.path(name)
+        temporary = f"{self.root}/tmp/{os.urandom(8).hex()}"
         try:
             with open(temporary, "xb", opener=_open_private) as stream:
                 try_lock(stream.fileno())  # The lock tells a sweep that the writer is alive.
                 stream.writelines([*parts, _trailer(name, parts)])
                 stream.flush()
                 try:
-                    os.rename(temporary, self.path(name))
+                    os.rename(temporary, path)
                 except FileNotFoundError:
                     with suppress(FileExistsError):
-                        os.mkdir(os.path.dirname(self.path(name)))
-                    os.rename(temporary, self.path(name))
+                        os.mkdir(os.path.dirname(path))
+                    os.rename(temporary, path)
         except OSError:
             self.space.release(size)
             with suppress(OSError):
@@ -375,11 +359,21 @@ def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def _is_sound(name: str, whole: memoryview) -> bool:
-    return whole[-_TRAILER.size :] == _trailer(name, [whole[: -_TRAILER.size]])
+def _map(stream: IO[bytes], size: int) -> "Buffer":
+    from forebay._mapping import map_file  # The fetcher starts sooner without NumPy.
+
+    return map_file(stream.fileno(), size)
 
 
-def _trailer(name: str, parts: Parts) -> bytes:
+def _writable(stream: BufferedReader, size: int) -> memoryview:
+    import numpy as np
+
+    data = np.empty(size, np.uint8).data
+    stream.readinto(data)
+    return data
+
+
+def _trailer(name: str, parts: Sequence[Any]) -> bytes:
     checksum = xxhash.xxh3_64(name.encode())  # With the name, so that a swapped entry fails too.
     for part in parts:
         checksum.update(part)
