@@ -10,6 +10,7 @@ import numpy as np
 from forebay import _bus_errors
 from forebay._errors import SourceError
 from forebay._mapping import Buffer
+from forebay.cache.cache import Parts
 from forebay.fetch.client import Session
 from forebay.fetch.threads import THREADS, in_order, waiting, working
 from forebay.storage.files import File, Span
@@ -78,16 +79,26 @@ class Access:
             return map(get, spans)
         return in_order((partial(get, span) for span in spans), CHUNKS_AHEAD, gradually=True)
 
-    def remember(self, file: File, name: str, find: Callable[[], bytes]) -> bytes:
-        """A small fact about a file, found once a machine. Put a format version in `name`."""
+    def derived(self, file: File, name: str, make: Callable[[], bytes | memoryview]) -> Buffer:
+        """Bytes that are made from a file once a machine, and mapped from the cache.
 
-        def fill() -> list[bytes]:
+        Put a format version in `name`.
+        """
+
+        def fill() -> Parts:
             with self.unchanged(file):
-                return [find()]
+                return [make()]
 
         known = self.session.cache.get_or_fill(f"{file.id}-{name}", fill, file.size, waiting)
         assert known is not None
-        return known.tobytes()
+        return known
+
+    def has_derived(self, file: File, name: str) -> bool:
+        return self.session.cache.has(f"{file.id}-{name}")
+
+    def remember(self, file: File, name: str, find: Callable[[], bytes]) -> bytes:
+        """Like `derived`, for a small fact about a file."""
+        return self.derived(file, name, find).tobytes()
 
     def remember_remote(self, file: File, name: str, find: Callable[[], bytes]) -> bytes:
         """Like `remember`, for a fact that a local file tells sooner than the cache would."""

@@ -50,7 +50,7 @@ _READ_IN_PARTS = (
 # The name of sessions whose requests nobody counts. They keep no connection to the fetcher open.
 UNCOUNTED = b""
 
-_own_tickets = itertools.count(-2, -1)  # Callers number theirs from 0.
+_tickets = itertools.count(1)
 
 
 def find_remote(place: Place, keys: Sequence[str]) -> Iterator[tuple[int, bool, Page]]:
@@ -161,19 +161,17 @@ class Session:
         elif file.place.local:
             check_unchanged(file)
 
-    def fetch_ahead(self, ticket: int, spans: Sequence[Span]) -> None:
-        """Start on these spans. What the cache does not admit waits in memory until `release`."""
+    def hint(self, spans: Sequence[Span]) -> int:
+        """Start to fetch these spans, and return their ticket.
+
+        What the cache does not admit waits in memory until `release` is given the ticket.
+        """
         remote = [s for s in spans if s.size and not s.file.place.local and s.within is None]
         if any(span.file.member is not None for span in remote):
-            self.fetch_ahead(
-                ticket, [each for span in remote for each in members.needs(self, span)]
-            )
-        elif remote:
+            return self.hint([each for span in remote for each in members.needs(self, span)])
+        ticket = next(_tickets)
+        if remote:
             self._hint("want", self.settings, self._name, ticket, remote)
-
-    def hint(self, spans: Sequence[Span]) -> int:
-        """`fetch_ahead` under a new ticket, which is returned."""
-        self.fetch_ahead(ticket := next(_own_tickets), spans)
         return ticket
 
     def release(self, tickets: Sequence[int]) -> None:
@@ -185,9 +183,8 @@ class Session:
         return Counter(fetcher.call("counters", self._name) if self._hints else {})
 
     def close(self) -> None:
-        for lease in self._leases.values():
-            if lease is not None:
-                lease.close()
+        for lease in filter(None, self._leases.values()):
+            lease.close()
         self._leases.clear()
         self.memo = Memo()
         with self._lock:
@@ -214,7 +211,9 @@ class Session:
         found = list(map(at_hand, spans))
         for delivery in ("cache", "both") if keep else ("message",):
             if missing := [at for at, data in enumerate(found) if data is None]:
-                self._open_hints()  # The fetcher counts for a session while that connection lasts.
+                # The fetcher counts for a session while its connection for hints lasts.
+                if self._hints is None and self._original:
+                    self._hint("want", self.settings, self._name, 0, [])
                 wanted = [spans[at] for at in missing]
                 replies = fetcher.call("read", self.settings, self._name, wanted, delivery)
                 for at, data in zip(missing, replies, strict=True):
@@ -222,10 +221,6 @@ class Session:
         spent.fetching += (seconds := time.perf_counter() - started)
         self.read_seconds += seconds
         return found  # type: ignore[return-value]
-
-    def _open_hints(self) -> None:
-        if self._hints is None and self._original:
-            self._hint("want", self.settings, self._name, -1, [])
 
     def _hint(self, *message: object) -> None:
         # On a connection of the session's own: when that closes, the fetcher drops its hints.

@@ -1,7 +1,7 @@
 """List a source: its files, and the members of the archives that it names."""
 
 import marshal
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
@@ -45,7 +45,7 @@ def list_files(
     and those to folders, as the listings in states of format 1 do.
     """
 
-    def read_archives(archives: Sequence[File]) -> list[ArchiveMembers]:
+    def members(archives: Sequence[File]) -> list[ArchiveMembers]:
         if not archives:
             return []
         label = describe(sources)
@@ -53,16 +53,13 @@ def list_files(
         pool = ThreadPoolExecutor(ARCHIVES_AT_ONCE)
         try:
             with Progress(f"Listing the members of {label}", "files") as progress:
-                if len(archives) == 1:  # Read it in this thread, where Ctrl-C stops it.
-                    return [_contents(session, archives[0], progress)]
-                return list(pool.map(lambda each: _contents(session, each, progress), archives))
+                # A lone archive is read in this thread, where Ctrl-C stops it.
+                each = map if len(archives) == 1 else pool.map
+                found = list(each(lambda file: _contents(session, file, progress), archives))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             if lease is not None:
                 lease.close()
-
-    def members(archives: Sequence[File]) -> Iterable[ArchiveMembers]:
-        found = read_archives(archives)
         if links == "follow":
             return found
         return [without_links(contents, followed=links == "skip") for contents in found]

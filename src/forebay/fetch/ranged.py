@@ -9,6 +9,12 @@ from forebay.order.hashing import Indices
 from forebay.storage.files import File, Span
 
 
+def part_sizes(total: int, size: int) -> list[int]:
+    """`total` cut into parts of `size` and a shorter last one. There is always at least one."""
+    whole, rest = divmod(total, size)
+    return [size] * whole + [rest] * (rest > 0 or not whole)
+
+
 def merged(file: File, starts: Indices, stops: Indices, gap: int) -> list[Span]:
     """Sorted spans that cover these ranges. Those at most `gap` bytes apart share one."""
     if not len(starts):

@@ -19,6 +19,7 @@ from forebay.storage.redaction import redact_message
 class Download:
     """One span on its way, shared by all who want it."""
 
+    path: str  # Of its entry in the cache.
     span: Span
     cache: Cache
     counters: Counter[str]
@@ -29,10 +30,6 @@ class Download:
     keep: bool = False  # Whether a reader needs the bytes in a message.
     passing: bool = False  # Whether the bytes are left out of the cache.
     error: ForebayError | None = None
-
-    @property
-    def name(self) -> str:
-        return self.cache.path(self.span.entry)
 
     def wanted(self) -> bool:
         return self.holders > 0
@@ -53,9 +50,9 @@ class Downloads:
         """Fetch these spans and keep them until `release`. Urgent ones go to the front."""
         held = []
         for span in spans:
-            download = self._known.get(name := cache.path(span.entry))
+            download = self._known.get(path := cache.path(span.entry))
             if download is None or download.error is not None:
-                download = self._known[name] = Download(span, cache, counters)
+                download = self._known[path] = Download(path, span, cache, counters)
                 self._waiting.append(download)
             elif not urgent:
                 counters["cache_hits"] += 1
@@ -84,7 +81,7 @@ class Downloads:
             for span in spans:
                 known = self._known.get(cache.path(span.entry))
                 if known is not None and known.done.is_set() and known.parts is None:
-                    del self._known[known.name]
+                    del self._known[known.path]
         held = self.hold(spans, cache, counters, urgent=True)
         try:
             for download in held:
@@ -99,8 +96,8 @@ class Downloads:
             self.release(held)
 
     def _forget(self, download: Download) -> None:
-        if not download.holders and self._known.get(download.name) is download:
-            del self._known[download.name]
+        if not download.holders and self._known.get(download.path) is download:
+            del self._known[download.path]
 
     def _start_more(self) -> None:
         while self._waiting and self._load < self._requests.limit:

@@ -4,6 +4,7 @@ import asyncio
 import marshal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import xxhash
 from zlib_ng import zlib_ng
@@ -27,11 +28,11 @@ async def find(
 
     They are as the store had them at some time after `asked`.
     """
-    numbers = iter(range(len(keys)))
+    left = enumerate(keys)
 
     async def work() -> None:
-        for number in numbers:
-            await _find_one(remote, place, keys[number], number, asked, cache, send)
+        for number, key in left:
+            await _find_one(remote, place, key, number, asked, cache, send)
 
     running = {asyncio.create_task(work()) for _ in range(min(len(keys), KEYS_AT_ONCE))}
     try:
@@ -54,18 +55,18 @@ async def _find_one(
     async def file() -> FileVersion | None:
         return await remote.stat(key) if key else None
 
-    async def folder() -> bool:
-        return await _list(remote, key, asked, cache, lambda page: send((number, False, page)))
-
     listed: bool | BaseException = False
-    entry: FileVersion | BaseException | None
+    entry: FileVersion | BaseException | None = None
     if place.scheme in WEB:
         entry = await file()
-    elif "." in key.rpartition("/")[2] and (entry := await _or_none(remote, key)) and entry.size:
-        pass  # The key looked like a file and is one, so a listing would be a wasted request.
     else:
-        # Ask for both the file and the folder: permission for one of them is enough.
-        entry, listed = await asyncio.gather(file(), folder(), return_exceptions=True)
+        if "." in key.rpartition("/")[2]:  # If it is a file, a listing would be a wasted request.
+            with suppress(SourceError):
+                entry = await file()
+        if not (isinstance(entry, FileVersion) and entry.size):
+            # Ask for both the file and the folder: permission for one of them is enough.
+            folder = _list(remote, key, asked, cache, lambda page: send((number, False, page)))
+            entry, listed = await asyncio.gather(file(), folder, return_exceptions=True)
     if listed is True:
         return
     if isinstance(entry, FileVersion):
@@ -74,13 +75,6 @@ async def _find_one(
         raise listed
     elif isinstance(entry, BaseException):
         raise entry
-
-
-async def _or_none(remote: Remote, key: str) -> FileVersion | None:
-    try:
-        return await remote.stat(key)
-    except SourceError:
-        return None
 
 
 async def _list(

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from forebay.fetch.fetcher.remotes import Remotes
 from forebay.storage.clouds.remote import FileVersion
 from forebay.storage.files import Span
+from forebay.storage.ranges import chunk_spans
 
 PART_BYTES = 8 << 20  # One connection to S3 carries about 90 MB/s, so this takes 0.1 s.
 PARTS_AT_ONCE = 16  # Of the parts of one span.
@@ -56,34 +57,32 @@ class Requests:
             counters["retries"] += 1
             self._set_limit(self.limit * 0.95)
 
-        async def part(start: int, stop: int) -> memoryview:
-            async def once() -> memoryview:
-                counters["requests"] += 1
-                data = await remote.get(entry, start, stop, retried)
-                counters["bytes_fetched"] += stop - start
-                return data
-
-            return await self._race(once, stop - start)
+        async def request(part: Span) -> memoryview:
+            counters["requests"] += 1
+            data = await remote.get(entry, part.start, part.stop, retried)
+            counters["bytes_fetched"] += part.size
+            return data
 
         if span.size <= PART_BYTES:
-            return [await part(span.start, span.stop)]
+            return [await self._race(request, span)]
         turns = asyncio.Semaphore(PARTS_AT_ONCE)
 
-        async def in_turn(start: int) -> memoryview:
+        async def in_turn(part: Span) -> memoryview:
             async with turns:
-                return await part(start, min(start + PART_BYTES, span.stop))
+                return await self._race(request, part)
 
-        tasks = [
-            asyncio.create_task(in_turn(at)) for at in range(span.start, span.stop, PART_BYTES)
-        ]
+        tasks = [asyncio.create_task(in_turn(part)) for part in chunk_spans(span, PART_BYTES)]
         try:
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _race(self, request: Callable[[], Awaitable[memoryview]], size: int) -> memoryview:
+    async def _race(
+        self, request: Callable[[Span], Awaitable[memoryview]], span: Span
+    ) -> memoryview:
         """Make the request, and another beside it if it straggles."""
+        size = span.size
         loop = asyncio.get_running_loop()
         started = time.monotonic()
         first = asyncio.current_task()
@@ -95,7 +94,7 @@ class Requests:
         async def repeat() -> None:
             nonlocal won
             try:
-                data = await request()
+                data = await request(span)
             except Exception:
                 return  # The first request reports what is wrong.
             if won is None:
@@ -116,7 +115,7 @@ class Requests:
         self._repeat_budget = min(self._repeat_budget + REPEAT_SHARE * size, 64.0 * size)
         timer = loop.call_later(LEAST_STRAGGLER_S, look)
         try:
-            data = await request()
+            data = await request(span)
         except asyncio.CancelledError:
             if won is None or first.uncancel():
                 raise
