@@ -1,7 +1,7 @@
 """Parquet. A block is a row group, of which only the wanted columns are fetched."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,11 @@ import pyarrow.parquet as pq
 from forebay._kept import Kept
 from forebay.fetch.access import Access
 from forebay.fetch.ranged import merged
-from forebay.formats.base import Cut, Format
+from forebay.formats.base import Cut
 from forebay.formats.columns.categories import BLOBS, is_categorical
-from forebay.formats.columns.schema import Schema, damaged, reading, settle
+from forebay.formats.columns.schema import damaged, reading, settle
 from forebay.formats.expansion import check_expansion
+from forebay.formats.schema_format import SchemaFormat
 from forebay.storage.compression import FREE_EXPANSION
 from forebay.storage.files import File
 from forebay.storage.listing.listing import Listing
@@ -35,28 +36,19 @@ VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "I
 
 
 @dataclass(eq=False)
-class ParquetFormat(Format):
+class ParquetFormat(SchemaFormat):
     """Parquet files, whose footers have all been read and agree on one schema."""
 
     stored_name = "Parquet"
-    listing: Listing
-    schema: Schema
     cuts: list[Cut]
     footers: Kept  # Parsed footers by file, since parsing takes time for every row group.
 
     def __post_init__(self) -> None:
-        self.columns = list(self.schema.types)
+        super().__post_init__()
         self.signature = f"parquet-{self.schema.signature}"
-        self.classes = self.schema.label_names
 
     def cut(self, access: Access) -> list[Cut]:
         return self.cuts
-
-    def count(self, file: int, access: Access) -> Sequence[int] | None:
-        return self.cuts[file].rows
-
-    def only(self, columns: Sequence[str]) -> "ParquetFormat":
-        return replace(self, schema=self.schema.only(columns))
 
     def blocks(
         self, file: int, first: int, access: Access
@@ -100,11 +92,12 @@ class ParquetFormat(Format):
             repeated = _repeated(parquet, group, leaves)
             others = sorted(set(leaves).difference(repeated))
             if size > FREE_EXPANSION or group.total_byte_size > FREE_EXPANSION:
-                check_expansion(file.url, file.size, _expanded(group, others, repeated))
+                stored = sum(group.column(leaf).total_uncompressed_size for leaf in repeated)
+                check_expansion(file.url, file.size, stored + _decoded(group, others))
             if repeated:  # These are read whole: each piece would get a copy of the dictionary.
                 reader = _open(stream, metadata, repeated).reader
                 tables.append(reader.read_row_group(number, repeated, use_threads=False))
-                size -= sum(_decoded(group.column(leaf)) for leaf in repeated)
+                size -= _decoded(group, repeated)
             if others or not repeated:
                 step = max(1, rows * DECODE_BYTES // max(size, DECODE_BYTES))
                 batches = parquet.reader.iter_batches(step, [number], others, use_threads=False)
@@ -181,18 +174,15 @@ def _leaves(parquet: pq.ParquetFile, columns: Sequence[str]) -> list[int]:
 
 
 def _cut(parquet: pq.ParquetFile, columns: Sequence[str] | None) -> Cut:
-    wanted = None if columns is None else set(columns)
-    fields = [field for field in parquet.schema_arrow if wanted is None or field.name in wanted]
-    widths = {field.name: _width(field.type) for field in fields}
+    stored = parquet.schema_arrow
+    wanted = set(stored.names if columns is None else columns)
+    widths = {field.name: _width(field.type) for field in stored if field.name in wanted}
     # Asking a footer about each of a thousand plain columns would be slow.
     loose = _leaves(parquet, [name for name, width in widths.items() if width is None])
     width = sum(UNKNOWN_WIDTH if each is None else each for each in widths.values())
-    sizes = []
-    rows = []
-    for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
-        size = group.num_rows * width + sum(_decoded(group.column(leaf)) for leaf in loose)
-        sizes.append(max(size, 1))
-        rows.append(group.num_rows)
+    groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+    sizes = [max(1, group.num_rows * width + _decoded(group, loose)) for group in groups]
+    rows = [group.num_rows for group in groups]
     return Cut(sizes or [1], rows or [0])
 
 
@@ -202,13 +192,17 @@ def _width(kind: pa.DataType) -> int | None:
     return max(1, kind.bit_width // 8) if pa.types.is_primitive(kind) else None
 
 
-def _decoded(chunk: pq.ColumnChunkMetaData) -> int:
-    """About the bytes of its values. Where they repeat, that is far more than is stored."""
-    width = VALUE_BYTES.get(chunk.physical_type, 0)
-    if not width and chunk.has_dictionary_page and (known := chunk.statistics) is not None:
-        width = (len(known.min_raw) + len(known.max_raw)) // 2 if known.has_min_max else 0
-        return int(max(chunk.total_uncompressed_size, known.num_values * width))
-    return int(max(chunk.total_uncompressed_size, chunk.num_values * width))
+def _decoded(group: pq.RowGroupMetaData, leaves: Sequence[int]) -> int:
+    """About the bytes of these columns' values. Where they repeat, far less is stored."""
+    total = 0
+    for chunk in map(group.column, leaves):
+        count = chunk.num_values
+        width = VALUE_BYTES.get(chunk.physical_type, 0)
+        if not width and chunk.has_dictionary_page and (known := chunk.statistics) is not None:
+            count = known.num_values
+            width = (len(known.min_raw) + len(known.max_raw)) // 2 if known.has_min_max else 0
+        total += max(chunk.total_uncompressed_size, count * width)
+    return total
 
 
 def _repeated(
@@ -224,24 +218,18 @@ def _repeated(
             found.append(leaf)
         elif kind in BLOBS and (chunk := group.column(leaf)).has_dictionary_page:
             measured = chunk.statistics is not None and chunk.statistics.has_min_max
-            spelled = _decoded(chunk) if measured else chunk.num_values * LONG_VALUE
+            spelled = _decoded(group, [leaf]) if measured else chunk.num_values * LONG_VALUE
             if spelled > max(DECODE_BYTES, REPEATS * chunk.total_uncompressed_size):
                 found.append(leaf)
     return found
 
 
-def _expanded(group: pq.RowGroupMetaData, plain: list[int], repeated: list[int]) -> int:
-    """About the bytes that decoding these columns takes."""
-    stored = sum(group.column(leaf).total_uncompressed_size for leaf in repeated)
-    return int(stored + sum(_decoded(group.column(leaf)) for leaf in plain))
-
-
 def _chunks(file: File, group: pq.RowGroupMetaData, leaves: Sequence[int]) -> list[Range]:
     """The ranges that hold these columns of a row group."""
-    chunks = [group.column(leaf) for leaf in leaves]
+    chunks = list(map(group.column, leaves))
     # Some writers give 0 for a page that is not there.
     pages = [(chunk.dictionary_page_offset, chunk.data_page_offset) for chunk in chunks]
-    starts = np.array([min(filter(None, pair), default=0) for pair in pages], np.int64)
-    stops = starts + np.array([chunk.total_compressed_size for chunk in chunks], np.int64)
+    starts = np.array([min(filter(None, pair), default=0) for pair in pages])
+    stops = starts + [chunk.total_compressed_size for chunk in chunks]
     spans = merged(file, starts.clip(0, file.size), stops.clip(0, file.size), GAP_BYTES)
     return [(span.start, span.stop) for span in spans]

@@ -62,34 +62,43 @@ def stored_schema(message: bytes) -> tuple[pa.Schema, list[ColumnParts]]:
     return schema, places(schema)
 
 
-def checked_fields(file: File, message: bytes, schema: Schema) -> list[int]:
-    """The numbers of the dataset's columns in a file, once its schema is known to fit."""
+def checked_fields(file: File, message: bytes, schema: Schema) -> dict[int, str]:
+    """The dataset's columns by their numbers in a file, once its schema is known to fit."""
     stored = stored_schema(message)[0]
     schema.check(file, stored)
-    return [at for at, name in enumerate(stored.names) if name in schema.types]
+    return {at: name for at, name in enumerate(stored.names) if name in schema.types}
+
+
+def open_messages(
+    file: File, messages: Sequence[Bytes], fields: Sequence[int] = (), raw: bool = False
+) -> pa.Table:
+    """These fields of these messages, or all. Validate the table before reading its values.
+
+    The first message is the schema. If `raw`, none is compressed.
+    """
+    if not raw:
+        check_expansion(file.url, file.size, _expanded(messages, fields))
+    if not file.place.local:
+        return decode(messages, fields)
+    table = decode(_headers_copied(messages), fields)
+    return pa.Table.from_arrays(list(map(detached, table.columns)), schema=table.schema)
 
 
 def to_table(
     file: File, messages: Sequence[Bytes], fields: Sequence[int], schema: Schema, raw: bool = False
 ) -> pa.Table:
-    """Decode and check these messages. The first is the schema. If `raw`, none is compressed."""
-    if not raw:
-        check_expansion(file.url, file.size, _expanded(messages, fields or [0]))
-    mapped = file.place.local
-    table = decode(_headers_copied(messages) if mapped else messages, fields or [0])
-    if fields:
-        columns = list(map(detached, table.columns)) if mapped else table.columns
-        for column in columns:
-            # Offsets that point outside a buffer would crash. Odd dates and decimals do no harm.
-            harmless = kinds.is_primitive(column.type) or kinds.is_decimal(column.type)
-            column.validate(full=not harmless)
-        table = pa.Table.from_arrays(columns, schema=table.schema)
+    """`open_messages`, validated and in the dataset's types. With no `fields` it has no columns."""
+    table = open_messages(file, messages, fields or [0], raw)
+    for column in table.columns if fields else ():
+        # Offsets that point outside a buffer would crash. Odd dates and decimals do no harm.
+        harmless = kinds.is_primitive(column.type) or kinds.is_decimal(column.type)
+        column.validate(full=not harmless)
     return schema.conform(file, table)
 
 
 def _expanded(messages: Sequence[Bytes], fields: Sequence[int]) -> int:
-    """The bytes that decompressing these fields would take."""
-    found = stored_schema(bytes(messages[0]))[1]
+    """The bytes that decompressing these fields, or all, would take."""
+    found = stored_schema(bytes(messages[0]))[1] if fields else []
     total = 0
     for sizes in filter(None, map(compressed_sizes, messages[1:])):
         if found and len(sizes) == found[-1].buffers.stop:
@@ -116,18 +125,17 @@ class Batches:
         self.layout = layout
         self.schema = schema
         self.access = access
-        self.stored, found = stored_schema(layout.schema)
+        found = stored_schema(layout.schema)[1]
         empty = not layout.batches[:, 3].any()
-        self.fields = [] if empty else checked_fields(file, layout.schema, schema)
+        self.fields = {} if empty else checked_fields(file, layout.schema, schema)
         # Whether values are stored as they are used, so that nothing is worth caching.
         self.raw = is_native(layout.schema) and not layout.batches[:, 4].any()
         # Unknown where a type's buffers are not as many as expected, as with views and old unions.
         self.places: list[ColumnParts] | None = None
         counts = layout.nodes.shape[1], layout.buffers.shape[1]
         if found and (found[-1].nodes.stop, found[-1].buffers.stop) == counts:
-            offsets = layout.buffers[:, :, 0]
-            sizes = layout.buffers[:, :, 1]
-            room = layout.batches[:, 2:3] - layout.batches[:, 1:2]
+            offsets, sizes = layout.buffers.T
+            room = layout.batches[:, 2] - layout.batches[:, 1]
             if (layout.buffers < 0).any() or (sizes > room - offsets)[sizes > 0].any():
                 raise Malformed("a batch's buffers lie outside it")
             self.places = found
@@ -137,7 +145,7 @@ class Batches:
         batches = self.layout.batches
         if not (numbers := [number for number in numbers if batches[number, 3]]):
             return schema.conform(self.file, pa.table({}))
-        fields = [at for at in self.fields if self.stored.field(at).name in schema.types]
+        fields = [at for at, name in self.fields.items() if name in schema.types]
         spans = list(self._spans(numbers, fields))
         if self.file.place.local:
             data = self.access.view(Span(self.file, 0, self.file.size)).data
@@ -167,9 +175,10 @@ class Batches:
             if wanted is None:
                 yield whole, [whole]
                 continue
-            offsets, sizes = layout.buffers[number, wanted].T
-            starts = np.append(body + offsets[sizes > 0], start)
-            stops = np.append((body + offsets + sizes)[sizes > 0], body)
+            buffers = layout.buffers[number, wanted]
+            offsets, sizes = buffers[buffers[:, 1] > 0].T
+            starts = np.append(body + offsets, start)
+            stops = np.append(body + offsets + sizes, body)
             yield whole, merged(self.file, starts, stops, GAP_BYTES)
 
 

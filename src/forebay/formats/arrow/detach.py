@@ -10,7 +10,8 @@ from pyarrow import types as kinds
 from forebay.formats.columns.categories import BLOBS
 
 _Copies = dict[tuple[int, int], pa.Buffer]  # By address and size, since batches share dictionaries.
-_BLOBS = {each.id for each in BLOBS}
+# Text and bytes, whose buffers are the nulls, the offsets or views, and then the values.
+_BLOBS = {each.id for each in (*BLOBS, pa.string_view(), pa.binary_view())}
 
 
 def detached(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -25,33 +26,28 @@ def detached(column: pa.ChunkedArray) -> pa.ChunkedArray:
 def _detached(array: pa.Array, copies: _Copies) -> pa.Array:
     kind = array.type
     if kind.id in _BLOBS:  # The usual case, so it is settled first.
-        nulls, offsets, values = array.buffers()
-        own = [_copy(nulls, copies), _copy(offsets, copies), values]
+        nulls, offsets, *values = array.buffers()
+        own = [_copy(nulls, copies), _copy(offsets, copies), *values]
         return pa.Array.from_buffers(kind, len(array), own, array.null_count, array.offset)
-    if array.offset or not len(array) or kinds.is_primitive(kind) or kinds.is_null(kind):
+    if array.offset or not len(array):
         return array  # Arrays that come straight from a file have no offset.
     if isinstance(kind, pa.BaseExtensionType):
         return pa.ExtensionArray.from_storage(kind, _detached(array.storage, copies))
-    buffers = array.buffers()
+    if not (kind.num_fields or kinds.is_dictionary(kind)):
+        return array  # Its values have a fixed width.
+    # All its own buffers only say where its children's or its dictionary's values are.
+    own = [_copy(buffer, copies) for buffer in array.buffers()[: kind.num_buffers]]
     if kinds.is_dictionary(kind):
-        own = [_copy(buffer, copies) for buffer in buffers[:2]]
         values = _detached(array.dictionary, copies)
         return pa.DictionaryArray.from_buffers(kind, len(array), own, values, array.null_count)
-    children = None
     if kinds.is_struct(kind) or kinds.is_union(kind):
         children = [_detached(array.field(at), copies) for at in range(kind.num_fields)]
     elif kinds.is_run_end_encoded(kind):
         ends = array.run_ends
         ends = pa.Array.from_buffers(ends.type, len(ends), [None, _copy(ends.buffers()[1], copies)])
         children = [ends, _detached(array.values, copies)]
-    elif kind.num_fields:
-        children = [_detached(array.values, copies)]
-    if children is not None:  # All its own buffers only say where its children's values are.
-        own = [_copy(buffer, copies) for buffer in buffers[: kind.num_buffers]]
-    elif len(buffers) > 2:  # Views of text or bytes: the nulls, the views, and then the values.
-        own = [_copy(buffers[0], copies), _copy(buffers[1], copies), *buffers[2:]]
     else:
-        return array
+        children = [_detached(array.values, copies)]
     return pa.Array.from_buffers(kind, len(array), own, array.null_count, children=children)
 
 

@@ -2,22 +2,25 @@
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from forebay.fetch.access import Access
+from forebay.fetch.ranged import part_sizes
 from forebay.formats.arrow.batches import Batches, checked_fields, stored_schema, to_table
 from forebay.formats.arrow.index import ArrowIndex
 from forebay.formats.arrow.messages import BATCH, MAGIC, SCHEMA, Bytes, Malformed, Message
 from forebay.formats.arrow.saved import data_files
 from forebay.formats.arrow.walk import ArrowFile, arrow_errors, hop, needed
-from forebay.formats.base import Cut, Format, Rows
+from forebay.formats.base import Cut, Rows
 from forebay.formats.columns.rows import TableRows
-from forebay.formats.columns.schema import Schema, settle
+from forebay.formats.columns.schema import settle
+from forebay.formats.schema_format import SchemaFormat
 from forebay.order.hashing import Indices
 from forebay.storage.files import File
 from forebay.storage.listing.listing import Listing
@@ -34,6 +37,7 @@ OPEN_FILES = 64  # The offsets of this many files are kept between blocks.
 class FileSummary(NamedTuple):
     """What the two ends of a file tell."""
 
+    file: File
     schema: bytes
     has_rows: bool
     compressed: bool
@@ -41,40 +45,32 @@ class FileSummary(NamedTuple):
 
 
 @dataclass(eq=False)
-class ArrowFormat(Format):
+class ArrowFormat(SchemaFormat):
     """Arrow streams or files with one schema. A block is some neighbouring record batches."""
 
     stored_name = "Arrow"
-    listing: Listing
-    schema: Schema
+    skims = True
     footers: bool  # Whether to read footers. Streams have none, and are cut by size alone.
     expansion: int
 
     def __post_init__(self) -> None:
-        self.columns = list(self.schema.types)
+        super().__post_init__()
         self.signature = f"arrow-{self.footers:d}-{self.schema.signature}"
-        self.classes = self.schema.label_names
-        self.skims = True
         self._batches = lru_cache(OPEN_FILES)(self._open)
-
-    def only(self, columns: Sequence[str]) -> "ArrowFormat":
-        return replace(self, schema=self.schema.only(columns))
 
     def cut(self, access: Access) -> list[Cut]:
         def cut(number: int) -> Cut:
             if self.footers and (sizes := _summary(self.file(number), access).sizes) is not None:
                 return Cut([size * self.expansion for size in sizes] or [1])
-            whole, rest = divmod(max(1, int(self.listing.sizes[number])), BLOCK_BYTES)
-            sizes = [BLOCK_BYTES * self.expansion] * whole + [rest * self.expansion] * bool(rest)
-            return Cut(sizes, sequential=True)
+            size = max(1, int(self.listing.sizes[number])) * self.expansion
+            return Cut(part_sizes(size, BLOCK_BYTES * self.expansion), sequential=True)
 
         numbers = range(len(self.listing))
         return list(access.each(cut, numbers) if self.footers else map(cut, numbers))
 
     def count(self, file: int, access: Access) -> Sequence[int] | None:
         batches = self._batches(file, access)
-        totals = np.append(0, np.cumsum(batches.layout.batches[:, 3]))
-        return np.diff(totals[self._edges(batches)]).tolist()  # type: ignore[no-any-return]
+        return _sums(batches.layout.batches[:, 3], self._edges(batches)).tolist()  # type: ignore[no-any-return]
 
     def index(self, file: int, access: Access) -> Rows | None:
         batches = self._batches(file, access)
@@ -90,8 +86,7 @@ class ArrowFormat(Format):
                     yield from self._streamed(stored, stream)
                     return
             batches = self._batches(file, access)
-            edges = self._edges(batches).tolist()
-            for start, stop in zip(edges[first:], edges[first + 1 :], strict=False):
+            for start, stop in pairwise(self._edges(batches)[first:].tolist()):
                 access.check(stored)
                 table = batches.read(range(start, stop), self.schema, keep=False)
                 yield TableRows(table) if batches.raw and stored.place.local else table
@@ -115,7 +110,7 @@ class ArrowFormat(Format):
         if (message := next(messages, None)) is None or message.kind != SCHEMA:
             raise Malformed("it does not start with a schema")
         schema = bytes(stream.read(0, message.stop))
-        fields = None
+        fields = list[int]()
         dictionaries: dict[Message, bytes] = {}
         message = next(messages, None)
         for start in range(0, file.size, BLOCK_BYTES):
@@ -131,7 +126,7 @@ class ArrowFormat(Format):
             if not rows:
                 yield self.schema.conform(file, pa.table({}))
                 continue
-            fields = fields or checked_fields(file, schema, self.schema)
+            fields = fields or list(checked_fields(file, schema, self.schema))
             yield to_table(file, parts, fields, self.schema)
 
 
@@ -144,15 +139,15 @@ def open_arrow(
         np.arange(count) if count <= ALL_PROBED else np.arange(PROBES) * (count - 1) // (PROBES - 1)
     )
     files = listing.files(np.unique(np.append(numbers, listing.sizes.argmax())))
-    found = list(zip(files, access.each(lambda file: _summary(file, access), files), strict=True))
+    found = list(access.each(lambda file: _summary(file, access), files))
     # A file with no rows is ignored: its writer had no values to take the types from.
-    found = [(file, each) for file, each in found if each.has_rows] or found
+    found = [each for each in found if each.has_rows] or found
     schemas = []
-    for file, summary in found:
-        with arrow_errors(file):
-            schemas.append((file, stored_schema(summary.schema)[0]))
-    footers = all(summary.sizes is not None for _, summary in found)
-    expansion = EXPANSION if any(summary.compressed for _, summary in found) else 1
+    for each in found:
+        with arrow_errors(each.file):
+            schemas.append((each.file, stored_schema(each.schema)[0]))
+    footers = all(each.sizes is not None for each in found)
+    expansion = EXPANSION if any(each.compressed for each in found) else 1
     return ArrowFormat(listing, settle(schemas, columns, types), footers, expansion)
 
 
@@ -162,18 +157,22 @@ def _footer_edges(starts: Indices) -> Indices:
     return np.concatenate([[0], np.flatnonzero(np.diff(blocks)) + 1, [len(starts)]])
 
 
+def _sums(values: Indices, edges: Indices) -> Indices:
+    """The sum of the values between each edge and the next."""
+    return np.diff(np.append(0, values.cumsum())[edges])
+
+
 def _summary(file: File, access: Access) -> FileSummary:
     def find() -> bytes:
         with access.unchanged(file), arrow_errors(file):
             head = (opened := ArrowFile(file, access)).head()
             first = opened.first_rows(head)
-        listed = np.array(head.batches or [], np.int64).reshape(-1, 3)
-        totals = np.append(0, np.cumsum(listed[:, 2] - listed[:, 0]))
-        sizes = np.diff(totals[_footer_edges(listed[:, 0])]).clip(1)
+        starts, _, stops = np.array(head.batches or [], np.int64).reshape(-1, 3).T
+        sizes = _sums(stops - starts, _footer_edges(starts)).clip(1)
         flags = first is not None, first and first.compressed, head.batches is not None
         return struct.pack("<3?q", *flags, len(head.schema)) + head.schema + sizes.tobytes()
 
     data = access.remember_remote(file, "arrow-summary-1", find)
     has_rows, compressed, has_footer, length = struct.unpack_from("<3?q", data)
     sizes = np.frombuffer(data[11 + length :], np.int64).tolist() if has_footer else None
-    return FileSummary(data[11 : 11 + length], has_rows, compressed, sizes)
+    return FileSummary(file, data[11 : 11 + length], has_rows, compressed, sizes)

@@ -5,12 +5,11 @@ Opening a record batch for each row would cost ten times as much, and fetch the 
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 from pyarrow import types as kinds
 
 from forebay._mapping import Buffer
@@ -40,7 +39,7 @@ class _DirectColumn(NamedTuple):
     size: int  # The bytes of a record. A pair of offsets takes two steps.
     stored: np.dtype[Any]
     form: Literal["numbers", "text", "bytes", "wide"]
-    shape: tuple[int, ...] = ()
+    shape: tuple[int, ...] = (-1, 2)  # Of some rows' records. Text and bytes have two offsets.
     type: np.dtype[Any] | None = None
 
 
@@ -51,25 +50,22 @@ class ArrowIndex(Rows):
         self._batches = batches
         self._file = batches.file
         self._access = batches.access
-        self._counts = batches.layout.batches[:, 3]
+        self._layout = layout = batches.layout
+        self._counts = layout.batches[:, 3]
         self._ends = np.cumsum(self._counts)
         self._firsts = self._ends - self._counts
-        fields = set(batches.fields)
-        found = [
-            self._locate(
-                name := batches.stored.field(field).name, place, batches.schema.types[name]
-            )
-            for field, place in enumerate(batches.places or ())
-            if field in fields
-        ]
-        self._direct = shared(tuple(each[0] for each in found if each))
+        located = (
+            self._locate(name, batches.places[at], batches.schema.types[name])
+            for at, name in batches.fields.items()
+            if batches.places
+        )
+        found = dict(filter(None, located))
+        self._direct = shared(tuple(found))
         # By batch and column: where the file's row 0 would be if the buffer went so far and, for
         # text and bytes, where the values start and their size.
-        places = np.array([each[1] for each in found if each], np.int64)
-        self._places = (
-            places.reshape(len(self._direct), 3, len(self._ends)).transpose(2, 0, 1).copy()
-        )
-        names = {column.name for column in self._direct}
+        places = np.array([*found.values()], np.int64).reshape(len(found), 3, len(self._ends))
+        self._places = places.transpose(2, 0, 1).copy()
+        names = {column.name for column in found}
         self._rest = batches.schema.only([n for n in batches.schema.types if n not in names])
         self._map: Buffer | None = None
         if self._file.place.local:
@@ -78,7 +74,6 @@ class ArrowIndex(Rows):
                 self.kind = self._direct
                 self._extent = (self._map.ctypes.data, len(self._map))
         # The map is left out: a draw touches only a few of its pages, which the kernel can drop.
-        layout = batches.layout
         arrays = layout.batches, layout.buffers, layout.nodes, self._places
         self.nbytes = self.private = sum(array.nbytes for array in arrays) + 4096
 
@@ -89,66 +84,67 @@ class ArrowIndex(Rows):
         if not len(rows):
             return TableRows(self._batches.read([], self._batches.schema, False)).take(rows)
         batch = self._ends.searchsorted(rows, "right")
-        places = self._places[batch]
-        fetched = self._fetch(rows, batch) if self._map is None and self._direct else None
-        columns: Columns = {}
-        with arrow_errors(self._file):
-            for number, column in enumerate(self._direct):
-                at = places[:, number, 0] + rows * column.step
-                if fetched is not None:
-                    found = records(fetched.data, column.size)[fetched.find(at)]
-                elif self._map is not None:
-                    found = mapped_records(self._map, at, column.size)
-                if column.form != "numbers":
-                    columns[column.name] = self._blobs(
-                        column, *_ranges(column, found, places[:, number])
-                    )
-                else:
-                    columns[column.name] = _numbers(column, found)
+        columns = Columns()
+        if self._direct:
+            source = self._fetch(rows, batch) if self._map is None else self._map
+            with arrow_errors(self._file):
+                columns = self._direct_columns(source, self._places[batch], rows)
         return columns | self._opened(rows, batch) if self._rest.types else columns
 
     def gather(
         self, parts: Sequence[tuple["ArrowIndex", Indices]], which: Indices, rows: Indices
     ) -> Columns | None:
-        order = np.concatenate([at for _, at in parts])
-        ranked = rows[order]
-        lengths = [len(at) for _, at in parts]
-        pieces = zip(parts, pairwise(accumulate(lengths, initial=0)), strict=True)
-        places = np.concatenate(
-            [
-                index._places.take(index._ends.searchsorted(ranked[start:stop], "right"), 0)
-                for (index, _), (start, stop) in pieces
-            ]
-        )
+        by_part = [
+            index._places.take(index._ends.searchsorted(rows[at], "right"), 0)
+            for index, at in parts
+        ]
+        back = np.empty_like(rows)
+        back[np.concatenate([at for _, at in parts])] = np.arange(len(rows))
+        places = np.concatenate(by_part).take(back, 0)
         addresses, sizes = np.array([index._extent for index, _ in parts]).T
         memory, low = spanning(addresses, sizes, parts)
-        places[:, :, :2] += np.repeat(addresses - low, lengths)[:, None, None]
-        back = np.empty_like(order)
-        back[order] = np.arange(len(order))
-        places = places.take(back, 0)
-        columns = Columns()
+        places[:, :, :2] += (addresses - low)[which, None, None]
         try:
-            for number, column in enumerate(self._direct):
-                at = places[:, number, 0] + rows * column.step
-                found = mapped_records(memory, at, column.size)
-                if column.form != "numbers":
-                    starts, stops = _ranges(column, found, places[:, number])
-                    columns[column.name] = _values(column, memory, starts, stops)
-                else:
-                    columns[column.name] = _numbers(column, found)
+            return self._direct_columns(memory, places, rows)
         except (Malformed, UnicodeDecodeError):
             return None  # Taking them file by file names the damaged one.
+
+    def _direct_columns(
+        self, source: Buffer | MergedRanges, places: Indices, rows: Indices
+    ) -> Columns:
+        """These rows, out of a map or of what `_fetch` gave. `places` is `_places` by row."""
+        columns = Columns()
+        for number, column in enumerate(self._direct):
+            at = places[:, number, 0] + rows * column.step
+            if isinstance(source, MergedRanges):
+                found = records(source.data, column.size)[source.find(at)]
+            else:
+                found = mapped_records(source, at, column.size)
+            stored = found.view(column.stored).reshape(column.shape)
+            if column.form == "numbers":
+                columns[column.name] = stored.astype(column.type, copy=False)
+            else:
+                columns[column.name] = self._blobs(column, source, stored, places[:, number])
         return columns
 
-    def _blobs(self, column: _DirectColumn, starts: Indices, stops: Indices) -> Column:
+    def _blobs(
+        self, column: _DirectColumn, source: Buffer | MergedRanges, pairs: Indices, places: Indices
+    ) -> Column:
+        """The text or bytes between each pair of offsets."""
+        starts, stops = pairs.T  # They are unsigned, so that a negative one is too large.
+        if np.count_nonzero((starts > stops) | (stops > places[:, 2])):
+            raise Malformed(f"column {column.name!r} has damaged offsets")
+        starts = places[:, 1] + starts.astype(np.int64)
+        stops = places[:, 1] + stops.astype(np.int64)
         if column.form == "wide":
-            pairs = zip(starts.tolist(), stops.tolist(), strict=True)
-            return Stored([Span(self._file, start, stop) for start, stop in pairs])
-        if self._map is not None:
-            return _values(column, self._map, starts, stops)
-        fetched = MergedRanges(self._access, self._file, starts, stops)
-        moved = fetched.find(starts)
-        return _values(column, fetched.data, moved, moved + stops - starts)
+            return Stored(map(partial(Span, self._file), starts.tolist(), stops.tolist()))
+        if isinstance(source, MergedRanges):
+            fetched = MergedRanges(self._access, self._file, starts, stops)
+            moved = fetched.find(starts)
+            found = copies(fetched.data, moved, moved + stops - starts)
+        else:
+            found = copies(source, starts, stops)
+        return list(map(bytes.decode, found)) if column.form == "text" else found
 
     def _fetch(self, rows: Indices, batch: Indices) -> MergedRanges:
         """The pages that hold these rows' records, for all columns in one round trip."""
@@ -178,7 +174,7 @@ class ArrowIndex(Rows):
         self, name: str, place: ColumnParts, target: pa.DataType
     ) -> tuple[_DirectColumn, list[Indices]] | None:
         """Where a column's values are, if they are plain numbers, text or bytes with no nulls."""
-        layout = self._batches.layout
+        layout = self._layout
         kind = place.type
         nodes = list(place.nodes)
         last = place.buffers.stop - 1
@@ -201,8 +197,8 @@ class ArrowIndex(Rows):
             return column, [self._origins(last - 1, column), layout.batches[:, 1] + offsets, sizes]
         if isinstance(kind, pa.FixedShapeTensorType):
             kind = kind.storage_type
-        (item, stored_shape) = _unwrap(kind)
-        (wanted, shape) = _unwrap(target)
+        item, stored_shape = _unwrap(kind)
+        wanted, shape = _unwrap(target)
         count = math.prod(shape)
         if not (kinds.is_integer(item) or kinds.is_floating(item)) or not count:
             return None
@@ -219,30 +215,11 @@ class ArrowIndex(Rows):
         return column, [self._origins(last, column)] * 3
 
     def _origins(self, buffer: int, column: _DirectColumn) -> Indices:
-        offsets, sizes = self._batches.layout.buffers[:, buffer].T
+        offsets, sizes = self._layout.buffers[:, buffer].T
         if ((sizes - column.size) // column.step < self._counts - 1)[self._counts > 0].any():
             raise Malformed("a batch's buffer is too short for its rows")
-        origins: Indices = self._batches.layout.batches[:, 1] + offsets - self._firsts * column.step
+        origins: Indices = self._layout.batches[:, 1] + offsets - self._firsts * column.step
         return origins
-
-
-def _numbers(column: _DirectColumn, found: NDArray[np.void]) -> Column:
-    return found.view(column.stored).reshape(column.shape).astype(column.type, copy=False)
-
-
-def _ranges(
-    column: _DirectColumn, found: NDArray[np.void], places: Indices
-) -> tuple[Indices, Indices]:
-    # They are unsigned, so that a negative one is too large.
-    starts, stops = found.view(column.stored).reshape(-1, 2).T
-    if np.count_nonzero((starts > stops) | (stops > places[:, 2])):
-        raise Malformed(f"column {column.name!r} has damaged offsets")
-    return places[:, 1] + starts.astype(np.int64), places[:, 1] + stops.astype(np.int64)
-
-
-def _values(column: _DirectColumn, data: Buffer, starts: Indices, stops: Indices) -> Column:
-    found = copies(data, starts, stops)
-    return list(map(bytes.decode, found)) if column.form == "text" else found
 
 
 def _unwrap(kind: pa.DataType) -> tuple[pa.DataType, tuple[int, ...]]:

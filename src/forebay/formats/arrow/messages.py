@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import pyarrow as pa
 
 Bytes: TypeAlias = bytes | memoryview
+Extent: TypeAlias = tuple[int, int, int]  # Where a message starts, its header ends, and it stops.
 
 MAGIC = b"ARROW1"
 MARKER = b"\xff\xff\xff\xff"  # Starts each message, since Arrow 0.15.
@@ -29,7 +30,7 @@ class Message(NamedTuple):
     start: int
     body: int  # Where its header ends.
     stop: int
-    rows: int = 0
+    rows: int = 0  # Only a batch has any.
     compressed: bool = False
     dictionary: int = 0  # The id of the dictionary that the message holds.
     delta: bool = False  # Whether the message adds to that dictionary instead of replacing it.
@@ -51,8 +52,7 @@ def header_size(data: Bytes) -> int:
 def parse(header: Bytes, start: int) -> Message:
     body = start + len(header)
     try:
-        root = _root(header)
-        _, kind_at, content_at, size_at = _fields(header, root, 4)
+        _, kind_at, content_at, size_at = _fields(header, _root(header), 4)
         kind = header[kind_at]
         size = size_at and _long(header, size_at)[0]
         if not (kind_at and content_at and SCHEMA <= kind <= BATCH and size >= 0):
@@ -60,18 +60,21 @@ def parse(header: Bytes, start: int) -> Message:
         content = _follow(header, content_at)
         if kind == SCHEMA:
             return Message(kind, start, body, body + size)
-        if kind == DICTIONARY:
-            id_at, _, delta_at = _fields(header, content, 3)
+        number = 0
+        delta = False
+        if kind == DICTIONARY:  # Its values are a batch within it.
+            id_at, batch_at, delta_at = _fields(header, content, 3)
             number = id_at and _long(header, id_at)[0]
             delta = bool(delta_at and header[delta_at])
-            return Message(kind, start, body, body + size, dictionary=number, delta=delta)
+            content = _follow(header, batch_at)
         rows_at, nodes_at, buffers_at, codec_at = _fields(header, content, 4)
-        if (rows := rows_at and _long(header, rows_at)[0]) < 0:
+        if (rows := _long(header, rows_at)[0] if rows_at and kind == BATCH else 0) < 0:
             raise IndexError
-        packed = _is_compressed(header, codec_at)
+        # Arrow 0.17 named its codec among the custom metadata.
+        packed = bool(codec_at) or b"ARROW:experimental_compression" in bytes(header)
         nodes = _vector(header, nodes_at, 16)
         buffers = _vector(header, buffers_at, 16)
-        return Message(kind, start, body, body + size, rows, packed, 0, False, nodes, buffers)
+        return Message(kind, start, body, body + size, rows, packed, number, delta, nodes, buffers)
     except (struct.error, IndexError):
         raise Malformed(f"there is no message at byte {start:,}") from None
 
@@ -80,33 +83,18 @@ def compressed_sizes(message: Bytes) -> list[int]:
     """What each buffer of a batch or a dictionary says that it expands to, if it is compressed."""
     header = message[: header_size(message)]
     try:
-        root = _root(header)
-        _, kind_at, content_at = _fields(header, root, 3)
-        if header[kind_at] not in (BATCH, DICTIONARY):
-            return []
-        content = _follow(header, content_at)
-        if header[kind_at] == DICTIONARY:
-            content = _follow(header, _fields(header, content, 2)[1])
-        _, _, buffers_at, codec_at = _fields(header, content, 4)
-        if not _is_compressed(header, codec_at):
+        if not (found := parse(header, 0)).compressed:
             return []
         return [
-            max(0, _long(message, len(header) + offset)[0]) if size >= 8 else 0
-            for offset, size in struct.iter_unpack("<2q", _vector(header, buffers_at, 16))
+            max(0, _long(message, found.body + offset)[0]) if size >= 8 else 0
+            for offset, size in struct.iter_unpack("<2q", found.buffers)
         ]
-    except (struct.error, IndexError, OverflowError):
+    except (Malformed, struct.error, OverflowError):
         raise Malformed("a message is damaged") from None
 
 
-def _is_compressed(header: Bytes, codec_at: int) -> bool:
-    # Arrow 0.17 named its codec among the custom metadata.
-    return bool(codec_at) or b"ARROW:experimental_compression" in bytes(header)
-
-
-def parse_footer(
-    footer: bytes,
-) -> tuple[bytes, list[tuple[int, int, int]], list[tuple[int, int, int]]]:
-    """A file's schema as a message, and its dictionaries and batches as (start, body, stop)."""
+def parse_footer(footer: bytes) -> tuple[bytes, list[Extent], list[Extent]]:
+    """A file's schema as a message, and where its dictionaries and its batches are."""
     try:
         version_at, schema_at, *lists = _fields(footer, _follow(footer, 0), 4)
         dictionaries, batches = (

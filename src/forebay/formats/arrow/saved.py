@@ -23,20 +23,19 @@ def data_files(listing: Listing, access: Access) -> Listing:
     ):
         folder, _, name = path.rpartition("/")
         folders[origin, folder][name] = number
-    saved = []
     splits = defaultdict[tuple[int, str], list[str]](list)
     for origin, folder in folders:
         parent, _, name = folder.rpartition("/")
         splits[origin, parent] += [name] if name else []
+    saved = []
+    # Each folder's files take the places that they had among the others, in the saved order.
+    chosen = np.arange(len(listing))
     for (origin, folder), files in folders.items():
         if SPLITS in files:
             is_source = folder == listing.folders[origin].rstrip("/")
             _check_one_split(listing, files[SPLITS], splits[origin, folder], is_source)
         if STATE in files and not _plain(files):
             saved.append(files)
-    # Each folder's files take the places that they had among the others, in the saved order.
-    chosen = np.arange(len(listing))
-    for files in folders.values():
         chosen[[at for name, at in files.items() if name.lower().endswith((STATE, SPLITS))]] = -1
     for files, order in zip(
         saved, access.each(lambda f: _order(listing, f, access), saved), strict=True

@@ -16,6 +16,7 @@ from forebay.formats.arrow.messages import (
     MARKER,
     SCHEMA,
     Bytes,
+    Extent,
     Malformed,
     Message,
     header_size,
@@ -40,9 +41,9 @@ class FileHead(NamedTuple):
     """What a file says before any of its batches is read."""
 
     schema: bytes  # The schema's message.
-    # Each is (start, body, stop). Only the file format, which has a footer, lists them.
-    dictionaries: list[tuple[int, int, int]] | None = None
-    batches: list[tuple[int, int, int]] | None = None
+    # Only the file format, which has a footer, lists these.
+    dictionaries: Sequence[Extent] = ()
+    batches: list[Extent] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,31 +57,10 @@ class ArrowOffsets:
     nodes: Indices  # By batch and array: the length and the null count.
     buffers: Indices  # By batch and buffer: the offset in the body and the size.
 
-    @classmethod
-    def of(cls, head: FileHead, messages: Sequence[Message]) -> "ArrowOffsets":
-        batches = [message for message in messages if message.kind == BATCH]
-
-        def stack(parts: list[bytes]) -> Indices:
-            if len(set(map(len, parts))) != 1:  # View types have more buffers in some batches.
-                return np.empty((len(parts), 0, 2), np.int64)
-            pairs = len(parts[0]) // 16
-            return np.frombuffer(b"".join(parts), np.int64).reshape(len(parts), pairs, 2)
-
-        return cls(
-            head.schema,
-            head.batches is not None,
-            [message for message in messages if message.kind != BATCH],
-            np.array([batch[1:6] for batch in batches], np.int64).reshape(-1, 5),
-            stack([batch.nodes for batch in batches]),
-            stack([batch.buffers for batch in batches]),
-        )
-
     def pack(self) -> bytes:
         dictionaries = np.array([each[:8] for each in self.dictionaries], np.int64)
         counts = len(dictionaries), len(self.batches), self.nodes.shape[1], self.buffers.shape[1]
-        arrays = [
-            array.tobytes() for array in (dictionaries, self.batches, self.nodes, self.buffers)
-        ]
+        arrays = map(np.ndarray.tobytes, (dictionaries, self.batches, self.nodes, self.buffers))
         numbers = struct.pack("5q", self.has_footer, *counts)
         return zlib.compress(b"".join([numbers, *arrays, self.schema]), 1)
 
@@ -164,7 +144,7 @@ class ArrowFile:
         if tail[-6:] != MAGIC or length > size - 18:
             raise Malformed("it has no footer")
         head = FileHead(*parse_footer(bytes(self.read(size - 10 - length, size - 10))))
-        listed = [*(head.dictionaries or ()), *(head.batches or ())]
+        listed = [*head.dictionaries, *(head.batches or ())]
         if not all(0 < start < body <= stop <= size for start, body, stop in listed):
             raise Malformed("its footer is damaged")
         return head
@@ -177,6 +157,7 @@ class ArrowFile:
         return next((message for message in messages if message.rows), None)
 
     def layout(self) -> ArrowOffsets:
+        """Call this within `Access.unchanged`, since a local file is read through its map."""
         if self.file.place.local and self.file.size < REMEMBER_BYTES:
             return self._walk()
         packed = self.access.remember(self.file, "arrow-layout-1", lambda: self._walk().pack())
@@ -185,15 +166,22 @@ class ArrowFile:
     def _walk(self) -> ArrowOffsets:
         head = self.head()
         if head.batches is not None:
-            messages = self._headers([*(head.dictionaries or ()), *head.batches])
+            messages = self._headers([*head.dictionaries, *head.batches])
         elif self._map is not None:
             messages = list(hop(self.read, len(head.schema), self.file.size))
         else:
             messages = self._scout(len(head.schema))
-        self.access.check(self.file)
-        return ArrowOffsets.of(head, messages)
+        batches = [message for message in messages if message.kind == BATCH]
+        return ArrowOffsets(
+            head.schema,
+            head.batches is not None,
+            [message for message in messages if message.kind != BATCH],
+            np.array([batch[1:6] for batch in batches], np.int64).reshape(-1, 5),
+            _stacked([batch.nodes for batch in batches]),
+            _stacked([batch.buffers for batch in batches]),
+        )
 
-    def _headers(self, places: list[tuple[int, int, int]]) -> list[Message]:
+    def _headers(self, places: list[Extent]) -> list[Message]:
         found: list[Message] = []
         for at in range(0, len(places), HEADERS_AT_ONCE):
             spans = [Span(self.file, *place[:2]) for place in places[at : at + HEADERS_AT_ONCE]]
@@ -254,6 +242,13 @@ class ArrowFile:
         end = self.file.size
         spans = [Span(self.file, min(start, end), min(start + size, end)) for start in starts]
         return self.access.read(spans, keep=False)
+
+
+def _stacked(parts: list[bytes]) -> Indices:
+    """The pairs of numbers of each batch, or none if the batches differ in how many they have."""
+    if len(set(map(len, parts))) != 1:  # View types have more buffers in some batches.
+        return np.empty((len(parts), 0, 2), np.int64)
+    return np.frombuffer(b"".join(parts), np.int64).reshape(len(parts), -1, 2)
 
 
 def _within(data: bytes, start: int, size: int, found: dict[int, Message]) -> int:
