@@ -2,22 +2,22 @@
 
 import json
 import struct
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from forebay._errors import FormatError
+from forebay._memo import Memo
 from forebay.fetch.access import Access
 from forebay.fetch.threads import waiting
 from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
 from forebay.formats.converted import shard_values as values
 from forebay.formats.converted.shard_values import DAMAGE, Encoding
-from forebay.formats.converted.shards import Field, RowEncoding, ShardReader, agree, damaged
+from forebay.formats.converted.shards import ShardReader, agree, damaged
 from forebay.order.hashing import Indices
 from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing
@@ -34,14 +34,14 @@ _RAW = 1
 _SIZED = np.dtype([("at", "<i8"), ("size", "<i8")])
 _IMAGE = np.dtype([("mode", "u1"), ("width", "<u2"), ("height", "<u2"), ("at", "<i8")])
 _ALLOCATION = np.dtype([("row", "<i8"), ("at", "<i8"), ("size", "<i8")])
-KINDS: dict[int, tuple[str, np.dtype[Any]]] = {
-    0: ("float", np.dtype("<f8")),
-    1: ("int", np.dtype("<i8")),
+KINDS: dict[int, tuple[str, DTypeLike]] = {
+    0: ("float", "<f8"),
+    1: ("int", "<i8"),
     2: ("image", _IMAGE),
     3: ("bytes", _SIZED),
-    4: ("array", np.dtype("<i8")),
+    4: ("array", "<i8"),
     5: ("json", _SIZED),
-    6: ("array", np.dtype("<i8")),
+    6: ("array", "<i8"),
 }
 
 
@@ -59,13 +59,6 @@ class BetonOpener(Opener):
         return BetonFormat(
             listing, list(access.each(partial(_BetonFile, access=access), files)), columns
         )
-
-
-class _Extents(NamedTuple):
-    """Where each value of a column is."""
-
-    starts: Indices
-    sizes: Indices
 
 
 class _BetonFile:
@@ -107,27 +100,23 @@ class _BetonFile:
             )
         self.records = source.get(table, self._data).view(record)
         self._source = source
-        self._lock = threading.Lock()
-        self._extents: dict[str, _Extents] = {}
-
-    @property
-    def layout(self) -> RowEncoding:
-        return RowEncoding((), {name: Field((), each) for name, each in self.encodings.items()})
+        self._extents = Memo()
+        # The columns whose records only point to their values.
+        self.pointing = [n for n, e in self.encodings.items() if e.name not in ("int", "float")]
 
     def has_raw(self, name: str) -> bool:
         return self.encodings[name].name == "image" and bool(self.records[name]["mode"].any())
 
-    def extents(self, name: str) -> _Extents:
-        with waiting(not self.file.place.local), self._lock:
-            if name not in self._extents:
-                self._extents[name] = self._measure(name)
-            return self._extents[name]
+    def extents(self, name: str) -> tuple[Indices, Indices]:
+        """Where each value of a column starts, and its size."""
+        with waiting(not self.file.place.local):
+            return self._extents.get(name, partial(self._measure, name))
 
     def _starts(self, name: str) -> Indices:
         entries = self.records[name]
         return np.array(entries["at"] if entries.dtype.names else entries, np.int64)
 
-    def _measure(self, name: str) -> _Extents:
+    def _measure(self, name: str) -> tuple[Indices, Indices]:
         entries = self.records[name]
         encoding = self.encodings[name]
         starts = self._starts(name)
@@ -148,7 +137,7 @@ class _BetonFile:
                 self.file,
                 f"{name!r} of row {row:,} points to byte {starts[row]:,}, where no such value is",
             )
-        return _Extents(starts, sizes)
+        return starts, sizes
 
     def _allocated(self, starts: Indices) -> Indices:
         """The size of what is at each of these, or -1. A record does not tell a JPEG's."""
@@ -161,8 +150,7 @@ class _BetonFile:
         else:
             # The writer leaves the table out when its workers wrote unequal shares. A value then
             # ends where the next or its page does, and decoders ignore what follows a JPEG.
-            names = [name for name, e in self.encodings.items() if e.name not in ("int", "float")]
-            known = np.unique(np.concatenate([self._starts(name) for name in names]))
+            known = np.unique(np.concatenate([self._starts(name) for name in self.pointing]))
             pages = (known // self._page + 1) * self._page
             sizes = np.minimum(np.append(known[1:], self._end), pages) - known
         found = np.searchsorted(known, starts, "right") - 1
@@ -204,7 +192,7 @@ class BetonFormat(Format):
     ) -> None:
         self.listing = listing
         self._files = files
-        self.columns = agree({each.file.url: each.layout for each in files}, wanted)
+        self.columns = agree({each.file.url: each.encodings for each in files}, wanted)
         self._mapped = all(each.file.place.local for each in files)
         parsers: dict[str, Callable[[Any], Any]] = {}
         for name in self.columns:
@@ -235,8 +223,7 @@ class _BetonRows(Rows):
         self._columns = columns
         self.nbytes = beton.records.nbytes
         self._mapped = local.view(Span(beton.file, 0, beton.file.size)) if local else None
-        pointing = [n for n in columns if beton.encodings[n].name not in ("int", "float")]
-        self._extents = {name: beton.extents(name) for name in pointing}
+        self._extents = {name: beton.extents(name) for name in columns if name in beton.pointing}
 
     def __len__(self) -> int:
         return len(self._beton.records)
@@ -252,8 +239,7 @@ class _BetonRows(Rows):
             return entries
         starts, sizes = (each[rows] for each in self._extents[name])
         if encoding.dtype is not None and self._mapped is not None:
-            found = values.gather(self._mapped, starts, encoding.size or 0)
-            return found.view(encoding.dtype).reshape(len(rows), *encoding.shape)
+            return encoding.gather(self._mapped, starts)
         spans = map(partial(Span, file), starts.tolist(), (starts + sizes).tolist())
         if encoding.name != "image":
             return Stored(spans)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -30,21 +30,19 @@ from forebay.formats.converted.shard_index import (
 )
 from forebay.formats.converted.shard_values import Encoding
 from forebay.formats.converted.shards import (
-    Field,
     RowBytes,
     RowEncoding,
     ShardFormat,
     ShardInfo,
     ShardReader,
     ShardRows,
-    agree,
     check_count,
     check_size,
     damaged,
-    read_body,
     read_offsets,
     rows_a_block,
 )
+from forebay.order.hashing import Indices
 from forebay.storage.compression import Inflater, inflate
 from forebay.storage.listing.listing import Listing
 
@@ -70,27 +68,23 @@ class LitDataOpener(Opener):
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> ShardFormat:
         finder = ShardFinder(listing)
-        found = list[FoundFile]()
         shards = list[ShardInfo]()
-        layouts: dict[str, RowEncoding] = {}
         indexes = load_indexes(listing, self.name, access)
         for index in indexes:
             with index.trusted():
                 if not (chunks := index.content["chunks"]):
                     continue
-                tokens = self._holds_tokens(index)
-                layout = self._tokens(index) if tokens else self._layout(index, columns)
-                layouts[index.url] = layout
+                self._check_kind(index)
+                layout = self._tokens(index) if self.block_size else self._layout(index, columns)
                 located = finder.find(index, [[chunk["filename"]] for chunk in chunks])
                 for chunk, (_, one) in zip(chunks, located, strict=True):
                     shards.append(self._shard(index, chunk, one, layout))
-                    found.append(one)
         if not shards:
             raise FormatError(f"{indexes[0].url} names no chunk. Write the dataset again.")
         kind = _TokenFormat if self.block_size else _ChunkFormat
-        return kind(finder.listing(found), shards, agree(layouts, columns))
+        return kind(listing, shards, columns)
 
-    def _holds_tokens(self, index: ShardIndex) -> bool:
+    def _check_kind(self, index: ShardIndex) -> None:
         config = index.content["config"]
         has_dim = index.content["chunks"][0].get("dim") is not None
         loader = config.get("item_loader") or ("TokensLoader" if has_dim else "PyTreeLoader")
@@ -109,19 +103,18 @@ class LitDataOpener(Opener):
             problem = "whole samples, not runs of tokens. Leave block_size= out"
         if problem:
             raise FormatError(f"{index.url} lists {problem}.")
-        return bool(self.block_size)
 
     def _tokens(self, index: ShardIndex) -> RowEncoding:
         config = index.content["config"]
         if (dtype := bare_type(name := config["data_format"][0], numpy_types(config))) is None:
             raise values.unknown(index.url, "data", name)
-        encoding = Encoding(dtype.name, dtype=dtype, shape=(self.block_size or 0,))
-        return RowEncoding((encoding.size,), {"data": Field((0,), encoding)})
+        encoding = Encoding(dtype.name, dtype=dtype, shape=(self.block_size or 0,), places=(0,))
+        return RowEncoding(index.url, (encoding.size,), {"data": encoding})
 
     def _layout(self, index: ShardIndex, wanted: Sequence[str] | None) -> RowEncoding:
         config = index.content["config"]
         formats = config["data_format"]
-        (version, spec) = json.loads(config["data_spec"])
+        version, spec = json.loads(config["data_spec"])
         if version != 1:
             raise FormatError(
                 f"{index.url} has a data_spec of the unknown version {version!r}. Upgrade Forebay."
@@ -133,21 +126,20 @@ class LitDataOpener(Opener):
         names = [f"field{at}" for at in range(len(nodes))] if root.kind else ["data"]
         types = _plain_types(config, root)
         fields = {}
-        at = 0
+        left = iter(range(len(formats)))
         for name, node in zip(map(str, root.keys or names), nodes, strict=True):
-            stored = formats[at : at + node.leaves]
+            places = tuple(islice(left, node.leaves))
             encodings = []
-            for each in stored:
-                encoding = leaf(each, numpy_types(config))
+            for at in places:
+                encoding = leaf(stored := formats[at], numpy_types(config))
                 if wanted is None or name in wanted:
-                    encoding = self._checked(index.url, name, each, encoding, types)
-                encodings.append(encoding or Encoding(each))
-            fields[name] = Field(tuple(range(at, at + len(stored))), nested(node, encodings))
-            at += len(stored)
-        # A key that the first sample lacks is only in Arrow chunks.
-        for name in [name for name in types if name not in fields]:
-            fields[name] = Field((), Encoding("json", _nothing))
-        return RowEncoding((None,) * len(formats), fields, {n: _dtype(t) for n, t in types.items()})
+                    encoding = self._checked(index.url, name, stored, encoding, types)
+                encodings.append(encoding or Encoding(stored))
+            fields[name] = nested(node, encodings)._replace(places=places)
+        for name in types:  # A key that the first sample lacks is only in Arrow chunks.
+            fields.setdefault(name, Encoding("json", _nothing))
+        arrow = {name: _dtype(kind) for name, kind in types.items()}
+        return RowEncoding(index.url, (None,) * len(formats), fields, arrow)
 
     def _checked(
         self, url: str, column: str, name: str, encoding: Encoding | None, types: dict[str, Any]
@@ -183,7 +175,7 @@ class LitDataOpener(Opener):
         if (least > 1 or level == "sample") and size < MEDIA_ROW_BYTES * rows:
             size *= TEXT_EXPANSION
         step = max(1, rows_a_block(rows, size) // least) * least
-        return ShardInfo(rows, size, step, layout, codec, items)
+        return ShardInfo(found, rows, size, step, layout, codec, items)
 
 
 def _plain_types(config: Any, root: Node) -> dict[str, Any]:
@@ -198,7 +190,7 @@ def _dtype(described: Any) -> np.dtype[Any] | None:
 
 
 def _nothing(_: object) -> None:
-    return None
+    """The value of a column that a chunk does not store."""
 
 
 def _refuse(url: str, column: str, _: object) -> None:
@@ -216,13 +208,13 @@ class _ChunkFormat(ShardFormat):
     def block(self, source: ShardReader, shard: ShardInfo, start: int, stop: int) -> Rows:
         if source.get(0, 4).tobytes() == _FRAMED[:4]:
             body = _frames(source, shard.rows, start, stop)
-        elif not shard.codec and shard.layout.arrow and _has_footer(source, shard.rows):
+        elif not shard.codec and shard.layout.arrow and self._has_footer(source, shard):
             from forebay.formats.converted.litdata_arrow import ArrowChunkRows
 
             dtypes = {name: shard.layout.arrow.get(name) for name in self.columns}
             return ArrowChunkRows(source, shard.rows, start, stop, dtypes)
         else:
-            data, offsets, _ = body = read_body(source, shard, start, stop)
+            data, offsets, _ = body = self.body(source, shard, start, stop)
             if data[:4].tobytes() == _ZSTD:  # As a field's size, these bytes would be over 4 GB.
                 inflater = Inflater("zstd", source.file.url)  # One limit for all the rows.
                 rows = []
@@ -233,10 +225,9 @@ class _ChunkFormat(ShardFormat):
                 body = RowBytes(data, np.cumsum([0, *map(len, rows)]))
         return ShardRows(source, body, shard.layout, self)
 
-
-def _has_footer(source: ShardReader, rows: int) -> bool:
-    check_count(source, 0, rows)
-    return bool(read_offsets(source, 4, rows, rows)[0] < source.size)
+    def _has_footer(self, source: ShardReader, shard: ShardInfo) -> bool:
+        """Whether anything follows the last row."""
+        return bool(self.offsets(source, shard, shard.rows, shard.rows)[0] < source.size)
 
 
 def _frames(source: ShardReader, rows: int, start: int, stop: int) -> RowBytes:
@@ -269,16 +260,6 @@ class _TokenFormat(ShardFormat):
     def head(self, shard: ShardInfo) -> int:
         return 4
 
-    def edges(self, source: ShardReader, shard: ShardInfo, blocks: int) -> list[int]:
-        return [_token(shard, min(at * shard.step, shard.rows)) for at in range(blocks + 1)]
-
-    def block(self, source: ShardReader, shard: ShardInfo, start: int, stop: int) -> Rows:
-        check_count(source, 0, shard.items)
-        data = source.get(_token(shard, start), _token(shard, stop))
-        offsets = np.arange(stop - start + 1) * (shard.layout.sizes[0] or 0)
-        return ShardRows(source, RowBytes(data, offsets), shard.layout, self)
-
-
-def _token(shard: ShardInfo, row: int) -> int:
-    """Where a row's first token is: the offsets that precede the tokens are of no use."""
-    return shard.table + row * (shard.layout.sizes[0] or 0)
+    def offsets(self, source: ShardReader, shard: ShardInfo, start: int, stop: int) -> Indices:
+        check_count(source, 0, shard.items)  # The items' offsets, which follow, are of no use.
+        return shard.table + np.arange(start, stop + 1) * (shard.layout.sizes[0] or 0)

@@ -2,20 +2,18 @@
 
 import mmap
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from forebay._mapping import Buffer
-from forebay.formats.arrow.detach import detached
-from forebay.formats.arrow.messages import MAGIC, Malformed, compressed_sizes, parse_footer
+from forebay.formats.arrow.batches import open_messages
+from forebay.formats.arrow.messages import MAGIC, Malformed, parse_footer
 from forebay.formats.arrow.walk import hop
 from forebay.formats.base import Column, Columns, Rows
 from forebay.formats.columns.categories import as_indices
 from forebay.formats.converted.shards import BLOCK_BYTES, ShardReader, damaged
-from forebay.formats.expansion import check_expansion
 from forebay.order.hashing import Indices
 
 MARK = b"LDARW01\0"
@@ -29,7 +27,6 @@ class ArrowChunkRows(Rows):
     def __init__(
         self, source: ShardReader, rows: int, start: int, stop: int, dtypes: Mapping[str, Any]
     ) -> None:
-        self._file = source.file
         self._dtypes = dtypes
         try:
             table = _read(source, rows, start, stop)
@@ -37,13 +34,12 @@ class ArrowChunkRows(Rows):
                 raise ValueError("it does not have the rows that its index says")
             table.validate(full=True)
             # Each chunk has its own columns and types, by the values that happen to be in it.
-            self._columns = {
-                name: table[name] if name in table.column_names else pa.nulls(len(table))
-                for name in dtypes
-            }
+            self._columns = {}
             for name, dtype in dtypes.items():
+                column = table[name] if name in table.column_names else pa.nulls(len(table))
                 if dtype is not None:
-                    self._columns[name] = self._columns[name].cast(pa.from_numpy_dtype(dtype))
+                    column = column.cast(pa.from_numpy_dtype(dtype))
+                self._columns[name] = column
         except (pa.ArrowException, Malformed, EOFError, OSError, ValueError, struct.error) as error:
             raise damaged(source.file, f"its Arrow data cannot be read ({error})") from None
         self._rows = len(table)
@@ -70,57 +66,45 @@ def _column(values: list[Any], dtype: np.dtype[Any] | None) -> Column:
 
 
 def _read(source: ShardReader, rows: int, start: int, stop: int) -> pa.Table:
+    file = source.file
     end = source.size - 12
     tail = source.get(max(0, source.size - _TAIL_BYTES), source.size).tobytes()
     if not tail.endswith(MARK):
         raise ValueError("its last row does not end where the file does")
-    begin = end - struct.unpack_from("<I", tail, len(tail) - 12)[0]
+    begin = end - struct.unpack_from("<I", tail, -12)[0]
     if not tail[:-12].endswith(MAGIC):  # The first writers made a stream, which has no footer.
-        data = source.get(begin, end)
-        messages = hop(lambda first, last: data[first:last].data, 0, len(data))
-        _check_expansion(source, (data[each.start : each.stop] for each in messages))
-        return _detached(pa.ipc.open_stream(pa.py_buffer(data)).read_all())[start:stop]
-    length = struct.unpack_from("<I", tail, len(tail) - 22)[0] + 10
+        data = source.get(begin, end).data
+        messages = hop(lambda first, last: data[first:last], 0, len(data))
+        return open_messages(file, [data[each.start : each.stop] for each in messages])[start:stop]
+    length = struct.unpack_from("<I", tail, -22)[0] + 10
     fits = length + 12 <= len(tail)
     footer = tail[-12 - length : -12] if fits else source.get(end - length, end).tobytes()
-    described, _, blocks = parse_footer(footer[:-10])
+    described, dictionaries, blocks = parse_footer(footer[:-10])
+    if len(blocks) != -(-rows // BATCH_ROWS):
+        data = source.get(begin, end).data
+        parts = [data[first:last] for first, _, last in dictionaries + blocks]
+        return open_messages(file, [described, *parts])[start:stop]
     schema = pa.ipc.read_schema(pa.py_buffer(described))
     tables = []
-    if len(blocks) != -(-rows // BATCH_ROWS):
-        data = source.get(begin, end)
-        _check_expansion(source, (data[first:last] for first, _, last in blocks))
-        return _detached(pa.ipc.open_file(pa.py_buffer(data)).read_all())[start:stop]
     for first in range(start - start % BATCH_ROWS, stop, BATCH_ROWS):
         at, body, after = (begin + place for place in blocks[first // BATCH_ROWS])
         wanted = slice(max(0, start - first), stop - first)
         held = min(BATCH_ROWS, rows - first)
         part = wanted.start > 0 or wanted.stop < held
         batch = None
-        if part and not source.file.place.local:
+        if part and not file.place.local:
             batch = _part_of_batch(source, schema, at, body - at, after - body, wanted)
         if batch is None:
-            message = source.get(at, after)
-            _check_expansion(source, [message])
-            batch = pa.ipc.read_record_batch(pa.py_buffer(message), schema)
+            batch = open_messages(file, [described, source.get(at, after).data])
         if len(batch) != held:
             raise ValueError(f"a batch has {len(batch)} rows instead of {held}")
-        table = pa.Table.from_batches([batch])
-        tables.append((_detached(table) if source.file.place.local else table)[wanted])
-    return pa.concat_tables(tables or [pa.Table.from_batches([], schema)])
-
-
-def _detached(table: pa.Table) -> pa.Table:
-    return pa.Table.from_arrays(list(map(detached, table.columns)), schema=table.schema)
-
-
-def _check_expansion(source: ShardReader, messages: Iterable[Buffer]) -> None:
-    expanded = sum(sum(compressed_sizes(message.data)) for message in messages)
-    check_expansion(source.file.url, source.size, expanded)
+        tables.append(batch[wanted])
+    return pa.concat_tables(tables or [schema.empty_table()])
 
 
 def _part_of_batch(
     source: ShardReader, schema: pa.Schema, at: int, head: int, body: int, rows: slice
-) -> pa.RecordBatch | None:
+) -> pa.Table | None:
     """An uncompressed batch in which only `rows` can be read, or None if that would save little.
 
     256 photos are too many to fetch for a few. Arrow reads a batch in place, so it is opened over
@@ -142,13 +126,13 @@ def _part_of_batch(
         return None
     edge = head
     for _, data in large:
-        fill(edge, data.address - whole.address)
-        edge = data.address - whole.address + data.size
+        fill(edge, first := data.address - whole.address)
+        edge = first + data.size
     fill(edge, head + body)
     for ends, data in large:
         offsets = np.frombuffer(ends, "<i4", len(batch) + 1)[rows.start : rows.stop + 1]
         fill(*(data.address - whole.address + int(offset) for offset in offsets[[0, -1]]))
-    return batch
+    return pa.Table.from_batches([batch])
 
 
 def _blobs(array: pa.Array) -> Iterator[pa.Array]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 import struct
 from collections.abc import Iterator
 from functools import partial
@@ -82,7 +83,7 @@ class _TaggedJson:
         return range(count)
 
     def _text(self) -> str:
-        return values.text(self._number(f"{self._number('I')}s"))
+        return bytes.decode(self._number(f"{self._number('I')}s"))
 
 
 def _json(data: bytes) -> Any:
@@ -92,14 +93,14 @@ def _json(data: bytes) -> Any:
 LEAVES = {
     encoding.name: encoding
     for encoding in [
-        values.number("int", "i8"),
-        values.number("float", "f8"),
-        values.number("bool", "?"),
-        Encoding("str", values.text),
-        Encoding("text", values.text),
+        Encoding("int", dtype=np.dtype("i8")),
+        Encoding("float", dtype=np.dtype("f8")),
+        Encoding("bool", dtype=np.dtype("?")),
+        Encoding("str", bytes.decode),
+        Encoding("text", bytes.decode),
         Encoding("json", _json),
         Encoding("jpeg_array", partial(values.several, bytes, 0)),
-        Encoding("pickle", values.unpickle, late=True),
+        Encoding("pickle", pickle.loads, late=True),
         Encoding("pil", values.pixels, late=True),
         Encoding("tensor", partial(_array, TORCH_TYPES, "><"), late=True),  # "<" before 0.2.57.
     ]

@@ -1,5 +1,6 @@
 """MosaicML Streaming's MDS shards."""
 
+import pickle
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,11 +26,9 @@ from forebay.formats.converted.shard_values import Encoding
 from forebay.formats.converted.shards import (
     AT_ONCE,
     STREAMED,
-    Field,
     RowEncoding,
     ShardFormat,
     ShardInfo,
-    agree,
     check_size,
     damaged,
     rows_a_block,
@@ -59,14 +58,14 @@ ENCODINGS = {
     encoding.name: encoding
     for encoding in [
         *map(Encoding, ("bytes", "jpeg", "png")),
-        *(values.number(name, name) for name in DTYPES.values()),
-        values.number("int", "int64"),
-        Encoding("str", values.text),
+        *(Encoding(name, dtype=np.dtype(name)) for name in DTYPES.values()),
+        Encoding("int", dtype=np.dtype("int64")),
+        Encoding("str", bytes.decode),
         Encoding("str_int", int),
         Encoding("str_float", float),
         Encoding("str_decimal", _decimal),
         Encoding("json", values.json_text),
-        Encoding("pkl", values.unpickle, late=True),
+        Encoding("pkl", pickle.loads, late=True),
         Encoding("pil", values.pixels, late=True),
         Encoding("list[pil]", partial(values.several, values.pixels, 4)),
         Encoding("list[jpeg]", partial(values.several, bytes, 4)),
@@ -98,9 +97,8 @@ class MdsOpener(Opener):
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> ShardFormat:
         finder = ShardFinder(listing)
-        found = list[FoundFile]()
         shards = list[ShardInfo]()
-        layouts: dict[str, tuple[str, RowEncoding]] = {}  # Each distinct one, and a file with it.
+        layouts: dict[str, RowEncoding] = {}  # Each distinct one.
         indexes = load_indexes(listing, self.name, access)
         for index in indexes:
             with index.trusted():
@@ -112,13 +110,11 @@ class MdsOpener(Opener):
                     check_size(one.file, count(each[zipped]["bytes"]), index.url)
                     described = [entry[f"column_{key}"] for key in ("names", "encodings", "sizes")]
                     if (key := repr(described)) not in layouts:
-                        url = one.file.url
-                        layouts[key] = url, self._layout(url, columns, *described)
-                    shards.append(_shard(one, entry, layouts[key][1], bool(zipped)))
-                    found.append(one)
+                        layouts[key] = self._layout(one.file.url, columns, *described)
+                    shards.append(_shard(one, entry, layouts[key], bool(zipped)))
         if not shards:
             raise FormatError(f"{indexes[0].url} names no shard. Write the dataset again.")
-        return ShardFormat(finder.listing(found), shards, agree(dict(layouts.values()), columns))
+        return ShardFormat(listing, shards, columns)
 
     def _layout(
         self,
@@ -136,8 +132,8 @@ class MdsOpener(Opener):
                     raise values.unknown(url, name, stored)
                 if stored == "pkl" and not self.allow_pickle:
                     raise values.refusal(url, name)
-            fields[name] = Field((at,), encoding or Encoding(stored))
-        return RowEncoding(tuple(count(size) if size else None for size in sizes), fields)
+            fields[name] = (encoding or Encoding(stored))._replace(places=(at,))
+        return RowEncoding(url, tuple(count(size) if size else None for size in sizes), fields)
 
 
 def _entries(index: ShardIndex) -> list[Any]:
@@ -167,4 +163,4 @@ def _shard(found: FoundFile, entry: Any, layout: RowEncoding, zipped: bool) -> S
         )
     if 4 * rows + 8 > size:
         raise damaged(found.file, f"{size:,} bytes cannot hold the {rows:,} rows in its index")
-    return ShardInfo(rows, size, rows_a_block(rows, size), layout, codec)
+    return ShardInfo(found, rows, size, rows_a_block(rows, size), layout, codec)

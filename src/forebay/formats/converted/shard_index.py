@@ -136,9 +136,6 @@ class ShardFinder:
             found.append((present[0], self._known[place, options[present[0]]]))
         return found
 
-    def listing(self, found: Sequence[FoundFile]) -> Listing:
-        return self._listing.holding(*zip(*found, strict=True))
-
     @restarting
     def _look_up(self, index: FoundFile, names: dict[str, str]) -> None:
         place = index.file.place

@@ -2,9 +2,9 @@
 
 import json
 import math
-import pickle
 import struct
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,20 +28,28 @@ class Encoding(NamedTuple):
     # The type and shape of a number, or of an array of fixed shape. Both are gathered in bulk.
     dtype: np.dtype[Any] | None = None
     shape: tuple[int, ...] = ()
+    # Which of a shard's row's fields hold the column. Unless there is one, `decode` takes a tuple.
+    places: tuple[int, ...] = ()
 
     @property
     def size(self) -> int | None:
         return None if self.dtype is None else self.dtype.itemsize * math.prod(self.shape)
+
+    @property
+    def stays_bytes(self) -> bool:
+        """Whether a value is one run of bytes until it reaches a worker."""
+        return len(self.places) == 1 and self.dtype is None and (self.late or not self.decode)
+
+    def gather(self, data: Buffer, starts: Indices) -> NDArray[Any]:
+        """The numbers, or arrays of fixed shape, that begin at `starts`."""
+        found = gather(data, starts, self.size or 0)
+        return found.view(np.dtype(self.dtype)).reshape(len(starts), *self.shape)
 
     def value(self, data: bytes) -> Any:
         if self.dtype is not None:
             found = array(self.dtype, self.shape, data)
             return found if self.shape else found.item()
         return data if self.decode is None else self.decode(data)
-
-
-def number(name: str, dtype: str) -> Encoding:
-    return Encoding(name, dtype=np.dtype(dtype))
 
 
 def unknown(url: str, column: str, encoding: object) -> FormatError:
@@ -69,16 +77,8 @@ def gather(data: Buffer, starts: Indices, size: int) -> Buffer:
     return np.ndarray((len(data) - size + 1, size), np.uint8, data, strides=(1, 1))[starts]
 
 
-def text(data: bytes) -> str:
-    return data.decode()
-
-
 def json_text(data: bytes) -> Any:
     return json.loads(data.decode())
-
-
-def unpickle(data: bytes) -> Any:
-    return pickle.loads(data)
 
 
 def pixels(data: bytes) -> NDArray[Any]:
@@ -98,11 +98,7 @@ def several(each: Callable[[bytes], Any], at: int, data: bytes) -> list[Any]:
     """Decode a list that is stored from `at` on as a count, the items' sizes, and the items."""
     (count,) = struct.unpack_from("<I", data, at)
     sizes = np.frombuffer(data, "<u4", count, at + 4).tolist()
-    at = at + 4 + 4 * count
-    items = []
-    if at + sum(sizes) != len(data):
+    edges = list(accumulate(sizes, initial=at + 4 + 4 * count))
+    if edges[-1] != len(data):
         raise ValueError("the sizes of its items do not add up")
-    for size in sizes:
-        items.append(each(data[at : at + size]))
-        at += size
-    return items
+    return [each(data[start:stop]) for start, stop in pairwise(edges)]

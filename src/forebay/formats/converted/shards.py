@@ -4,7 +4,7 @@ A row is the sizes of some of its fields, and then the fields. The index tells h
 has, so it is cut into blocks of rows without being read.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,8 +14,9 @@ from forebay._errors import FormatError
 from forebay._mapping import Buffer
 from forebay.fetch.access import Access
 from forebay.fetch.inflated import Compressed, Inflation
-from forebay.fetch.threads import waiting
+from forebay.fetch.ranged import part_sizes
 from forebay.formats.base import Column, Columns, Cut, Format, Rows, Stored
+from forebay.formats.converted.shard_index import FoundFile
 from forebay.formats.converted.shard_values import DAMAGE, Encoding, gather
 from forebay.formats.expansion import check_expansion
 from forebay.order.hashing import Indices
@@ -32,24 +33,12 @@ STREAMED: dict[str, Codec] = {"gz": "gzip", "bz2": "bz2", "zstd": "zstd"}
 AT_ONCE = {"br": "brotli", "snappy": "snappy"}
 
 
-class Field(NamedTuple):
-    """Where a column is in a row, and how it is encoded."""
-
-    places: tuple[int, ...]  # Its fields. Unless there is one, `encoding` decodes a tuple.
-    encoding: Encoding
-
-    @property
-    def stays_bytes(self) -> bool:
-        """Whether it is one run of bytes until it reaches a worker."""
-        _, decode, late, dtype, _ = self.encoding
-        return len(self.places) == 1 and dtype is None and (late or decode is None)
-
-
 class RowEncoding(NamedTuple):
     """The fields of a stored row, and the columns that they make."""
 
+    url: str  # Of a file that has this encoding or describes it, for messages.
     sizes: tuple[int | None, ...]  # Each field's size, or None where the row stores it.
-    fields: Mapping[str, Field]
+    fields: Mapping[str, Encoding]
     # If LitData may keep the rows as Arrow instead: each column, with its type if it is of numbers.
     arrow: Mapping[str, np.dtype[Any] | None] = {}
 
@@ -57,6 +46,7 @@ class RowEncoding(NamedTuple):
 class ShardInfo(NamedTuple):
     """What the index says about one shard, and how the shard is cut into blocks."""
 
+    found: FoundFile
     rows: int
     size: int  # About how many bytes the rows take, uncompressed.
     step: int  # The rows in a block.
@@ -142,18 +132,14 @@ class InflatedShardReader(ShardReader):
 
         Otherwise reading blocks in a random order would inflate the file once for each.
         """
-        has = self._access.session.cache.has
-        blocks = list(pairwise(edges))
-        if blocks and not has(self._entry(*blocks[-1])):
-            for block in blocks[:-1]:
-                if not has(self._entry(*block)):
+        *earlier, wanted = pairwise(edges)
+        if not self._access.has_derived(self.file, _part_name(*wanted)):
+            for block in earlier:
+                if not self._access.has_derived(self.file, _part_name(*block)):
                     self.get(*block)
 
-    def _entry(self, start: int, stop: int) -> str:
-        return f"{self.file.id}-inflated1-{start}-{stop}"
-
     def _fetch(self, start: int, stop: int) -> memoryview:
-        def inflate() -> list[memoryview]:
+        def inflate() -> memoryview:
             if start < self._stream.start:
                 raise damaged(self.file, "its rows overlap")
             # Asking for a byte past the end also has the codec check its checksum.
@@ -161,12 +147,13 @@ class InflatedShardReader(ShardReader):
             if len(data) != stop - start:
                 amount = "fewer" if len(data) < stop - start else "more"
                 raise damaged(self.file, f"it holds {amount} bytes than the index says")
-            return [data]
+            return data
 
-        cache = self._access.session.cache
-        found = cache.get_or_fill(self._entry(start, stop), inflate, stop, waiting)
-        assert found is not None
-        return found.data
+        return self._access.derived(self.file, _part_name(start, stop), inflate).data
+
+
+def _part_name(start: int, stop: int) -> str:
+    return f"inflated1-{start}-{stop}"
 
 
 def _inflated(file: File, shard: ShardInfo, access: Access) -> Iterator[bytes]:
@@ -206,14 +193,6 @@ class RowBytes(NamedTuple):
     span: Span | None = None  # Where the same bytes can be read without a request.
 
 
-def read_body(source: ShardReader, shard: ShardInfo, start: int, stop: int) -> RowBytes:
-    check_count(source, 0, shard.rows)
-    offsets = read_offsets(source, 4, start, stop)
-    span = Span(source.file, int(offsets[0]), int(offsets[-1]))
-    data = source.get(span.start, span.stop)
-    return RowBytes(data, offsets - span.start, span if source.at_hand(span) else None)
-
-
 class ShardRows(Rows):
     """A block's rows. The `large` columns are left `Stored`, for the workers to read."""
 
@@ -221,11 +200,10 @@ class ShardRows(Rows):
         self, source: ShardReader, body: RowBytes, layout: RowEncoding, shards: "ShardFormat"
     ) -> None:
         file = source.file
-        (data, offsets, self._span) = body
-        self._file = file
+        data, offsets, self._span = body
+        self._source = source
         self._data = data
         self.nbytes = len(data)
-        self._at_hand = source.at_hand
         self._large = shards.large
         self.mapped = bool(body.span)
         self._fields = {name: layout.fields[name] for name in shards.columns}
@@ -239,8 +217,9 @@ class ShardRows(Rows):
         self._edges = sizes.cumsum(axis=1) + begins[:, None]
         if (self._edges[:, -1] != offsets[1:]).any():
             raise damaged(file, "the sizes of a row's fields do not add up to the row's")
-        for name, (places, encoding) in self._fields.items():
-            if encoding.size is not None and (sizes[:, places[0] + 1] != encoding.size).any():
+        for name, encoding in self._fields.items():
+            size = encoding.size
+            if size is not None and (sizes[:, encoding.places[0] + 1] != size).any():
                 raise damaged(file, f"a value of {name!r} is not the size of {encoding.name}")
 
     def __len__(self) -> int:
@@ -250,11 +229,10 @@ class ShardRows(Rows):
         edges = self._edges[rows]
         return {name: self._column(name, field, edges) for name, field in self._fields.items()}
 
-    def _column(self, name: str, field: Field, edges: Indices) -> Column:
-        places, encoding = field
+    def _column(self, name: str, encoding: Encoding, edges: Indices) -> Column:
+        places = encoding.places
         if encoding.dtype is not None:
-            found = gather(self._data, edges[:, places[0]], encoding.size or 0)
-            return found.view(encoding.dtype).reshape(len(edges), *encoding.shape)
+            return encoding.gather(self._data, edges[:, places[0]])
         if name in self._large:
             return self._stored(edges[:, places[0] : places[0] + 2].tolist())
         data = self._data.data
@@ -268,15 +246,15 @@ class ShardRows(Rows):
             return list(map(encoding.decode, values))
         except DAMAGE as error:
             raise damaged(
-                self._file, f"a value of {name!r} is not {encoding.name} ({error})"
+                self._source.file, f"a value of {name!r} is not {encoding.name} ({error})"
             ) from None
 
     def _stored(self, extents: list[list[int]]) -> Stored:
-        if (span := self._span) is None or not self._at_hand(span):
+        if (span := self._span) is None or not self._source.at_hand(span):
             return Stored(self._data[start:stop].tobytes() for start, stop in extents)  # type: ignore[misc]
         file = span.file
         base = span.start
-        within = None if span.file.place.local else span
+        within = None if file.place.local else span
         return Stored(Span(file, base + a, base + b, within=within) for a, b in extents)
 
 
@@ -285,24 +263,25 @@ class ShardFormat(Format):
 
     stored_name = "Shards"
 
-    def __init__(self, listing: Listing, shards: list[ShardInfo], columns: list[str]) -> None:
-        self.listing = listing
+    def __init__(
+        self, listing: Listing, shards: list[ShardInfo], wanted: Sequence[str] | None
+    ) -> None:
+        self.listing = listing.holding(*zip(*(shard.found for shard in shards), strict=True))
         self.shards = shards
-        self.columns = columns
+        self.columns = agree({shard.layout.url: shard.layout.fields for shard in shards}, wanted)
         layout = shards[0].layout
         size = sum(shard.size for shard in shards)
         large = size >= LARGE_ROW_BYTES * sum(shard.rows for shard in shards) and not layout.arrow
-        self.large = {name for name in columns if large and layout.fields[name].stays_bytes}
-        fields = [(name, layout.fields[name].encoding) for name in columns]
+        fields = [(name, layout.fields[name]) for name in self.columns]
+        self.large = {name for name, encoding in fields if large and encoding.stays_bytes}
         self.signature = repr([(name, encoding.name) for name, encoding in fields])
         if late := {name: encoding.decode for name, encoding in fields if encoding.late}:
-            self.parser: Callable[[str], Callable[[Any], Any] | None] | None = late.get
+            self.parser = late.get
 
     def cut(self, access: Access) -> list[Cut]:
         cuts = []
         for shard in self.shards:
-            whole, rest = divmod(shard.rows, shard.step)
-            rows = [shard.step] * whole + [rest] * (rest > 0 or not whole)
+            rows = part_sizes(shard.rows, shard.step)
             sizes = [count * shard.size // max(1, shard.rows) for count in rows]
             cuts.append(Cut(sizes, rows, sequential=shard.codec is not None))
         return cuts
@@ -312,7 +291,9 @@ class ShardFormat(Format):
         source: ShardReader
         if shard.codec:
             source = InflatedShardReader(self.file(file), access, shard)
-            source.catch_up(self.edges(source, shard, first + 1) if first else [])
+            if first:
+                offsets = self.offsets(source, shard, 0, min((first + 1) * shard.step, shard.rows))
+                source.catch_up([*offsets[: -1 : shard.step].tolist(), int(offsets[-1])])
         else:
             source = ShardReader(self.file(file), access, self.head(shard))
         for start in range(first * shard.step, max(1, shard.rows), shard.step):
@@ -322,25 +303,29 @@ class ShardFormat(Format):
         """How many bytes at a shard's start tell where its rows are."""
         return shard.table
 
-    def edges(self, source: ShardReader, shard: ShardInfo, blocks: int) -> list[int]:
-        """Where the first blocks begin and end."""
-        offsets = read_offsets(source, 4, 0, min(blocks * shard.step, shard.rows))
-        return [*offsets[: -1 : shard.step].tolist(), int(offsets[-1])]
+    def offsets(self, source: ShardReader, shard: ShardInfo, start: int, stop: int) -> Indices:
+        """Where rows `start` to `stop` begin, and where the last of them ends."""
+        check_count(source, 0, shard.rows)
+        return read_offsets(source, 4, start, stop)
+
+    def body(self, source: ShardReader, shard: ShardInfo, start: int, stop: int) -> RowBytes:
+        offsets = self.offsets(source, shard, start, stop)
+        span = Span(source.file, int(offsets[0]), int(offsets[-1]))
+        data = source.get(span.start, span.stop)
+        return RowBytes(data, offsets - span.start, span if source.at_hand(span) else None)
 
     def block(self, source: ShardReader, shard: ShardInfo, start: int, stop: int) -> Rows:
-        return ShardRows(source, read_body(source, shard, start, stop), shard.layout, self)
+        return ShardRows(source, self.body(source, shard, start, stop), shard.layout, self)
 
 
-def agree(layouts: Mapping[str, RowEncoding], wanted: Sequence[str] | None) -> list[str]:
-    """The columns to read, which must be alike in these layouts. Their keys are files' URLs."""
-    names = list(dict.fromkeys(name for layout in layouts.values() for name in layout.fields))
+def agree(files: Mapping[str, Mapping[str, Encoding]], wanted: Sequence[str] | None) -> list[str]:
+    """The columns to read, which must be alike in all files. `files` has their columns by URL."""
+    names = list(dict.fromkeys(name for fields in files.values() for name in fields))
     names = names if wanted is None else [name for name in wanted if name in names]
     for name in names:
         kinds = {
-            f"as {layout.fields[name].encoding.name}"
-            if name in layout.fields
-            else "not at all": url
-            for url, layout in layouts.items()
+            f"as {fields[name].name}" if name in fields else "not at all": url
+            for url, fields in files.items()
         }
         if len(kinds) > 1:
             (one, here), (other, there) = list(kinds.items())[:2]
