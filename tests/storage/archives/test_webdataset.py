@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import forebay as fb
+from forebay._settings import current_settings
+from forebay.cache.cache import open_cache
 from forebay.formats.webdataset import format, shard
 from tests.decoders.pictures import batches, coordinates, encode, last
 from tests.storage.archives.packing import link, noise, pack
@@ -325,3 +327,20 @@ def test_a_broken_image_is_named_by_its_shard_and_key(tmp_path):
     pack(tmp_path / "0.tar", {"fine.png": encode(coordinates(8, 8)), "broken.png": "junk"})
     with pytest.raises(fb.SampleError, match=r"broken\.png in .*0\.tar"):
         batches(fb.read_webdataset(tmp_path).decode(png=None))
+
+
+def test_samples_that_another_python_stored_are_found_again(tmp_path, cache_dir):
+    pack(tmp_path / "0.tar", members(range(30)))
+    assert len(fb.read_webdataset(tmp_path / "0.tar")) == 30
+    entries = [*cache_dir.glob("*/*/entries/*/*-samples"), *cache_dir.glob("*/*/entries/*/*-rows")]
+    sound = [entry.stat().st_size for entry in entries]
+    assert len(entries) == 2
+    for entry in cache_dir.glob("*/*/entries/*/*"):
+        if entry in entries:
+            open_cache(current_settings()).write(entry.name, [b"\x01 is no code of marshal's"])
+        else:
+            entry.unlink()
+    dataset = fb.read_webdataset(tmp_path / "0.tar")
+    assert len(dataset) == 30
+    assert [sample["cls"] for sample in dataset] == list(range(30))
+    assert [entry.stat().st_size for entry in entries] == sound

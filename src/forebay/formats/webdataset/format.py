@@ -1,6 +1,5 @@
 """The fields of a set of tars, and their samples as rows."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,12 +13,13 @@ from forebay._progress import Progress
 from forebay.fetch.access import Access
 from forebay.fetch.inflated import CHUNK
 from forebay.fetch.members import chunk, in_chunks
+from forebay.fetch.ranged import part_sizes
 from forebay.fetch.tape import contents_file
 from forebay.fetch.tar_codecs import tar_codec
 from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
 from forebay.formats.webdataset import dots, values
 from forebay.formats.webdataset.samples import MemberRule, TarSample
-from forebay.formats.webdataset.shard import TarShard, count_blocks
+from forebay.formats.webdataset.shard import TarShard
 from forebay.order.hashing import Indices
 from forebay.storage.archives.contents import TARS, is_named_as_compressed
 from forebay.storage.archives.tars import RECORD
@@ -53,11 +53,11 @@ class WebDatasets(Opener):
         rule = MemberRule(self.key_dot == "last", self.fields)
         files = listing.files(np.arange(len(listing)))
         small = listing.sizes.sum() <= SMALL_DATASET
+        tars = [TarShard(file, rule, access) for file in files]
         if small:
-            found = access.each(lambda file: TarShard(file, rule, access).samples(), files)
-            examples = [sample for samples in found for sample in samples]
+            examples = [sample for each in access.each(TarShard.samples, tars) for sample in each]
         else:
-            examples = next(filter(None, (TarShard(f, rule, access).examples() for f in files)), [])
+            examples = next(filter(None, map(TarShard.examples, tars)), [])
         # A plain tar of such a size is most likely cut short, which is better said before training.
         # Only one is checked, since thousands may merely be compressed.
         odd = [file for file in files if file.size % RECORD and not is_named_as_compressed(file)]
@@ -69,7 +69,7 @@ class WebDatasets(Opener):
         if self.fields is not None:
             absent = {name for name in self.fields if name not in fields}
             if not small:
-                absent = _never_found(absent - self.optional, files, rule, access)
+                absent = _never_found(absent - self.optional, tars)
             fields = [name for name in self.fields if name not in absent]
         integers = [
             name
@@ -80,7 +80,9 @@ class WebDatasets(Opener):
         shards.skims = not odd and all(
             file.place.local and not is_named_as_compressed(file) for file in files
         )
-        return shards if columns is None else shards.only(columns)
+        if columns is not None:
+            shards.columns = [name for name in columns if name in shards.columns]
+        return shards
 
     def _check_dots(
         self, files: Sequence[File], examples: list[TarSample], small: bool, access: Access
@@ -120,26 +122,22 @@ class WebDatasets(Opener):
         return list(counts)
 
 
-def _never_found(
-    names: set[str], files: Sequence[File], rule: MemberRule, access: Access
-) -> set[str]:
+def _never_found(names: set[str], tars: Sequence[TarShard]) -> set[str]:
     """Those of these fields that no sample has. A misspelled one would be None in every sample."""
     searched = 0
-    with Progress(f"Looking for the fields {sorted(names)}", "shards", len(files)) as progress:
-        for file in files:
+    with Progress(f"Looking for the fields {sorted(names)}", "shards", len(tars)) as progress:
+        for tar in tars:
             if not names:
                 break
-            searched += file.size
+            searched += tar.file.size
             if searched > SEARCH_BYTES:
                 name = min(names)
                 raise FormatError(
-                    f"columns= names {name!r}, but the first samples of {files[0].url} have no "
+                    f"columns= names {name!r}, but the first samples of {tars[0].file.url} have no "
                     f"such field. Check its spelling. If only later samples have it, pass "
                     f"fill_null={{{name!r}: None}}, or another value for those that lack it."
                 )
-            names = names.difference(
-                *(each.fields for each in TarShard(file, rule, access).samples())
-            )
+            names = names.difference(*(each.fields for each in tar.samples()))
             progress.add(1)
     return names
 
@@ -169,10 +167,8 @@ class WebDatasetFormat(Format):
     def cut(self, access: Access) -> list[Cut]:
         cuts = []
         for file in self.listing.files(np.arange(len(self.listing))):
-            whole = count_blocks(file.size) - 1
             factor = EXPANSION if is_named_as_compressed(file) else 1
-            sizes = [factor * CHUNK] * whole + [factor * (file.size - whole * CHUNK)]
-            cuts.append(Cut(sizes, sequential=True))
+            cuts.append(Cut(part_sizes(factor * file.size, factor * CHUNK), sequential=True))
         return cuts
 
     def blocks(self, file: int, first: int, access: Access) -> Iterator[Rows]:
@@ -189,11 +185,6 @@ class WebDatasetFormat(Format):
     def index(self, file: int, access: Access) -> Rows:
         tar = self.file(file)
         return _TarRows(self, tar, TarShard(tar, self._rule, access).samples(), {}, access)
-
-    def only(self, columns: Sequence[str]) -> "WebDatasetFormat":
-        narrow = copy.copy(self)
-        narrow.columns = [name for name in columns if name in self.columns]
-        return narrow
 
 
 class _TarRows(Rows):
@@ -217,7 +208,6 @@ class _TarRows(Rows):
         self._data = data
         self._contents = contents_file(access.session, tar)
         self._keys = Strings([sample.key for sample in samples])
-        self._count = len(samples)
         self._numbers: dict[str, Indices] = {}
         self._extents: dict[str, Indices] = {}
         for name in shards.columns:
@@ -230,7 +220,7 @@ class _TarRows(Rows):
         self.nbytes = held + len(self._keys.buffer) + 16 * len(samples) * len(shards.columns)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._keys)
 
     def take(self, rows: Indices) -> Columns:
         return {name: self._column(name, rows) for name in self._columns}

@@ -58,7 +58,6 @@ class _FieldMember(NamedTuple):
 
 def runs(
     tape: Tape,
-    url: str,
     rule: MemberRule,
     at: int = 0,
     wanted: Iterable[str] = (),
@@ -70,7 +69,7 @@ def runs(
     """
 
     def members() -> Iterator[_FieldMember]:
-        for entry in walk(tape.read, url, at):
+        for entry in walk(tape.read, tape.file.url, at):
             if named := rule.split(entry.name):
                 block = tape.chunk_of(entry.start - RECORD)
                 extent = _extent(tape, entry, named[1])
@@ -78,13 +77,12 @@ def runs(
                     data[entry.start] = tape.read(entry.start, entry.start + entry.size)
                 yield _FieldMember(*named, block, entry.header, extent)
 
-    return _runs(members(), url)
+    return _runs(members(), tape.file.url)
 
 
-def whole_samples(
-    tape: Tape, url: str, rule: MemberRule, passed: Callable[[int], object]
-) -> list[TarSample]:
+def whole_samples(tape: Tape, rule: MemberRule, passed: Callable[[int], object]) -> list[TarSample]:
     """All of a tar's samples, however far apart their members are, in the order that they begin."""
+    url = tape.file.url
     entries = []
     blocks = []
     extents = {}

@@ -4,6 +4,7 @@ import marshal
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import groupby, takewhile
+from typing import Any
 
 import xxhash
 
@@ -44,13 +45,13 @@ class TarShard:
     """One tar of a WebDataset. What a walk through it finds is kept in the cache."""
 
     def __init__(self, file: File, rule: MemberRule, access: Access) -> None:
-        self._file = file
+        self.file = file
         self._rule = rule
         self._access = access
         self._cache = access.session.cache
 
     def is_compressed(self, from_start: bool = True) -> bool:
-        return tar_codec(self._access.session, self._file, from_start) is not None
+        return tar_codec(self._access.session, self.file, from_start) is not None
 
     @property
     def _can_be_entered(self) -> bool:
@@ -61,37 +62,44 @@ class TarShard:
     def samples(self, passed: Callable[[int], object] = int) -> list[TarSample]:
         """All the tar's samples, from a walk through its headers that is made once a machine."""
 
-        def find() -> bytes:
+        def find() -> list[Any]:
             with self._tape(WALK_AHEAD) as tape:
-                found = whole_samples(tape, self._file.url, self._rule, passed)
-            return marshal.dumps(list(map(tuple, found)))
+                return list(map(tuple, whole_samples(tape, self._rule, passed)))
 
-        self._access.check(self._file)
-        known = self._access.remember(self._file, self._name("samples"), find)
-        return [TarSample(*each) for each in marshal.loads(known)]
+        self._access.check(self.file)
+        return [TarSample(*each) for each in self._remembered("samples", find)]
 
     def rows(self) -> list[int]:
         """How many samples each block has."""
 
-        def find() -> bytes:
-            counts = [0] * count_blocks(self._file.size)
+        def find() -> list[int]:
+            counts = [0] * count_blocks(self.file.size)
             for sample in self.samples():
                 counts[sample.block] += 1
-            return marshal.dumps(counts)
+            return counts
 
-        return list(marshal.loads(self._access.remember(self._file, self._name("rows"), find)))
+        return self._remembered("rows", find)
+
+    def _remembered(self, what: str, find: Callable[[], list[Any]]) -> list[Any]:
+        """What `find` gives, once a machine. An entry that `marshal` cannot load is made again."""
+        name = self._name(what)
+        known: list[Any] | None = self._cache.read_as(f"{self.file.id}-{name}", marshal.loads)
+        if known is None:
+            stored = self._access.remember(self.file, name, lambda: marshal.dumps(find()))
+            known = marshal.loads(stored)
+        return known
 
     def head(self, blocks: int = 1) -> list[TarSample]:
         """The runs of neighbours in the first blocks that have any."""
-        with self._access.unchanged(self._file), self._tape() as tape:
-            found = runs(tape, self._file.url, self._rule)
+        with self._access.unchanged(self.file), self._tape() as tape:
+            found = runs(tape, self._rule)
             if (first := next(found, None)) is None:
                 return []
             return [first, *takewhile(lambda run: run.block < first.block + blocks, found)]
 
     def examples(self) -> list[TarSample]:
         """Whole samples that show the fields: the first few, if the tar's two ends agree."""
-        file = self._file
+        file = self.file
         compressed = self.is_compressed()
         if compressed and file.size <= COMPRESSED_WALK:
             return self.samples()
@@ -108,25 +116,25 @@ class TarShard:
 
     def blocks(self, first: int, fields: Collection[str], wanted: list[str]) -> Iterator[TarBlock]:
         """Stream the blocks while neighbours make whole samples. After that, use a full walk."""
-        self._access.check(self._file)
+        self._access.check(self.file)
         self.is_compressed(from_start=first == 0)  # A resumed read need not fetch the first chunk.
-        if not self._cache.has(f"{self._file.id}-{self._name('samples')}"):
+        if not self._access.has_derived(self.file, self._name("samples")):
             for block in self._streamed(first, set(fields), wanted):
                 yield block
                 first += 1
-        if first < count_blocks(self._file.size):
+        if first < count_blocks(self.file.size):
             yield from self._looked_up(first, wanted)
 
     def _streamed(self, first: int, fields: set[str], wanted: list[str]) -> Iterator[TarBlock]:
         """The blocks as the tar is read. They end early at a run that is not a whole sample."""
-        file = self._file
+        file = self.file
         starts = f"{file.id}-{self._name('start', sorted(fields))}"
         noted = not self._can_be_entered
         known = self._cache.read(f"{starts}-{first}") if first and noted else None
         data: dict[int, memoryview] = {}
         with self._tape() as tape:
             block, at = self._enter(tape, first) if known is None else (first, int(known))
-            found = iter(()) if at == _END else runs(tape, file.url, self._rule, at, wanted, data)
+            found = iter(()) if at == _END else runs(tape, self._rule, at, wanted, data)
             self._access.check(file)
             run = next(found, None)
             for number in range(block, count_blocks(file.size)):
@@ -148,10 +156,10 @@ class TarShard:
         groups = {block: list(some) for block, some in groupby(self.samples(), lambda s: s.block)}
         begins = [some[0].header for some in groups.values()]
         ends = dict(zip(groups, [*begins[1:], 1 << 62], strict=False))
-        contents = contents_file(self._access.session, self._file)
+        contents = contents_file(self._access.session, self.file)
         with self._tape() as tape:
-            for block in range(first, count_blocks(self._file.size)):
-                self._access.check(self._file)
+            for block in range(first, count_blocks(self.file.size)):
+                self._access.check(self.file)
                 samples = groups.pop(block, [])
                 data = {}
                 far = []
@@ -169,10 +177,10 @@ class TarShard:
 
     def _ends_with(self, fields: Collection[str]) -> bool:
         """Whether the last members have no other fields, as they do in a tar sorted by ending."""
-        file = self._file
+        file = self.file
         with self._tape() as tape, suppress(FormatError):  # What is wrong, a whole walk will say.
             if (at := _find_header(tape, max(0, file.size - CHUNK), file.size)) is not None:
-                tail = runs(tape, file.url, self._rule, at)
+                tail = runs(tape, self._rule, at)
                 return all(name in fields for run in tail for name in run.fields)
         return False
 
@@ -182,7 +190,7 @@ class TarShard:
         while back < block and self._can_be_entered:
             if (at := _find_header(tape, (block - back) * CHUNK, block * CHUNK)) is not None:
                 with suppress(FormatError):
-                    found = runs(tape, self._file.url, self._rule, at)
+                    found = runs(tape, self._rule, at)
                     # The first run may be the end of a sample.
                     if (run := next(found, None)) is not None and run.block < block:
                         return block, next((r.header for r in found if r.block >= block), _END)
@@ -190,7 +198,7 @@ class TarShard:
         return 0, 0
 
     def _tape(self, ahead: int = BLOCKS_AHEAD) -> Tape:
-        return Tape(self._access.session, self._file, ahead)
+        return Tape(self._access.session, self.file, ahead)
 
     def _name(self, what: str, *options: object) -> str:
         digest = xxhash.xxh3_64_hexdigest(encode(repr((self._rule, options))))

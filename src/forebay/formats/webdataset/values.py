@@ -13,6 +13,8 @@ from forebay._errors import FormatError
 from forebay.formats.expansion import check_expansion
 from forebay.storage.compression import inflate
 
+Decoder = Callable[[bytes], Any]
+
 INTEGERS = ("cls", "cls2", "index", "inx", "id")
 LONGEST_INTEGER = 64  # The most bytes of an integer field, with the space around it.
 
@@ -36,7 +38,7 @@ def parser(field: str, allow_pickle: bool) -> Callable[[bytes | None], Any] | No
     zipped = field.endswith(".gz")
     decode = _DECODERS.get(ending)
     if ending in INTEGERS:  # Those that hold integers were read with the headers, unless zipped.
-        decode = int if zipped else _text
+        decode = int if zipped else bytes.decode
     elif ending in ("npy", "npz"):
         decode = partial(_arrays, allow_pickle)
     elif allow_pickle:
@@ -44,7 +46,7 @@ def parser(field: str, allow_pickle: bool) -> Callable[[bytes | None], Any] | No
     return partial(_parse, decode, zipped) if decode or zipped else None
 
 
-def _parse(decode: Callable[[bytes], Any] | None, zipped: bool, data: object) -> Any:
+def _parse(decode: Decoder | None, zipped: bool, data: object) -> Any:
     if not isinstance(data, bytes):  # The sample lacks the field.
         return data
     try:
@@ -52,10 +54,6 @@ def _parse(decode: Callable[[bytes], Any] | None, zipped: bool, data: object) ->
         return data if decode is None else decode(data)
     except FormatError as error:  # It is one bad sample, not a bad file.
         raise ValueError(str(error).partition(". ")[0]) from None
-
-
-def _text(data: bytes) -> str:
-    return data.decode()
 
 
 def _arrays(allow_pickle: bool, data: bytes) -> Any:
@@ -73,11 +71,11 @@ def _torch(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
 
 
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
-    **dict.fromkeys(("txt", "text", "transcript"), _text),
+_DECODERS: dict[str, Decoder] = {
+    **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
     **dict.fromkeys(("json", "jsn"), json.loads),
 }
-_PICKLES: dict[str, Callable[[bytes], Any]] = {
+_PICKLES: dict[str, Decoder] = {
     **dict.fromkeys(("pkl", "pickle", "pyd"), pickle.loads),
     "pth": _torch,
 }
