@@ -250,6 +250,7 @@ def test_decoding_jpegs_imports_neither_torch_nor_tifffile(tmp_path):
     write(tmp_path, {"a.jpg": JPEG})
     program = (
         "import sys, forebay as fb; fb.read_images(sys.argv[1], fb.Resize(8))[0];"
-        "print({'torch', 'tifffile', 'imagecodecs', 'pyarrow'} & set(sys.modules))"
+        "unwanted = {'torch', 'tifffile', 'imagecodecs', 'pyarrow', 'forebay.blocks.table'}\n"
+        "print(unwanted & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path]).strip() == b"set()"

@@ -133,7 +133,7 @@ def _choose(listing: Listing, access: Access, source: str) -> str:
 
 def _describes(tables: Sequence[File], image: File, access: Access) -> bool:
     """Whether all the tables are named as metadata is, and the first has a row for the image."""
-    if not all(posixpath.basename(each.key).lower() in image_metadata.READERS for each in tables):
+    if not all(posixpath.basename(each.key).lower() in image_metadata.NAMES for each in tables):
         return False
     start = access.read([Span(tables[0], 0, min(tables[0].size, METADATA_SEEN))])[0]
     return all(

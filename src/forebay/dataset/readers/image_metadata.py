@@ -2,28 +2,21 @@
 
 import posixpath
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from forebay._errors import FormatError
-from forebay._memo import Memo
 from forebay.blocks.files import FileSource
 from forebay.blocks.source import CountedReader, Reader, Source
-from forebay.blocks.table.source import TableSource
 from forebay.catalog.class_folders import folder_paths
 from forebay.catalog.files import Files
-from forebay.catalog.labels import Labels
+from forebay.catalog.labels import Labelling, Labels
 from forebay.catalog.left_out import check_passed_over
 from forebay.catalog.some_files import SomeFiles, is_snapshot
-from forebay.dataset.dataset import Dataset
-from forebay.dataset.readers.columnar import read_parquet
-from forebay.dataset.readers.json import read_jsonl
-from forebay.dataset.readers.text import read_csv
 from forebay.fetch.client import Session
 from forebay.order.hashing import Indices, Keys
 from forebay.samples.samples import Samples, items
@@ -31,12 +24,11 @@ from forebay.steps.step import Step
 from forebay.storage.files import Place, Span
 from forebay.storage.listing.listing import Listing
 
+if TYPE_CHECKING:
+    from forebay.blocks.table.source import TableSource
+
 KEY = "file_name"  # The column with each image's path, relative to the table's folder.
-READERS: dict[str, Callable[..., Dataset]] = {
-    "metadata.csv": partial(read_csv, types={KEY: str}),
-    "metadata.jsonl": read_jsonl,
-    "metadata.parquet": read_parquet,
-}
+NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _ADVICE = "or pass metadata=False to read the images alone."
 
 
@@ -45,7 +37,7 @@ class ImageFiles(Files):
 
     def __init__(self, source: Any, extensions: tuple[str, ...], options: Any, index: Any) -> None:
         super().__init__(source, extensions, options, index)
-        self.with_tables = Files(self.sources, (*extensions, *READERS), options)
+        self.with_tables = Files(self.sources, (*extensions, *NAMES), options)
 
     def _list(self) -> Listing:
         if is_snapshot(self):
@@ -63,7 +55,7 @@ class ImageFiles(Files):
 class _Metadata(NamedTuple):
     """The tables as one source, and the address of each image's row in it."""
 
-    table: TableSource
+    table: "TableSource"
     rows: Indices
 
 
@@ -168,19 +160,20 @@ class _DescribedReader(CountedReader):
 
 
 def _tables(listing: Listing) -> Indices:
-    """The numbers of the files that were listed for their ending in `READERS`."""
+    """The numbers of the files that were listed for their ending in `NAMES`."""
     if b"metadata." not in listing.names.buffer.lower():
         return np.empty(0, np.int64)
-    return np.flatnonzero([name.lower().endswith(tuple(READERS)) for name in listing.names])
+    return np.flatnonzero([name.lower().endswith(NAMES) for name in listing.names])
 
 
-def _open_tables(files: Files) -> TableSource | None:
+def _open_tables(files: Files) -> "TableSource | None":
     """None where no table has a `file_name` column, as other files called metadata do not."""
     listing = files.listing.subset(_tables(files.listing)).in_name_order()
     kinds = {}
-    for at, file in enumerate(listing.files(np.arange(len(listing)))):
+    for at in range(len(listing)):
+        file = listing.file(at)
         name = posixpath.basename(file.key).lower()
-        if name in READERS and KEY.encode() in files.session.read([Span(file, 0, file.size)])[0]:
+        if name in NAMES and KEY.encode() in files.session.read([Span(file, 0, file.size)])[0]:
             kinds[at] = name
     if not kinds:
         return None
@@ -189,13 +182,23 @@ def _open_tables(files: Files) -> TableSource | None:
         raise FormatError(f"{files} has both {kind} and {others[0]}. Keep one kind, {_ADVICE}")
     # With no searches they count as named outright, so those of several splits are not refused.
     tables = SomeFiles(files, replace(listing.subset(np.array(list(kinds))), searches=()))
-    source = READERS[kind](listing.file(next(iter(kinds))).url)._source
-    assert isinstance(source, TableSource)
-    table = replace(source, files=tables, memo=Memo())
+    table = _read(tables, kind)
     return table if KEY in table.columns() else None
 
 
-def _column(table: TableSource, name: str, rows: Indices) -> list[Any]:
+def _read(tables: Files, name: str) -> "TableSource":
+    """Most images have no metadata, so their workers are spared these imports."""
+    from forebay.blocks.table.source import TableSource
+    from forebay.dataset.readers.columnar import ParquetOpener
+    from forebay.dataset.readers.text_options import declared_types
+    from forebay.formats.text.csv.opener import Csv
+    from forebay.formats.text.json.openers import Jsonl
+
+    openers = Csv(declared_types({KEY: str}, json=False)), Jsonl(), ParquetOpener({})
+    return TableSource(tables, openers[NAMES.index(name)], None, Labelling(None))
+
+
+def _column(table: "TableSource", name: str, rows: Indices) -> list[Any]:
     with closing(table.only([name]).reader(table.files.session)) as reader:
         return items(reader.take(rows, np.zeros(len(rows), np.uint64)).columns("metadata")[name])
 
