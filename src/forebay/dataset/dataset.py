@@ -2,6 +2,7 @@
 
 import math
 import operator
+import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -50,10 +51,13 @@ class Dataset:
 
         return as_html(self._pipeline, repr(self))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> bytes:
         import cloudpickle  # So that a lambda survives a plain pickle too.
 
-        return cloudpickle.loads, (cloudpickle.dumps(_DatasetPickle(self._source, self._steps)),)
+        return bytes(cloudpickle.dumps((self._source, self._steps)))
+
+    def __setstate__(self, state: bytes) -> None:
+        Dataset.__init__(self, *pickle.loads(state))
 
     def __copy__(self) -> "Dataset":
         return self
@@ -226,16 +230,6 @@ class Dataset:
         plan = self._plan()
         session = Session()
         return plan, plan.source.reader(session), Context(session)
-
-
-class _DatasetPickle:
-    """Unpickles as a dataset."""
-
-    def __init__(self, source: Source, steps: tuple[Step, ...]) -> None:
-        self._arguments = source, steps
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, self._arguments
 
 
 def concat(datasets: Sequence[Any]) -> Dataset:

@@ -15,7 +15,6 @@ Such a state is a position in an order with other rules than today's:
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -49,17 +48,15 @@ class Format1Dataset(Dataset):
     def __init__(self, dataset: Dataset, has_sampler: bool) -> None:
         super().__init__(_source(dataset._source, not has_sampler), _steps(dataset._steps))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (Dataset(self._source, self._steps),)
-
     def _values(self, user: str) -> Values:
         return Values(self._source, (), user)
 
     def _route(self, session: Session, shuffle: bool | str, seed: int, shuffle_bytes: int) -> Route:
         if isinstance(self._source, TableSource):
             shuffle = "lanes" if shuffle is True else shuffle
-            return super()._route(session, shuffle, seed, shuffle_bytes)
-        return super()._route(session, shuffle, seed, EVERYTHING)
+        else:
+            shuffle_bytes = EVERYTHING
+        return super()._route(session, shuffle, seed, shuffle_bytes)
 
 
 class _FilesByName(Files):
@@ -133,9 +130,3 @@ def _steps(steps: Sequence[Step]) -> tuple[Step, ...]:
         for step in steps
         if not isinstance(step, LeakCheck)
     )
-
-
-def _restored(dataset: Dataset) -> Format1Dataset:
-    restored = Format1Dataset.__new__(Format1Dataset)
-    vars(restored).update(vars(dataset))
-    return restored

@@ -18,6 +18,7 @@ from forebay.dataset.readers.files import read_files
 from forebay.dataset.readers.json import read_json, read_jsonl
 from forebay.dataset.readers.text import read_csv
 from forebay.dataset.readers.webdataset import read_webdataset
+from forebay.decoders.opening import EXTENSIONS
 from forebay.fetch.access import Access
 from forebay.fetch.listings import list_files
 from forebay.fetch.tape import Tape
@@ -47,7 +48,7 @@ READERS: dict[str, Callable[..., Dataset]] = {
 }
 # A .json file is mostly a note about the data, so it counts only where none of these is found.
 ENDINGS = {
-    "images": images.EXTENSIONS,
+    "images": EXTENSIONS,
     "parquet": columnar.PARQUET,
     "arrow": columnar.ARROW,
     "numpy": columnar.NUMPY,
@@ -84,15 +85,12 @@ def format_of(source: SourceLike, storage_options: Mapping[str, Any] | None, ind
             )
         return format
     access = Access(files.session)
-
-    def listed(extensions: tuple[str, ...] | None) -> Listing:
+    for endings in (files.extensions, None):  # A tar that is no shard is then read as a folder.
         # A link that leads nowhere matters only if the chosen reader takes it.
-        return list_files(files.sources, extensions, files.options, files.session, "follow or skip")
-
-    listing = listed(files.extensions)
-    format = _choose(listing, access, str(files))
-    if format == "webdataset" and not _is_shard(listing, access):
-        return _choose(listed(None), access, str(files))
+        listing = list_files(files.sources, endings, files.options, files.session, "follow or skip")
+        format = _choose(listing, access, str(files))
+        if format != "webdataset" or not endings or _is_shard(listing, access):
+            break
     return format
 
 
@@ -136,9 +134,7 @@ def _describes(tables: Sequence[File], image: File, access: Access) -> bool:
     if not all(posixpath.basename(each.key).lower() in image_metadata.NAMES for each in tables):
         return False
     start = access.read([Span(tables[0], 0, min(tables[0].size, METADATA_SEEN))])[0]
-    return all(
-        encode(word) in start for word in (image_metadata.KEY, posixpath.basename(image.key))
-    )
+    return encode(image_metadata.KEY) in start and encode(posixpath.basename(image.key)) in start
 
 
 def _json_format(listing: Listing, largest: int, access: Access) -> str:

@@ -22,46 +22,23 @@ NUMPY = (".npy", ".npz")
 
 
 @dataclass(frozen=True)
-class ParquetOpener(Opener):
-    """The options of `read_parquet`."""
+class ColumnarOpener(Opener):
+    """The options of the readers in this module. A format is imported only when it is opened."""
 
+    name: str
+    extensions: tuple[str, ...]
     types: Mapping[str, Any]
-
-    name = "read_parquet"
-    extensions = PARQUET
+    allow_pickle: bool = False
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
-        from forebay.formats.parquet import open_parquet
+        if self.name == "read_parquet":
+            from forebay.formats.parquet import open_parquet
 
-        return open_parquet(listing, columns, self.types, access)
+            return open_parquet(listing, columns, self.types, access)
+        if self.name == "read_arrow":
+            from forebay.formats.arrow.format import open_arrow
 
-
-@dataclass(frozen=True)
-class ArrowOpener(Opener):
-    """The options of `read_arrow`."""
-
-    types: Mapping[str, Any]
-
-    name = "read_arrow"
-    extensions = (*ARROW, "state.json", "dataset_dict.json")
-
-    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
-        from forebay.formats.arrow.format import open_arrow
-
-        return open_arrow(listing, columns, self.types, access)
-
-
-@dataclass(frozen=True)
-class NumpyOpener(Opener):
-    """The options of `read_numpy`."""
-
-    types: Mapping[str, Any]
-    allow_pickle: bool
-
-    name = "read_numpy"
-    extensions = NUMPY
-
-    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
+            return open_arrow(listing, columns, self.types, access)
         from forebay.formats.numpy.format import open_numpy
 
         return open_numpy(listing, columns, self.types, self.allow_pickle, access)
@@ -82,7 +59,8 @@ def read_parquet(
     Files are matched by column name, and their types widened. `types={"price": "float32"}` sets
     a column's type, and lets some files lack it.
     """
-    return read_table(source, ParquetOpener(dict(types or {})), columns, options)
+    opener = ColumnarOpener("read_parquet", PARQUET, dict(types or {}))
+    return read_table(source, opener, columns, options)
 
 
 @reader
@@ -100,7 +78,9 @@ def read_arrow(
     Uncompressed local files are read in place. A Hugging Face image column gives each file's
     bytes, and the names of a class column are in `ds.classes`. `types=` is as in `read_parquet`.
     """
-    return read_table(source, ArrowOpener(dict(types or {})), columns, options)
+    extensions = (*ARROW, "state.json", "dataset_dict.json")
+    opener = ColumnarOpener("read_arrow", extensions, dict(types or {}))
+    return read_table(source, opener, columns, options)
 
 
 @reader
@@ -119,4 +99,5 @@ def read_numpy(
     Uncompressed local files are read in place. An array of objects is a pickle, which can run any
     code, so it needs `allow_pickle=True`.
     """
-    return read_table(source, NumpyOpener(dict(types or {}), allow_pickle), columns, options)
+    opener = ColumnarOpener("read_numpy", NUMPY, dict(types or {}), allow_pickle)
+    return read_table(source, opener, columns, options)

@@ -35,9 +35,9 @@ _ADVICE = "or pass metadata=False to read the images alone."
 class ImageFiles(Files):
     """A source's images. The listing that finds them also finds the tables that describe them."""
 
-    def __init__(self, source: Any, extensions: tuple[str, ...], options: Any, index: Any) -> None:
-        super().__init__(source, extensions, options, index)
-        self.with_tables = Files(self.sources, (*extensions, *NAMES), options)
+    def __init__(self, source: Any, extensions: tuple[str, ...], **options: Any) -> None:
+        super().__init__(source, extensions, **options)
+        self.with_tables = Files(self.sources, (*extensions, *NAMES), self.options)
 
     def _list(self) -> Listing:
         if is_snapshot(self):
@@ -189,13 +189,17 @@ def _open_tables(files: Files) -> "TableSource | None":
 def _read(tables: Files, name: str) -> "TableSource":
     """Most images have no metadata, so their workers are spared these imports."""
     from forebay.blocks.table.source import TableSource
-    from forebay.dataset.readers.columnar import ParquetOpener
+    from forebay.dataset.readers.columnar import PARQUET, ColumnarOpener
     from forebay.dataset.readers.text_options import declared_types
     from forebay.formats.text.csv.opener import Csv
     from forebay.formats.text.json.openers import Jsonl
 
-    openers = Csv(declared_types({KEY: str}, json=False)), Jsonl(), ParquetOpener({})
-    return TableSource(tables, openers[NAMES.index(name)], None, Labelling(None))
+    openers = {
+        "metadata.csv": Csv(declared_types({KEY: str}, json=False)),
+        "metadata.jsonl": Jsonl(),
+        "metadata.parquet": ColumnarOpener("read_parquet", PARQUET, {}),
+    }
+    return TableSource(tables, openers[name], None, Labelling(None))
 
 
 def _column(table: "TableSource", name: str, rows: Indices) -> list[Any]:

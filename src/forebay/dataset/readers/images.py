@@ -9,13 +9,11 @@ from forebay.catalog.labels import Labelling
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.image_metadata import DescribedImages, ImageFiles
 from forebay.dataset.readers.options import SourceOptions, reader
-from forebay.decoders import opening
+from forebay.decoders.opening import EXTENSIONS
 from forebay.decoders.picture import MAX_PIXELS
 from forebay.steps.decode.decode import Decode, Mode
 from forebay.steps.decode.recipes import Transforms
 from forebay.storage.listing.sources import SourceLike
-
-EXTENSIONS = opening.EXTENSIONS
 
 
 @reader
@@ -48,6 +46,6 @@ def read_images(
         return Dataset(
             FileSource(Files(source, EXTENSIONS, **options), labelling, "image"), (decode,)
         )
-    files = ImageFiles(source, EXTENSIONS, options.get("storage_options"), options.get("index"))
+    files = ImageFiles(source, EXTENSIONS, **options)
     images = DescribedImages(files, labelling, "image", with_tables=files.with_tables)
     return Dataset(images, (decode,))

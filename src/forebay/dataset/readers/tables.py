@@ -20,11 +20,11 @@ def read_table(
     options: Mapping[str, Any],
 ) -> Dataset:
     """The dataset of the rows that `opener` finds. `options` are a reader's `TableOptions`."""
-    if columns is not None and not len(columns):
-        raise UsageError("columns is empty. Name some, or leave it out to read all.")
-    wanted = [columns] if isinstance(columns, str) else columns
+    if columns is not None:
+        if not len(columns):
+            raise UsageError("columns is empty. Name some, or leave it out to read all.")
+        columns = (columns,) if isinstance(columns, str) else tuple(dict.fromkeys(columns))
     extensions = opener.extensions and (*opener.extensions, PART_FILES)
     files = Files(source, extensions, options.get("storage_options"), options.get("index"))
-    names = None if wanted is None else tuple(dict.fromkeys(wanted))
     labelling = Labelling(options.get("labels"), options.get("classes"))
-    return Dataset(TableSource(files, opener, names, labelling, options.get("fill_null")))
+    return Dataset(TableSource(files, opener, columns, labelling, options.get("fill_null")))

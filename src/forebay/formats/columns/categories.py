@@ -1,6 +1,8 @@
 """Columns of repeated text or bytes, kept as numbers into a dictionary so that they stay small."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,17 +20,11 @@ def is_categorical(kind: pa.DataType) -> bool:
 
 def joined(chunks: Sequence[pa.Array]) -> pa.Array:
     """One array, whose dictionary has only the values that are used."""
-    runs: list[tuple[pa.Array, list[Indices]]] = []  # A run is chunks with the same dictionary.
-    for chunk in chunks:
-        dictionary = chunk.dictionary
-        if not runs or not runs[-1][0].equals(dictionary):
-            runs.append((dictionary, []))
-        runs[-1][1].append(_numbers(chunk.indices))
     dictionaries: list[pa.Array] = []
     codes = []
     count = 0
-    for dictionary, parts in runs:
-        values, places = _used(dictionary, np.concatenate(parts))
+    for dictionary, run in groupby(chunks, attrgetter("dictionary")):
+        values, places = _used(dictionary, np.concatenate([_numbers(each.indices) for each in run]))
         dictionaries.append(values)
         codes.append(places + count)
         count += len(values)
@@ -57,12 +53,10 @@ def as_indices(numbers: Indices) -> pa.Array:
 
 def _numbers(array: pa.Array) -> Indices:
     """An array of integers, with -1 for a null."""
-    if not len(array):
-        return np.empty(0, np.int64)
     indices = array.cast(pa.int64())
     if indices.null_count:
         indices = indices.fill_null(as_indices(np.array([-1]))[0])
-    return np.frombuffer(indices.buffers()[1], np.int64, len(indices), 8 * indices.offset)
+    return np.from_dlpack(indices)  # `to_numpy` would do, but it imports pandas.
 
 
 def _used(dictionary: pa.Array, codes: Indices) -> tuple[pa.Array, Indices]:

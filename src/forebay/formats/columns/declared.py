@@ -1,4 +1,4 @@
-"""The types that a reader's `types=` may give."""
+"""The types that a reader's `types=` may give, and the types inside one."""
 
 from contextlib import suppress
 from typing import Any
@@ -27,3 +27,8 @@ def parse_type(column: str, given: Any) -> pa.DataType:
         'datetime.date, or a NumPy or Arrow type or its name, such as "float32". For CSV and JSON '
         'it may also be the spelling of a date, such as "%d/%m/%Y".'
     )
+
+
+def inner_types(kind: pa.DataType) -> list[pa.DataType]:
+    """The types of a struct's fields, or of a list's items."""
+    return [kind.field(at).type for at in range(kind.num_fields)]

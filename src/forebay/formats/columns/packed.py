@@ -42,8 +42,9 @@ def pack(table: "pa.Table") -> list[memoryview]:
         bundle = arrays[BUNDLE] = np.zeros(table.num_rows, _dtype(described[BUNDLE]))
         fields = [(bundle[name], column) for name, column in columns.items()]
         for start in range(0, table.num_rows, ROWS_AT_ONCE):
+            some = slice(start, start + ROWS_AT_ONCE)
             for field, column in fields:
-                field[start : start + ROWS_AT_ONCE] = column[start : start + ROWS_AT_ONCE]
+                field[some] = column[some]
     pieces = {name: [array] for name, array in arrays.items()} | vectors
     sections = [
         [np.ascontiguousarray(piece).ravel().view(np.uint8) for piece in some]
@@ -73,7 +74,7 @@ class PackedRows(DenseRows):
     def __init__(self, buffer: Buffer) -> None:
         at = 8 + int.from_bytes(buffer[:8].tobytes(), "little")
         header = json.loads(buffer[8:at].tobytes())
-        self._length = int(header["rows"])
+        self.length = header["rows"]
         self.nbytes = len(buffer)
         sections = []
         for length in header["lengths"]:
@@ -92,9 +93,6 @@ class PackedRows(DenseRows):
             self._others = dict(zip(batch.schema.names, batch.columns, strict=True))
         else:
             self.offer(self._arrays)
-
-    def __len__(self) -> int:
-        return self._length
 
     def take(self, rows: Indices) -> Columns:
         if not self._others:

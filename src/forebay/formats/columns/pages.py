@@ -28,13 +28,17 @@ _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 class DenseRows(Rows):
     """Rows that, if every column is a plain array, are copied once, straight into a batch."""
 
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
     def offer(self, arrays: Mapping[str, NDArray[Any]], sparse: bool = False) -> None:
         """Let `gather` use these columns, if they are all contiguous."""
         if arrays and all(array.flags.c_contiguous and array.size for array in arrays.values()):
-            self._offered = list(arrays.values())
-            self._extents = np.array([(a.ctypes.data, a.nbytes) for a in self._offered])
-            self._forms = tuple((name, a.dtype, a.shape[1:]) for name, a in arrays.items())
-            self.kind = shared(self._forms)
+            self._offered = arrays
+            self._extents = np.array([(a.ctypes.data, a.nbytes) for a in arrays.values()])
+            self.kind = shared(tuple((name, a.dtype, a.shape[1:]) for name, a in arrays.items()))
             self._sparse = sparse
 
     def gather(
@@ -45,16 +49,16 @@ class DenseRows(Rows):
         addresses, sizes = np.array([part._extents for part, _ in parts]).T
         memory, low = spanning(addresses, sizes, parts)
         columns = Columns()
-        for (name, kind, shape), array, starts in zip(
-            self._forms, self._offered, addresses - low, strict=True
-        ):
+        for (name, array), starts in zip(self._offered.items(), addresses - low, strict=True):
             size = array.nbytes // len(array)
             at = starts[which] + rows * size
             if self._sparse:
                 page_in(memory, at, at + size)
             if size >= WIDE_BYTES:
                 memory.take(at)  # Touch the rows first, so that the CPU overlaps these loads.
-            columns[name] = records(memory, size)[at].view(kind).reshape(len(rows), *shape)
+            columns[name] = (
+                records(memory, size)[at].view(array.dtype).reshape(-1, *array.shape[1:])
+            )
         return columns
 
 

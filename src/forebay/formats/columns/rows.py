@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from pyarrow import types
 
 from forebay._errors import FormatError
 from forebay.formats.base import NULLS, Columns
 from forebay.formats.columns import categories
 from forebay.formats.columns.pages import DenseRows
-from forebay.formats.columns.schema import numpy_type
+from forebay.formats.columns.schema import numpy_type, plain
 from forebay.order.hashing import Indices
 
 
@@ -20,14 +21,11 @@ class TableRows(DenseRows):
     """A table's rows. Numbers with no nulls are gathered from its own buffers."""
 
     def __init__(self, table: pa.Table) -> None:
-        self._length = table.num_rows
+        self.length = table.num_rows
         self.nbytes = table.nbytes
         self.arrays, self.others = split_table(table)
         if not self.others:
             self.offer(self.arrays)
-
-    def __len__(self) -> int:
-        return int(self._length)
 
     def take(self, rows: Indices) -> Columns:
         return take_rows(self.arrays, self.others, rows)
@@ -38,11 +36,7 @@ def split_table(table: pa.Table) -> tuple[dict[str, NDArray[Any]], dict[str, pa.
     arrays = {}
     others = {}
     for name, chunks in zip(table.column_names, table.columns, strict=True):
-        if categories.is_categorical(chunks.type) and chunks.num_chunks:
-            single = chunks.num_chunks == 1
-            others[name] = chunks.chunk(0) if single else categories.joined(chunks.chunks)
-            continue
-        array = _plain(chunks.chunk(0) if chunks.num_chunks == 1 else _joined(chunks))
+        array = _joined(chunks)
         if is_dense(array.type):
             arrays[name], nulls = _dense(array)
             if nulls is not None:
@@ -56,7 +50,7 @@ def vector_pieces(table: pa.Table) -> dict[str, list[NDArray[Any]]]:
     """The chunks, as arrays, of each column of vectors that needs no mask."""
     found = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
-        if pa.types.is_fixed_size_list(column.type) and is_dense(column.type) and column.num_chunks:
+        if types.is_fixed_size_list(column.type) and is_dense(column.type) and column.num_chunks:
             values, masks = zip(*map(_dense, column.chunks), strict=True)
             if all(mask is None for mask in masks):
                 found[name] = list(values)
@@ -81,16 +75,13 @@ def take_rows(
 
 
 def is_dense(kind: pa.DataType) -> bool:
-    if pa.types.is_fixed_size_list(kind):
+    if types.is_fixed_size_list(kind):
         return is_dense(kind.value_type)
     return _dtype(kind) is not None or isinstance(kind, pa.FixedShapeTensorType)
 
 
 def _dtype(kind: pa.DataType) -> np.dtype[Any] | None:
-    types = pa.types
-    if types.is_boolean(kind):
-        return np.dtype(bool)
-    if types.is_integer(kind) or types.is_floating(kind):
+    if types.is_boolean(kind) or types.is_integer(kind) or types.is_floating(kind):
         return numpy_type(kind)
     if types.is_date(kind):
         return np.dtype("M8[D]" if types.is_date32(kind) else "M8[ms]")
@@ -101,9 +92,14 @@ def _dtype(kind: pa.DataType) -> np.dtype[Any] | None:
     return None
 
 
-def _joined(chunks: pa.ChunkedArray) -> pa.Array:
-    parts = [_plain(chunk) for chunk in chunks.chunks] or [pa.nulls(0, chunks.type)]
-    return pa.concat_arrays(parts)
+def _joined(column: pa.ChunkedArray) -> pa.Array:
+    """The column as one array, which is not a copy if it has one chunk."""
+    chunks = column.chunks or [pa.nulls(0, column.type)]
+    join = categories.joined
+    if not categories.is_categorical(column.type):
+        chunks = list(map(_plain, chunks))
+        join = pa.concat_arrays
+    return join(chunks) if len(chunks) > 1 else chunks[0]
 
 
 def _plain(array: pa.Array) -> pa.Array:
@@ -111,12 +107,12 @@ def _plain(array: pa.Array) -> pa.Array:
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType) and not isinstance(kind, pa.FixedShapeTensorType):
         return _plain(array.storage)
-    if pa.types.is_dictionary(kind):
+    if types.is_dictionary(kind):
         return _plain(_plain(array.dictionary).take(array.indices))
-    if pa.types.is_run_end_encoded(kind):
+    if types.is_run_end_encoded(kind):
         return _plain(categories.from_runs(array))
-    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
-        return array.cast(pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary())
+    if types.is_string_view(kind) or types.is_binary_view(kind):
+        return array.cast(plain(kind))
     return array
 
 
@@ -133,14 +129,14 @@ def _dense(array: pa.Array) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
             None if nulls is None else nulls.reshape(shape).transpose(axes),
         )
     nulls = None
-    if pa.types.is_fixed_size_list(kind):
+    if types.is_fixed_size_list(kind):
         size = kind.list_size
         values, nulls = _dense(array.values.slice(array.offset * size, length * size))
         values = values.reshape(length, size, *values.shape[1:])
         nulls = None if nulls is None else nulls.reshape(values.shape)
     elif not length:
         values = np.empty(0, _dtype(kind))
-    elif pa.types.is_boolean(kind):
+    elif types.is_boolean(kind):
         values = _bits(array, 1)
     else:
         dtype = _dtype(kind)
@@ -169,7 +165,6 @@ def _bits(array: pa.Array, buffer: int) -> NDArray[np.bool_]:
 
 def _listed(array: pa.Array) -> list[Any]:
     kind = array.type
-    types = pa.types
     if categories.is_categorical(kind):
         return categories.listed(array)
     if (types.is_list(kind) or types.is_large_list(kind)) and is_dense(kind.value_type):

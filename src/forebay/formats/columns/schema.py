@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +15,7 @@ from pyarrow import types as kinds
 
 from forebay._errors import ForebayError, FormatError
 from forebay.formats.columns import categories
-from forebay.formats.columns.declared import parse_type
+from forebay.formats.columns.declared import inner_types, parse_type
 from forebay.storage.files import File
 
 VERSION = 1  # The version of `conform`'s results, which the cache keeps.
@@ -54,7 +54,7 @@ class Schema:
 
     def check(self, file: File, stored: pa.Schema) -> None:
         """Raise unless every value that this file can hold fits."""
-        found = _types(file, stored, None if self.complete else list(self.types), self.forced)
+        found = _types(file, stored, None if self.complete else self.types, self.forced)
         for name in found:
             if name not in self.types and not _PANDAS_INDEX.fullmatch(name):
                 raise _uneven(
@@ -93,7 +93,7 @@ class Schema:
                     f'Give it another type, as in types={{"{name}": "string"}}, or leave it out '
                     "with columns=."
                 ) from None
-            columns.append(pa.chunked_array(chunks, chunks[0].type if chunks else kind))
+            columns.append(pa.chunked_array(chunks, None if chunks else kind))
         return pa.Table.from_arrays(columns, list(self.types))
 
 
@@ -105,19 +105,23 @@ def settle(
     seen: dict[str, dict[pa.DataType, File]] = {}
     classes: dict[str, list[str]] = {}
     for file, stored in files:
-        for name, kind in _types(file, stored, columns, frozenset(forced)).items():
+        for name, kind in _types(file, stored, columns, forced).items():
             seen.setdefault(name, {}).setdefault(kind, file)
         classes = _classes(stored) | classes
-    known = dict.fromkeys(name for _, stored in files for name in stored.names)
+    known = Counter(name for _, stored in files for name in stored.names)
     if unknown := [name for name in forced if name not in known and name not in (columns or ())]:
         raise ForebayError(
             f"types= names no column of {files[0][0].url}: {unknown[0]!r}. The columns are "
             f"{', '.join(map(repr, known))}. If only other files have it, name it in columns= too."
         )
-    names = list(seen) if columns is None else [n for n in columns if n in seen or n in forced]
-    if columns is None:
-        shared = set(forced) | set.intersection(*(set(stored.names) for _, stored in files))
-        names = [name for name in names if name in shared or not _PANDAS_INDEX.fullmatch(name)]
+    if columns is None:  # The index that pandas stores is left out unless every file has it.
+        names = [
+            name
+            for name in seen
+            if name in forced or known[name] == len(files) or not _PANDAS_INDEX.fullmatch(name)
+        ]
+    else:
+        names = [name for name in columns if name in seen or name in forced]
     settled = {name: forced.get(name) or _agree(name, seen[name]) for name in names}
     classes = {name: classes[name] for name in names if name in classes and name not in forced}
     schema = Schema(settled, frozenset(forced), columns is None, classes)
@@ -137,7 +141,7 @@ def plain(kind: pa.DataType, decoded: bool = True) -> pa.DataType:
         return BYTES
     if decoded and isinstance(kind, pa.BaseExtensionType):
         return plain(kind.storage_type)
-    if decoded and (kinds.is_dictionary(kind) or kinds.is_run_end_encoded(kind)):
+    if decoded and _is_encoded(kind):
         return plain(kind.value_type)
     if kinds.is_map(kind):
         return pa.map_(plain(kind.key_type, decoded), plain(kind.item_type, decoded))
@@ -175,7 +179,7 @@ def widest(types: Sequence[pa.DataType]) -> pa.DataType | None:
     if len({kind.id for kind in types}) > 1:
         return None
     if kinds.is_struct(types[0]):
-        names = dict.fromkeys(field.name for kind in types for field in kind)
+        names = dict.fromkeys(name for kind in types for name in kind.names)
         fields = {n: widest([f.type for t in types for f in t if f.name == n]) for n in names}
         return None if any(kind is None for kind in fields.values()) else pa.struct(fields)
     with suppress(pa.ArrowException):  # Times, decimals and maps.
@@ -185,8 +189,7 @@ def widest(types: Sequence[pa.DataType]) -> pa.DataType | None:
 
 
 def numpy_type(number: pa.DataType) -> np.dtype[Any]:
-    letter = "f" if kinds.is_floating(number) else "i" if kinds.is_signed_integer(number) else "u"
-    return np.dtype(f"{letter}{number.byte_width}")
+    return np.dtype(number.to_pandas_dtype())  # Despite its name, this does not import pandas.
 
 
 def spell(kind: pa.DataType) -> str:
@@ -213,7 +216,7 @@ def damaged(file: File, kind: str, problem: str) -> FormatError:
 
 
 def _types(
-    file: File, stored: pa.Schema, columns: Sequence[str] | None, forced: frozenset[str]
+    file: File, stored: pa.Schema, columns: Iterable[str] | None, forced: Container[str]
 ) -> dict[str, pa.DataType]:
     """The type of the values in each of these columns of one file."""
     found = {}
@@ -237,11 +240,14 @@ def _types(
     return found
 
 
+def _is_encoded(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType)
+
+
 def _valueless(kind: pa.DataType) -> bool:
-    fields = [kind.field(at) for at in range(kind.num_fields)]
-    if kinds.is_struct(kind) and len({field.name for field in fields}) < len(fields):
+    if kinds.is_struct(kind) and len(set(kind.names)) < kind.num_fields:
         return True
-    return str(kind) in _NO_PYTHON_VALUE or any(_valueless(field.type) for field in fields)
+    return str(kind) in _NO_PYTHON_VALUE or any(map(_valueless, inner_types(kind)))
 
 
 def _value_type(kind: pa.DataType, feature: Mapping[str, Any]) -> pa.DataType:
@@ -312,12 +318,10 @@ def _uneven(problem: str, name: str, kind: pa.DataType) -> FormatError:
 def _convert_chunks(column: pa.ChunkedArray, kind: pa.DataType) -> list[pa.Array]:
     """Repeated text and bytes stay encoded, since spelling them out has no bound."""
     chunks = column.chunks
-    if kind not in (TEXT, BYTES) or not chunks:
+    if not (chunks and kind in (TEXT, BYTES) and _is_encoded(column.type)):
         return [_convert(chunk, kind) for chunk in chunks]
     if kinds.is_run_end_encoded(column.type):
         chunks = list(map(categories.from_runs, chunks))
-    if not kinds.is_dictionary(chunks[0].type):
-        return [_convert(chunk, kind) for chunk in chunks]
     if not categories.is_categorical(chunks[0].type):
         chunks = [_convert_dictionary(chunk, kind) for chunk in chunks]
     return [_convert_dictionary(categories.joined(chunks), kind)]
@@ -342,7 +346,7 @@ def _convert(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
         return _convert(run_end_decode(array), kind)
     if is_media(array.type) and kind in (BYTES, TEXT):
-        parts = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
+        parts = dict(zip(array.type.names, array.flatten(), strict=True))
         if kind == BYTES and parts["bytes"].null_count:
             paths = parts["path"].filter(parts["bytes"].is_null()).drop_null()
             if len(paths):

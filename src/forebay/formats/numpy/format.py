@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 BLOCK_BYTES = 4 << 20
 SPARSE_ROW_BYTES = 16 << 10  # For narrower rows, a disk's read-ahead is mostly in vain.
-_ALIKE = {"b": "number", "i": "number", "u": "number", "f": "number", "c": "number"}
+_ALIKE = dict.fromkeys("biufc", "number")
 
 
 class ChosenArrays(NamedTuple):
@@ -32,7 +32,6 @@ class ChosenArrays(NamedTuple):
     arrays: dict[str, StoredArray]
     rows: int
     step: int  # The rows of a block.
-    sequential: bool
 
 
 @dataclass(eq=False)
@@ -57,21 +56,18 @@ class NumpyFormat(Format):
 
     def cut(self, access: Access) -> list[Cut]:
         cuts = []
-        for number, each in enumerate(self.contents):
-            rows = self.count(number, access)
-            width = sum(a.row_bytes for a in each.arrays.values())
-            cuts.append(Cut([max(1, count * width) for count in rows], rows, each.sequential))
+        for found, rows, step in self.contents:
+            counts = [min(step, rows - start) for start in range(0, max(rows, 1), step)]
+            width = sum(array.row_bytes for array in found.values())
+            compressed = any(array.start is None for array in found.values())
+            cuts.append(Cut([max(1, count * width) for count in counts], counts, compressed))
         return cuts
-
-    def count(self, file: int, access: Access) -> list[int]:
-        _, rows, step, _ = self.contents[file]
-        return [min(step, rows - start) for start in range(0, rows, step)] or [0]
 
     def index(self, file: int, access: Access) -> Rows | None:
         stored = self.file(file)
         rows = self.contents[file].rows
         chosen = self._chosen(file)
-        if any(array.start is None or array.dtype.hasobject for array in chosen.values()):
+        if not all(array.in_place for array in chosen.values()):
             return None
         if stored.place.local:
             sparse = all(array.row_bytes < SPARSE_ROW_BYTES for array in chosen.values())
@@ -86,14 +82,14 @@ class NumpyFormat(Format):
     def blocks(self, file: int, first: int, access: Access) -> Iterator["pa.Table | Rows"]:
         stored = self.file(file)
         chosen = self._chosen(file)
-        _, rows, step, _ = self.contents[file]
+        _, rows, step = self.contents[file]
         streams: dict[str, IO[bytes]] = {}
         for start in range(first * step, max(rows, 1), step):
             stop = min(start + step, rows)
             found = {}
             with numpy_errors(stored):
                 for name, array in chosen.items():
-                    if array.start is not None and not array.dtype.hasobject:
+                    if array.in_place:
                         found[name] = _view(stored, array, start, stop, access)
                         continue
                     if name not in streams:
@@ -160,9 +156,9 @@ def _contents(file: File, chosen: dict[str, StoredArray], allow_pickle: bool) ->
             "Choose those that belong together with columns=."
         )
     step = BLOCK_BYTES // max(1, sum(array.row_bytes for array in chosen.values()))
-    if any(a.whole and (a.start is None or a.dtype.hasobject) for a in chosen.values()):
+    if any(array.whole and not array.in_place for array in chosen.values()):
         step = rows
-    return ChosenArrays(chosen, rows, max(1, step), any(a.start is None for a in chosen.values()))
+    return ChosenArrays(chosen, rows, max(1, step))
 
 
 def _agree(
@@ -183,8 +179,8 @@ def _agree(
             raise ForebayError(
                 f"types= gives array {name!r} the unknown type {forced!r}. Use one of NumPy's."
             ) from None
-    kinds = [each for _, each, _ in found]
-    for file, other, _ in found:
+    kinds = {each: file for file, each, _ in found}
+    for other, file in kinds.items():
         alike = _ALIKE.get(other.kind, other.kind) == _ALIKE.get(kind.kind, kind.kind)
         if not alike or other.names != kind.names:
             raise FormatError(
@@ -193,7 +189,7 @@ def _agree(
             )
     wide = np.result_type(*kinds)
     if wide.kind == "f" and not any(each.kind == "f" for each in kinds):
-        file = next(file for file, other, _ in found if other.kind == "u" and other.itemsize == 8)
+        file = next(file for each, file in kinds.items() if each.name == "uint64")
         raise FormatError(
             f"array {name!r} is uint64 in {file.url} but signed in other files. "
             f'Pass types={{"{name}": "int64"}} to read them alike.'

@@ -45,6 +45,11 @@ class StoredArray(NamedTuple):
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     @property
+    def in_place(self) -> bool:
+        """Whether the values can be used as they are stored: neither compressed nor pickled."""
+        return self.start is not None and not self.dtype.hasobject
+
+    @property
     def whole(self) -> bool:
         """Whether the array must be read whole, since a run of its rows is not a run of bytes."""
         return self.dtype.hasobject or (self.fortran and math.prod(self.shape[1:]) > 1)
@@ -70,16 +75,13 @@ def arrays(file: File, access: Access) -> dict[str, StoredArray]:
         known = access.remember_remote(file, "numpy-headers-1", find)
         for member, start, size, text in json.loads(known):
             header = bytes.fromhex(text)
-            array = StoredArray(
-                member, start and start + len(header), len(header), *_parse(header), size
-            )
-            array = array if member else array._replace(start=len(header))
-            values = math.prod(array.shape) * array.dtype.itemsize
+            start = None if start is None else start + len(header)
+            array = StoredArray(member, start, len(header), *_parse(header), size)
+            surplus = size - len(header) - math.prod(array.shape) * array.dtype.itemsize
             if min(array.shape, default=0) < 0:
                 raise ValueError("its header is damaged")
-            if not array.dtype.hasobject and size != len(header) + values:
-                more = size > len(header) + values  # As when np.save is called twice on one file.
-                raise ValueError("it goes on after its array" if more else "it ends early")
+            if surplus and not array.dtype.hasobject:  # Two calls of np.save on a file leave one.
+                raise ValueError("it goes on after its array" if surplus > 0 else "it ends early")
             found["data" if member is None else member.removesuffix(".npy")] = array
     return found
 

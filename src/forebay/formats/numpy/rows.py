@@ -1,6 +1,7 @@
 """Rows of NumPy arrays, in memory, mapped or in a remote file, as the columns of a batch."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -21,81 +22,68 @@ if TYPE_CHECKING:
 Types: TypeAlias = Mapping[str, np.dtype[Any]]
 
 
+@dataclass(eq=False)
 class ArrayRows(DenseRows):
     """Rows of arrays that are in memory or mapped."""
 
-    def __init__(
-        self,
-        file: File,
-        arrays: Mapping[str, NDArray[Any]],
-        count: int,
-        types: Types,
-        sparse: bool = False,
-    ) -> None:
-        self._file = file
-        self._arrays = arrays
-        self._count = count
-        self._types = types
-        self.nbytes = sum(array.nbytes for array in arrays.values())
-        if all(a.dtype == types[name] and a.dtype.kind in "biufcmM" for name, a in arrays.items()):
-            self.offer(arrays, sparse)
+    file: File
+    arrays: Mapping[str, NDArray[Any]]
+    length: int
+    types: Types
+    sparse: bool = False
 
-    def __len__(self) -> int:
-        return self._count
+    def __post_init__(self) -> None:
+        arrays = self.arrays
+        self.nbytes = sum(array.nbytes for array in arrays.values())
+        if all(a.dtype == self.types[n] and a.dtype.kind in "biufcmM" for n, a in arrays.items()):
+            self.offer(arrays, self.sparse)
 
     def take(self, rows: Indices) -> Columns:
         return {
-            name: _column(_cast(self._file, name, array[rows], self._types[name]))
-            for name, array in self._arrays.items()
+            name: _column(_cast(self.file, name, array[rows], self.types))
+            for name, array in self.arrays.items()
         }
 
 
+@dataclass(eq=False)
 class RemoteRows(Rows):
     """A remote file, of which only the rows that are taken are fetched."""
 
-    def __init__(
-        self,
-        file: File,
-        arrays: Mapping[str, StoredArray],
-        count: int,
-        types: Types,
-        access: Access,
-    ) -> None:
-        self._file = file
-        self._arrays = arrays
-        self._count = count
-        self._types = types
-        self._access = access
+    file: File
+    arrays: Mapping[str, StoredArray]
+    length: int
+    types: Types
+    access: Access
 
     def __len__(self) -> int:
-        return self._count
+        return self.length
 
     def take(self, rows: Indices) -> Columns:
-        arrays = self._arrays
+        arrays = self.arrays
         starts = {name: (each.start or 0) + rows * each.row_bytes for name, each in arrays.items()}
         stops = [starts[name] + each.row_bytes for name, each in arrays.items()]
         begins, ends = (np.concatenate([rows[:0], *each]) for each in (starts.values(), stops))
-        fetched = MergedRanges(self._access, self._file, begins, ends)
+        fetched = MergedRanges(self.access, self.file, begins, ends)
         columns = {}
         for name, array in arrays.items():
             found = np.empty(0, array.dtype)
             if len(rows) and array.row_bytes:
                 found = records(fetched.data, array.row_bytes)[fetched.find(starts[name])]
             found = found.view(array.dtype).reshape(len(rows), *array.shape[1:])
-            columns[name] = _column(_cast(self._file, name, found, self._types[name]))
+            columns[name] = _column(_cast(self.file, name, found, self.types))
         return columns
 
 
 def as_table(file: File, arrays: Mapping[str, NDArray[Any]], types: Types) -> "pa.Table | None":
     """Arrays of plain numbers in the form that the cache keeps."""
-    plain = all(types[name].kind in "iuf" and types[name].itemsize <= 8 for name in arrays)
-    if not (arrays and plain and all(array.size for array in arrays.values())):
-        return None
+    for name, array in arrays.items():
+        if not array.size or types[name].kind not in "iuf" or types[name].itemsize > 8:
+            return None
     import pyarrow as pa
 
     columns = {}
     for name, array in arrays.items():
-        flat = _cast(file, name, array, types[name]).ravel()
+        flat = _cast(file, name, array, types).ravel()
         kind = pa.from_numpy_dtype(flat.dtype)
         column = pa.Array.from_buffers(kind, len(flat), [None, pa.py_buffer(flat)])
         for size in reversed(array.shape[1:]):
@@ -104,7 +92,8 @@ def as_table(file: File, arrays: Mapping[str, NDArray[Any]], types: Types) -> "p
     return pa.table(columns)
 
 
-def _cast(file: File, name: str, values: NDArray[Any], kind: np.dtype[Any]) -> NDArray[Any]:
+def _cast(file: File, name: str, values: NDArray[Any], types: Types) -> NDArray[Any]:
+    kind = types[name]
     if values.dtype == kind or kind.hasobject or (values.dtype.kind == kind.kind in "SU"):
         return np.ascontiguousarray(values)
     try:

@@ -50,7 +50,7 @@ class TextCut(NamedTuple):
 
 
 class TextFormat(Format):
-    """What CSV and JSONL share. A subclass reads headers and parses rows."""
+    """What CSV and JSONL share. A subclass parses rows, and reads headers if it has any."""
 
     kinds: dict[str, ColumnKind]
     usual: TextDialect  # The first file's dialect, which most likely is every file's.
@@ -60,10 +60,9 @@ class TextFormat(Format):
     def __init__(self, listing: Listing, encoding: str, sample: Sequence[Excerpt]) -> None:
         self.listing = listing
         self.encoding = encoding
-        total = int(listing.sizes.sum())
-        self._total = total
-        usual_block = min(max(total // FEWEST_BLOCKS, SMALLEST_BLOCK), BLOCK)
-        self._block = min(max(total // MOST_BLOCKS, usual_block), LARGEST_BLOCK)
+        self._total = int(listing.sizes.sum())
+        usual_block = min(max(self._total // FEWEST_BLOCKS, SMALLEST_BLOCK), BLOCK)
+        self._block = min(max(self._total // MOST_BLOCKS, usual_block), LARGEST_BLOCK)
         # A store may keep `a.csv` compressed. If one such file is, the others probably are.
         self._all_packed = any(e.expansion and not codec_of_name(e.file.key) for e in sample)
         expansions = [e.expansion for e in sample if e.expansion]
@@ -77,10 +76,9 @@ class TextFormat(Format):
         self._held = {e.file.id: e.stored for e in sample if e.stored and not e.file.place.local}
         self._dialects: dict[str, TextDialect] = {}
         self._scans: dict[str, Memo] = {}  # By file, so that files are scanned side by side.
-        self._options: object = None
 
     def read_dialect(self, head: bytes, file: File) -> TextDialect:
-        raise NotImplementedError
+        return self.usual
 
     def parse(self, text: Lines, file: File) -> pa.Table:
         raise NotImplementedError

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError, UsageError
+from forebay.formats.columns.categories import BLOBS, is_categorical
 from forebay.formats.columns.declared import parse_type
 from forebay.formats.text.lines import shown
 
@@ -47,12 +49,12 @@ class ColumnKind(NamedTuple):
     json: bool = False  # Any JSON value, kept as its text until a sample is made.
 
 
+@dataclass(eq=False)
 class Misfit(Exception):
     """A value that its column's kind cannot hold. `mend` is the type for `types=` that can."""
 
-    def __init__(self, value: str, mend: str = "str") -> None:
-        self.value = value
-        self.mend = mend
+    value: str
+    mend: str = "str"
 
     def error(self, url: str, name: str, kind: ColumnKind) -> FormatError:
         origin = "as types= says" if kind.declared else "judging by a sample of the dataset"
@@ -125,16 +127,17 @@ def matches(text: pa.Array, pattern: str) -> int:
     return int(pc.match_substring_regex(text, pattern).true_count)
 
 
-def first_match(text: pa.Array, pattern: str) -> str | None:
+def first_match(text: pa.Array, pattern: str) -> str:
+    """The first value in which the pattern is found, or ""."""
     chosen = text.filter(pc.match_substring_regex(text, pattern))
-    return chosen[0].as_py() if len(chosen) else None
+    return str(chosen[0]) if len(chosen) else ""
 
 
 def tidy(text: pa.Array) -> pa.Array:
     """The text without spaces around values, and with nulls for the ways of writing "no value"."""
     text = pc.utf8_trim_whitespace(text)
-    if not pc.all(pc.string_is_ascii(text)).as_py():
-        for typed, plain in _LOOKALIKES.items() if matches(text, _LOOKALIKE) else ():
+    if pc.string_is_ascii(text).false_count and matches(text, _LOOKALIKE):
+        for typed, plain in _LOOKALIKES.items():
             text = pc.replace_substring(text, typed, plain)
     missing = pc.is_in(text, _MISSING)
     return pc.if_else(missing, pa.nulls(len(text), text.type), text) if missing.true_count else text
@@ -142,8 +145,7 @@ def tidy(text: pa.Array) -> pa.Array:
 
 def convert(text: pa.Array, kind: ColumnKind) -> pa.Array:
     """The text's values. Raises `Misfit` for the first that does not fit, or would be changed."""
-    stored = kind.type.value_type if pa.types.is_dictionary(kind.type) else kind.type
-    if stored in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+    if kind.type in BLOBS or is_categorical(kind.type):
         return text.cast(kind.type)
     if (values := attempt(text, kind)) is not None:
         return values

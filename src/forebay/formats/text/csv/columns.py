@@ -1,7 +1,7 @@
 """Match the columns of each CSV file with the dataset's, by name."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -74,12 +74,14 @@ class ColumnNames:
             if name not in self.names or (not name and place >= self._width)
         ]
 
-
-def check_empty(columns: Iterable[tuple[int, pa.Array]], dialect: TextDialect, file: File) -> None:
-    """Raise if one of a file's extra columns, given with their places, has a value."""
-    for place, values in columns:
-        if matches(values, r"\S"):
-            raise FormatError(
-                f"{file.url} has values in column {place + 1}, {dialect.names[place]!r}, which the "
-                "dataset's first file lacks. Choose the columns that all files have with columns=."
-            )
+    def check_empty(
+        self, dialect: TextDialect, file: File, columns: Mapping[int, pa.Array]
+    ) -> None:
+        """Raise if one of a file's `extras` has a value. `columns` holds them by their places."""
+        for place in self.extras(dialect):
+            if matches(columns[place], r"\S"):
+                raise FormatError(
+                    f"{file.url} has values in column {place + 1}, {dialect.names[place]!r}, which "
+                    "the dataset's first file lacks. Choose the columns that all files have with "
+                    "columns=."
+                )

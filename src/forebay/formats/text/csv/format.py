@@ -21,7 +21,7 @@ from forebay.formats.text.cells import (
     tidy,
 )
 from forebay.formats.text.csv import header, totals
-from forebay.formats.text.csv.columns import ColumnNames, SampledRows, check_empty
+from forebay.formats.text.csv.columns import ColumnNames, SampledRows
 from forebay.formats.text.csv.guess import Doubt, guess_kinds
 from forebay.formats.text.csv.options import CsvOptions
 from forebay.formats.text.csv.parsing import NumberParser, arrays_of, listed, split_columns
@@ -111,14 +111,14 @@ class CsvFormat(TextFormat):
         if not rows:
             return self.table([pa.nulls(0, type) for type in types], 0)
         places = self._header.places(text.dialect, file, self.columns)
-        extras = self._header.extras(text.dialect)
-        read = places + extras or [0]  # Something must be read, to find ragged rows.
+        # Something must be read, to find ragged rows.
+        read = places + self._header.extras(text.dialect) or [0]
         kinds = dict(zip(places, self.kinds.values(), strict=True))
         table = self._numbers.parse(text, kinds, read) or split_columns(text, file, read)
         if table.schema.types == types:
             return table.rename_columns(self.columns)
         arrays = arrays_of(table)
-        check_empty(zip(extras, arrays[len(places) :], strict=False), text.dialect, file)
+        self._header.check_empty(text.dialect, file, dict(zip(read, arrays, strict=True)))
         converted = (
             cells if cells.type == kind.type else self._converted(name, cells, text, file)
             for (name, kind), cells in zip(self.kinds.items(), arrays, strict=False)
@@ -245,9 +245,7 @@ class CsvFormat(TextFormat):
         for file, dialect, arrays in pieces:
             if len(arrays[0]) or dialect == self.usual:
                 self._header.places(dialect, file, wanted)
-                check_empty(
-                    ((at, arrays[at]) for at in self._header.extras(dialect)), dialect, file
-                )
+                self._header.check_empty(dialect, file, dict(enumerate(arrays)))
                 for name, cells in zip(self._header.matched(dialect), arrays, strict=True):
                     found[name].append((file, cells))
         texts = {name: pa.concat_arrays([cells for _, cells in found[name]]) for name in names}

@@ -1,6 +1,7 @@
 """Settle the kinds of CSV columns from a sample. Where it could mean two things, say so."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -48,13 +49,13 @@ _BOOLEAN = r"^(?i:true|false)$"
 _CODE = r"^[-+]?0[0-9xX][0-9a-fA-F.]*$|^[-+]?\d{16,}$|^\+\d{7,}$"
 
 
+@dataclass(eq=False)
 class Doubt(Exception):
     """A value that lets its column be read in two ways. `says` how, and what the user can do."""
 
-    def __init__(self, column: str, value: str | None, says: str) -> None:
-        self.column = column
-        self.value = value or ""
-        self.says = says
+    column: str
+    value: str
+    says: str
 
     def error(self, pieces: Sequence[tuple[File, pa.Array]]) -> FormatError:
         """The error to raise, given the column's sampled cells by file."""
@@ -196,7 +197,7 @@ def _are_few(odd: pa.Array, text: pa.Array) -> bool:
     return 0 < len(odd) <= max(1, FEW * len(text)) and 2 * len(odd) < len(text)
 
 
-def _mark_doubt(name: str, value: str | None, what: str) -> Doubt:
+def _mark_doubt(name: str, value: str, what: str) -> Doubt:
     says = (
         f'which could be {what}. Pass decimal="," or decimal=".", or types={{{name!r}: str}} to '
         "keep the text. Read files that differ in this separately."

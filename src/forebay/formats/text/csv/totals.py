@@ -79,7 +79,5 @@ def adds_up(blocks: Iterable[Sequence[pa.Array]], labelled: bool) -> bool:
 def _numbers(text: pa.Array, mark: str) -> NDArray[np.float64]:
     """The values that are numbers with this decimal mark, less zeros and NaN."""
     bare = ungroup(text.filter(pc.match_substring_regex(text, SPELLED[mark])), mark)
-    if not bare:
-        return np.empty(0)
-    values = np.frombuffer(bare.cast(pa.float64()).buffers()[1], np.float64, len(bare))
+    values = np.from_dlpack(bare.cast(pa.float64())) if bare else np.empty(0)
     return values.compress(np.isfinite(values) & (values != 0))

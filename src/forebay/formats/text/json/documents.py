@@ -1,19 +1,20 @@
 """JSON files that must be parsed whole. Their records become lines, and are read as JSON Lines."""
 
 import json
-import os
 import re
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import numpy as np
 
 from forebay._errors import FormatError
+from forebay._memo import Memo
 from forebay.fetch.access import Access
 from forebay.fetch.threads import waiting
 from forebay.formats.text.blocks import BLOCK
@@ -31,9 +32,9 @@ MAX_DOCUMENT = 256 << 20  # The limit on a file's text, which takes several time
 SAMPLED_FILES = 512
 SAMPLED_BYTES = 8 << 20
 LEAST_SAMPLED = 2  # but from at least so many.
-_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_VALUE_START = re.compile(r"[^ \t\r\n\ufeff]")
 
-_large_turn = threading.Lock()
+_locks = Memo()
 
 
 class JsonFormat(JsonlFormat):
@@ -48,7 +49,7 @@ class JsonFormat(JsonlFormat):
             raise _too_large(listing.file(int(listing.sizes.argmax())))
         self._stored_encoding = options.encoding
         files = _sampled_files(listing)
-        texts = list(access.each(lambda file: self._outline(file, access), files))
+        texts = access.each(lambda file: self._outline(file, access), files)
         outlines = {file.url: json.loads(text) for file, text in zip(files, texts, strict=True)}
         if options.records is None:
             self._where = _settle_where(outlines, is_only_file=len(listing) == 1)
@@ -56,7 +57,7 @@ class JsonFormat(JsonlFormat):
             self._where = options.records
         sample = []
         for file in files:
-            lines = _as_lines(self._records(outlines[file.url], file))
+            lines = _as_lines(records_of(outlines[file.url], self._where, file.url))
             whole = len(lines) < SAMPLED_BYTES // 4  # Then it was not thinned.
             sample.append(Excerpt(file, b"", lines, [], whole, None, None))
         settled = replace(options, records=self._where)
@@ -69,26 +70,20 @@ class JsonFormat(JsonlFormat):
         count = self._cut_of(file).blocks
         # Up to 64 files are open at once, so their text waits on disk.
         with SpooledTemporaryFile(BLOCK) as spool:
-            with _turn(file, access):
-                records = self._records(self._load(file, access), file)
+            with _turn(file):
+                records = records_of(self._load(file, access), self._where, file.url)
                 edges = [-(-len(records) * block // count) for block in range(count + 1)]
-                sizes = [
-                    spool.write(_as_lines(records[edges[block] : edges[block + 1]]))
-                    for block in range(first, count)
-                ]
+                sizes = [spool.write(_as_lines(records[a:b])) for a, b in pairwise(edges[first:])]
                 del records
             spool.seek(0)
             for size in sizes:
                 yield Lines(spool.read(size), self.usual)
 
-    def _records(self, values: list[Any], file: File) -> list[Record]:
-        return [record for value in values for record in records_of(value, self._where, file.url)]
-
     def _outline(self, file: File, access: Access) -> bytes:
         """The file's values as JSON. Those of a large one are thinned, once a machine."""
 
         def find() -> bytes:
-            with _turn(file, access):
+            with _turn(file):
                 values = self._load(file, access)
                 text = json.dumps(values)
                 step = len(text) // SAMPLED_BYTES + 1
@@ -105,8 +100,8 @@ class JsonFormat(JsonlFormat):
         values = []
         at = 0
         try:
-            while (at := _after_space(text, at)) < len(text):
-                value, at = decoder.raw_decode(text, at)
+            while found := _VALUE_START.search(text, at):
+                value, at = decoder.raw_decode(text, found.start())
                 values.append(value)
         except RecursionError:
             raise nested_too_deeply(file.url) from None
@@ -144,8 +139,7 @@ def _refuse_notes(outlines: dict[str, list[Any]], documents: dict[str, Record]) 
     """A file such as `info.json` would be one more sample, with keys that no other has."""
     files_with = Counter[str]()
     for url, values in outlines.items():
-        records = (record for value in values for record in records_of(value, False, url))
-        files_with.update({key for record in records for key in record})
+        files_with.update(set().union(*records_of(values, False, url)))
     for url, document in documents.items():
         if document and all(files_with[key] == 1 for key in document):
             raise FormatError(
@@ -195,22 +189,17 @@ def _read_text(file: File, encoding: str, access: Access) -> str:
         ) from None
 
 
-def _after_space(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
-    return space.end() if space else at
-
-
 def _as_lines(records: list[Record]) -> bytes:
     return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
 @contextmanager
-def _turn(file: File, access: Access) -> Iterator[None]:
+def _turn(file: File) -> Iterator[None]:
     """Large files are parsed one at a time, which bounds the memory that they take."""
     if file.size <= BLOCK:
         yield
         return
-    with waiting(), _large_turn:
+    with waiting(), _locks.here("large", threading.Lock):
         yield
 
 
@@ -219,11 +208,3 @@ def _too_large(file: File) -> FormatError:
         f"{file.url} holds more than {MAX_DOCUMENT >> 20} MiB of text, which is the limit for "
         "read_json. read_jsonl has none: write one record a line, for example with: jq -c '.[]'"
     )
-
-
-def _after_fork() -> None:
-    global _large_turn
-    _large_turn = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -3,9 +3,8 @@
 import difflib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,11 +13,12 @@ import pyarrow.json as arrow_json
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
+from forebay.formats.columns.declared import inner_types
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import ColumnKind, Misfit, convert, has_huge_floats
 from forebay.formats.text.json.options import JSON, JsonlOptions, JsonOptions
 from forebay.formats.text.json.records import Record, may_be_shards, record_lists
-from forebay.formats.text.json.values import MAX_DEPTH, build, build_sparse, common_type, too_deep
+from forebay.formats.text.json.values import build, build_sparse, common_type
 from forebay.formats.text.lines import BOM, Lines, TextDialect, shown
 from forebay.formats.text.sample import Excerpt, read_sample
 from forebay.formats.text.stream import to_utf8
@@ -26,6 +26,7 @@ from forebay.storage.files import File
 from forebay.storage.listing.listing import Listing
 
 MAX_COLUMNS = 4096  # Keys that are really data would make a column each, as long as the sample.
+MAX_DEPTH = 64  # Lists and objects may be nested so deeply in one value.
 
 
 def open_lines(
@@ -80,11 +81,7 @@ class JsonlFormat(TextFormat):
         by_key = [(file, _values_by_key(some)) for file, some in pieces]
         kinds = {name: declared.get(name) or _guess(name, by_key) for name in wanted}
         self.settle(kinds, (options.describe(), self._chosen))
-        if loose := frozenset(name for name, kind in kinds.items() if kind.json):
-            self.parser = partial(_parser, loose)
-
-    def read_dialect(self, head: bytes, file: File) -> TextDialect:
-        return self.usual
+        self.parser = {name: json.loads for name, kind in kinds.items() if kind.json}.get
 
     def parse(self, text: Lines, file: File) -> pa.Table:
         data, rows = text.rows(file.url)
@@ -231,8 +228,12 @@ def _guess(name: str, pieces: Sequence[tuple[File, dict[str, dict[int, Any]]]]) 
 
 
 def _check_depth(values: Sequence[Any], name: str, file: File) -> None:
-    if too_deep(values):
-        raise nested_too_deeply(f"column {name!r} of {file.url}")
+    for _ in range(MAX_DEPTH + 1):
+        if {list, dict}.isdisjoint(map(type, values)):
+            return
+        nested = (v.values() if type(v) is dict else v for v in values if type(v) in (list, dict))
+        values = list(chain.from_iterable(nested))
+    raise nested_too_deeply(f"column {name!r} of {file.url}")
 
 
 def nested_too_deeply(what: str) -> FormatError:
@@ -246,21 +247,12 @@ def _parsed_as(type: pa.DataType) -> pa.DataType:
 
 
 def _has_struct(type: pa.DataType) -> bool:
-    inner = (type.field(at).type for at in range(type.num_fields))
-    return pa.types.is_struct(type) or any(map(_has_struct, inner))
+    return pa.types.is_struct(type) or any(map(_has_struct, inner_types(type)))
 
 
 def _may_be_rounded(values: pa.Array) -> bool:
     if pa.types.is_struct(values.type):
-        return any(_may_be_rounded(values.field(at)) for at in range(values.type.num_fields))
+        return any(map(_may_be_rounded, values.flatten()))
     return (
         _may_be_rounded(values.values) if pa.types.is_list(values.type) else has_huge_floats(values)
     )
-
-
-def _parser(loose: frozenset[str], name: str) -> Callable[[Any], Any] | None:
-    return _parse_value if name in loose else None
-
-
-def _parse_value(text: str | None) -> Any:
-    return None if text is None else json.loads(text)

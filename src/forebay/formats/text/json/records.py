@@ -84,22 +84,24 @@ def choose_list(documents: Mapping[str, Record], is_only_file: bool) -> Where:
     return False
 
 
-def records_of(value: Any, where: Where, url: str) -> list[Record]:
-    """The records in one of a file's top-level values."""
-    if type(value) is dict:
-        records = [value] if where is False else _find_list(value, where)
-        if records is None:
+def records_of(values: list[Any], where: Where, url: str) -> list[Record]:
+    """The records in a file's top-level values."""
+    records = []
+    for value in values:
+        items: list[Any] | None = value if type(value) is list else [value]
+        if type(value) is dict and where is not False:
+            items = _find_list(value, where)
+        if items is None:
             names = record_lists(value)
             found = f"Its lists of objects are {_listed(names)}." if names else "It has none."
             raise FormatError(f"{url} has no list {where!r}, which records= names. {found}")
-    else:
-        records = value if type(value) is list else [value]
-    for number, record in enumerate(records, 1):
-        if type(record) is not dict:
-            raise FormatError(
-                f"item {number:,} of {url} is {json.dumps(record)[:80]}, which is not an object. "
-                'Save each sample with names for its values, as in {"text": "hello"}.'
-            )
+        for number, item in enumerate(items, 1):
+            if type(item) is not dict:
+                raise FormatError(
+                    f"item {number:,} of {url} is {json.dumps(item)[:80]}, which is not an object. "
+                    'Save each sample with names for its values, as in {"text": "hello"}.'
+                )
+        records += items
     return records
 
 

@@ -22,18 +22,8 @@ from forebay.formats.text.cells import (
     strings,
 )
 
-MAX_DEPTH = 64  # Lists and objects may be nested so deeply in one value.
 _NONE = type(None)
 _WHOLE = {pa.int64(): range(-(2**63), 2**63), pa.uint64(): range(2**64)}
-
-
-def too_deep(values: Sequence[Any]) -> bool:
-    for _ in range(MAX_DEPTH + 1):
-        if {list, dict}.isdisjoint(map(type, values)):
-            return False
-        nested = (v.values() if type(v) is dict else v for v in values if type(v) in (list, dict))
-        values = list(chain.from_iterable(nested))
-    return True
 
 
 def common_type(values: Sequence[Any]) -> pa.DataType | None:
