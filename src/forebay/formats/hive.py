@@ -1,6 +1,7 @@
 """Columns from folders named `year=2024`."""
 
 import re
+from collections import defaultdict
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,11 +19,10 @@ def partitions(listing: Listing) -> dict[str, NDArray[Any]]:
     """Each such column's value for each file: integers if all are, otherwise text."""
     if b"=" not in listing.names.buffer:
         return {}
-    found: dict[str, list[str | None]] = {}
+    found = defaultdict[str, list[str | None]](lambda: [None] * len(listing))
     for file, name in enumerate(listing.names):
         for key, value in _PART.findall(name):
-            column = found.get(key := unquote(key)) or found.setdefault(key, [None] * len(listing))
-            column[file] = None if value == NULL else unquote(value)
+            found[unquote(key)][file] = None if value == NULL else unquote(value)
     return {key: _typed(values) for key, values in found.items()}
 
 

@@ -1,5 +1,6 @@
 """The reader of CSV."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 
@@ -54,14 +55,13 @@ def read_csv(
     """
     delimiter = "\t" if delimiter == "\\t" else delimiter
     for option, value in (("quote", quote), ("escape", escape)):
-        if value is not None and not _is_character(value):
+        if value is not None and not (_is_ascii_line(value) and len(value) == 1):
             raise UsageError(f"{option}= must be one ASCII character, but is {value!r}.")
-    if delimiter is not None and not (
-        isinstance(delimiter, str) and delimiter and all(map(_is_character, delimiter))
-    ):
-        raise UsageError(f"delimiter= must be ASCII text on one line, but is {delimiter!r}.")
-    if delimiter is not None and delimiter == quote:
-        raise UsageError(f"delimiter= and quote= must differ, but both are {quote!r}.")
+    if delimiter is not None:
+        if not _is_ascii_line(delimiter):
+            raise UsageError(f"delimiter= must be ASCII text on one line, but is {delimiter!r}.")
+        if delimiter == quote:
+            raise UsageError(f"delimiter= and quote= must differ, but both are {quote!r}.")
     if decimal not in (None, ".", ","):
         raise UsageError(f'decimal= must be "." or ",", but is {decimal!r}.')
     for option, value in (("units", units), ("totals", totals)):
@@ -93,5 +93,5 @@ def _header(header: int | Sequence[str] | None) -> int | tuple[str, ...] | None:
     )
 
 
-def _is_character(value: object) -> bool:
-    return isinstance(value, str) and len(value) == 1 and value.isascii() and value not in "\0\r\n"
+def _is_ascii_line(value: object) -> bool:
+    return isinstance(value, str) and value.isascii() and bool(re.fullmatch("[^\0\r\n]+", value))

@@ -11,9 +11,11 @@ from forebay.formats.text.signatures import Types
 def declared_types(types: Mapping[str, Any] | None, json: bool) -> Types:
     if types is None:
         return ()
-    from forebay.formats.text.cells import declare
+    if not isinstance(types, Mapping):
+        raise UsageError(f"types= maps columns to types, as in {{'zip': str}}, but is {types!r}.")
+    from forebay.formats.text.cells import declared_kind
 
-    return declare(types, json)
+    return tuple((name, declared_kind(name, given, json)) for name, given in types.items())
 
 
 def text_encoding(encoding: str) -> str:

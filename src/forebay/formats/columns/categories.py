@@ -56,7 +56,7 @@ def _numbers(array: pa.Array) -> Indices:
     indices = array.cast(pa.int64())
     if indices.null_count:
         indices = indices.fill_null(as_indices(np.array([-1]))[0])
-    return np.from_dlpack(indices)  # `to_numpy` would do, but it imports pandas.
+    return np.from_dlpack(indices).view(np.int64)  # `to_numpy` would do, but it imports pandas.
 
 
 def _used(dictionary: pa.Array, codes: Indices) -> tuple[pa.Array, Indices]:

@@ -56,9 +56,8 @@ class DenseRows(Rows):
                 page_in(memory, at, at + size)
             if size >= WIDE_BYTES:
                 memory.take(at)  # Touch the rows first, so that the CPU overlaps these loads.
-            columns[name] = (
-                records(memory, size)[at].view(array.dtype).reshape(-1, *array.shape[1:])
-            )
+            found = records(memory, size)[at].view(array.dtype)
+            columns[name] = found.reshape(len(rows), *array.shape[1:])
         return columns
 
 

@@ -140,8 +140,8 @@ def _dense(array: pa.Array) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
         values = _bits(array, 1)
     else:
         dtype = _dtype(kind)
-        stored = dtype if dtype and dtype.itemsize == kind.byte_width else np.dtype("i4")
-        values = np.frombuffer(array.buffers()[1], stored, length, array.offset * stored.itemsize)
+        stored = dtype if dtype and dtype.itemsize == kind.byte_width else np.int32
+        values = np.frombuffer(array.buffers()[1], stored, length, array.offset * kind.byte_width)
         values = values.astype(dtype, copy=False)
     if not array.null_count:
         return values, nulls
@@ -158,9 +158,9 @@ def _dense(array: pa.Array) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
 
 def _bits(array: pa.Array, buffer: int) -> NDArray[np.bool_]:
     packed = np.frombuffer(array.buffers()[buffer], np.uint8)
-    stop = array.offset + len(array)
-    bits = np.unpackbits(packed[array.offset // 8 : -(-stop // 8)], bitorder="little")
-    return bits[array.offset % 8 :][: len(array)].view(bool)
+    first, skipped = divmod(array.offset, 8)
+    bits = np.unpackbits(packed[first:], count=skipped + len(array), bitorder="little")
+    return bits[skipped:].view(bool)
 
 
 def _listed(array: pa.Array) -> list[Any]:

@@ -189,7 +189,8 @@ def widest(types: Sequence[pa.DataType]) -> pa.DataType | None:
 
 
 def numpy_type(number: pa.DataType) -> np.dtype[Any]:
-    return np.dtype(number.to_pandas_dtype())  # Despite its name, this does not import pandas.
+    scalar: type[np.generic] = number.to_pandas_dtype()  # This does not import pandas.
+    return np.dtype(scalar)
 
 
 def spell(kind: pa.DataType) -> str:

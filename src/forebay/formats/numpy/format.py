@@ -122,7 +122,7 @@ def open_numpy(
     if unknown := [name for name in types if name not in names]:
         raise ForebayError(f"types= names no array: {unknown[0]!r}. The arrays are {names}.")
     settled = {}
-    for name in names if columns is None else [name for name in columns if name in names]:
+    for name in [name for name in columns or names if name in names]:
         seen: dict[tuple[np.dtype[Any], tuple[int, ...]], int] = {}
         for number in used:
             if (array := contents[number].arrays.get(name)) is None:

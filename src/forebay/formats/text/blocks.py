@@ -177,8 +177,7 @@ class TextFormat(Format):
         """The text of each of the file's blocks, from block `first` on."""
         step, count, by_range = self._cut_of(file)
         if not by_range:
-            dialect, texts = self._from_start(file, access)
-            yield from (Lines(text, dialect) for text in islice(texts, first, None))
+            yield from self._texts_in_turn(file, first, access)
             return
         for block in range(first, count):
             start = max(block * step - 1, 0)
@@ -189,7 +188,12 @@ class TextFormat(Format):
             fetched = self._read(file, ranges, access)
             if not known:
                 if codec_of_magic(fetched[-1]):
-                    yield self._reread(file, block, count, access)
+                    if count > REREAD_BLOCKS:
+                        raise FormatError(
+                            f"{file.url} is compressed, unlike the files around it, and its name "
+                            "does not say so. Decompress it, or give it its extension, such as .gz."
+                        )
+                    yield next(self._texts_in_turn(file, block, access))
                     continue
                 self._dialects[file.id] = self._fetch_dialect(file, fetched[-1], access)
             dialect = self._dialects[file.id]
@@ -206,6 +210,11 @@ class TextFormat(Format):
                         "it was cut into blocks. Pass multiline=True."
                     )
             yield text
+
+    def _texts_in_turn(self, file: File, first: int, access: Access) -> Iterator[Lines]:
+        """Like `_texts`, reading the file from its start."""
+        dialect, texts = self._from_start(file, access)
+        return (Lines(text, dialect) for text in islice(texts, first, None))
 
     def _from_start(self, file: File, access: Access) -> tuple[TextDialect, Iterator[bytes]]:
         """The file's dialect, and for each block the rows that its stored bytes complete."""
@@ -277,13 +286,3 @@ class TextFormat(Format):
         # The file's blocks are opened by many threads at once, and the cache may have no room.
         with waiting():
             return self._scans.setdefault(file.id, Memo()).get("cuts", recall)
-
-    def _reread(self, file: File, block: int, count: int, access: Access) -> Lines:
-        """A block of a file that was cut as plain text, but is compressed."""
-        if count > REREAD_BLOCKS:
-            raise FormatError(
-                f"{file.url} is compressed, unlike the files around it, and its name does not say "
-                "so. Decompress it, or give it its extension, such as .gz."
-            )
-        dialect, texts = self._from_start(file, access)
-        return Lines(next(islice(texts, block, None)), dialect)

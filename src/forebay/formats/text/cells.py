@@ -1,7 +1,7 @@
 """Turn a column of text into values of a settled kind, or say which text does not fit."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -65,14 +65,8 @@ class Misfit(Exception):
         )
 
 
-def declare(types: Mapping[str, Any], json: bool) -> tuple[tuple[str, ColumnKind], ...]:
-    """The kinds that a reader's `types=` stands for."""
-    if not isinstance(types, Mapping):
-        raise UsageError(f"types= maps columns to types, as in {{'zip': str}}, but is {types!r}.")
-    return tuple((name, _declared(name, given, json)) for name, given in types.items())
-
-
-def _declared(name: str, given: Any, json: bool) -> ColumnKind:
+def declared_kind(name: str, given: Any, json: bool) -> ColumnKind:
+    """The kind that an entry of a reader's `types=` stands for."""
     if isinstance(given, str) and "%" in given:
         return spelled_time(given)._replace(declared=True)
     if json and given in (object, "object"):

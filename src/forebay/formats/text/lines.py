@@ -176,9 +176,9 @@ class Lines:
     def _repeats(self, starts: Indices, ends: Indices) -> NDArray[np.bool_]:
         """Copies of the header, as `cat *.csv` leaves."""
         repeats = np.zeros(len(starts), bool)
-        for header in (
-            (self.dialect.repeat, BOM + self.dialect.repeat) if self.dialect.repeat else ()
-        ):
+        if not self.dialect.repeat:
+            return repeats
+        for header in (self.dialect.repeat, BOM + self.dialect.repeat):
             alike = np.flatnonzero(
                 (ends - starts == len(header)) & (self.codes[starts] == header[0])
             )

@@ -170,8 +170,8 @@ class CsvFormat(TextFormat):
         if row is None or not (row.labelled or file.id in self._sampled_whole):
             return end
         if file.id not in self._has_totals:
-            dialect, texts = self._from_start(file, access)
-            blocks = (self._as_text(Lines(text, dialect), file).arrays for text in texts)
+            texts = self._texts_in_turn(file, 0, access)
+            blocks = (self._as_text(text, file).arrays for text in texts)
             self._has_totals[file.id] = totals.adds_up(blocks, row.labelled)
         if not self._has_totals[file.id]:
             return end
@@ -240,7 +240,7 @@ class CsvFormat(TextFormat):
                     f"types= names {name!r}, but the columns of {pieces[0].file.url} are "
                     f"{listed(list(names))}."
                 )
-        wanted = [name for name in (names if columns is None else columns) if name in names]
+        wanted = [name for name in columns or names if name in names]
         found = defaultdict(list)
         for file, dialect, arrays in pieces:
             if len(arrays[0]) or dialect == self.usual:

@@ -18,6 +18,7 @@ from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import ColumnKind, Misfit, convert, has_huge_floats
 from forebay.formats.text.json.options import JSON, JsonlOptions, JsonOptions
 from forebay.formats.text.json.records import Record, may_be_shards, record_lists
+from forebay.formats.text.json.shards import without_notes
 from forebay.formats.text.json.values import build, build_sparse, common_type
 from forebay.formats.text.lines import BOM, Lines, TextDialect, shown
 from forebay.formats.text.sample import Excerpt, read_sample
@@ -32,6 +33,7 @@ MAX_DEPTH = 64  # Lists and objects may be nested so deeply in one value.
 def open_lines(
     options: JsonlOptions, listing: Listing, columns: Sequence[str] | None, access: Access
 ) -> "JsonlFormat":
+    listing = without_notes(listing, options, access)
     sample = read_sample(listing, options.encoding, 0, access)
     _refuse_documents(sample, options.encoding, is_only_file=len(listing) == 1)
     return JsonlFormat(options, options.encoding, listing, columns, sample)
@@ -72,7 +74,7 @@ class JsonlFormat(TextFormat):
                 )
         self._names = names | dict.fromkeys(declared)
         self._chosen = columns is not None
-        wanted = [n for n in (self._names if columns is None else columns) if n in self._names]
+        wanted = [name for name in columns or self._names if name in self._names]
         if len(wanted) > MAX_COLUMNS:
             raise FormatError(
                 f"{pieces[0][0].url} has more than {MAX_COLUMNS:,} different keys, which is the "
@@ -124,13 +126,12 @@ class JsonlFormat(TextFormat):
             pa.BufferReader(data),
             arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
             arrow_json.ParseOptions(pa.schema(types), unexpected_field_behavior=unexpected),
-        )
+        ).combine_chunks()
         if table.num_rows != rows:
             return None
         arrays = []
         for name, kind in self.kinds.items():
-            column = table[name]
-            values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+            values = table[name].chunk(0)
             if values.type != types[name] or (not kind.declared and _may_be_rounded(values)):
                 return None
             values.validate()

@@ -1,48 +1,50 @@
 """Tell the `.json` files that are shards of JSON Lines from those that describe the data."""
 
 import re
+from collections import defaultdict
 from contextlib import suppress
 
 import numpy as np
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
+from forebay.formats.text.json.options import JSON, JSON_LINES, JsonlOptions
 from forebay.formats.text.json.records import Opening, read_opening
 from forebay.storage.listing.listing import Listing
 
 _ENDINGS = re.compile(r"\.(jsonl?|ndjson|jsonlines)(\.\w+)?$", re.IGNORECASE)
 
 
-def shards_among(
-    listing: Listing, others: list[int], lines: list[int], encoding: str, access: Access
-) -> list[int]:
-    """Those of the `others` whose records are like those in the files of `lines`.
+def without_notes(listing: Listing, options: JsonlOptions, access: Access) -> Listing:
+    """In a source with `.jsonl` files, a `.json` file is kept only if its records are like theirs.
 
     `a.json` beside `a.jsonl` is a copy or a note. Of names that differ only in their digits the
     largest file speaks for all, since there may be one beside each of thousands of shards.
     """
+    names = [name.lower() for name in listing.names]
+    lines = [number for number, name in enumerate(names) if name.endswith(JSON_LINES)]
+    notes = np.isin(listing.origins, listing.origins[lines])
+    notes &= [name.endswith(JSON) for name in names]
+    if not notes.any():
+        return listing
     stems = [_ENDINGS.sub("", name) for name in listing.names]
     taken = {stems[number] for number in lines}
-    series: dict[str, list[int]] = {}
-    for number in others:
-        if stems[number] not in taken:
-            series.setdefault(re.sub(r"\d+", "0", stems[number]), []).append(number)
-    if not series:
-        return []
+    series = defaultdict(list)
+    for number in np.flatnonzero(notes).tolist():
+        if options.json_shards and stems[number] not in taken:
+            series[re.sub(r"\d+", "0", stems[number])].append(number)
 
     def opening(numbers: list[int]) -> Opening | None:
-        largest = numbers[int(np.argmax(listing.sizes[numbers]))]
+        largest = numbers[listing.sizes[numbers].argmax()]
         with suppress(FormatError):  # A note need not be readable.
-            return read_opening(listing.file(largest), encoding, access)
+            return read_opening(listing.file(largest), options.encoding, access)
         return None
 
-    model, *openings = access.each(opening, [lines, *series.values()])
-    return [
-        number
-        for numbers, found in zip(series.values(), openings, strict=True)
-        if model and found and _is_like(found, model)
-        for number in numbers
-    ]
+    if series:
+        model, *openings = access.each(opening, [lines, *series.values()])
+        for numbers, found in zip(series.values(), openings, strict=True):
+            notes[numbers] = not (model and found and _is_like(found, model))
+    return listing.subset(np.flatnonzero(~notes)) if notes.any() else listing
 
 
 def _is_like(found: Opening, model: Opening) -> bool:

@@ -7,6 +7,7 @@ trusted with them: for NaN, very long integers, irregular values, and to explain
 import json
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,6 @@ from forebay.formats.text.cells import (
     strings,
 )
 
-_NONE = type(None)
 _WHOLE = {pa.int64(): range(-(2**63), 2**63), pa.uint64(): range(2**64)}
 
 
@@ -118,10 +118,9 @@ def _build_scalars(values: Sequence[Any], valid: Any, kind: ColumnKind) -> pa.Ar
 
 
 def _expect(values: Sequence[Any], *types: type) -> None:
-    if not set(map(type, values)) <= {_NONE, *types}:
-        odd = next(value for value in values if type(value) not in (_NONE, *types))
-        nested = not {list, dict}.isdisjoint([type(odd), *types])
-        mend = "object" if nested else "str"
+    if others := set(map(type, values)) - {NoneType, *types}:
+        odd = next(value for value in values if type(value) in others)
+        mend = "str" if {list, dict}.isdisjoint([type(odd), *types]) else "object"
         raise Misfit(json.dumps(odd, ensure_ascii=False), mend)
 
 
