@@ -1,3 +1,4 @@
+import itertools
 import multiprocessing
 import os
 import random
@@ -113,6 +114,24 @@ def test_errors_are_those_of_the_built_in_open_too(bucket):
     with pytest.raises(ValueError, match="only reads"):
         fb.open(bucket / "a.txt", "w")
     assert (bucket / "a.txt").read_bytes() == b"first"
+
+
+def test_a_failed_request_is_not_taken_for_a_missing_member(store, bucket, serve):
+    write_zip(bucket / "x.zip", {"a.txt": b"plain", ".hidden": b"hidden"})
+    answers = itertools.repeat(True)
+
+    def relay(request):
+        if next(answers, False):
+            request.forward(store.url)
+        else:
+            request.refuse(501, "NotImplemented")  # Unlike an outage, this is not waited out.
+
+    options = {"endpoint_url": serve(relay)}
+    fb.open("s3://bucket/x.zip/a.txt", storage_options=options).close()
+    answers = iter([True])  # The archive is found, and then the search for its member fails.
+    with pytest.raises(fb.SourceError, match="HTTP 501") as caught:
+        fb.open("s3://bucket/x.zip/.hidden", storage_options=options)
+    assert not isinstance(caught.value, FileNotFoundError)
 
 
 def test_a_local_file_or_folder_is_its_own_path(bucket, cache_dir):
