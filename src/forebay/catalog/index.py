@@ -3,6 +3,7 @@
 One is a line of JSON, then the arrays that it names, compressed together.
 """
 
+import io
 import json
 import zlib
 from collections.abc import Mapping, Sequence
@@ -182,18 +183,18 @@ def pack_index(
     head: dict[str, Any] = {
         "forebay_index": FORMAT,
         "format": format,
-        "options": row_options(table[0]) if table else {},
+        "options": {},
         "files": len(listing),
-        "samples": int(table[1].rows.sum()) if table else len(listing),
+        "samples": len(listing),
         "digest": listing.in_name_order().digest,
         "source": _digest(sources, extensions),
         "extensions": extensions,
     }
-    numbers = {"sizes": listing.sizes}
+    numbers: dict[str, Any] = {"sizes": listing.sizes}
     strings = {"names": listing.names}
-    ids = b""
     if table is not None:
-        _, layout, stored = table
+        opener, layout, stored = table
+        head |= {"options": row_options(opener), "samples": int(layout.rows.sum())}
         files = stored.listing.name_order()
         counts = np.diff(layout.firsts)[files]
         numbers |= {"blocks": counts, "rows": layout.rows[ranges(layout.firsts[files], counts)]}
@@ -208,13 +209,13 @@ def pack_index(
         head |= {"snapshot": True, "place": "" if place.local else place.url("")}
         head |= {"folders": listing.folders, "bases": listing.bases, "by_name": listing.by_name}
         head["kinds"] = [search.kind for search in listing.searches]
-        numbers["origins"] = listing.origins.astype(np.int64)
+        numbers["origins"] = listing.origins
         strings |= {"keys": listing.keys, "versions": listing.versions}
-        ids = listing.ids.tobytes()
     numbers |= {f"{name}_lengths": np.diff(each.offsets) for name, each in strings.items()}
     arrays = {name: each.astype("<i8").tobytes() for name, each in numbers.items()}
     arrays |= {name: bytes(each.buffer) for name, each in strings.items()}
-    arrays |= {"ids": ids} if ids else {}
+    if snapshot:
+        arrays["ids"] = listing.ids.tobytes()
     head["arrays"] = {name: len(data) for name, data in arrays.items()}
     contents = json.dumps(head).encode() + b"\n" + zlib.compress(b"".join(arrays.values()), 1)
     return contents + xxhash.xxh3_64_digest(contents)
@@ -238,14 +239,11 @@ def read_index(path: str, options: Mapping[str, Any], session: Session) -> Index
     if xxhash.xxh3_64_digest(contents[:-8]) != contents[-8:]:
         raise FormatError(f"the index {url} is damaged or cut short. {_AGAIN}.")
     head = json.loads(line)
-    arrays = {}
-    at = 0
     _check_size(url, total := sum(head["arrays"].values()))
     if len(body := zlib.decompressobj().decompress(packed, max(total, 0) + 1)) != total:
         raise FormatError(f"the index {url} does not have the size that it states. {_AGAIN}.")
-    for name, size in head["arrays"].items():
-        arrays[name] = body[at : at + size]
-        at += size
+    stream = io.BytesIO(body)
+    arrays = {name: stream.read(size) for name, size in head["arrays"].items()}
     return IndexFile(url, file.id, head, arrays)
 
 

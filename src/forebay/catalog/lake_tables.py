@@ -2,12 +2,13 @@
 
 import re
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 
 from forebay._errors import FormatError, SourceError
 from forebay.fetch.client import find_remote
-from forebay.storage.files import WEB, Place, decode
+from forebay.storage.files import WEB, Place
 from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.searches import TABLE_MARK, SearchNotes
 from forebay.storage.local import find_local
@@ -22,7 +23,7 @@ _PARTITIONS = re.compile(r"(?<![^/])([^/=]+=[^/]*/)*$")
 
 def refuse_lake_tables(listing: Listing) -> None:
     """Raise if a folder or a pattern gave files of such a table. Files named one by one pass."""
-    probed: dict[tuple[Place, str], dict[str, str]] = {}
+    tables_in = cache(_tables_in)
     has_marks = any(mark in listing.names.buffer for mark in (b"_delta_log/", b".metadata.json"))
     for origin, first in listing.first_files():
         search = listing.searches[origin]
@@ -36,9 +37,7 @@ def refuse_lake_tables(listing: Listing) -> None:
             if search.kind == "pattern":  # It may list only folders deep under its base.
                 logs += _logs_above(key[: key.rfind("/") + 1])
             for folder in logs:
-                if (place, folder) not in probed:
-                    probed[place, folder] = _tables_in(place, folder)
-                tables |= probed[place, folder]
+                tables |= tables_in(place, folder)
         if tables or has_marks:
             _check_files(listing, origin, tables)
 
@@ -75,7 +74,7 @@ def _tables_in(place: Place, folder: str) -> dict[str, str]:
         else:
             pages = [page for _, _, page in find_remote(place, [folder])]
         for page in pages:
-            for key in decode(page.keys).split("\0"):
+            for key, _, _ in page.entries():
                 search.note_table(key)
     return search.tables
 

@@ -15,6 +15,7 @@ from forebay.storage.archives.contents import bare
 from forebay.storage.files import WEB
 from forebay.storage.listing.sources import absolute
 from forebay.storage.places import Places
+from forebay.storage.ranges import SeekableFile
 
 
 def open(
@@ -41,9 +42,9 @@ def open(
     if file.place.local and file.member is None:
         stream = builtins.open(file.key, "rb")  # noqa: SIM115
     else:
-        stream = io.BufferedReader(
-            CachingReader(lookup.session, file, lookup.keeper(file)).as_file()
-        )
+        raw = SeekableFile(CachingReader(lookup.session, file, lookup.keeper(file)))
+        vars(raw).update(name=file.url, mode="rb")  # Libraries look for these, as `open` sets them.
+        stream = io.BufferedReader(raw)
     return stream if mode == "rb" else io.TextIOWrapper(stream, encoding, errors, newline)
 
 

@@ -6,18 +6,16 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
-import numpy as np
 import xxhash
 
 from forebay._errors import SourceError
+from forebay._kept import Kept
 from forebay._progress import Progress
 from forebay._settings import Settings, current_settings
-from forebay.cache.space import Lease
 from forebay.fetch.client import Session, find_remote
 from forebay.fetch.listings import list_files
-from forebay.storage.archives.contents import bare, suffix
-from forebay.storage.files import WEB, File, Page, Place, decode, encode
-from forebay.storage.listing.listing import Listing
+from forebay.storage.archives.contents import archives_above, bare
+from forebay.storage.files import WEB, File, Place, encode
 from forebay.storage.listing.sources import restarting
 from forebay.storage.local import find_local
 from forebay.storage.places import Places, missing
@@ -42,23 +40,20 @@ class FileLookup:
 
     def __init__(self, settings: Settings) -> None:
         self.session = Session(settings)
-        self._archives: dict[str, tuple[Listing, dict[str, int], Lease | None]] = {}
-        self._leases: dict[str, Lease | None] = {}
+        self._archives = Kept(MOST_LEASES)  # Each one's listing, its members' numbers and a lease.
+        self._leases = Kept(MOST_LEASES)
 
     def find(self, source: str, options: Mapping[str, Any]) -> File:
         place, key = Places(options, b"").locate(source)
-        path = bare(place, key)
-        parts = path.split("/")
-        query = key[len(path) :]
-        for at in range(1, len(parts)):
-            outer = "/".join(parts[:at])
-            inner = "/".join(parts[at:])
-            if suffix(place, outer) and (archive := _stat(place, outer + query, folder_ok=True)):
+        for outer, inner in archives_above(place, key):
+            if archive := _stat(place, outer, folder_ok=True):
+                path = bare(place, outer)
+                query = outer[len(path) :]
                 url = source.rstrip("/").removesuffix(f"/{inner}{query}") + query
                 name = unquote(inner) if place.scheme in WEB else inner
                 if file := self._member(archive, url, name, options):
                     return file
-                if (file := self._unlisted(source, options)).key != f"{outer}/{name}":
+                if (file := self._unlisted(source, options)).key != f"{path}/{name}":
                     raise _folder(place, key)
                 return file
         if (file := _stat(place, key)) is None:
@@ -73,7 +68,7 @@ class FileLookup:
         folder = file.place.url(top if slash else "")
         if (lease := self._leases.get(folder)) is None:
             lease = self.session.cache.lease(folder, xxhash.xxh3_128_digest(encode(folder)))
-            self._leases = dict([*self._leases.items(), (folder, lease)][-MOST_LEASES:])
+            self._leases.put(folder, lease, 1)
         return lambda: None if lease is None else lease.add(bytes.fromhex(file.id))
 
     def _member(
@@ -84,10 +79,11 @@ class FileLookup:
             archive = listing.archives[0] or archive  # The archive may have just been replaced.
             lease = self.session.cache.lease(archive.url, listing.cache_ids)
             known = listing, {each: at for at, each in enumerate(listing.names)}, lease
-            self._archives = dict([*self._archives.items(), (archive.id, known)][-MOST_LEASES:])
-        if (number := known[1].get(name)) is None:
+            self._archives.put(archive.id, known, 1)
+        listing, numbers, _ = known
+        if name not in numbers:
             return None
-        file = known[0].file(number)
+        file = listing.file(numbers[name])
         assert file.member is not None
         # Use this call's place: the first call's token or signature may have expired.
         member = file.member._replace(archive=archive)
@@ -114,27 +110,25 @@ def _file_lookup(pid: int, settings: Settings) -> FileLookup:
 
 @restarting
 def _stat(place: Place, key: str, folder_ok: bool = False) -> File | None:
-    found: list[tuple[bool, Page]] = []
+    """The file at `key`, or None. A folder there is an error, unless `folder_ok`."""
+    file = None
+    is_folder = False
     if not place.local:
         with Progress(f"Looking for {place.url(key)}", "files") as progress:
             for _, named, page in find_remote(place, [key]):
                 progress.add(page.files)
-                found += [(named, page)] if page else []
-                if page and not named:
+                if named:
+                    file = page.only_file(place)
+                elif is_folder := bool(page):
                     break
     elif place.bucket and not resolve_within(place.bucket, key):
         return None
-    elif os.path.isdir(key or "/"):
-        found = [(False, Page(b"", b"", b"", b""))]
-    else:
-        found = list(find_local(key, lambda *_: False))
-    if not found or (folder_ok and not found[0][0]):
-        return None
-    named, page = found[0]
-    if not named:
+    elif not (is_folder := os.path.isdir(key or "/")):
+        for _, page in find_local(key, lambda *_: False):
+            file = page.only_file(place)
+    if is_folder and not folder_ok:
         raise _folder(place, key)
-    size = int(np.frombuffer(page.sizes, np.int64)[0])
-    return File(place, key, size, decode(page.versions), page.ids.hex())
+    return file
 
 
 def _folder(place: Place, key: str) -> NotOneFile:

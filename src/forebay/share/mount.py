@@ -49,11 +49,18 @@ def mount(
         session.use(listing, describe(sources))
         shown = MountedFolder(listing, session, on_ready)
         _prepare(folder)
-        settings = dict.fromkeys(("foreground", "ro", "kernel_cache"), True)
-        settings |= {"auto_unmount": True} if sys.platform == "linux" else {}  # Even if killed.
-        timeouts = dict.fromkeys(("entry_timeout", "attr_timeout"), FOR_EVER)
         with suppress(RuntimeError):  # mfusepy also raises this when a signal ends the mount.
-            fuse.FUSE(shown, folder, fsname="forebay", **settings, **timeouts)
+            fuse.FUSE(
+                shown,
+                folder,
+                fsname="forebay",
+                foreground=True,
+                ro=True,
+                kernel_cache=True,
+                entry_timeout=FOR_EVER,
+                attr_timeout=FOR_EVER,
+                **({"auto_unmount": True} if sys.platform == "linux" else {}),  # Even if killed.
+            )
     if not shown.was_mounted:
         raise ForebayError(f"FUSE could not mount {folder}: see above. {INSTALL} {INSTEAD}")
 

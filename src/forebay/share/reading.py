@@ -8,7 +8,7 @@ from forebay.fetch.client import Session
 from forebay.fetch.forward import ForwardReader
 from forebay.fetch.threads import in_order
 from forebay.storage.files import File, Span
-from forebay.storage.ranges import SeekableFile, chunk_spans
+from forebay.storage.ranges import chunk_spans
 
 WHOLE = 4 << 20  # Smaller files are one entry: the one that readers and `forebay warm` make.
 CHUNK = 1 << 20
@@ -40,12 +40,6 @@ class CachingReader(ForwardReader):
         with self._lock:
             self._needed = (stop - 1) // self._chunk_size
             return super().read(start, stop)
-
-    def as_file(self) -> SeekableFile:
-        """With the attributes that `open` gives a file, since libraries look for them."""
-        stream = SeekableFile(self)
-        vars(stream).update(name=self.file.url, mode="rb")
-        return stream
 
     def pieces(self) -> Iterator[bytes]:
         """All of the file, for a caller that stores it: what is fetched is not cached as well."""

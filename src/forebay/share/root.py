@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-from array import array
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,8 +10,8 @@ from typing import Any
 import xxhash
 
 from forebay._errors import SourceError
-from forebay.storage.files import DETAIL, decode, encode
-from forebay.storage.local import find_local, has_version, local_version
+from forebay.storage.files import DETAIL, encode
+from forebay.storage.local import find_local
 from forebay.storage.redaction import redact_path
 from forebay.storage.shares import is_listed, resolve_within
 
@@ -35,14 +34,7 @@ class Root:
         # Another folder of this name, later served on this port, must not pass for this one.
         self._mark = xxhash.xxh3_64_hexdigest(encode(self.real))
 
-    def version(self, status: os.stat_result) -> str:
-        return self._tag(local_version(status))
-
-    def has_version(self, status: os.stat_result, tag: str) -> bool:
-        mark, _, version = tag.partition("-")
-        return mark == self._mark and has_version(status, version.replace("~", DETAIL))
-
-    def _tag(self, version: str) -> str:
+    def tag(self, version: str) -> str:
         """A local file's version, as an ETag can spell it."""
         return f"{self._mark}-{version.replace(DETAIL, '~')}"
 
@@ -62,7 +54,7 @@ class Root:
         return descriptor
 
     def pages(self, key: str) -> Iterator[dict[str, Any]]:
-        """The files under a folder as (key, size, version), then the links that were left out."""
+        """A folder's files as (key, size, version), then the links left out or else an error."""
         key = key or self.name
         try:
             folder = self._resolve(self._parts(key))
@@ -71,11 +63,16 @@ class Root:
         if not os.path.isdir(folder):
             return
         links: list[str] = []
-        for _, page in find_local(folder, partial(is_listed, self.real, folder, links)):
-            keys = [key + path[len(folder) :] for path in decode(page.keys).split("\0")]
-            versions = map(self._tag, decode(page.versions).split("\0"))
-            files = list(zip(keys, array("q", page.sizes), versions, strict=True))
-            yield {"files": files, "links": []}
+        try:
+            for _, page in find_local(folder, partial(is_listed, self.real, folder, links)):
+                files = [
+                    (key + path[len(folder) :], size, self.tag(version))
+                    for path, size, version in page.entries()
+                ]
+                yield {"files": files, "links": []}
+        except SourceError as error:
+            yield {"error": str(error), "denied": error.out_of_reach}
+            return
         yield {
             "files": [],
             "links": [f"{key}/{link}" for link in links],

@@ -22,6 +22,7 @@ from aiohttp import web
 from forebay._errors import SourceError
 from forebay.share.root import Root
 from forebay.storage.files import decode, encode
+from forebay.storage.local import is_same_version, local_version
 from forebay.storage.shares import PROTOCOL, join_port
 
 PIECE = 1 << 20  # A reply holds this much memory at a time.
@@ -88,12 +89,8 @@ class Server:
         pages = self._root.pages(key)
         reply = web.StreamResponse()
         await reply.prepare(request)
-        try:
-            while page := await asyncio.to_thread(next, pages, None):
-                await reply.write(json.dumps(page).encode() + b"\n")
-        except SourceError as error:
-            failure = {"error": str(error), "denied": error.out_of_reach}
-            await reply.write(json.dumps(failure).encode() + b"\n")
+        while page := await asyncio.to_thread(next, pages, None):
+            await reply.write(json.dumps(page).encode() + b"\n")
         return reply
 
     async def _file(self, request: web.BaseRequest, key: str) -> web.StreamResponse:
@@ -111,10 +108,11 @@ class Server:
     async def _send(self, request: web.BaseRequest, descriptor: int) -> web.StreamResponse:
         status = os.fstat(descriptor)
         size = status.st_size
+        current = self._root.tag(local_version(status))
         tag = request.headers.get("If-Match", "*").strip('"')
         if tag == "*":
-            tag = self._root.version(status)
-        elif not self._root.has_version(status, tag):
+            tag = current
+        elif not is_same_version(tag, current):
             return web.Response(status=412)
         headers = {"ETag": f'"{tag}"', "Accept-Ranges": "bytes"}
         start = 0

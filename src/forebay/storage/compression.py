@@ -27,12 +27,12 @@ SUFFIXES: dict[str, Codec] = {
 ENCODINGS: dict[str, Codec] = {"gzip": "gzip", "x-gzip": "gzip", "zstd": "zstd"}
 ENCODED_STARTS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd")  # Of data in those encodings.
 MAGIC_BYTES = 10  # How much of a file's start `codec_of_magic` needs.
-_MAGIC: dict[Codec, bytes] = {
-    "gzip": rb"\x1f\x8b\x08",
-    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
-    "xz": rb"\xfd7zXZ\x00",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # A frame, or pzstd's skippable one.
-}
+_MAGIC = re.compile(  # Each group is a codec's name.
+    rb"(?P<gzip>\x1f\x8b\x08)"
+    rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
+    rb"|(?P<xz>\xfd7zXZ\x00)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # A frame, or pzstd's skippable one.
+)
 
 PIECE = 1 << 20  # The most that is inflated at once, so that a caller can stop early.
 # Real data seldom shrinks more than 50 times. Small files of one repeated value do, so the ratio
@@ -49,8 +49,8 @@ def codec_of_name(name: str) -> Codec | None:
 
 def codec_of_magic(head: bytes | Buffer) -> Codec | None:
     """The codec whose signature a file starts with."""
-    start = bytes(head[:MAGIC_BYTES])
-    return next((codec for codec, magic in _MAGIC.items() if re.match(magic, start)), None)
+    found = _MAGIC.match(bytes(head[:MAGIC_BYTES]))
+    return found and found.lastgroup  # type: ignore[return-value]
 
 
 def is_named_as_packed(key: str) -> bool:
@@ -108,7 +108,12 @@ class Inflater:
                 if not piece and not rest:
                     return
             if piece:
-                self._spend(len(piece))
+                self._allowance -= len(piece)
+                if self._allowance < 0:
+                    raise FormatError(
+                        f"{self._name} expands to more than {MAX_EXPANSION} times its size, which "
+                        "is the limit for compressed files. If you trust it, decompress it first."
+                    )
                 yield piece
 
     def finish(self) -> None:
@@ -116,14 +121,6 @@ class Inflater:
         if self._member is not None:
             raise FormatError(
                 f"{self._name} is cut short: its {self._codec} data ends early. Replace the file."
-            )
-
-    def _spend(self, size: int) -> None:
-        self._allowance -= size
-        if self._allowance < 0:
-            raise FormatError(
-                f"{self._name} expands to more than {MAX_EXPANSION} times its size, which is the "
-                "limit for compressed files. If you trust it, decompress it first."
             )
 
 

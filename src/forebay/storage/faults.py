@@ -29,6 +29,7 @@ class FaultKind(Enum):
 
 
 REFUSALS = (FaultKind.DENIED, FaultKind.EXPIRED, FaultKind.SIGN_IN)
+PASSING = (FaultKind.NETWORK, FaultKind.BUSY)  # Any way of asking would have met these.
 # The faults that show that the files are not there, or that this user may not read them.
 OUT_OF_REACH = (
     FaultKind.MISSING,
@@ -53,10 +54,8 @@ PATIENCE = {
     FaultKind.BUSY: (90.0, 180.0),  # Something does answer there, and a job may start in an outage.
     FaultKind.SIGN_IN: (0.0, 180.0),
     FaultKind.EXPIRED: (2.0, 180.0),
-    FaultKind.DENIED: (
-        0.0,
-        8.0,
-    ),  # Stores deny falsely under load, but one file may be truly private.
+    # Stores deny falsely under load, but one file may be truly private.
+    FaultKind.DENIED: (0.0, 8.0),
 }
 
 
@@ -65,21 +64,21 @@ class Fault(Exception):
 
     status = 0  # Of the HTTP reply, where the caller has to tell refusals apart.
 
-    def __init__(self, kind: FaultKind, cause: str, fix: str = "") -> None:
+    def __init__(self, cause: str, fix: str = "", kind: FaultKind = FaultKind.OTHER) -> None:
         super().__init__(cause)
         self.kind = kind
         self.cause = cause
         self.fix = fix
 
-    def __reduce__(self) -> tuple[type[Fault], tuple[FaultKind, str, str]]:
-        return Fault, (self.kind, self.cause, self.fix)
+    def __reduce__(self) -> tuple[type[Fault], tuple[str, str, FaultKind]]:
+        return Fault, (self.cause, self.fix, self.kind)
 
 
 def changed() -> Fault:
     return Fault(
-        FaultKind.CHANGED,
         "the file has changed since it was listed",
         "Make the dataset again to read the new version.",
+        FaultKind.CHANGED,
     )
 
 
@@ -89,37 +88,36 @@ def from_reply(status: int, body: str = "") -> Fault:
     code = found[1] if found else ""
     reply = f"HTTP {status} {code}".strip()
     if code in ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName", "InvalidResourceName"):
-        return Fault(FaultKind.NO_BUCKET, "the bucket does not exist", "Check its name in the URL.")
+        return Fault("the bucket does not exist", "Check its name in the URL.", FaultKind.NO_BUCKET)
     if status in (404, 410):
-        return Fault(FaultKind.MISSING, f"it was not found ({reply})", "Check the URL.")
+        return Fault(f"it was not found ({reply})", "Check the URL.", FaultKind.MISSING)
     if status in (412, 416):
         return changed()
     if code in ("InvalidObjectState", "BlobArchived"):
-        return Fault(FaultKind.OTHER, f"the file is archived ({reply})", "Restore it first.")
+        return Fault(f"the file is archived ({reply})", "Restore it first.")
     if code == "RequestTimeTooSkewed":
-        return Fault(FaultKind.OTHER, f"this machine's clock is wrong ({reply})", "Set the clock.")
+        return Fault(f"this machine's clock is wrong ({reply})", "Set the clock.")
     if status in (301, 307) or re.search("HeaderMalformed|IllegalLocation|InvalidRegion", code):
         return Fault(
-            FaultKind.REGION,
             f"the bucket is in another region ({reply})",
             'Name it in storage_options={"region": ...}.',
+            FaultKind.REGION,
         )
     if status in (408, 429) or code == "RequestTimeout" or (status >= 500 and status != 501):
-        return Fault(FaultKind.BUSY, f"the store is busy or failing ({reply})", "Try again later.")
+        return Fault(f"the store is busy or failing ({reply})", "Try again later.", FaultKind.BUSY)
     if status in (400, 401, 403) and re.search("(?i)expired|TokenRefreshRequired", body):
-        return Fault(FaultKind.EXPIRED, f"the credentials have expired ({reply})")
+        return Fault(f"the credentials have expired ({reply})", kind=FaultKind.EXPIRED)
     if status in (400, 401, 403) or code == "PublicAccessNotPermitted":
         wrong_keys = re.search("Signature|AccessKey|Token|Authentication(Failed|Info)", code)
         cause = "the credentials were rejected" if wrong_keys else "access was denied"
-        return Fault(FaultKind.DENIED, f"{cause} ({reply})")
-    return Fault(FaultKind.OTHER, f"the store answered {reply}", "Check the URL and the endpoint.")
+        return Fault(f"{cause} ({reply})", kind=FaultKind.DENIED)
+    return Fault(f"the store answered {reply}", "Check the URL and the endpoint.")
 
 
 def from_connection(text: str) -> Fault:
     """The fault that a client library's account of a failed connection stands for."""
     if re.search("(?i)InvalidCertificate|certificate.verify", text):
         return Fault(
-            FaultKind.OTHER,
             "the server's TLS certificate is not trusted",
             'Pass its authority\'s PEM file as storage_options={"verify": path}.',
         )
@@ -131,7 +129,7 @@ def from_connection(text: str) -> Fault:
         "tls handshake|InvalidMessage|SSLError": "the TLS handshake failed",
     }
     cause = next((say for sign, say in causes.items() if re.search(sign, text, re.I)), None)
-    return Fault(FaultKind.NETWORK, cause or "the connection failed")
+    return Fault(cause or "the connection failed", kind=FaultKind.NETWORK)
 
 
 def diagnose(error: Exception) -> Fault:
@@ -141,10 +139,10 @@ def diagnose(error: Exception) -> Fault:
     text, _, debug = str(error).partition("\n\nDebug source:")
     status = re.search(r"status code: (\d{3})", text)
     if found := re.search(r"credential provider: Fault: (.*)", text):
-        return Fault(FaultKind.SIGN_IN, found[1])
+        return Fault(found[1], kind=FaultKind.SIGN_IN)
     if re.search(SIGNING_IN, text) or "source: AzureCli" in debug:
         return Fault(
-            FaultKind.SIGN_IN, "signing in failed" + (f" (HTTP {status[1]})" if status else "")
+            "signing in failed" + (f" (HTTP {status[1]})" if status else ""), kind=FaultKind.SIGN_IN
         )
     if status:
         return from_reply(int(status[1]), text[status.end() :])
@@ -153,12 +151,12 @@ def diagnose(error: Exception) -> Fault:
     if re.search("[-:] HTTP error", text):
         return from_connection(re.sub(r"https?://\S+", "", debug))
     if re.search(r'(?s)Path ".*?"( contained|:)|invalid list response', text):
-        return Fault(FaultKind.ODD_KEY, "a name in the reply cannot be read", "Check the endpoint.")
+        return Fault("a name in the reply cannot be read", "Check the endpoint.", FaultKind.ODD_KEY)
     if re.search("Requested .* got |Wanted range", text):
         return changed()
     unsized = re.search("(?i)Content-Length header missing|non-partial response", text)
     return Fault(
-        FaultKind.UNSIZED if unsized else FaultKind.OTHER,
         f"the reply was not that of an object store ({type(error).__name__})",
         "Check the endpoint and storage_options.",
+        FaultKind.UNSIZED if unsized else FaultKind.OTHER,
     )

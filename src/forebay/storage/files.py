@@ -1,7 +1,7 @@
 """The names of things to read: a place, a file in it, a span of that file's bytes."""
 
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import xxhash
@@ -127,6 +127,17 @@ class Page(NamedTuple):
     @property
     def files(self) -> int:
         return len(self.ids) // ID_BYTES
+
+    def entries(self) -> Iterator[tuple[str, int, str]]:
+        """Each file's key, size and version."""
+        keys = decode(self.keys).split("\0")
+        versions = decode(self.versions).split("\0")
+        return zip(keys, array("q", self.sizes), versions, strict=False)
+
+    def only_file(self, place: Place) -> File:
+        """The file of a page that has just one."""
+        (size,) = array("q", self.sizes)
+        return File(place, decode(self.keys), size, decode(self.versions), self.ids.hex())
 
 
 def pack(entries: Iterable[tuple[str, int, str]], identity: Callable[[str], str]) -> Page:

@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from itertools import islice
+from operator import eq
 from weakref import WeakValueDictionary
 
 from forebay import _bus_errors
@@ -66,7 +67,7 @@ def check_unchanged(file: File, status: os.stat_result | None = None) -> None:
         status = status or os.stat(file.key)
     except OSError as error:
         raise _unreadable(file.key, error) from None
-    same = status.st_size == file.size and has_version(status, file.version)
+    same = status.st_size == file.size and is_same_version(local_version(status), file.version)
     if not same or file.id in _bus_errors.lost:
         raise SourceError(
             f"{file.url} has changed since it was listed. Make the dataset again to read it."
@@ -81,23 +82,16 @@ def local_version(status: os.stat_result) -> str:
     return f"{status.st_mtime_ns:x}{DETAIL}{status.st_ino:x}-{status.st_ctime_ns:x}"
 
 
-def has_version(status: os.stat_result, version: str) -> bool:
-    """Whether a file is still the one that was listed.
-
-    chmod and a new hard link move its change time, and some mounts renumber their inodes. Only
-    the two together show that another file has taken its place.
-    """
-    modified, _, detail = version.partition(DETAIL)
-    inode, _, changed = detail.partition("-")
-    if modified != f"{status.st_mtime_ns:x}":
-        return False
-    return inode == f"{status.st_ino:x}" or changed == f"{status.st_ctime_ns:x}"
+def is_same_version(one: str, other: str) -> bool:
+    """Whether two versions of a file on a disk, here or in a share, show it unchanged."""
+    return one == other or any(map(eq, lasting_versions(one), lasting_versions(other)))
 
 
 def lasting_versions(version: str) -> tuple[str, str]:
     """Two texts, of which one stays the same in every listing of an unchanged file.
 
-    For a file on a disk, here or in a share, they are the two halves of `has_version`'s rule.
+    On a disk, chmod and a new hard link move a file's change time, and some mounts renumber their
+    inodes. Only the two together show that another file has taken its place.
     """
     stated, _, detail = version.partition("~")
     inode, dash, changed = detail.partition("-")

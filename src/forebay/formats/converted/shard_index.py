@@ -12,7 +12,7 @@ import numpy as np
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
 from forebay.fetch.client import find_remote
-from forebay.storage.files import WEB, File, Span, decode
+from forebay.storage.files import WEB, File, Span
 from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import restarting
 from forebay.storage.local import find_local
@@ -141,14 +141,12 @@ class ShardFinder:
         place = index.file.place
         keys = list(names)
         if place.local:
-            each = enumerate(find_local(key, lambda *_: False) for key in keys)
-            pages = [(at, named, page) for at, pages in each for named, page in pages]
+            pages = [found for key in keys for found in find_local(key, lambda *_: False)]
         else:
-            pages = list(find_remote(place, keys))
-        for at, named, page in pages:
+            pages = [(named, page) for _, named, page in find_remote(place, keys)]
+        for named, page in pages:
             if named:
-                size = int(np.frombuffer(page.sizes, np.int64)[0])
-                file = File(place, keys[at], size, decode(page.versions), page.ids.hex())
+                file = page.only_file(place)
                 name = index.name.removesuffix(INDEX) + posixpath.normpath(names[file.key])
                 self._known[place, file.key] = FoundFile(name, file, index.origin)
 

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -81,24 +81,36 @@ def is_named_as_compressed(tar: File) -> bool:
     return bare(tar.place, tar.key).lower().endswith((*SUFFIXES, *_SHORT_SUFFIXES))
 
 
-class ChosenMembers(NamedTuple):
-    """The members of an archive that belong to a source."""
-
-    rows: list[int]  # Their numbers in `ArchiveMembers`.
-    base: str  # The folder that their names are relative to, "" or ending in "/".
-    passed_over: str  # Some member under `base`, for the error message if none is chosen.
+def archives_above(place: Place, key: str) -> Iterator[tuple[str, str]]:
+    """Each way to read a key such as `data.zip/train` as an archive's key and a path in it."""
+    path = bare(place, key)
+    parts = path.split("/")
+    for at in range(1, len(parts)):
+        if suffix(place, parts[at - 1]):
+            yield "/".join(parts[:at]) + key[len(path) :], "/".join(parts[at:])
 
 
 def select(
     url: str, contents: ArchiveMembers, inner: str, wanted: tuple[str, ...] | None
-) -> ChosenMembers:
-    """The members that `inner` stands for: a file, a folder or a pattern, as outside an archive."""
+) -> tuple[list[int], str]:
+    """The members that `inner` stands for: a file, a folder or a pattern, as outside an archive.
+
+    Gives their numbers, and the folder that their names are relative to: "" or ending in "/".
+    """
     names = list(map(decode, contents.names))
     parts = inner.split("/") if inner else []
 
+    def refusal(at: int) -> FormatError:
+        return FormatError(f"{url}/{names[at]} {_REFUSALS[contents.table[at, 1]]}")
+
     def under(folder: str, takes: PathFilter) -> list[int]:
-        _check_folder_links(url, contents, folder, takes)
         skip = len(folder)
+        # A link out of the archive whose name has no ending may stand for a folder of samples.
+        for at in np.flatnonzero(contents.table[:, 1] == LINK).tolist():
+            last = posixpath.basename(names[at])
+            may_be_folder = "." not in last and not last.isupper()  # LICENSE is no folder.
+            if may_be_folder and names[at].startswith(folder) and takes(names[at][skip:], True):
+                raise refusal(at)
         return [
             at for at, name in enumerate(names) if name.startswith(folder) and takes(name[skip:])
         ]
@@ -126,9 +138,8 @@ def select(
                 message = f"found no file at {url}/{base}{rest}. Check its spelling."
                 raise SourceError(message, out_of_reach=True)
     for at in np.array(rows, np.int64)[contents.table[rows, 1] > DEFLATED].tolist():
-        raise _refusal(url, contents, at)
-    passed_over = next((name for name in names if name.startswith(base)), "")
-    return ChosenMembers(rows, base, passed_over[len(base) :])
+        raise refusal(at)
+    return rows, base
 
 
 def wrapper(names: list[str]) -> str:
@@ -146,21 +157,3 @@ def _is_pattern(parts: list[str], names: list[str]) -> bool:
     path = "/".join(parts) + "/"
     odd = GLOB.search(path) or "{" in path
     return bool(odd) and not any(name.startswith(path) for name in names)
-
-
-def _check_folder_links(
-    url: str, contents: ArchiveMembers, folder: str, wanted: PathFilter
-) -> None:
-    """A link out of the archive whose name has no ending may stand for a folder of samples."""
-    for at in np.flatnonzero(contents.table[:, 1] == LINK).tolist():
-        name = decode(contents.names[at])
-        last = name.rpartition("/")[2]
-        may_be_folder = "." not in last and not last.isupper()  # LICENSE is no folder.
-        if may_be_folder and name.startswith(folder) and wanted(name[len(folder) :], True):
-            raise _refusal(url, contents, at)
-
-
-def _refusal(url: str, contents: ArchiveMembers, at: int) -> FormatError:
-    return FormatError(
-        f"{url}/{decode(contents.names[at])} {_REFUSALS[int(contents.table[at, 1])]}"
-    )

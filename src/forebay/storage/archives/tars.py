@@ -70,11 +70,8 @@ def walk(read: Read, url: str, at: int = 0) -> Iterator[TarEntry]:
             yield TarEntry(tidy(name), first, start, size)
         elif kind in (_HARD_LINK, _SOFT_LINK):
             target = notes.get(b"linkpath") or header[157:257].partition(b"\0")[0]
-            if kind == _SOFT_LINK:
-                target = link_target(tidy(name), target)
-            yield TarEntry(
-                tidy(name), first, start, 0, tidy(target) if kind == _HARD_LINK else target
-            )
+            target = link_target(tidy(name), target) if kind == _SOFT_LINK else tidy(target)
+            yield TarEntry(tidy(name), first, start, 0, target)
         at = first = start if kind in _WITHOUT_DATA else start + size + -size % RECORD
         if notes:
             notes = {}

@@ -20,7 +20,7 @@ from forebay.storage.clouds.common.base import (
     unknown_version,
 )
 from forebay.storage.clouds.common.blocking import BlockingCloud
-from forebay.storage.clouds.common.logins import FixedCredentials, Login, summary
+from forebay.storage.clouds.common.logins import summary
 from forebay.storage.faults import CHECK_THE_HOST, Fault, FaultKind
 from forebay.storage.files import DETAIL
 
@@ -47,22 +47,19 @@ class FileSystem(BlockingCloud):
         self._fsspec = require("fsspec", "fsspec", f"{scheme}://")
         if scheme == "memory":
             fix = "Write its files to a folder, or use from_sequence."
-            raise Fault(FaultKind.OTHER, "other processes cannot see this one's memory", fix)
+            raise Fault("other processes cannot see this one's memory", fix)
         try:
             self._fsspec.get_filesystem_class(scheme)
         except ImportError as error:
-            raise Fault(
-                FaultKind.OTHER, "fsspec lacks a package for it", f"{summary(error)}."
-            ) from None
+            raise Fault("fsspec lacks a package for it", f"{summary(error)}.") from None
         except ValueError:
             fix = "Use a local path, s3://, gs://, az://, https://, hf:// or a scheme of fsspec's."
-            raise Fault(FaultKind.OTHER, f"{scheme}:// is no known scheme", fix) from None
+            raise Fault(f"{scheme}:// is no known scheme", fix) from None
         self._root = f"{scheme}://{bucket}"
         self._options = dict(options)
         self.endpoint = f"{scheme}://{bucket.rpartition('@')[2]}"
         # Any option may choose the server. Options may be secret, so only their hash is used.
         self._choice = xxhash.xxh3_128_hexdigest(repr((bucket, sorted(options.items()))).encode())
-        self.logins = [Login("", None, FixedCredentials())]
         self._pool = ThreadPoolExecutor(THREADS, "forebay-fsspec")
         self._local = threading.local()
 
@@ -106,16 +103,14 @@ class FileSystem(BlockingCloud):
     def _read(self, entry: FileVersion, start: int, stop: int) -> bytes:
         system, path = self._locate(entry.key)
         data: bytes = system.cat_file(path, start=start, end=stop)
-        check_version(entry, *self._head(entry.key)[1:])
+        check_version(entry, self._head(entry.key))
         return data
 
 
 def _entry(key: str, info: Mapping[str, Any]) -> FileVersion:
     """A file's version, from fsspec's description of it."""
     if info.get("size") is None:
-        raise Fault(
-            FaultKind.OTHER, "its file system does not tell sizes", "Copy the files elsewhere."
-        )
+        raise Fault("its file system does not tell sizes", "Copy the files elsewhere.")
     known = {name.lower(): value for name, value in info.items() if value is not None}
     return FileVersion(key, int(info["size"]), _version(known))
 

@@ -7,7 +7,7 @@ import random
 import re
 import time
 from array import array
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -19,11 +19,12 @@ from forebay.storage.clouds.buckets.azure import Azure
 from forebay.storage.clouds.buckets.bucket import Bucket, is_odd
 from forebay.storage.clouds.buckets.gcs import GCS
 from forebay.storage.clouds.buckets.s3 import S3
-from forebay.storage.clouds.buckets.walk import CannotSeek, ParallelListing, walk_directly
+from forebay.storage.clouds.buckets.walk import CannotSeek, OnPage, ParallelListing, walk_directly
 from forebay.storage.clouds.common.base import Cloud, FileVersion
 from forebay.storage.clouds.common.logins import (
     ANONYMOUS,
     FixedCredentials,
+    Login,
     RenewedCredentials,
     summary,
 )
@@ -65,6 +66,7 @@ class Remote:
     def __init__(self, place: Place, cloud: Cloud, secrets: Collection[str]) -> None:
         self._place = place
         self._cloud = cloud
+        self.identity = cloud.identity
         self._secrets = secrets
         self._login = 0  # Which of `cloud.logins` is in use.
         self._has_answered = False
@@ -75,7 +77,6 @@ class Remote:
     @classmethod
     async def open(cls, scheme: str, bucket: str, options: Mapping[str, Any]) -> Remote:
         """Find the endpoint and the credentials, from `options` and the environment as it is."""
-        place = Place(scheme, bucket)
         root = redact(f"{scheme}://{bucket}")
         secrets = secrets_in(bucket, options)
         # For these schemes `bucket` is a host, which may have a login before it.
@@ -84,7 +85,9 @@ class Remote:
             raise SourceError(f"cannot open {root}: that is no bucket's name. Check the URL.")
         try:
             cloud = CLOUDS.get(scheme, partial(FileSystem, scheme))
-            return cls(place, await asyncio.to_thread(cloud, bucket, options), secrets)
+            return cls(
+                Place(scheme, bucket), await asyncio.to_thread(cloud, bucket, options), secrets
+            )
         except Fault as fault:
             problem = f"{redact_message(fault.cause, secrets)}. {fault.fix}"
         except ForebayError as error:
@@ -93,10 +96,6 @@ class Remote:
             cause = redact_message(summary(error), secrets)
             problem = f"{cause}. Check storage_options and the cloud's own settings."
         raise SourceError(f"cannot open {root}: {problem}")
-
-    def identity(self, key: str) -> str:
-        """A name for the file that no other endpoint's file shares, and that holds no secret."""
-        return self._cloud.identity(key)
 
     async def stat(self, key: str) -> FileVersion | None:
         """The file at `key`, or None if there is none, as when `key` is a folder."""
@@ -122,29 +121,31 @@ class Remote:
                 return None if await self._is_folder(key) else entry
         return entry
 
-    async def list(self, prefix: str, on_page: Callable[[list[FileVersion]], None]) -> None:
-        """Pass every file under the folder `prefix` to `on_page`, once each, in any order."""
+    async def list(self, prefix: str, on_page: OnPage) -> None:
+        """Pass every file under the folder `prefix` to `on_page`, once each, in any order.
+
+        A page may be empty.
+        """
         cloud = self._cloud
         if not isinstance(cloud, Bucket):
             return on_page(await self._call("list", prefix, lambda _: cloud.find(prefix)))
 
-        async def exists(key: str) -> bool:
-            return await self._head(key) is not None
-
         passed = array("q")  # The keys' hashes, which take less room.
 
-        def pass_on(entries: Sequence[FileVersion]) -> None:
+        def pass_on(entries: list[FileVersion]) -> None:
             passed.extend(hash(entry.key) for entry in entries)
-            on_page([*entries])
+            on_page(entries)
 
         call = partial(self._call, "list", prefix)
         try:
             if not is_odd(prefix):
                 with suppress(CannotSeek):
-                    return await ParallelListing(call, exists, pass_on, cloud.seeks, set()).run(
+                    return await ParallelListing(call, self._head, pass_on, cloud.seeks, set()).run(
                         prefix
                     )
-                return await ParallelListing(call, exists, pass_on, False, set(passed)).run(prefix)
+                return await ParallelListing(call, self._head, pass_on, False, set(passed)).run(
+                    prefix
+                )
         except SourceError as error:
             if _kind(error) is not FaultKind.ODD_KEY:
                 raise
@@ -158,7 +159,7 @@ class Remote:
             return memoryview(b"")
         read = self._cloud.read_all
         data = await self._call(
-            "read", entry.key, lambda store: read(store, entry, start, stop), on_retry
+            "read", entry.key, lambda login: read(login, entry, start, stop), on_retry
         )
         self._has_read = True
         return data
@@ -167,26 +168,26 @@ class Remote:
         """The Content-Encoding that `get` leaves in this file's bytes, if any."""
         if not isinstance(cloud := self._cloud, Bucket):
             return None
-        return await self._call("read", entry.key, lambda store: cloud.encoding(store, entry))
+        return await self._call("read", entry.key, lambda login: cloud.encoding(login, entry))
 
     async def _head(self, key: str) -> FileVersion | None:
         try:
-            return await self._call("open", key, lambda store: self._cloud.head(store, key))
+            return await self._call("open", key, lambda login: self._cloud.head(login, key))
         except SourceError as error:
             if _kind(error) is FaultKind.MISSING:
                 return None
             raise
 
     async def _is_folder(self, key: str) -> bool:
-        async def peek(store: Any) -> bool:
+        async def peek(login: Login) -> bool:
             try:
                 if not is_odd(key):
-                    return bool(await anext(obstore.list(store, key, chunk_size=1), None))
+                    return bool(await anext(obstore.list(login.store, key, chunk_size=1), None))
             except Exception as error:
                 if diagnose(error).kind is not FaultKind.ODD_KEY:
                     raise
             assert isinstance(self._cloud, Bucket)
-            return bool((await self._cloud.list_directly(store, f"{key}/", ""))[0])
+            return bool((await self._cloud.list_directly(login, f"{key}/", ""))[0])
 
         return await self._call("list", key, peek)
 
@@ -199,10 +200,10 @@ class Remote:
         self,
         verb: str,
         key: str,
-        request: Callable[[Any], Awaitable[T]],
+        request: Callable[[Login], Awaitable[T]],
         on_retry: Callable[[], None] | None = None,
     ) -> T:
-        """Run `request(store)` until it works, or has failed for as long as `PATIENCE` allows."""
+        """Run `request(login)` until it works, or has failed for as long as `PATIENCE` allows."""
         cloud = self._cloud
         pause = FIRST_PAUSE
         since: dict[FaultKind, float] = {}
@@ -212,7 +213,7 @@ class Remote:
             self._requests += 1
             self.connections = max(self.connections, self._requests)
             try:
-                result = await request(logins[tried].store)
+                result = await request(logins[tried])
                 self._has_answered = True
                 return result
             except Exception as error:
@@ -220,7 +221,7 @@ class Remote:
             finally:
                 self._requests -= 1
             if fault.kind is FaultKind.MISSING and verb != "open" and self._may_be_hidden():
-                fault = Fault(FaultKind.DENIED, "it is private or does not exist")
+                fault = Fault("it is private or does not exist", kind=FaultKind.DENIED)
             # A HEAD in the wrong region gets a bare 400.
             if fault.kind is FaultKind.REGION or (
                 fault.kind is FaultKind.DENIED and not self._has_answered
@@ -231,7 +232,7 @@ class Remote:
             if fault.kind in REFUSALS and logins[tried].who == ANONYMOUS:
                 for index in range(tried + 1, len(logins)):
                     try:
-                        result = await request(logins[index].store)
+                        result = await request(logins[index])
                     except Exception as error:
                         if diagnose(error).kind is not FaultKind.SIGN_IN:  # It did reach the store.
                             self._login = index
@@ -249,7 +250,7 @@ class Remote:
             now = time.monotonic()
             waited = now - since.setdefault(fault.kind, now)
             if waited >= self._patience(fault.kind, verb):
-                fault = Fault(fault.kind, redact_message(fault.cause, self._secrets), fault.fix)
+                fault = Fault(redact_message(fault.cause, self._secrets), fault.fix, fault.kind)
                 raise self._explain(verb, key, fault, waited) from fault
             if on_retry:
                 on_retry()

@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 from obstore.store import HTTPStore
 
-from forebay.storage.clouds.common.base import Cloud, FileVersion
-from forebay.storage.clouds.common.logins import NO_RETRIES, FixedCredentials, Login
+from forebay.storage.clouds.common.base import Cloud, FileVersion, entry_of
+from forebay.storage.clouds.common.logins import NO_RETRIES, Login
 from forebay.storage.clouds.common.options import (
     CONNECT_SECONDS,
     checked_endpoint,
@@ -39,7 +39,7 @@ class ShareClient(Cloud):
         self.endpoint = checked_endpoint(server, "http")
         self._name = f"{SCHEME}://{server}"
         if not TOKEN.fullmatch(token := str(options.pop("token", ""))):
-            raise Fault(FaultKind.DENIED, "the URL holds no valid token", self.how_to_sign_in)
+            raise Fault("the URL holds no valid token", self.how_to_sign_in, FaultKind.DENIED)
         host = server.rpartition(":")[0] or server
         # Each Ray job serves on a new port, and finds what the last one left in the nodes' caches.
         parent = options.pop("shared_from", None)
@@ -49,16 +49,16 @@ class ShareClient(Cloud):
         # Naming a proxy that is never used is the one way to keep the token from HTTP_PROXY.
         client |= {"proxy_url": self.endpoint, "proxy_excludes": host.strip("[]")}
         store = HTTPStore(self.endpoint, client_options=client, retry_config=NO_RETRIES)
-        self.logins = [Login("the share's token", store, FixedCredentials())]
+        self.logins = [Login("the share's token", store)]
 
     def identity(self, key: str) -> str:
         return f"{self._identity}/{key}"
 
-    async def head(self, store: Any, key: str) -> FileVersion:
-        return (await super().head(store, _path(key)))._replace(key=key)
+    async def head(self, login: Login, key: str) -> FileVersion:
+        return entry_of(await login.store.head_async(_path(key)))._replace(key=key)
 
-    async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
-        return await super().read(store, entry._replace(key=_path(entry.key)), start, stop)
+    async def read(self, login: Login, entry: FileVersion, start: int, stop: int) -> memoryview:
+        return await super().read(login, entry._replace(key=_path(entry.key)), start, stop)
 
     async def find(self, prefix: str) -> list[FileVersion]:
         return await asyncio.to_thread(self._find, prefix)
@@ -77,12 +77,12 @@ class ShareClient(Cloud):
                 for page in map(json.loads, reply):
                     if "error" in page:
                         kind = FaultKind.UNREADABLE if page.get("denied") else FaultKind.OTHER
-                        raise Fault(kind, "its server failed", f"It {page['error']}")
+                        raise Fault("its server failed", f"It {page['error']}", kind)
                     entries += map(FileVersion._make, page["files"])
                     entries += [FileVersion(link, 0, LINK_VERSION) for link in page["links"]]
                     for link in page.get("folder_links", ()):
                         cause = f"{link} is a link to a folder outside the share"
-                        raise Fault(FaultKind.OTHER, cause, "Share a folder that holds both.")
+                        raise Fault(cause, "Share a folder that holds both.")
         except urllib3.exceptions.HTTPError as error:
             raise from_connection(repr(error)) from None
         return entries

@@ -32,7 +32,7 @@ from forebay.storage.clouds.common.base import (
 )
 from forebay.storage.clouds.common.copies import WholeCopies, WholeCopy, unpacked
 from forebay.storage.clouds.common.http import THREADS, HttpClient
-from forebay.storage.clouds.common.logins import NO_RETRIES, FixedCredentials, Login
+from forebay.storage.clouds.common.logins import NO_RETRIES, Login
 from forebay.storage.clouds.common.options import (
     checked_endpoint,
     normalize,
@@ -46,7 +46,15 @@ from forebay.storage.compression import (
     codec_of_encoding,
     is_named_as_packed,
 )
-from forebay.storage.faults import CHECK_THE_HOST, Fault, FaultKind, changed, diagnose, from_reply
+from forebay.storage.faults import (
+    CHECK_THE_HOST,
+    PASSING,
+    Fault,
+    FaultKind,
+    changed,
+    diagnose,
+    from_reply,
+)
 from forebay.storage.files import stated_version
 
 if TYPE_CHECKING:
@@ -77,7 +85,7 @@ class WebServer(Cloud):
         if user:
             headers["Authorization"] = "Basic " + base64.b64encode(unquote(user).encode()).decode()
         store = HTTPStore(self.endpoint, client_options=options, retry_config=NO_RETRIES)
-        self.logins = [Login("", store, FixedCredentials())]
+        self.logins = [Login("", store)]
         self._client = HttpClient(self.endpoint, options)
         self._threads = ThreadPoolExecutor(THREADS, "forebay-http")
         self._copies = WholeCopies()
@@ -92,10 +100,10 @@ class WebServer(Cloud):
         rest = "?" + xxhash.xxh3_128_hexdigest(repr(fields).encode()) if fields else ""
         return f"{self.endpoint}/{path}{rest}"
 
-    async def head(self, store: Any, key: str) -> FileVersion:
+    async def head(self, login: Login, key: str) -> FileVersion:
         if not self._awkward and SIMPLE.fullmatch(key):
             with self._noticing_quirks():
-                reply = await obstore.get_async(store, key, options={"head": True})
+                reply = await obstore.get_async(login.store, key, options={"head": True})
                 meta = reply.meta
                 if "Content-Encoding" in reply.attributes:
                     self._awkward = bool(meta["size"])
@@ -105,12 +113,12 @@ class WebServer(Cloud):
 
     async def find(self, prefix: str) -> list[FileVersion]:
         fix = "Give a list of URLs, or a brace pattern such as https://host/data/{000..099}.jpg."
-        raise Fault(FaultKind.MISSING, "a web server has no listing", fix)
+        raise Fault("a web server has no listing", fix, FaultKind.MISSING)
 
-    async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
+    async def read(self, login: Login, entry: FileVersion, start: int, stop: int) -> memoryview:
         if not self._awkward and SIMPLE.fullmatch(entry.key):
             with self._noticing_quirks():
-                return await super().read(store, entry, start, stop)
+                return await super().read(login, entry, start, stop)
         return memoryview(await in_pool(self._threads, self._read, entry, start, stop))
 
     @contextmanager
@@ -119,7 +127,7 @@ class WebServer(Cloud):
         try:
             yield
         except Exception as error:
-            if diagnose(error).kind in (FaultKind.NETWORK, FaultKind.BUSY):
+            if diagnose(error).kind in PASSING:
                 raise
             self._awkward = True
 
@@ -134,50 +142,47 @@ class WebServer(Cloud):
     def _probe(self, key: str) -> FileVersion:
         """Ask for one byte, since a signed URL is good for GET alone."""
         with self._get(key, 0, 1) as reply:
-            if reply.status == 416:
-                return FileVersion(key, 0, _version(reply))
-            size = _size(key, reply)
-            if size is not None:
+            if (found := _described(key, reply)) is not None:
                 if reply.status == 206:
                     reply.drain_conn()
-                return FileVersion(key, size, _version(reply))
+                return found
             copy = self._copies.of(key)
             with copy.lock:
                 self._fill(copy, key, reply)
-                return FileVersion(key, copy.size, copy.version)
+                return copy.held
 
     def _read(self, entry: FileVersion, start: int, stop: int) -> bytes:
         key = entry.key
         whole = stop - start == entry.size
-        copy = self._copies.find(key)
-        if copy is None or not copy.holds(entry):
+        copy: WholeCopy | None = self._copies.get(key)
+        if copy is None or copy.held != entry:
             with self._get(key, start, None if whole else stop) as reply:
                 if reply.status == 416:
                     raise changed()
-                size = _size(key, reply)
+                found = _described(key, reply)
                 exact = reply.headers.get("Content-Range", "").startswith(
                     f"bytes {start}-{stop - 1}/"
                 )
-                if size is not None and (exact or (whole and reply.status == 200)):
-                    check_version(entry, size, _version(reply))
+                if found and (exact or (whole and reply.status == 200)):
+                    check_version(entry, found)
                     return reply.read(decode_content=False)
                 copy = self._copies.of(key)
                 with copy.lock:  # The other ranges of this file wait here for the one download.
-                    if not copy.holds(entry):
+                    if copy.held != entry:
                         self._fill(copy, key, reply)
-                        check_version(entry, copy.size, copy.version)
-                        copy.version = entry.version  # `holds` also compares the version's detail.
+                        check_version(entry, copy.held)
+                        copy.held = entry  # The two may differ in the version's detail.
         with copy.lock:
-            check_version(entry, copy.size, copy.version)
+            check_version(entry, copy.held)
             return copy.read(start, stop)
 
     def _fill(self, copy: WholeCopy, key: str, reply: BaseHTTPResponse) -> None:
         if reply.status == 200:
-            return copy.fill(_body(key, reply), _version(reply))
+            return copy.fill(_body(key, reply), key, _version(reply))
         with self._get(key, 0, None) as whole:
             if whole.status != 200:
                 raise from_reply(whole.status)
-            copy.fill(_body(key, whole), _version(whole))
+            copy.fill(_body(key, whole), key, _version(whole))
 
 
 def _body(key: str, reply: BaseHTTPResponse) -> Iterator[bytes]:
@@ -192,7 +197,7 @@ def _body(key: str, reply: BaseHTTPResponse) -> Iterator[bytes]:
         size += len(piece)
         if size > FREE_EXPANSION + MAX_EXPANSION * reply.tell():
             cause = f"its Content-Encoding expands to more than {MAX_EXPANSION} times its size"
-            raise Fault(FaultKind.OTHER, cause, "If you trust it, download it first.")
+            raise Fault(cause, "If you trust it, download it first.")
         yield piece
 
 
@@ -203,15 +208,18 @@ def _encoded(key: str, reply: BaseHTTPResponse) -> bool:
         return False
     if encoding not in (*reply.CONTENT_DECODERS, *ENCODINGS):
         fix = "Store the file without it."
-        raise Fault(FaultKind.OTHER, f"its Content-Encoding, {encoding!r}, cannot be unpacked", fix)
+        raise Fault(f"its Content-Encoding, {encoding!r}, cannot be unpacked", fix)
     return True
 
 
-def _size(key: str, reply: BaseHTTPResponse) -> int | None:
-    """The size of the whole file, if the reply's head tells it."""
+def _described(key: str, reply: BaseHTTPResponse) -> FileVersion | None:
+    """The file's version, if the reply's head tells the size of the whole file."""
+    if reply.status == 416:  # It lacks even a first byte.
+        return FileVersion(key, 0, _version(reply))
     header = "Content-Range" if reply.status == 206 else "Content-Length"
     size = reply.headers.get(header, "").rpartition("/")[2]
-    return int(size) if size.isdigit() and not _encoded(key, reply) else None
+    is_told = size.isdigit() and not _encoded(key, reply)
+    return FileVersion(key, int(size), _version(reply)) if is_told else None
 
 
 def _version(reply: BaseHTTPResponse) -> str:

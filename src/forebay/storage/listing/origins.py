@@ -6,7 +6,7 @@ There may be millions, so nothing is kept as an object for each file for longer 
 import posixpath
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from urllib.parse import unquote
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay.order.hashing import Indices
-from forebay.storage.archives.contents import bare
+from forebay.storage.archives.contents import bare, suffix
 from forebay.storage.files import ID_BYTES, MEMBER_NUMBERS, WEB, File, Page, Place, decode, encode
 from forebay.storage.listing.listing import Listing, Strings, sort_key
 from forebay.storage.listing.searches import SearchNotes
@@ -35,13 +35,15 @@ class SourceFiles:
     key: str
     number: int  # Its place in the user's list.
     base: str = ""  # The folder that its names are relative to.
-    passed_over: str = ""  # One file that was left out, for the error message.
     search: SearchNotes = field(default_factory=SearchNotes)
     keys: Strings = field(default_factory=Strings)
     versions: Strings = field(default_factory=Strings)
     sizes: bytearray = field(default_factory=bytearray)
     ids: bytearray = field(default_factory=bytearray)
-    named: list[int] = field(default_factory=list)  # The files asked for by name or by ending.
+    # A file that is asked for by name or by ending, and has one of the endings in `opens`, stands
+    # for its members. It goes in `archives`, with the number of its request, and not in `keys`.
+    opens: Container[str | None] = ()
+    archives: list[tuple[File, int]] = field(default_factory=list)
     # A source asks for files once, or once for each name that its braces stand for. `requests`
     # holds the folder or glob of each request, or "" where it names a file. `asked_by` gives the
     # number of each file's request.
@@ -53,25 +55,9 @@ class SourceFiles:
     members: bytes = b""
     folder: str | None = None  # Where class folders are, if that is not `base`.
 
-    def remove(self, numbers: list[int]) -> list[File]:
-        """Take these files out, and return them."""
-        if not numbers:
-            return []
-        gone = np.array(numbers)
-        sizes = np.frombuffer(self.sizes, np.int64)
-        ids = np.frombuffer(self.ids, _ID)
-        files = zip(self.keys.take(gone), sizes[gone], self.versions.take(gone), strict=True)
-        removed = [
-            File(self.place, key, int(size), version, id.tobytes().hex())
-            for (key, size, version), id in zip(files, ids[gone], strict=True)
-        ]
-        rest = np.delete(np.arange(len(sizes)), gone)
-        self.keys = self.keys.subset(rest)
-        self.versions = self.versions.subset(rest)
-        self.sizes = bytearray(sizes[rest].tobytes())
-        self.ids = bytearray(ids[rest].tobytes())
-        self.asked_by = array("i", np.array(self.asked_by)[rest].tolist())
-        return removed
+    def __bool__(self) -> bool:
+        """Whether anything has been found."""
+        return bool(self.keys or self.archives)
 
     def add(self, page: Page, folder: str, wanted: PathFilter | None, request: int) -> None:
         """Add those of a page's files that are `wanted`. With None, the page is a named file."""
@@ -79,17 +65,21 @@ class SourceFiles:
         skip = len(folder) + bool(folder or self.place.local)
         pairs = zip(page.keys.split(b"\0"), page.versions.split(b"\0"), strict=True)
         for at, (key, version) in enumerate(pairs):
-            if wanted is None or wanted(decode(key)[skip:]):
-                if wanted is None or (wanted.glob and wanted.asks_for(decode(key)[skip:])):
-                    self.named.append(len(self.keys))
+            path = decode(key)
+            if wanted is not None and not wanted(path[skip:]):
+                self.search.note_file(path[:skip], path[skip:], wanted)
+                continue
+            size = page.sizes[8 * at : 8 * at + 8]
+            id = page.ids[ID_BYTES * at : ID_BYTES * (at + 1)]
+            is_named = wanted is None or (wanted.glob and wanted.asks_for(path[skip:]))
+            if is_named and suffix(self.place, path) in self.opens:
+                self.archives.append((Page(key, version, size, id).only_file(self.place), request))
+            else:
                 self.asked_by.append(request)
                 self.keys.append(key)
                 self.versions.append(version)
-                self.sizes += page.sizes[8 * at : 8 * at + 8]
-                self.ids += page.ids[ID_BYTES * at : ID_BYTES * (at + 1)]
-            else:
-                self.passed_over = decode(key)[skip:]
-                self.search.note_file(decode(key)[:skip], self.passed_over, wanted)
+                self.sizes += size
+                self.ids += id
 
 
 def as_listing(origins: list[SourceFiles]) -> Listing:
@@ -100,9 +90,9 @@ def as_listing(origins: list[SourceFiles]) -> Listing:
     roots = {place: "/".join(posixpath.commonprefix(each)) for place, each in bases.items()}
     counts = [len(origin.keys) for origin in origins]
 
-    def prefix(origin: SourceFiles, folder: str | None) -> str:
+    def prefix(origin: SourceFiles, folder: str | None = None) -> str:
         key = encode(f"{origin.base if folder is None else folder}/")
-        return decode(next(_relative(origin, roots, iter([key])))).lstrip("/")
+        return decode(next(_relative(origin, roots, [key]))).lstrip("/")
 
     ids = np.frombuffer(_joined([origin.ids for origin in origins]), _ID)
     order, names, by_name = _in_order(origins, roots, ids)
@@ -121,7 +111,7 @@ def as_listing(origins: list[SourceFiles]) -> Listing:
         origins=np.repeat(np.arange(len(origins), dtype=np.int32), counts)[order],
         places=tuple(origin.place for origin in origins),
         folders=tuple(prefix(origin, origin.folder) for origin in origins),
-        bases=tuple(prefix(origin, None) for origin in origins),
+        bases=tuple(map(prefix, origins)),
         by_name=by_name,
         archives=() if members is None else tuple(origin.archive for origin in origins),
         members=members,
@@ -130,7 +120,7 @@ def as_listing(origins: list[SourceFiles]) -> Listing:
 
 
 def _relative(
-    origin: SourceFiles, roots: dict[Place, str], keys: Iterator[bytes]
+    origin: SourceFiles, roots: dict[Place, str], keys: Iterable[bytes]
 ) -> Iterator[bytes]:
     """Turn an origin's keys into names relative to the common folder of its place's sources."""
     root = roots[origin.place]
@@ -171,7 +161,7 @@ def _any_repeated(ids: NDArray[np.void]) -> bool:
 
 def _not_overlapping(
     origins: list[SourceFiles], ids: NDArray[np.void], order: Indices
-) -> NDArray[np.bool_]:
+) -> list[bool]:
     """Which places of `order` stay, where a file was found more than once.
 
     A file comes as often as its name, its folder or its glob is repeated. Different patterns that
@@ -180,13 +170,12 @@ def _not_overlapping(
     requests = [origin.requests[number] for origin in origins for number in origin.asked_by]
     asked = Counter[tuple[bytes, str]]()
     given = Counter[bytes]()
-    stays = np.zeros(len(order), bool)
-    for place, at in enumerate(order.tolist()):
+    stays = []
+    for at in order.tolist():
         file = ids[at].tobytes()
         asked[file, requests[at]] += 1
-        if asked[file, requests[at]] > given[file]:
-            given[file] += 1
-            stays[place] = True
+        stays.append(asked[file, requests[at]] > given[file])
+        given[file] += stays[-1]
     return stays
 
 

@@ -38,6 +38,7 @@ class SearchNotes:
     suspects: list[str] = field(default_factory=list)  # May be data, despite their endings.
     folders: set[str] = field(default_factory=set)  # Those that may hold none of the files.
     tables: dict[str, str] = field(default_factory=dict)  # The format of each table's folder.
+    passed_over: str = ""  # The last file that was left out, without its folder, for messages.
 
     def note_folder(self, folder: str, path: str) -> None:
         """Note that `path` is a folder in `folder`, which is empty or ends in a slash."""
@@ -47,6 +48,7 @@ class SearchNotes:
 
     def note_file(self, folder: str, path: str, wanted: PathFilter) -> None:
         """Note a file that `wanted` does not take."""
+        self.passed_over = path
         self.note_table(folder + path)
         parent = path.rpartition("/")[0]
         if parent and folder + parent not in self.folders:

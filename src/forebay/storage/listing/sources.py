@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import wraps
-from itertools import groupby
+from itertools import filterfalse, groupby
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 from urllib.parse import unquote
 
@@ -16,7 +16,14 @@ import xxhash
 
 from forebay._errors import SourceError
 from forebay._progress import Progress
-from forebay.storage.archives.contents import ArchiveMembers, bare, select, suffix, wrapper
+from forebay.storage.archives.contents import (
+    ARCHIVES,
+    ArchiveMembers,
+    archives_above,
+    bare,
+    select,
+    wrapper,
+)
 from forebay.storage.files import (
     WEB,
     File,
@@ -67,8 +74,9 @@ def restarting(find: Callable[P, T]) -> Callable[P, T]:
 def absolute(source: SourceLike) -> tuple[str, ...]:
     """The source's parts, in a form that means the same in another working directory."""
     parts = [source] if isinstance(source, str | os.PathLike) else list(source)
-    if not parts or not all(isinstance(part, str | os.PathLike) and part for part in parts):
-        odd = next((p for p in parts if not (isinstance(p, str | os.PathLike) and p)), parts)
+    wrong = [part for part in parts if not (isinstance(part, str | os.PathLike) and part)]
+    if wrong or not parts:
+        odd = wrong[0] if wrong else parts
         shown = repr(odd) if not odd or isinstance(odd, int) else f"a {type(odd).__name__} object"
         raise SourceError(f"a source is a path, a URL or a list of them, not {shown}.")
     return tuple(respell(os.fspath(part)) for part in parts)
@@ -92,15 +100,18 @@ def list_sources(
     With `read_archives`, an archive that is named, and is not of `extensions`, is like a folder.
     """
     places = Places(options, os.urandom(8))
-    origins = [SourceFiles(*places.locate(source), number) for number, source in enumerate(sources)]
+    opens = set(ARCHIVES).difference(extensions or ()) if read_archives else ()
+    origins = [
+        SourceFiles(*places.locate(source), number, opens=opens)
+        for number, source in enumerate(sources)
+    ]
     with Progress(f"Listing {describe(sources)}", "files") as progress:
-        search = _SourceFinder(extensions, find_remote, progress)
-        if read_archives is not None:
-            origins = [search.around(origin) for origin in origins]
-        unresolved = [origin for origin in origins if not origin.keys]
-        for _, group in groupby(unresolved, lambda origin: origin.place):
-            search.resolve(list(group))
-    return as_listing(origins if read_archives is None else search.unpack(origins, read_archives))
+        finder = _SourceFinder(extensions, find_remote, progress)
+        if read_archives:
+            origins = list(map(finder.around, origins))
+        for _, group in groupby(filterfalse(None, origins), lambda origin: origin.place):
+            finder.resolve(list(group))
+    return as_listing(finder.unpack(origins, read_archives) if read_archives else origins)
 
 
 @dataclass
@@ -115,43 +126,29 @@ class _SourceFinder:
         """Find the files of sources in one place."""
         self._search(origins)
         for origin in origins:
-            if not origin.keys:
+            if not origin:
                 raise self._nothing(origin, origin.key)
 
     def around(self, origin: SourceFiles) -> SourceFiles:
         """For a path such as `data.zip/train`, the archives that it leads into."""
-        place = origin.place
-        path = bare(place, origin.key)
-        parts = path.split("/")
-        query = origin.key[len(path) :]
-        for at in range(1, len(parts)):
-            if suffix(place, parts[at - 1]):
-                key = "/".join(parts[:at]) + query
-                outer = SourceFiles(place, key, origin.number, inner="/".join(parts[at:]))
-                self._search([outer])
-                if outer.keys and len(outer.named) == len(outer.keys):
-                    return outer
+        for key, inner in archives_above(origin.place, origin.key):
+            opens = ARCHIVES if inner else origin.opens
+            outer = SourceFiles(origin.place, key, origin.number, opens=opens, inner=inner)
+            self._search([outer])
+            if outer and not (inner and outer.keys):  # A folder may be named like an archive.
+                return outer
         return origin
 
     def unpack(self, origins: list[SourceFiles], read_archives: ReadArchives) -> list[SourceFiles]:
         """Replace each archive by an origin of its own."""
-        taken = [self._take_archives(origin) for origin in origins]
-        contents = iter(read_archives([archive for archives in taken for archive, _ in archives]))
+        contents = iter(read_archives([file for each in origins for file, _ in each.archives]))
         found = []
-        for origin, archives in zip(origins, taken, strict=True):
-            inside = [self._members(origin, *archive, next(contents)) for archive in archives]
+        for origin in origins:
+            inside = [self._members(origin, *each, next(contents)) for each in origin.archives]
             if not (filled := [each for each in (origin, *inside) if each.keys]):
                 raise self._nothing(inside[0], inside[0].key)
             found += filled
         return found
-
-    def _take_archives(self, origin: SourceFiles) -> list[tuple[File, int]]:
-        """Remove the archives from an origin. Each comes with the request that found it."""
-        kept = (None,) if origin.inner else (None, *(self.extensions or ()))
-        named = zip(origin.named, origin.keys.take(np.array(origin.named, np.int64)), strict=True)
-        archives = [at for at, key in named if suffix(origin.place, key) not in kept]
-        requests = [origin.asked_by[at] for at in archives]
-        return list(zip(origin.remove(archives), requests, strict=True))
 
     def _members(
         self, outer: SourceFiles, archive: File, request: int, contents: ArchiveMembers
@@ -159,16 +156,17 @@ class _SourceFinder:
         place = outer.place
         path = bare(place, archive.key)
         inner = unquote(outer.inner) if place.scheme in WEB else outer.inner
-        rows, base, passed_over = select(archive.url, contents, inner, self.extensions)
+        rows, base = select(archive.url, contents, inner, self.extensions)
         names = [contents.names[at] for at in rows]
         table = contents.table[rows]
         top = base if inner or not names else wrapper(list(map(decode, names)))
         key = f"{path}/{inner}".rstrip("/")
-        origin = SourceFiles(place, key, outer.number, f"{path}/{base}"[:-1], passed_over)
+        origin = SourceFiles(place, key, outer.number, f"{path}/{base}"[:-1])
         origin.requests[request] = outer.requests[request] + inner
         origin.asked_by = array("i", [request]) * len(names)
         origin.folder = f"{path}/{top}"[:-1]
-        origin.search = self._search_of_members(f"{path}/", contents, rows, base, inner)
+        if names != [encode(inner)]:
+            self._note_others(origin.search, f"{path}/", contents, rows, base, inner[len(base) :])
         if archive.key != outer.key:  # The archive is one match of a pattern.
             if origin.search.kind == "folder":
                 origin.search.kind = "pattern"
@@ -185,23 +183,26 @@ class _SourceFinder:
         origin.members = table[:, 1:].tobytes()
         return origin
 
-    def _search_of_members(
-        self, archive: str, contents: ArchiveMembers, rows: list[int], base: str, inner: str
-    ) -> SearchNotes:
-        """What an archive holds besides `rows`, the members that `inner` stands for."""
-        if len(rows) == 1 and decode(contents.names[rows[0]]) == inner:
-            return SearchNotes("file")
-        rest = inner[len(base) :]
-        search = SearchNotes("pattern" if rest else "folder")
+    def _note_others(
+        self,
+        search: SearchNotes,
+        archive: str,
+        contents: ArchiveMembers,
+        rows: list[int],
+        base: str,
+        rest: str,
+    ) -> None:
+        """Note what an archive holds besides `rows`, the members in `base` that match `rest`."""
+        search.kind = "pattern" if rest else "folder"
         glob = tuple(expand_braces(rest)[0].split("/")) if rest else ()
         wanted = PathFilter(self.extensions, glob)
-        for at in np.delete(np.arange(len(contents.names)), rows).tolist():
+        # Backwards, so that the first member is the one that a message names.
+        for at in reversed(np.delete(np.arange(len(contents.names)), rows).tolist()):
             name = decode(contents.names[at])
             if name.startswith(base):
                 search.note_file(archive + base, name[len(base) :], wanted)
             else:
                 search.note_table(archive + name)
-        return search
 
     def _search(self, origins: list[SourceFiles]) -> None:
         """Find each source's files. It is a pattern only if no file or folder has its very name."""
@@ -209,13 +210,14 @@ class _SourceFinder:
             [(origin, origin.key, PathFilter(self.extensions)) for origin in origins]
         )
         for number, origin in enumerate(origins):
-            if number in kinds:
-                parent = bare(origin.place, origin.key).rpartition("/")[0]
-                origin.base = parent if kinds[number] else origin.key
-                origin.search.kind = "file" if kinds[number] else "folder"
-            else:
+            if number not in kinds:
                 self._expand(origin)
                 origin.search.kind = "pattern" if any(origin.requests.values()) else "file"
+            elif kinds[number]:
+                origin.base = bare(origin.place, origin.key).rpartition("/")[0]
+            else:
+                origin.base = origin.key
+                origin.search.kind = "folder"
 
     def _expand(self, origin: SourceFiles) -> None:
         """Find the files of a source that has braces or globs."""
@@ -255,23 +257,19 @@ class _SourceFinder:
 
         The result says, for each target that gave files, whether it names a file or a folder.
         """
+        place = targets[0][0].place
+        if not place.local:
+            pages = self.find_remote(place, [key for _, key, _ in targets])
+        else:
+            pages = ((at, *found) for at, each in enumerate(targets) for found in _find_here(*each))
         kinds = {}
-        for number, named, page in self._find(targets):
+        for number, named, page in pages:
             origin, key, wanted = targets[number]
             if page and not (named and wanted.glob):
                 kinds[number] = named
                 origin.add(page, key, None if named else wanted, number)
             self.progress.add(page.files)
         return kinds
-
-    def _find(self, targets: list[_Target]) -> Iterator[tuple[int, bool, Page]]:
-        place = targets[0][0].place
-        if not place.local:
-            yield from self.find_remote(place, [key for _, key, _ in targets])
-            return
-        for number, (origin, key, wanted) in enumerate(targets):
-            for named, page in _find_here(origin, key, wanted):
-                yield number, named, page
 
     def _nothing(self, origin: SourceFiles, key: str) -> SourceError:
         """The error for a source, or one name in its braces, that gave no file."""
@@ -281,13 +279,13 @@ class _SourceFinder:
                 f"found no file at {url}. Check its spelling. A web server has no listing, so "
                 "for many files give a list of URLs, or a brace pattern such as {000..099}.jpg."
             )
-        elif key != origin.key or not origin.passed_over:
+        elif key != origin.key or not (other := origin.search.passed_over):
             message = missing(origin.place, key)
         else:
             endings = [ending for ending in self.extensions or () if ending != PART_FILES]
             kinds = f"files that end in {', '.join(endings)}" if endings else "files"
             message = (
-                f"found no matching file at {url}, only others such as {origin.passed_over}. In a "
+                f"found no matching file at {url}, only others such as {other}. In a "
                 f"folder this reader takes {kinds}, unless hidden. Name others with a pattern such "
                 "as folder/*.ext."
             )
@@ -308,7 +306,6 @@ def _find_here(origin: SourceFiles, key: str, wanted: PathFilter) -> Iterator[tu
             # An Iceberg table is known only by the files in this folder.
             return kept or posixpath.basename(path) == "metadata"
         if not kept:
-            origin.passed_over = path
             origin.search.note_file(f"{key}/", path, wanted)
         return kept
 

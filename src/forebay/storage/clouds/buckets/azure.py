@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import os
+import base64
+import hmac
 import shutil
 import time
 from collections.abc import Mapping
+from email.utils import formatdate
+from os import getenv
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from obstore.store import AzureStore
 
 from forebay._extras import require
-from forebay.storage.clouds.buckets.bucket import Bucket, parse_listing
-from forebay.storage.clouds.buckets.signing import BucketRequest, sign_for_azure
+from forebay.storage.clouds.buckets.bucket import Bucket
+from forebay.storage.clouds.buckets.signing import BucketRequest
 from forebay.storage.clouds.common.base import FileVersion
 from forebay.storage.clouds.common.logins import (
     GIVEN,
     UNSIGNED,
     FixedCredentials,
+    Login,
     RenewedCredentials,
     Ways,
     make_logins,
@@ -31,7 +35,7 @@ from forebay.storage.clouds.common.options import (
     normalize,
     take_client_options,
 )
-from forebay.storage.faults import Fault, FaultKind
+from forebay.storage.faults import Fault
 
 SECRETS = ("account_key", "sas_key", "token")
 IDENTITY = (  # obstore signs in with these by itself, from the options or the environment.
@@ -55,6 +59,7 @@ VARIABLES = (
     *("account", "account_name", "key", "account_key", "access_key", "sas_token", "sas_key"),
     *("token", "endpoint", "connection_string", "use_emulator", "skip_signature"),
 )
+AZURE_VERSION = "2023-11-03"
 SCOPE = "https://storage.azure.com/.default"
 RENEW_SECONDS_EARLY = 300
 EMULATOR_ACCOUNT = "devstoreaccount1"
@@ -74,10 +79,9 @@ class Azure(Bucket):
     hides = True
 
     def __init__(self, bucket: str, given: Mapping[str, Any]) -> None:
-        env = os.environ.get
-        found = {name: env(f"AZURE_STORAGE_{name.upper()}") or None for name in VARIABLES}
+        found = {name: getenv(f"AZURE_STORAGE_{name.upper()}") or None for name in VARIABLES}
         ambient, options = (_unpack(normalize(part, NAMES, ALIASES)) for part in (found, given))
-        self.bucket, _, host = bucket.partition("@")  # container@account.dfs.core.windows.net
+        bucket, _, host = bucket.partition("@")  # container@account.dfs.core.windows.net
         account = options.get("account_name") or host.partition(".")[0]
         if account and ambient.get("account_name", account) != account:  # Not this account's keys.
             ambient = {"use_emulator": ambient.get("use_emulator")}
@@ -86,12 +90,11 @@ class Azure(Bucket):
         account = account or ambient.get("account_name") or (EMULATOR_ACCOUNT if emulated else "")
         if not account and "endpoint" not in place:
             raise Fault(
-                FaultKind.OTHER,
                 "no storage account is named",
                 'Set AZURE_STORAGE_ACCOUNT, or pass storage_options={"account_name": ...}.',
             )
         if emulated:
-            usual = f"{env('AZURITE_BLOB_STORAGE_URL', 'http://127.0.0.1:10000').rstrip('/')}/"
+            usual = f"{getenv('AZURITE_BLOB_STORAGE_URL', 'http://127.0.0.1:10000').rstrip('/')}/"
             usual += account
             if account == EMULATOR_ACCOUNT and not ambient.keys() & SECRETS:
                 ambient["account_key"] = EMULATOR_KEY
@@ -101,33 +104,49 @@ class Azure(Bucket):
             usual = f"{account}.blob.fabric.microsoft.com"
         else:
             usual = f"{account}.blob.core.windows.net"
-        self.endpoint = checked_endpoint(place.get("endpoint", usual))
+        endpoint = checked_endpoint(place.get("endpoint", usual))
         if not account:  # https://account.blob.core.windows.net or http://host:port/account
-            address, _, path = self.endpoint.partition("://")[2].partition("/")
+            address, _, path = endpoint.partition("://")[2].partition("/")
             account = path or address.partition(".")[0]
 
         settings = {name: options[name] for name in options.keys() & {*IDENTITY, "encryption_key"}}
-        settings |= {"account_name": account, "endpoint": self.endpoint, "use_emulator": False}
+        settings |= {"account_name": account, "endpoint": endpoint, "use_emulator": False}
         settings["client_options"] = take_client_options(options)
-        super().__init__(settings["client_options"])
+        super().__init__(bucket, endpoint, settings["client_options"])
         self._account = account
         ways = _named(options, GIVEN) or _named(ambient, "the AZURE_STORAGE_ variables") or _found()
-        self.logins = make_logins(ways, AzureStore, self.bucket, settings)
+        self.logins = make_logins(ways, AzureStore, bucket, settings)
 
-    def sign(self, request: BucketRequest, credentials: Mapping[str, Any] | None) -> BucketRequest:
-        return sign_for_azure(request, credentials or {}, self._account)
+    def sign(self, request: BucketRequest, credentials: Mapping[str, Any]) -> BucketRequest:
+        """Sign with a token, a shared access signature or the account's key, if there is one."""
+        own = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": AZURE_VERSION}
+        headers = request.headers | own
+        query = dict(request.query)
+        if "token" in credentials:
+            headers["Authorization"] = f"Bearer {credentials['token']}"
+        elif "sas_token" in credentials:
+            query |= parse_qsl(credentials["sas_token"])
+        elif "access_key" in credentials:
+            # The standard headers have fixed lines, of which only the last, Range, is used here.
+            lines = [request.method, *[""] * 10, headers.get("Range", "")]
+            lines += [f"{name}:{value}" for name, value in own.items()]
+            lines.append(f"/{self._account}{urlsplit(request.url).path}")
+            lines += [f"{name}:{value}" for name, value in sorted(query.items())]
+            key = base64.b64decode(credentials["access_key"])
+            signature = base64.b64encode(hmac.digest(key, "\n".join(lines).encode(), "sha256"))
+            headers["Authorization"] = f"SharedKey {self._account}:{signature.decode()}"
+        return request._replace(query=query, headers=headers)
 
     def machine_provider(self) -> RenewedCredentials:
         identity = require("azure.identity", "azure", "Reading this name from Azure")
         return _renewing(identity.DefaultAzureCredential())
 
     async def list_directly(
-        self, store: Any, prefix: str, marker: str
+        self, login: Login, prefix: str, marker: str
     ) -> tuple[list[FileVersion], str]:
         query = {"restype": "container", "comp": "list", "prefix": prefix}
         query |= {"marker": marker} if marker else {}
-        _, body = await self.request(store, "GET", "", query)
-        page = parse_listing(body)
+        page = await self._list_page(login, query)
         entries = []
         for blob in page.iterfind("Blobs/Blob"):
             name = blob.findtext("Name", "")
@@ -172,20 +191,19 @@ def _named(options: dict[str, Any], who: str) -> Ways:
         if name in options and not provider:
             provider = FixedCredentials(**{field: options[name].lstrip("?")})
     if provider:
-        return {who: {"credential_provider": provider}}
+        return {who: provider}
     return {who: {}} if options.keys() & IDENTITY else {}
 
 
 def _found() -> Ways:
     """The logins to try when the user names none."""
-    env = os.environ.get
-    if env("AZURE_CLIENT_SECRET") or env("AZURE_FEDERATED_TOKEN_FILE"):
+    if getenv("AZURE_CLIENT_SECRET") or getenv("AZURE_FEDERATED_TOKEN_FILE"):
         return {"the application in AZURE_CLIENT_ID": {}}
-    if env("AZURE_CLIENT_CERTIFICATE_PATH"):
+    if getenv("AZURE_CLIENT_CERTIFICATE_PATH"):
         identity = require("azure.identity", "azure", "Signing in to Azure with a certificate")
         return {"AZURE_CLIENT_CERTIFICATE_PATH": _renewing(identity.EnvironmentCredential())}
     ways = dict(UNSIGNED)
-    if Path(env("AZURE_CONFIG_DIR", "~/.azure")).expanduser().exists() and shutil.which("az"):
+    if Path(getenv("AZURE_CONFIG_DIR", "~/.azure")).expanduser().exists() and shutil.which("az"):
         ways["the account of `az login`"] = {"use_azure_cli": True}
     return {**ways, "this machine's managed identity": {}}
 

@@ -32,9 +32,9 @@ from forebay.storage.clouds.common.base import (
 )
 from forebay.storage.clouds.common.copies import WholeCopies, WholeCopy, unpacked
 from forebay.storage.clouds.common.http import THREADS, HttpClient
-from forebay.storage.clouds.common.logins import ANONYMOUS
+from forebay.storage.clouds.common.logins import ANONYMOUS, Login
 from forebay.storage.compression import Codec, codec_of_encoding
-from forebay.storage.faults import Fault, FaultKind, changed, diagnose, from_reply
+from forebay.storage.faults import PASSING, Fault, FaultKind, changed, diagnose, from_reply
 from forebay.storage.files import DETAIL
 
 T = TypeVar("T")
@@ -60,79 +60,73 @@ class Bucket(Cloud):
     caches = False  # Whether a public file may come from a cache for as long as its max-age.
     seeks = True  # Whether a listing is sorted and can start after any key.
 
-    def __init__(self, client_options: Mapping[str, Any]) -> None:
+    def __init__(self, bucket: str, endpoint: str, client_options: Mapping[str, Any]) -> None:
+        self.bucket = bucket
+        self.endpoint = endpoint
+        self._address = f"{endpoint}/{bucket}"  # The bucket's URL, for direct requests.
         self._client_options = client_options
         self._copies = WholeCopies()
         # Two pools, since a thread that unpacks waits for requests that may need a thread.
         self._senders = ThreadPoolExecutor(THREADS, "forebay-request")
         self._unpackers = ThreadPoolExecutor(THREADS, "forebay-unpack")
 
-    def address(self) -> str:
-        """The bucket's URL, for direct requests."""
-        return f"{self.endpoint}/{self.bucket}"
-
-    def reader(self, store: Any) -> Any:
-        """The obstore store through which this login reads files."""
-        return store
-
-    def sign(self, request: BucketRequest, credentials: Mapping[str, Any] | None) -> BucketRequest:
-        """Sign a direct request. `credentials` are in obstore's form, or None for a stranger."""
+    def sign(self, request: BucketRequest, credentials: Mapping[str, Any]) -> BucketRequest:
+        """Sign a direct request. `credentials` are in obstore's form, and empty for a stranger."""
         raise NotImplementedError
 
     def machine_provider(self) -> Any:
         """A provider of the credentials that obstore finds by itself, and does not hand out."""
         raise NotImplementedError
 
-    async def past_caches(self, store: Any, key: str) -> dict[str, str]:
+    async def past_caches(self, login: Login, key: str) -> dict[str, str]:
         """A query that gets the current version from a store that may answer from a cache."""
         return {}
 
-    async def head(self, store: Any, key: str) -> FileVersion:
-        stored, codec = await self._stat(store, key)
+    async def head(self, login: Login, key: str) -> FileVersion:
+        stored, codec = await self._stat(login, key)
         if codec is None or not stored.size:
             return stored
-        return await self._unpack(store, stored, codec, self._copies.of(key))
+        return await self._unpack(login, stored, codec, self._copies.of(key))
 
-    async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
+    async def read(self, login: Login, entry: FileVersion, start: int, stop: int) -> memoryview:
         if not entry.version.endswith(UNPACKED):
-            return await self._read_stored(store, entry, start, stop)
+            return await self._read_stored(login, entry, start, stop)
         copy = self._copies.of(entry.key)
 
         def from_copy() -> bytes | None:
             with copy.lock:
-                return copy.read(start, stop) if copy.holds(entry) else None
+                return copy.read(start, stop) if copy.held == entry else None
 
         if (data := await in_pool(self._unpackers, from_copy)) is None:
-            stored, codec = await self._stat(store, entry.key)
+            stored, codec = await self._stat(login, entry.key)
             if codec is not None:
-                await self._unpack(store, stored, codec, copy)
+                await self._unpack(login, stored, codec, copy)
             data = await in_pool(self._unpackers, from_copy)
         if data is None:
             raise changed()
         return memoryview(data)
 
-    async def encoding(self, store: Any, entry: FileVersion) -> Codec | None:
+    async def encoding(self, login: Login, entry: FileVersion) -> Codec | None:
         """The Content-Encoding that `read` leaves in this file's bytes, if any."""
         if entry.version.endswith(UNPACKED):
             return None
-        stored, codec = await self._stat(store, entry.key)
-        check_version(entry, stored.size, stored.version)
+        stored, codec = await self._stat(login, entry.key)
+        check_version(entry, stored)
         return codec
 
     async def list_directly(
-        self, store: Any, prefix: str, marker: str
+        self, login: Login, prefix: str, marker: str
     ) -> tuple[list[FileVersion], str]:
         """One page of the keys that begin with `prefix`, and the marker of the next, if any."""
         query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
         query |= {"continuation-token": marker} if marker else {}
-        _, body = await self.request(store, "GET", "", query)
-        page = parse_listing(body)
+        page = await self._list_page(login, query)
         spell = unquote_plus if page.findtext("{*}EncodingType") == "url" else str
         entries = [
             FileVersion(
                 spell(each.findtext("{*}Key", "")),
                 int(each.findtext("{*}Size", "0")),
-                version_of(each.findtext("{*}ETag"), None),
+                version_of(each.findtext("{*}ETag")),
             )
             for each in page.iterfind("{*}Contents")
         ]
@@ -140,15 +134,15 @@ class Bucket(Cloud):
 
     async def request(
         self,
-        store: Any,
+        login: Login,
         method: str,
         key: str,
-        query: Mapping[str, str] | None = None,
-        headers: Mapping[str, str] | None = None,
+        query: Mapping[str, str],
+        headers: dict[str, str] | None = None,
     ) -> tuple[Mapping[str, str], bytes]:
         """A direct request as the login that owns `store`: the reply's headers and its body."""
-        plain = BucketRequest(method, self.address(), key, query or {}, headers or {})
-        signed = self.sign(plain, await self._credentials(store))
+        plain = BucketRequest(method, self._address, key, query, headers or {})
+        signed = self.sign(plain, await self._credentials(login))
         # Some stores unpack an encoded object unless gzip is accepted. Google rewrites this header
         # before it checks a signature, so it is not signed.
         sent = {**signed.headers, "Accept-Encoding": "gzip" if key else "identity"}
@@ -161,6 +155,16 @@ class Bucket(Cloud):
                 return reply.headers, body
 
         return await in_pool(self._senders, send)
+
+    async def _list_page(self, login: Login, query: Mapping[str, str]) -> ElementTree.Element:
+        _, body = await self.request(login, "GET", "", query)
+        # XML parsers turn a bare carriage return into a line feed.
+        body = re.sub(rb"<(Key|Name)>[^<]*", lambda name: name[0].replace(b"\r", b"&#13;"), body)
+        try:
+            return ElementTree.fromstring(body)
+        except ElementTree.ParseError:
+            cause = "the reply was not a listing"
+            raise Fault(cause, "Check the endpoint and storage_options.") from None
 
     @cached_property
     def _http(self) -> HttpClient:
@@ -175,93 +179,88 @@ class Bucket(Cloud):
                 "the store encodes it, or its name has an empty part, a . or .. part, "
                 "or a control character"
             )
-            raise Fault(FaultKind.OTHER, cause, str(error)) from None
+            raise Fault(cause, str(error)) from None
 
-    async def _credentials(self, store: Any) -> Mapping[str, Any] | None:
-        login = next((each for each in self.logins if each.store is store), self.logins[0])
+    async def _credentials(self, login: Login) -> Mapping[str, Any]:
         if login.who == ANONYMOUS:
-            return None
-        provider: Any = login.provider or self._machine
-        found = provider()
+            return {}
+        found = (login.provider or self._machine)()
         return dict(await found if inspect.isawaitable(found) else found)
 
-    async def _stat(self, store: Any, key: str) -> tuple[FileVersion, Codec | None]:
+    async def _stat(self, login: Login, key: str) -> tuple[FileVersion, Codec | None]:
         """The file as it is stored, and its Content-Encoding."""
-        directly = partial(self._stat_directly, store, key)
+        directly = partial(self._stat_directly, login, key)
         if not is_odd(key):
-            return await _or_directly(self._stat_with_obstore(store, key), directly)
+            return await _or_directly(self._stat_with_obstore(login, key), directly)
         try:
             return await directly()
         except Fault:
             if key.startswith("/") and key[1:]:  # The URL may only have a slash too many.
-                stored, codec = await self._stat(store, key[1:])
+                stored, codec = await self._stat(login, key[1:])
                 return stored._replace(key=key), codec
             raise
 
-    async def _stat_with_obstore(self, store: Any, key: str) -> tuple[FileVersion, Codec | None]:
-        reply = await obstore.get_async(self.reader(store), key, options={"head": True})
+    async def _stat_with_obstore(self, login: Login, key: str) -> tuple[FileVersion, Codec | None]:
+        reply = await obstore.get_async(login.reader or login.store, key, options={"head": True})
         entry = entry_of(reply.meta)._replace(key=key)
         unpacked_by_store = entry.version.startswith("W/")
         cached = self.caches and _CACHED.match(reply.attributes.get("Cache-Control", ""))
         if unpacked_by_store or cached:
             try:
-                return await self._stat_directly(store, key)
+                return await self._stat_directly(login, key)
             except Fault as fault:
                 if fault.kind is not FaultKind.OTHER:  # Such as a login that only obstore can use.
                     raise
         return entry, codec_of_encoding(key, reply.attributes.get("Content-Encoding"))
 
-    async def _stat_directly(self, store: Any, key: str) -> tuple[FileVersion, Codec | None]:
-        query = await self.past_caches(store, key)
-        headers, _ = await self.request(store, "HEAD", key, query)
-        if "Content-Length" in headers:
-            size = int(headers["Content-Length"])
-        else:
-            headers, body = await self.request(store, "GET", key, query, {"Range": "bytes=0-0"})
-            size = _whole_size(headers, body)
-        entry = FileVersion(key, size, version_of(headers.get("ETag"), None))
-        return entry, codec_of_encoding(key, headers.get("Content-Encoding"))
+    async def _stat_directly(self, login: Login, key: str) -> tuple[FileVersion, Codec | None]:
+        query = await self.past_caches(login, key)
+        headers, body = await self.request(login, "HEAD", key, query)
+        if "Content-Length" not in headers:
+            headers, body = await self.request(login, "GET", key, query, {"Range": "bytes=0-0"})
+        return _described(key, headers, body), codec_of_encoding(
+            key, headers.get("Content-Encoding")
+        )
 
     async def _read_stored(
-        self, store: Any, entry: FileVersion, start: int, stop: int
+        self, login: Login, entry: FileVersion, start: int, stop: int
     ) -> memoryview:
         """Read the bytes as they are stored.
 
         obstore lists `/a` as `a`, and a URL may spell `a` as `/a`, so both keys are tried.
         """
         try:
-            return await self._read_key(store, entry, start, stop)
+            return await self._read_key(login, entry, start, stop)
         except Exception as error:
             if diagnose(error).kind is FaultKind.MISSING or entry.key.startswith("/"):
                 other = entry.key[1:] if entry.key.startswith("/") else f"/{entry.key}"
                 with suppress(Exception):
-                    return await self._read_key(store, entry._replace(key=other), start, stop)
+                    return await self._read_key(login, entry._replace(key=other), start, stop)
             raise
 
-    async def _read_key(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
+    async def _read_key(
+        self, login: Login, entry: FileVersion, start: int, stop: int
+    ) -> memoryview:
+        async def get(query: Mapping[str, str]) -> memoryview:
+            wanted = {"Range": f"bytes={start}-{stop - 1}"}
+            headers, body = await self.request(login, "GET", entry.key, query, wanted)
+            check_version(entry, _described(entry.key, headers, body))
+            return memoryview(body) if "Content-Range" in headers else memoryview(body)[start:stop]
+
         async def directly() -> memoryview:
             try:
-                return await self._read_directly(store, entry, start, stop, {})
+                return await get({})
             except Fault as fault:
                 if fault.kind is not FaultKind.CHANGED or not self.caches:
                     raise
-            query = await self.past_caches(store, entry.key)
-            return await self._read_directly(store, entry, start, stop, query)
+            return await get(await self.past_caches(login, entry.key))
 
         if is_odd(entry.key):
             return await directly()
-        return await _or_directly(super().read(self.reader(store), entry, start, stop), directly)
-
-    async def _read_directly(
-        self, store: Any, entry: FileVersion, start: int, stop: int, query: Mapping[str, str]
-    ) -> memoryview:
-        wanted = {"Range": f"bytes={start}-{stop - 1}"}
-        headers, body = await self.request(store, "GET", entry.key, query, wanted)
-        check_version(entry, _whole_size(headers, body), version_of(headers.get("ETag"), None))
-        return memoryview(body) if "Content-Range" in headers else memoryview(body)[start:stop]
+        return await _or_directly(super().read(login, entry, start, stop), directly)
 
     async def _unpack(
-        self, store: Any, stored: FileVersion, codec: Codec, copy: WholeCopy
+        self, login: Login, stored: FileVersion, codec: Codec, copy: WholeCopy
     ) -> FileVersion:
         """Make `copy` hold this version without its encoding, and describe what it then holds."""
         loop = asyncio.get_running_loop()
@@ -269,7 +268,7 @@ class Bucket(Cloud):
 
         def pieces() -> Iterator[bytes]:
             for start in range(0, stored.size, PACKED_PIECE):
-                read = self.read_all(store, stored, start, min(start + PACKED_PIECE, stored.size))
+                read = self.read_all(login, stored, start, min(start + PACKED_PIECE, stored.size))
                 try:
                     yield bytes(asyncio.run_coroutine_threadsafe(read, loop).result())
                 except Exception as error:  # obstore raises OSErrors, which are not the disk's.
@@ -277,9 +276,9 @@ class Bucket(Cloud):
 
         def fill() -> FileVersion:
             with copy.lock:
-                if copy.size < 0 or copy.version != version:
-                    copy.fill(unpacked(pieces(), codec), version)
-                return FileVersion(stored.key, copy.size, version)
+                if copy.held.version != version:
+                    copy.fill(unpacked(pieces(), codec), stored.key, version)
+                return copy.held
 
         return await in_pool(self._unpackers, fill)
 
@@ -298,24 +297,12 @@ async def _or_directly(with_obstore: Awaitable[T], directly: Callable[[], Awaita
     try:
         return await directly()
     except Fault as fault:
-        if first.kind is FaultKind.CHANGED and fault.kind not in (
-            FaultKind.BUSY,
-            FaultKind.NETWORK,
-        ):
+        if first.kind is FaultKind.CHANGED and fault.kind not in PASSING:
             raise first from None
         raise
 
 
-def _whole_size(headers: Mapping[str, str], body: bytes) -> int:
-    """The file's size, from the reply to a request for a range, which the store may ignore."""
-    return int(headers.get("Content-Range", f"/{len(body)}").rpartition("/")[2])
-
-
-def parse_listing(body: bytes) -> ElementTree.Element:
-    # XML parsers turn a bare carriage return into a line feed.
-    body = re.sub(rb"<(Key|Name)>[^<]*", lambda name: name[0].replace(b"\r", b"&#13;"), body)
-    try:
-        return ElementTree.fromstring(body)
-    except ElementTree.ParseError:
-        cause = "the reply was not a listing"
-        raise Fault(FaultKind.OTHER, cause, "Check the endpoint and storage_options.") from None
+def _described(key: str, headers: Mapping[str, str], body: bytes) -> FileVersion:
+    """The version of the file in a reply, which may hold all of it, a range or nothing."""
+    size = headers.get("Content-Range", "").rpartition("/")[2] or headers.get("Content-Length")
+    return FileVersion(key, int(size or len(body)), version_of(headers.get("ETag")))

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import uuid
 from collections.abc import Mapping
+from os import getenv
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from obstore.store import GCSStore
 
 from forebay._errors import ForebayError
 from forebay._extras import require
-from forebay.storage.clouds.buckets.bucket import Bucket, parse_listing
+from forebay.storage.clouds.buckets.bucket import Bucket
 from forebay.storage.clouds.buckets.google_tokens import machine_tokens, user_tokens
 from forebay.storage.clouds.buckets.signing import BucketRequest
 from forebay.storage.clouds.common.logins import (
@@ -74,92 +75,82 @@ class GCS(Bucket):
     caches = True
 
     def __init__(self, bucket: str, given: Mapping[str, Any]) -> None:
-        env = os.environ.get
         options = normalize(given, NAMES, ALIASES)
-        endpoint = options.get("endpoint") or env("GOOGLE_BASE_URL")
-        emulator = None if endpoint else env("STORAGE_EMULATOR_HOST")
-        self.bucket = bucket
-        self.endpoint = (
-            checked_endpoint(emulator, "http")
-            if emulator
-            else checked_endpoint(endpoint or "storage.googleapis.com")
+        endpoint = options.get("endpoint") or getenv("GOOGLE_BASE_URL")
+        emulator = None if endpoint else getenv("STORAGE_EMULATOR_HOST")
+        endpoint = checked_endpoint(
+            emulator or endpoint or "storage.googleapis.com", "http" if emulator else "https"
         )
         client = take_client_options(options)
         headers = dict(client.get("default_headers", {}))
         if payer := options.get("requester_pays"):
-            project = options.get("project") or env("GOOGLE_CLOUD_PROJECT", "")
+            project = options.get("project") or getenv("GOOGLE_CLOUD_PROJECT", "")
             headers["x-goog-user-project"] = project if payer is True else payer
-        super().__init__({**client, "default_headers": headers})
+        super().__init__(bucket, endpoint, {**client, "default_headers": headers})
 
         ways = _ways_in(options, client, bool(emulator))
 
         def logins(headers: dict[str, str]) -> list[Login]:
             own = {**client, "default_headers": headers}
-            settings = {"base_url": self.endpoint, "client_options": own}
+            settings = {"base_url": endpoint, "client_options": own}
             return make_logins(ways, GCSStore, bucket, settings)
 
         # Unless we accept gzip, GCS unpacks gzip-encoded files on the fly and ignores ranges. But
         # obstore cannot parse a packed listing, so files are read through stores of their own.
         # Nor can it parse a packed token, so no login leaves a token request to obstore.
-        self.logins = logins(headers)
-        pairs = zip(self.logins, logins({**headers, "Accept-Encoding": "gzip"}), strict=True)
-        self._readers = {id(login.store): reader.store for login, reader in pairs}
+        pairs = zip(logins(headers), logins({**headers, "Accept-Encoding": "gzip"}), strict=True)
+        self.logins = [login._replace(reader=reader.store) for login, reader in pairs]
 
-    def reader(self, store: Any) -> Any:
-        return self._readers[id(store)]
-
-    def sign(self, request: BucketRequest, credentials: Mapping[str, Any] | None) -> BucketRequest:
-        headers = dict(request.headers)
-        if credentials is not None:
-            headers["Authorization"] = f"Bearer {credentials['token']}"
-        return request._replace(headers=headers)
+    def sign(self, request: BucketRequest, credentials: Mapping[str, Any]) -> BucketRequest:
+        if credentials:
+            request.headers["Authorization"] = f"Bearer {credentials['token']}"
+        return request
 
     def machine_provider(self) -> Any:
         """Only a service account's key is left to obstore, and only without google-auth."""
         raise ForebayError("With a service account's key, that needs `pip install google-auth`.")
 
-    async def past_caches(self, store: Any, key: str) -> dict[str, str]:
+    async def past_caches(self, login: Login, key: str) -> dict[str, str]:
         """A query that names the file's generation, taken from a listing, which is never cached.
 
         A user who may not list gets a query that no cache has seen.
         """
         query = {"list-type": "2", "prefix": key, "max-keys": "1", "encoding-type": "url"}
         try:
-            _, body = await self.request(store, "GET", "", query)
+            page = await self._list_page(login, query)
         except Fault as fault:
             if fault.kind not in REFUSALS:
                 raise
         else:
             # If the first key is only a longer one, the file is gone, and has no such generation.
-            if generation := parse_listing(body).findtext("{*}Contents/{*}Generation"):
+            if generation := page.findtext("{*}Contents/{*}Generation"):
                 return {"generation": generation}
         return {"fresh": uuid.uuid4().hex}
 
 
 def _ways_in(options: dict[str, Any], client: Mapping[str, Any], emulated: bool) -> Ways:
     """The ways to sign in, in the order to try them."""
-    env = os.environ.get
     token = options.get("token")
     if is_true(options.get("skip_signature")) or token == "anon":
         return _UNSIGNED
     if "credential_provider" in options:
-        return {GIVEN: {"credential_provider": options["credential_provider"]}}
+        return {GIVEN: options["credential_provider"]}
     if "bearer_token" in options:
         return {GIVEN: FixedCredentials(token=options["bearer_token"])}
     if token not in (None, "google_default", "cloud"):
         return {GIVEN: _with_key(token, client)}
-    if emulated or is_true(env("GOOGLE_SKIP_SIGNATURE")):
+    if emulated or is_true(getenv("GOOGLE_SKIP_SIGNATURE")):
         return _UNSIGNED
     for name in VARIABLES:
-        if key := env(name):
+        if key := getenv(name):
             return {name: _with_key(key, client)}
-    gcloud = Path(env("CLOUDSDK_CONFIG", "~/.config/gcloud")).expanduser()
+    gcloud = Path(getenv("CLOUDSDK_CONFIG", "~/.config/gcloud")).expanduser()
     if (default := gcloud / "application_default_credentials.json").exists():
         return {"gcloud's application-default credentials": _with_key(default, client)}
     ways = dict(_UNSIGNED)
     if (gcloud / "credentials.db").exists() and (tool := shutil.which("gcloud")):
         ways["gcloud's account"] = _gcloud(tool)
-    if not is_true(env("NO_GCE_CHECK")):
+    if not is_true(getenv("NO_GCE_CHECK")):
         ways["this machine's service account"] = machine_tokens()
     return ways
 

@@ -1,9 +1,9 @@
 """Google's access tokens for a user's login and for a machine, with no library of Google's."""
 
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
+from os import getenv
 from typing import Any
 from urllib.parse import urlencode
 
@@ -34,9 +34,8 @@ def user_tokens(login: Mapping[str, Any], client_options: Mapping[str, Any]) -> 
 
 def machine_tokens() -> RenewedCredentials:
     """Tokens from the metadata service, tried by name and then by address, with no proxy."""
-    env = os.environ.get
-    name = env("GCE_METADATA_HOST") or env("GCE_METADATA_ROOT") or "metadata.google.internal"
-    address = env("GCE_METADATA_IP") or "169.254.169.254"
+    name = getenv("GCE_METADATA_HOST") or getenv("GCE_METADATA_ROOT") or "metadata.google.internal"
+    address = getenv("GCE_METADATA_IP") or "169.254.169.254"
 
     def ask_at(host: str) -> tuple[str, float]:
         import urllib3

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
+from os import getenv
 from pathlib import Path
 from typing import Any
 
@@ -92,31 +93,23 @@ class Profile:
             roles = chain.get_provider("assume-role")
             roles.cache = JSONFileCache(os.path.expanduser("~/.aws/cli/cache"))
             roles._prompter = _no_prompt
-        found = chain.load_credentials()
-
-        def fetch(rejected: bool) -> dict[str, Any]:
-            nonlocal found
-            if rejected:  # This also rereads a credentials file that another tool keeps fresh.
-                chain.get_provider("assume-role")._visited_profiles = []
-                found = chain.load_credentials() or found
-            return _keys_of(found)
-
-        if found is None:
+        if (found := chain.load_credentials()) is None:
             return None
         # Roles and SSO read the environment when first used, so use them now.
         found.get_frozen_credentials()
-        return RenewedCredentials(fetch)
+
+        def reload() -> Any:
+            """This also rereads a credentials file that another tool keeps fresh."""
+            nonlocal found
+            chain.get_provider("assume-role")._visited_profiles = []
+            found = chain.load_credentials() or found
+            return found
+
+        return _from_botocore(reload, found)
 
 
-def _keys_of(credentials: Any) -> dict[str, Any]:
-    """botocore's credentials in obstore's form."""
-    key, secret, token = credentials.get_frozen_credentials()[:3]
-    return {"access_key_id": key, "secret_access_key": secret, "token": token}
-
-
-def _role(load: Callable[[], Any]) -> RenewedCredentials:
-    """A provider of the botocore credentials that `load` gives when they are first needed."""
-    found = None
+def _from_botocore(load: Callable[[], Any], found: Any = None) -> RenewedCredentials:
+    """A provider of botocore's credentials. `load` gives them if they are lacking or rejected."""
 
     def fetch(rejected: bool) -> dict[str, Any]:
         nonlocal found
@@ -124,7 +117,8 @@ def _role(load: Callable[[], Any]) -> RenewedCredentials:
             found = load()
         if found is None:
             raise RuntimeError("the metadata service gave no role")
-        return _keys_of(found)
+        key, secret, token = found.get_frozen_credentials()[:3]
+        return {"access_key_id": key, "secret_access_key": secret, "token": token}
 
     return RenewedCredentials(fetch)
 
@@ -141,7 +135,7 @@ def _container_role(options: dict[str, Any]) -> Way | None:
         return {}
     # Without a token file, obstore would pass over the endpoint and ask for the machine's role.
     botocore = require("botocore.credentials", "s3", "Signing in with this container's role")
-    return _role(botocore.ContainerProvider(env).load)
+    return _from_botocore(botocore.ContainerProvider(env).load)
 
 
 def _instance_role(options: dict[str, Any]) -> Way:
@@ -167,7 +161,7 @@ def _instance_role(options: dict[str, Any]) -> Way:
         fetcher = InstanceMetadataFetcher(METADATA_SECONDS, num_attempts=2, env=env, config=config)
         return InstanceMetadataProvider(fetcher).load()
 
-    return _role(load)
+    return _from_botocore(load)
 
 
 def _region_of_zone(bucket: str) -> str | None:
@@ -185,10 +179,9 @@ def _no_prompt(prompt: str) -> str:
 
 def _load_profile(options: dict[str, Any]) -> Profile | None:
     """The profile in force, or None without importing botocore when there is none."""
-    env = os.environ.get
-    name = options.get("profile") or env("AWS_PROFILE") or env("AWS_DEFAULT_PROFILE") or None
-    config = Path(env("AWS_CONFIG_FILE", "~/.aws/config")).expanduser()
-    keys = Path(env("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")).expanduser()
+    name = options.get("profile") or getenv("AWS_PROFILE") or getenv("AWS_DEFAULT_PROFILE") or None
+    config = Path(getenv("AWS_CONFIG_FILE", "~/.aws/config")).expanduser()
+    keys = Path(getenv("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")).expanduser()
     settled = "endpoint" in options and ("access_key_id" in options or options["skip_signature"])
     if "profile" not in options and (settled or not (name or config.exists() or keys.exists())):
         return None
@@ -197,7 +190,9 @@ def _load_profile(options: dict[str, Any]) -> Profile | None:
     except ForebayError:
         # Without botocore, go on only if the files hold nothing that would be missed.
         text = "".join(file.read_text() for file in (config, keys) if file.exists())
-        keyed = "access_key_id" in options or env("AWS_ACCESS_KEY_ID") or options["skip_signature"]
+        keyed = (
+            "access_key_id" in options or getenv("AWS_ACCESS_KEY_ID") or options["skip_signature"]
+        )
         missed = "endpoint_url" if keyed else "endpoint_url|access_key|sso_|role_arn|_process"
         if name or re.search(missed, text):
             raise
@@ -213,24 +208,25 @@ class S3(Bucket):
     )
 
     def __init__(self, bucket: str, given: Mapping[str, Any]) -> None:
-        env = os.environ.get
         options = normalize(given, NAMES, ALIASES)
         keyed = options.keys() & {"access_key_id", "profile", "credential_provider"}
-        anonymous = options.get("skip_signature", not keyed and env("AWS_SKIP_SIGNATURE"))
+        anonymous = options.get("skip_signature", not keyed and getenv("AWS_SKIP_SIGNATURE"))
         options["skip_signature"] = is_true(anonymous)
         profile = _load_profile(options)
         settings = profile.settings if profile else {}
 
-        endpoint = env("AWS_ENDPOINT_URL_S3") or env("AWS_ENDPOINT_URL") or env("AWS_ENDPOINT")
+        endpoint = (
+            getenv("AWS_ENDPOINT_URL_S3") or getenv("AWS_ENDPOINT_URL") or getenv("AWS_ENDPOINT")
+        )
         endpoint = endpoint or (profile.endpoint if profile else None)
         ignore = settings.get("ignore_configured_endpoint_urls")
-        if is_true(env("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", ignore)):
+        if is_true(getenv("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", ignore)):
             endpoint = None
         endpoint = options.pop("endpoint", endpoint)
         self._custom = checked_endpoint(endpoint) if endpoint else None
-        region = env("AWS_REGION") or env("AWS_DEFAULT_REGION") or settings.get("region")
+        region = getenv("AWS_REGION") or getenv("AWS_DEFAULT_REGION") or settings.get("region")
         self._region: str = options.pop("region", region) or "us-east-1"
-        if authority := env("AWS_CA_BUNDLE") or settings.get("ca_bundle"):
+        if authority := getenv("AWS_CA_BUNDLE") or settings.get("ca_bundle"):
             options.setdefault("verify", authority)
         style = options.pop("addressing_style", settings.get("s3", {}).get("addressing_style"))
         self._virtual = is_true(options.pop("virtual_hosted_style_request", style == "virtual"))
@@ -241,13 +237,10 @@ class S3(Bucket):
         if "sse_customer_key_base64" in options:  # obstore ignores the key without this.
             options.setdefault("server_side_encryption", "sse-c")
 
-        self.bucket = bucket
         self.seeks = not is_true(options.get("s3_express"))
-        self._client = take_client_options(options)
-        super().__init__(self._client)
+        super().__init__(bucket, self._custom or self._aws(""), take_client_options(options))
         self._ways = self._ways_in(options, profile)
         self._options = options
-        self.endpoint = self._custom or self._aws(None)
         self._moving = asyncio.Lock()
         self._moved: bool | None = None
         self._connect()
@@ -255,17 +248,16 @@ class S3(Bucket):
     @staticmethod
     def _ways_in(options: dict[str, Any], profile: Profile | None) -> Ways:
         """The ways to sign in, in the order to try them. Takes what it uses out of `options`."""
-        env = os.environ.get
         keys = [options.pop(name, None) for name in KEYS]
         named = options.pop("profile", None)
         provider = options.pop("credential_provider", None)
         if options.pop("skip_signature"):
             return UNSIGNED
         if provider:
-            return {GIVEN: {"credential_provider": provider}}
+            return {GIVEN: provider}
         who = GIVEN
         if not any(keys) and not named:
-            keys = [env(f"AWS_{name.upper()}") for name in KEYS]
+            keys = [getenv(f"AWS_{name.upper()}") for name in KEYS]
             who = "AWS_ACCESS_KEY_ID"
         if keys[0] and keys[1]:
             provider = FixedCredentials(
@@ -273,46 +265,40 @@ class S3(Bucket):
             )
             return {who: provider}
         if keys[0] or keys[1]:
-            raise Fault(
-                FaultKind.OTHER, "only half of an access key is set", "Give its ID and secret."
-            )
+            raise Fault("only half of an access key is set", "Give its ID and secret.")
         if profile:
             who = f"the AWS profile {profile.name!r}"
             try:
                 provider = profile.sign_in()
             except Exception as error:
                 cause = f"signing in failed ({summary(error)}), using {who}"
-                raise Fault(FaultKind.SIGN_IN, cause, S3.how_to_sign_in) from None
+                raise Fault(cause, S3.how_to_sign_in, FaultKind.SIGN_IN) from None
             if provider:
                 return {who: provider}
         if (container := _container_role(options)) is not None:
             return {"this container's role": container}
-        if is_true(env("AWS_EC2_METADATA_DISABLED")):
+        if is_true(getenv("AWS_EC2_METADATA_DISABLED")):
             return UNSIGNED
         return {**UNSIGNED, "this machine's role": _instance_role(options)}
 
-    def _aws(self, region: str | None) -> str:
+    def _aws(self, region: str) -> str:
         suffix = ".cn" if self._region.startswith("cn-") else ""
-        return f"https://s3{f'.{region}' if region else ''}.amazonaws.com{suffix}"
-
-    def _address(self) -> str:
-        endpoint = self._custom or self._aws(self._region)
-        if self._virtual and f"://{self.bucket}." not in endpoint:
-            return endpoint.replace("://", f"://{self.bucket}.")
-        return endpoint
+        return f"https://s3{region and f'.{region}'}.amazonaws.com{suffix}"
 
     def _connect(self) -> None:
-        settings = {"region": self._region, "client_options": self._client, **self._options}
+        """Set the bucket's address and make the logins, for the region as it is now known."""
+        endpoint = self._custom or self._aws(self._region)
+        if self._virtual and f"://{self.bucket}." not in endpoint:
+            endpoint = endpoint.replace("://", f"://{self.bucket}.")
+        self._address = endpoint if self._virtual else f"{endpoint}/{self.bucket}"
+        settings = {"region": self._region, "client_options": self._client_options, **self._options}
         if self.seeks or self._custom:  # obstore works out a directory bucket's address itself.
-            settings["endpoint"] = settings["aws_endpoint_url_s3"] = self._address()
+            settings["endpoint"] = settings["aws_endpoint_url_s3"] = endpoint
             settings["virtual_hosted_style_request"] = self._virtual
         self.logins = make_logins(self._ways, S3Store, self.bucket, settings)
 
-    def address(self) -> str:
-        return self._address() if self._virtual else f"{self._address()}/{self.bucket}"
-
-    def sign(self, request: BucketRequest, credentials: Mapping[str, Any] | None) -> BucketRequest:
-        headers = dict(request.headers)
+    def sign(self, request: BucketRequest, credentials: Mapping[str, Any]) -> BucketRequest:
+        headers = request.headers
         if is_true(self._options.get("request_payer")):
             headers["x-amz-request-payer"] = "requester"
         if request.key and (key := self._options.get("sse_customer_key_base64")):
@@ -321,12 +307,11 @@ class S3(Bucket):
             headers[f"{customer}-algorithm"] = "AES256"
             headers[f"{customer}-key"] = key
             headers[f"{customer}-key-md5"] = base64.b64encode(digest).decode()
-        request = request._replace(headers=headers)
-        return request if credentials is None else sign_for_s3(request, credentials, self._region)
+        return sign_for_s3(request, credentials, self._region) if credentials else request
 
     def machine_provider(self) -> RenewedCredentials:
         botocore = require("botocore.session", "s3", "Reading this name with a machine's role")
-        return _role(botocore.Session().get_credentials)
+        return _from_botocore(botocore.Session().get_credentials)
 
     async def relocate(self) -> bool:
         async with self._moving:
@@ -336,8 +321,8 @@ class S3(Bucket):
 
     def _move(self) -> bool:
         """Ask for the bucket's region directly, since obstore drops the header that names it."""
-        url = self.address()
-        with HttpClient(url, self._client).open("HEAD", url, {}, redirect=False) as reply:
+        url = self._address
+        with HttpClient(url, self._client_options).open("HEAD", url, {}, redirect=False) as reply:
             region = reply.headers.get("x-amz-bucket-region", "")
         if region == self._region or not re.fullmatch(r"[\w-]+", region):
             return False

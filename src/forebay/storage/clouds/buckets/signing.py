@@ -1,15 +1,11 @@
 """Sign the few requests to a bucket that obstore cannot make."""
 
-import base64
 import hashlib
 import hmac
 import time
 from collections.abc import Mapping
-from email.utils import formatdate
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, quote, urlencode, urlsplit
-
-AZURE_VERSION = "2023-11-03"
+from urllib.parse import quote, urlencode, urlsplit
 
 
 class BucketRequest(NamedTuple):
@@ -19,7 +15,7 @@ class BucketRequest(NamedTuple):
     address: str  # The bucket's URL.
     key: str
     query: Mapping[str, str]
-    headers: Mapping[str, str]
+    headers: dict[str, str]  # Signing adds to them.
 
     @property
     def query_text(self) -> str:
@@ -59,27 +55,3 @@ def sign_for_s3(
         f"SignedHeaders={names}, Signature={signature.hex()}"
     )
     return request._replace(headers=headers)
-
-
-def sign_for_azure(
-    request: BucketRequest, credentials: Mapping[str, Any], account: str
-) -> BucketRequest:
-    """Sign with a token, a shared access signature or the account's key, if there is one."""
-    own = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": AZURE_VERSION}
-    headers = {**request.headers, **own}
-    query = dict(request.query)
-    if "token" in credentials:
-        headers["Authorization"] = f"Bearer {credentials['token']}"
-    elif "sas_token" in credentials:
-        query |= parse_qsl(credentials["sas_token"])
-    elif "access_key" in credentials:
-        # The standard headers have fixed lines, of which only If-Match and Range are used here.
-        lines = [request.method, *[""] * 7, headers.get("If-Match", ""), "", ""]
-        lines.append(headers.get("Range", ""))
-        lines += [f"{name}:{value}" for name, value in own.items()]
-        lines.append(f"/{account}{urlsplit(request.url).path}")
-        lines += [f"{name}:{value}" for name, value in sorted(query.items())]
-        key = base64.b64decode(credentials["access_key"])
-        signature = base64.b64encode(hmac.digest(key, "\n".join(lines).encode(), "sha256"))
-        headers["Authorization"] = f"SharedKey {account}:{signature.decode()}"
-    return request._replace(query=query, headers=headers)

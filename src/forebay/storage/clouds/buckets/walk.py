@@ -25,6 +25,7 @@ import obstore
 
 from forebay.storage.clouds.buckets.bucket import Bucket
 from forebay.storage.clouds.common.base import FileVersion, entry_of
+from forebay.storage.clouds.common.logins import Login
 
 PAGE = 1000
 AT_ONCE = 32  # Parsing this many pages keeps a core busy for longer than a round trip takes.
@@ -34,7 +35,8 @@ MANY = 4 * AT_ONCE  # More sub-folders than this are worth a request each only i
 # Ends every cut, so that it is no folder's name: SeaweedFS skips a folder named by `start-after`.
 CUT_END = "0~"
 
-StoreCall = Callable[[Any], Awaitable[Any]]
+Call = Callable[[Callable[[Login], Awaitable[Any]]], Awaitable[Any]]  # Repeats a request.
+OnPage = Callable[[list[FileVersion]], None]
 
 
 class CannotSeek(Exception):
@@ -44,15 +46,15 @@ class CannotSeek(Exception):
 class ParallelListing:
     """One listing of one folder.
 
-    `call(request)` runs `request(store)` with retries. `seeks` allows cuts. `passed` has the hashes
+    `call(request)` runs `request(login)` with retries. `seeks` allows cuts. `passed` has the hashes
     of the keys that `on_page` has been given already.
     """
 
     def __init__(
         self,
-        call: Callable[[StoreCall], Awaitable[Any]],
-        exists: Callable[[str], Awaitable[bool]],
-        on_page: Callable[[list[FileVersion]], None],
+        call: Call,
+        exists: Callable[[str], Awaitable[object]],
+        on_page: OnPage,
         seeks: bool,
         passed: set[int],
     ) -> None:
@@ -73,9 +75,7 @@ class ParallelListing:
         try:
             async with asyncio.TaskGroup() as self._tasks:
                 self._start(self._scan, prefix)
-            for folder in list(self._folders):
-                while (folder := folder.rpartition("/")[0]) not in self._folders:
-                    self._folders.add(folder)
+            _add_parents(self._folders, list(self._folders))
             async with asyncio.TaskGroup() as self._tasks:
                 for folder, entries in self._empty.items():
                     unsure = [entry for key, entry in entries.items() if key not in self._folders]
@@ -181,20 +181,17 @@ class ParallelListing:
             raise CannotSeek
 
     async def _level(self, folder: str) -> Any:
-        return await self._call(lambda store: obstore.list_with_delimiter_async(store, folder))
+        return await self._call(lambda login: login.store.list_with_delimiter_async(folder))
 
     def _emit(self, entries: list[FileVersion]) -> None:
         self._kept += len(entries)
         self._folders.update({entry.key.rpartition("/")[0] for entry in entries})
         if self._passed:
             entries = [entry for entry in entries if hash(entry.key) not in self._passed]
-        files = [entry for entry in entries if entry.size]
-        if len(files) < len(entries):
-            for entry in entries:
-                if not entry.size:
-                    self._empty[entry.key.rpartition("/")[0]][entry.key] = entry
-        if files:
-            self._on_page(files)
+        for entry in entries:
+            if not entry.size:
+                self._empty[entry.key.rpartition("/")[0]][entry.key] = entry
+        self._on_page([entry for entry in entries if entry.size])
 
     async def _sift(self, folder: str, unsure: list[FileVersion]) -> None:
         """Tell empty files from the markers of empty folders, whose final slash obstore drops."""
@@ -203,16 +200,15 @@ class ParallelListing:
             files = [entry for entry in unsure if entry.key not in markers]
         else:
             files = [entry for entry in unsure if await self._exists(entry.key)]
-        if files:
-            self._on_page(files)
+        self._on_page(files)
 
 
 async def walk_directly(
-    call: Callable[[StoreCall], Awaitable[Any]],
+    call: Call,
     bucket: Bucket,
     folder: str,
     passed: Container[int],
-    on_page: Callable[[list[FileVersion]], None],
+    on_page: OnPage,
 ) -> None:
     """List page by page a folder with a key that obstore refuses.
 
@@ -224,10 +220,7 @@ async def walk_directly(
     folders: set[str] = set()
     while True:
         entries, marker = await call(partial(bucket.list_directly, prefix=prefix, marker=marker))
-        for entry in entries:
-            parent = entry.key
-            while (parent := parent.rpartition("/")[0]) and parent not in folders:
-                folders.add(parent)
+        _add_parents(folders, (entry.key for entry in entries))
         new = [entry for entry in entries if hash(entry.key) not in passed]
         empty += [entry for entry in new if not entry.size and not entry.key.endswith("/")]
         on_page([entry for entry in new if entry.size])
@@ -259,7 +252,7 @@ class _Pages:
         self._restart = cut
         self._pages = 0
 
-    async def next(self, store: Any) -> list[FileVersion]:
+    async def next(self, login: Login) -> list[FileVersion]:
         stream = self._stream
         self._stream = None
         self.is_new = stream is None
@@ -267,7 +260,9 @@ class _Pages:
         if stream is None:
             self.start = self._restart
             self.last = self._restart
-            stream = obstore.list(store, self._folder, offset=self.start or None, chunk_size=PAGE)
+            stream = obstore.list(
+                login.store, self._folder, offset=self.start or None, chunk_size=PAGE
+            )
         page = [entry_of(meta) for _ in range(count) for meta in await anext(stream, [])]
         self.ended = len(page) < count * PAGE
         for key, size, _ in page:
@@ -278,6 +273,12 @@ class _Pages:
         self._stream = stream
         self._pages += 1
         return page
+
+
+def _add_parents(folders: set[str], keys: Iterable[str]) -> None:
+    for key in keys:
+        while (key := key.rpartition("/")[0]) not in folders:
+            folders.add(key)
 
 
 def _within(key: str, inside: str, after: str, until: str | None) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -32,7 +32,7 @@ class FileVersion(NamedTuple):
     version: str
 
 
-def version_of(etag: str | None, modified: datetime | None) -> str:
+def version_of(etag: str | None, modified: datetime | None = None) -> str:
     """A file's version, from what its store says of it.
 
     It is the ETag, or else "@" and the time, or else "?" and a value that was never used before.
@@ -63,12 +63,12 @@ def entry_of(meta: ObjectMeta) -> FileVersion:
     return FileVersion(meta["path"], meta["size"], version_of(meta["e_tag"], meta["last_modified"]))
 
 
-def check_version(entry: FileVersion, size: int, version: str) -> None:
+def check_version(listed: FileVersion, found: FileVersion) -> None:
     """Raise unless a reply is of the listed version. Not every server honours If-Match."""
-    if size != entry.size:
+    if found.size != listed.size:
         raise changed()
-    if stated_version(version) != stated_version(entry.version):
-        marks = {version[:1], entry.version[:1]}
+    if stated_version(found.version) != stated_version(listed.version):
+        marks = {found.version[:1], listed.version[:1]}
         if marks == {"@"} or not marks & {"@", "?"}:  # Two times, or two ETags.
             raise changed()
 
@@ -77,12 +77,12 @@ class Cloud:
     """One bucket, host or file system. Each call makes one attempt, and `Remote` repeats it.
 
     A constructor may block and read the environment. No other method does either.
-    Each request is given the `store` of the login in use.
+    Each request is given the login in use.
     """
 
     endpoint: str
     bucket: str
-    logins: list[Login]  # Each is tried when the one before it is refused.
+    logins: Sequence[Login] = (Login(""),)  # Each is tried when the one before it is refused.
     how_to_sign_in: str
     how_to_connect = ""  # The advice for a network fault, if that is not to check the endpoint.
     hides = False  # Whether a stranger is told that a private bucket is not there.
@@ -95,31 +95,30 @@ class Cloud:
         """Point `logins` at the bucket's true region, and say whether the region has changed."""
         return False
 
-    async def head(self, store: Any, key: str) -> FileVersion:
+    async def head(self, login: Login, key: str) -> FileVersion:
         """The file's current version."""
-        return entry_of(await obstore.head_async(store, key))._replace(key=key)
+        raise NotImplementedError
 
     async def find(self, prefix: str) -> list[FileVersion]:
         """Every file under this folder. A `Bucket` is listed by `ParallelListing` instead."""
         raise NotImplementedError
 
-    async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
+    async def read(self, login: Login, entry: FileVersion, start: int, stop: int) -> memoryview:
         """Those bytes of that version. `read_all` checks that all of them came."""
         options: GetOptions = {}
         if not entry.version.startswith(("@", "?", "W/")):
             options["if_match"] = f'"{stated_version(entry.version)}"'
         if stop - start != entry.size:
             options["range"] = (start, stop)
-        reply = await obstore.get_async(store, entry.key, options=options)
-        _, size, version = entry_of(reply.meta)
-        check_version(entry, size, version)
+        reply = await obstore.get_async(login.reader or login.store, entry.key, options=options)
+        check_version(entry, entry_of(reply.meta))
         return memoryview(await reply.buffer_async())
 
-    async def read_all(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
+    async def read_all(self, login: Login, entry: FileVersion, start: int, stop: int) -> memoryview:
         """As `read`, but a short reply is a fault, so that it is repeated."""
-        data = await self.read(store, entry, start, stop)
+        data = await self.read(login, entry, start, stop)
         if len(data) != stop - start:
-            raise Fault(FaultKind.NETWORK, "the reply was cut short")
+            raise Fault("the reply was cut short", kind=FaultKind.NETWORK)
         return data
 
 

@@ -11,7 +11,7 @@ from forebay.storage.clouds.common.base import (
     FileVersion,
     in_pool,
 )
-from forebay.storage.clouds.common.logins import summary
+from forebay.storage.clouds.common.logins import Login, summary
 from forebay.storage.faults import Fault, FaultKind, from_connection, from_reply
 
 T = TypeVar("T")
@@ -26,13 +26,13 @@ class BlockingCloud(Cloud):
 
     _pool: ThreadPoolExecutor
 
-    async def head(self, store: Any, key: str) -> FileVersion:
+    async def head(self, login: Login, key: str) -> FileVersion:
         return await self._run(self._head, key)
 
     async def find(self, prefix: str) -> list[FileVersion]:
         return await self._run(self._find, prefix)
 
-    async def read(self, store: Any, entry: FileVersion, start: int, stop: int) -> memoryview:
+    async def read(self, login: Login, entry: FileVersion, start: int, stop: int) -> memoryview:
         return memoryview(await self._run(self._read, entry, start, stop))
 
     def _head(self, key: str) -> FileVersion:
@@ -58,12 +58,12 @@ class BlockingCloud(Cloud):
         if isinstance(error, Fault):
             return error
         if isinstance(error, FileNotFoundError | NotADirectoryError):
-            return Fault(FaultKind.MISSING, "it was not found", "Check the URL.")
+            return Fault("it was not found", "Check the URL.", FaultKind.MISSING)
         if isinstance(error, PermissionError):
-            return Fault(FaultKind.DENIED, "access was denied")
+            return Fault("access was denied", kind=FaultKind.DENIED)
         reply = getattr(error, "response", None)
         if isinstance(status := getattr(reply, "status_code", getattr(error, "status", None)), int):
             return from_reply(status)
         if _NETWORK & {kind.__name__ for kind in type(error).__mro__}:
             return from_connection(repr(error))
-        return Fault(FaultKind.OTHER, summary(error), "Check the URL and storage_options.")
+        return Fault(summary(error), "Check the URL and storage_options.")

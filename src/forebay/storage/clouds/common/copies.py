@@ -10,9 +10,10 @@ from forebay._errors import FormatError
 from forebay._kept import Kept
 from forebay.storage.clouds.common.base import FileVersion
 from forebay.storage.compression import Codec, Inflater
-from forebay.storage.faults import Fault, FaultKind
+from forebay.storage.faults import Fault
 
 KEPT_COPIES = 32  # Each copy holds a file descriptor.
+_NOTHING = FileVersion("", -1, "")
 
 
 class WholeCopy:
@@ -20,54 +21,45 @@ class WholeCopy:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.size = -1
-        self.version = ""
+        self.held = _NOTHING
 
     @cached_property
     def _file(self) -> IO[bytes]:
         return tempfile.TemporaryFile()
 
-    def holds(self, entry: FileVersion) -> bool:
-        return self.size == entry.size and self.version == entry.version
-
-    def fill(self, pieces: Iterable[bytes], version: str) -> None:
-        self.size = -1
+    def fill(self, pieces: Iterable[bytes], key: str, version: str) -> None:
+        self.held = _NOTHING
         try:
             self._file.seek(0)
             self._file.writelines(pieces)
             self._file.flush()
         except OSError as error:
             raise Fault(
-                FaultKind.OTHER,
                 f"the server only sends it whole, and saving it failed ({error.strerror})",
                 "Point TMPDIR at a disk with room.",
             ) from None
         except Fault:
             self._file.truncate(0)
             raise
-        self.size = self._file.tell()
-        self.version = version
+        self.held = FileVersion(key, self._file.tell(), version)
 
     def read(self, start: int, stop: int) -> bytes:
         self._file.seek(start)
         return self._file.read(stop - start)
 
 
-class WholeCopies:
-    """The copies of the files that were used last."""
+class WholeCopies(Kept):
+    """The copies of the files that were used last, by their keys."""
 
     def __init__(self) -> None:
-        self._copies = Kept(KEPT_COPIES)
+        super().__init__(KEPT_COPIES)
         self._lock = threading.Lock()
-
-    def find(self, key: str) -> WholeCopy | None:
-        return self._copies.get(key)  # type: ignore[no-any-return]
 
     def of(self, key: str) -> WholeCopy:
         """The file's copy, which may be empty or of another version."""
         with self._lock:
-            copy = self.find(key) or WholeCopy()
-            self._copies.put(key, copy, 1)
+            copy = self.get(key) or WholeCopy()
+            self.put(key, copy, 1)
             return copy
 
 
@@ -80,4 +72,4 @@ def unpacked(pieces: Iterable[bytes], codec: Codec) -> Iterator[bytes]:
         inflater.finish()
     except FormatError as error:
         cause, _, fix = str(error).rpartition(". ")
-        raise Fault(FaultKind.OTHER, cause, fix) from None
+        raise Fault(cause, fix) from None

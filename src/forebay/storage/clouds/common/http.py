@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 from forebay.storage.clouds.common.options import (
     is_true,
 )
-from forebay.storage.faults import Fault, FaultKind, from_connection
+from forebay.storage.faults import Fault, from_connection
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse, PoolManager
@@ -40,7 +40,15 @@ class HttpClient:
         self._settings = settings
         self._proxy = options.get("proxy_url") or _proxy_for(url)
         self._headers = options.get("default_headers", {})
-        self._redirects = urllib3.Retry(None, connect=0, read=0, other=0, redirect=10, status=0)
+        self._redirects = urllib3.Retry(
+            None,
+            connect=0,
+            read=0,
+            other=0,
+            redirect=10,
+            status=0,
+            respect_retry_after_header=False,
+        )
 
     @cached_property
     def _pool(self) -> PoolManager:
@@ -51,7 +59,7 @@ class HttpClient:
         proxy = self._proxy if "://" in self._proxy else f"http://{self._proxy}"
         if proxy.startswith("socks"):
             if find_spec("socks") is None:
-                raise Fault(FaultKind.OTHER, "the proxy speaks SOCKS", "Run `pip install PySocks`.")
+                raise Fault("the proxy speaks SOCKS", "Run `pip install PySocks`.")
             from urllib3.contrib.socks import SOCKSProxyManager
 
             return SOCKSProxyManager(proxy, **self._settings)
@@ -76,7 +84,7 @@ class HttpClient:
                 url,
                 body=body,
                 headers={**self._headers, **headers},
-                retries=self._redirects.new(respect_retry_after_header=False),
+                retries=self._redirects,
                 redirect=redirect,
                 preload_content=False,
             )
@@ -86,7 +94,7 @@ class HttpClient:
                 reply.close()  # A reply that was read to its end has given its connection back.
                 reply.release_conn()
         except DecodeError:
-            raise Fault(FaultKind.OTHER, "its Content-Encoding is damaged", "Replace it.") from None
+            raise Fault("its Content-Encoding is damaged", "Replace it.") from None
         except HTTPError as error:
             raise from_connection(repr(getattr(error, "reason", error))) from None
 

@@ -60,7 +60,7 @@ class RenewedCredentials:
             self._asked_at = time.monotonic()
             self._rejected = False
         if not self._credentials:
-            raise Fault(FaultKind.SIGN_IN, f"signing in failed ({self._failure})")
+            raise Fault(f"signing in failed ({self._failure})", kind=FaultKind.SIGN_IN)
         return {**self._credentials, "expires_at": datetime.now(UTC) + self.LOAN}
 
 
@@ -103,8 +103,9 @@ class Login(NamedTuple):
     """One way to sign in. Errors say that they came "using `who`"."""
 
     who: str
-    store: Any  # The obstore store that makes requests as this login, if obstore makes them.
-    provider: object = None  # None if obstore finds the credentials by itself.
+    store: Any = None  # The obstore store that makes requests as this login, if obstore makes them.
+    provider: Any = FixedCredentials()  # None if obstore finds the credentials by itself.
+    reader: Any = None  # The store that reads files, if that is not `store`.
 
 
 def make_logins(ways: Ways, store: Any, bucket: str, settings: Mapping[str, Any]) -> list[Login]:

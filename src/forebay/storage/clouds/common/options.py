@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from forebay.storage.faults import Fault, FaultKind
+from forebay.storage.faults import Fault
 
 CLIENT = {
     *("allow_http", "allow_invalid_certificates", "root_certificate", "verify"),
@@ -44,7 +44,7 @@ def normalize(
         elif name not in known:
             near = difflib.get_close_matches(name, known, n=1)
             fix = f"Did you mean {near[0]!r}?" if near else f"Known: {', '.join(sorted(known))}."
-            raise Fault(FaultKind.OTHER, f"storage_options has an unknown option {spelling!r}", fix)
+            raise Fault(f"storage_options has an unknown option {spelling!r}", fix)
         elif value is not None:
             options[known[name]] = value
     return options
@@ -81,6 +81,4 @@ def checked_endpoint(url: str, scheme: str = "https") -> str:
             return url
     except ValueError:
         pass
-    raise Fault(
-        FaultKind.OTHER, "the endpoint is not a valid URL", "Write it as https://host:port."
-    )
+    raise Fault("the endpoint is not a valid URL", "Write it as https://host:port.")

@@ -12,7 +12,7 @@ from urllib.parse import urljoin
 
 from forebay._progress import log
 from forebay.storage.clouds.common.http import HttpClient
-from forebay.storage.faults import Fault, FaultKind, from_reply
+from forebay.storage.faults import Fault, from_reply
 from forebay.storage.redaction import redact
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Throttled(Fault):
     """A request that the Hub will not take before the time `until`, by `time.monotonic`."""
 
     def __init__(self, until: float) -> None:
-        super().__init__(FaultKind.OTHER, "the Hub's rate limit does not lift", HOW_TO_ASK_LESS)
+        super().__init__("the Hub's rate limit does not lift", HOW_TO_ASK_LESS)
         self.until = until
 
 
@@ -111,7 +111,7 @@ class HubClient:
                 fault = from_reply(reply.status, data[:4096].decode(errors="replace"))
                 fault.status = reply.status
                 raise fault
-        raise Fault(FaultKind.OTHER, "the Hub redirects without end", "Check the endpoint.")
+        raise Fault("the Hub redirects without end", "Check the endpoint.")
 
     def ask(self, url: str, body: str | None = None, body_type: str = "") -> tuple[Any, str | None]:
         """An API call's result, and the URL of its next page, if any."""
@@ -121,6 +121,4 @@ class HubClient:
         try:
             return json.loads(reply.data), urljoin(url, link[1]) if link else None
         except ValueError:
-            raise Fault(
-                FaultKind.OTHER, "the reply was not the Hub's", "Check the endpoint."
-            ) from None
+            raise Fault("the reply was not the Hub's", "Check the endpoint.") from None

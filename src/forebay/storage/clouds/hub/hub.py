@@ -21,7 +21,7 @@ from forebay._kept import Kept
 from forebay.storage.clouds.common.base import FileVersion, check_version
 from forebay.storage.clouds.common.blocking import BlockingCloud
 from forebay.storage.clouds.common.http import THREADS
-from forebay.storage.clouds.common.logins import FixedCredentials, Login
+from forebay.storage.clouds.common.logins import Login
 from forebay.storage.clouds.common.options import checked_endpoint, normalize, take_client_options
 from forebay.storage.clouds.hub.client import HubClient, Throttled
 from forebay.storage.clouds.hub.tree import HubTree
@@ -71,7 +71,7 @@ class Hub(BlockingCloud):
         self._pool = ThreadPoolExecutor(THREADS, "forebay-hub")
         self.endpoint = checked_endpoint(endpoint)
         self.bucket = bucket
-        self.logins = [Login("your token" if token else "no token", None, FixedCredentials())]
+        self.logins = [Login("your token" if token else "no token")]
         self._client = HubClient(self.endpoint, token, take_client_options(options))
         self._follows = options.get("follow_commits", False)
         self._lock = threading.Lock()
@@ -95,18 +95,17 @@ class Hub(BlockingCloud):
     def _head(self, key: str) -> FileVersion:
         address = self._address(key)
         tree = self._tree(address, renew=self._follows)
-        entry = FileVersion(key, *tree.existing(address.path))
+        entry = tree.existing(address.path)._replace(key=key)
         self._commits[entry] = tree.commit
         return entry
 
     def _find(self, prefix: str) -> list[FileVersion]:
         address = self._address(prefix)
-        files = self._tree(address).files_in(address.path)
         return [
             FileVersion(
-                f"{prefix}/{path.removeprefix(address.path).lstrip('/')}".lstrip("/"), *blob
+                f"{prefix}/{path.removeprefix(address.path).lstrip('/')}".lstrip("/"), size, version
             )
-            for path, blob in files.items()
+            for path, size, version in self._tree(address).files_in(address.path)
         ]
 
     def _read(self, entry: FileVersion, start: int, stop: int) -> bytes:
@@ -123,7 +122,7 @@ class Hub(BlockingCloud):
             link, reply, seen = self._client.follow(url, headers)
             if address.in_bucket and seen.get("x-xet-hash") != entry.version:
                 bucket_now = HubTree(self._client, address.repository, None)
-                check_version(entry, *bucket_now.existing(address.path))
+                check_version(entry, bucket_now.existing(address.path))
             elif stop - start < entry.size:
                 self._links.put(entry, link, 1)
         return reply.data if reply.status == 206 else reply.data[start:stop]
@@ -135,7 +134,7 @@ class Hub(BlockingCloud):
         if commit := self._commits.get(entry):
             return commit
         tree = self._tree(address)
-        check_version(entry, *tree.existing(address.path))
+        check_version(entry, tree.existing(address.path))
         return tree.commit
 
     def _address(self, key: str) -> HubAddress:
@@ -187,7 +186,7 @@ class Hub(BlockingCloud):
 
     def _no_repository(self) -> Fault:
         return Fault(
-            FaultKind.NO_BUCKET,
             "the repository or its revision does not exist, or is private",
             f"Write a dataset's URL as hf://datasets/OWNER/NAME. {self.how_to_sign_in}",
+            FaultKind.NO_BUCKET,
         )

@@ -3,18 +3,12 @@
 import json
 import posixpath
 import threading
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote, urlencode
 
+from forebay.storage.clouds.common.base import FileVersion
 from forebay.storage.clouds.hub.client import HubClient
 from forebay.storage.faults import Fault, FaultKind
-
-
-class Blob(NamedTuple):
-    """A file's size, and the hash of its contents."""
-
-    size: int
-    version: str
 
 
 class HubTree:
@@ -30,11 +24,13 @@ class HubTree:
         self._api = f"{client.endpoint}/api/{repository}"
         self._at_commit = f"/{commit}" if commit else ""
         self._lock = threading.Lock()
-        self._known: dict[str, Blob | None] = {"": None}  # None for a folder, or for nothing.
+        self._known: dict[str, FileVersion | None] = {
+            "": None
+        }  # None for a folder, or for nothing.
         self._next_pages: dict[str, str | None] = {}  # By folder. None once all have come.
         self._asked_folder: str | None = None  # The deepest folder above all look-ups so far.
 
-    def file(self, path: str) -> Blob | None:
+    def file(self, path: str) -> FileVersion | None:
         """The file at `path`, or None.
 
         Each look-up after the first also lists a page, which may spare a thousand other look-ups.
@@ -52,21 +48,19 @@ class HubTree:
                 self._look_up(path)
             return self._known.get(path)
 
-    def existing(self, path: str) -> Blob:
-        blob = self.file(path)
-        if blob is None:
-            raise FileNotFoundError
-        return blob
+    def existing(self, path: str) -> FileVersion:
+        if file := self.file(path):
+            return file
+        raise FileNotFoundError
 
-    def files_in(self, folder: str) -> dict[str, Blob]:
+    def files_in(self, folder: str) -> list[FileVersion]:
         if self.file(folder):
-            return {}
+            return []
         inside = f"{folder}/".lstrip("/")
         with self._lock:
             while not self._is_listed(inside):
                 self._list_page(folder)
-            known = self._known.items()
-            return {path: blob for path, blob in known if blob and path.startswith(inside)}
+            return [file for file in self._known.values() if file and file.key.startswith(inside)]
 
     def _is_settled(self, path: str) -> bool:
         return path in self._known or self._is_listed(path)
@@ -85,10 +79,10 @@ class HubTree:
         except Fault as fault:
             if fault.kind is not FaultKind.MISSING or folder in self._next_pages:
                 raise
-            self._next_pages[folder] = None
+            following = None
         else:
             self._remember(items)
-            self._next_pages[folder] = following
+        self._next_pages[folder] = following
 
     def _look_up(self, path: str) -> None:
         url = f"{self._api}/paths-info{self._at_commit}"
@@ -104,4 +98,5 @@ class HubTree:
         version = "oid" if self.commit else "xetHash"
         for item in items:
             is_file = item["type"] == "file"
-            self._known[item["path"]] = Blob(item["size"], item[version]) if is_file else None
+            path = item["path"]
+            self._known[path] = FileVersion(path, item["size"], item[version]) if is_file else None
