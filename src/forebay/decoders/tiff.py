@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,10 +60,8 @@ class TiffLevel:
         self.colormap = page.colormap if self.photometric == _PALETTE and not channels else None
         if self.colormap is not None and np.shape(self.colormap) != (3, 1 << self.bits):
             raise ValueError("the TIFF's palette is damaged")
-        self._decode = page.decode
-        self._tables = page.jpegtables
-        self._header = page.jpegheader
-        self._jpeg = page.compression == _JPEG
+        self._decode = partial(page.decode, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
+        self._whole_jpegs = page.compression == _JPEG and page.jpegheader is None
         self._empty = page.nodata
         self._starts = np.array([each.dataoffsets for each in (page, *channels)], np.int64).ravel()
         sizes = np.array([each.databytecounts for each in (page, *channels)], np.int64).ravel()
@@ -127,11 +126,10 @@ class TiffLevel:
     def paste(self, tile: int, data: bytes, targets: Sequence[tuple[Box, Pixels]]) -> None:
         """Decode a tile from the bytes of its range, into the boxes that it overlaps."""
         plane, place = divmod(tile, self._per_plane)
-        x = place % self._across * self.tile[0]
-        y = place // self._across * self.tile[1]
+        x, y, _, rows = self.box(place)
         start = self.range(tile)[0]
         data = data[self._starts[tile] - start : self._stops[tile] - start]
-        pixels = self._pixels(tile, data, min(self.tile[1], self.height - y))
+        pixels = self._pixels(tile, data, rows)
         bands = slice(plane * self.bands, (plane + 1) * self.bands)
         for (left, top, width, height), target in targets:
             x0 = max(x, left)
@@ -149,11 +147,11 @@ class TiffLevel:
             return np.full(shape, self._empty, self.dtype)
         if self._raw is not None and len(data) >= math.prod(shape) * self.dtype.itemsize:
             return np.frombuffer(data, self._raw, math.prod(shape)).reshape(shape)
-        if self._jpeg and self._header is None and b"\xff\xd9" not in data:
+        if self._whole_jpegs and b"\xff\xd9" not in data:
             raise ValueError("a tile of the TIFF ends early")  # Its decoder would not say.
         in_page = tile % (self.tiles // self._pages)
         with decoding():
-            decoded = self._decode(data, in_page, jpegtables=self._tables, jpegheader=self._header)
+            decoded = self._decode(data, in_page)
         return decoded[0][0]  # type: ignore[no-any-return]
 
 

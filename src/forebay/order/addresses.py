@@ -33,6 +33,16 @@ def ranges(starts: Indices, lengths: Indices) -> Indices:
     return joined
 
 
+def starts_of(lengths: Indices) -> Indices:
+    """Where each of these lengths begins, if they are laid end to end."""
+    return np.cumsum(lengths) - lengths
+
+
+def known_ends(counts: Indices) -> Indices:
+    """The running total of the blocks before the first whose count is -1, for unknown."""
+    return np.cumsum(counts[: np.argmax(np.append(counts, -1) < 0)])
+
+
 def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:
     """Each different value, rising, with the places where it stands."""
     bits = len(values).bit_length()

@@ -38,6 +38,10 @@ class Pieces(NamedTuple):
         first = counts * self.low // WHOLE
         return first, counts * self.high // WHOLE - first
 
+    def shares(self, amounts: Indices) -> Indices:
+        """Each piece's share of its block's amount, given an amount for every block."""
+        return self.rows(amounts[self.blocks])[1]
+
 
 class Lane(NamedTuple):
     """Strands that are read one after another."""
@@ -71,7 +75,7 @@ class Deal:
             order = shuffled(len(strands), key)
             lengths = np.diff(strands, append=len(pieces.blocks))
             pieces = pieces.take(ranges(strands[order], lengths[order]))
-        sizes = self._bytes(pieces)
+        sizes = pieces.shares(self.sizes)
         numbers = (np.cumsum(sizes) - sizes // 2) // self.window
         return pieces, np.append(np.flatnonzero(np.diff(numbers, prepend=-1)), len(sizes))
 
@@ -81,11 +85,8 @@ class Deal:
         few = longest[: ENOUGH_LANES - 1]
         others = longest[ENOUGH_LANES - 1 :]
         beyond = self.weights[few] - self.weights[others].max(initial=0)
-        long = [self._bytes(self.lanes[lane].pieces).sum() > self.window for lane in few]
+        long = [self.lanes[lane].pieces.shares(self.sizes).sum() > self.window for lane in few]
         return float(beyond[long].sum() / max(1, self.weights.sum()))
-
-    def _bytes(self, pieces: Pieces) -> Indices:
-        return pieces.rows(self.sizes[pieces.blocks])[1]
 
 
 def one_lane(sizes: Indices, blocks: Indices, window: int) -> Deal:
@@ -123,7 +124,7 @@ def deal(sizes: Indices, weights: Indices, blocks: Indices, strands: Indices, bu
         lanes = row.apart()
     # Many lanes mix well with small windows, and then the first batch needs few bytes.
     window = min((budget - largest(lanes)) // len(lanes), 4 * budget // len(lanes) ** 2)
-    loads = [lane.pieces.rows(weights[lane.pieces.blocks])[1].sum() for lane in lanes]
+    loads = [lane.pieces.shares(weights).sum() for lane in lanes]
     return Deal(lanes, blocks, sizes, np.array(loads), max(window, 1))
 
 
@@ -156,7 +157,7 @@ class _StrandLine:
         lanes = []
         for start, stop in pairwise(points):
             first = start // WHOLE
-            last = -(-stop // WHOLE) if stop > start else start // WHOLE
+            last = -(-stop // WHOLE) if stop > start else first
             offsets = np.arange(first, last) * WHOLE
             shares = (np.clip(point - offsets, 0, WHOLE) for point in (start, stop))
             inside = slice(*np.searchsorted(self._edges, [first, last]))

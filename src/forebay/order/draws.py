@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from forebay.order.addresses import by_value, starts_of
 from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.order.orders import Exact, IndexedOrder
 from forebay.order.permutation import permute_each, shuffled
@@ -81,7 +82,7 @@ class ByWeight(IndexedOrder):
         return len(self._ends)
 
     def at(self, epoch: int, places: Indices) -> Indices:
-        draws = hash_each(places, derive("weighted", self._seed, epoch)) >> np.uint64(11)
+        draws = hash_each(places, derive("weighted", self._seed, epoch)) >> 11
         ids: Indices = np.searchsorted(self._ends, (draws + 1.0) / (1 << 53) * self._ends[-1])
         return ids
 
@@ -122,15 +123,14 @@ class Mixed(IndexedOrder):
         numbers, offsets = np.divmod(epoch * self.length() + places, period)
         parts = np.empty_like(places)
         turns = np.empty_like(places)
-        for number in np.unique(numbers).tolist():
+        for number, inside in by_value(numbers):
             before = self._drawn(number * period)
             after = self._drawn((number + 1) * period)
             counts = after - before
-            inside = numbers == number
             slots = np.repeat(np.arange(len(counts)), counts)
             slots = slots[shuffled(period, derive("mix", self._seed or 0, number))]
             earlier = np.argsort(np.argsort(slots, kind="stable"))
-            earlier += (before - np.cumsum(counts) + counts)[slots]
+            earlier += (before - starts_of(counts))[slots]
             parts[inside] = slots[offsets[inside]]
             turns[inside] = earlier[offsets[inside]]
         sizes = self._sizes[parts]
@@ -140,7 +140,7 @@ class Mixed(IndexedOrder):
         for part, order in self._inner.items():
             if (inside := parts == part).any():
                 picks[inside] = order.along(turns[inside], 1)
-        ids: Indices = np.cumsum(self._sizes)[parts] - sizes + picks
+        ids: Indices = starts_of(self._sizes)[parts] + picks
         return ids
 
     def _drawn(self, total: int) -> Indices:
@@ -167,8 +167,7 @@ class Chained(IndexedOrder):
         places = self._all.at(epoch, places)
         parts = np.searchsorted(self._starts, places, "right") - 1
         ids = np.empty_like(places)
-        for part in np.unique(parts).tolist():
-            inside = parts == part
+        for part, inside in by_value(parts):
             start = self._starts[part]
             ids[inside] = start + self._orders[part].at(epoch, places[inside] - start)
         return ids

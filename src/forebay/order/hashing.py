@@ -34,12 +34,12 @@ def derive(purpose: str, *numbers: int) -> int:
 def hash_each(values: Indices | Keys, key: int | Keys) -> Keys:
     """One 64-bit hash for each value. Under one key, different values never collide."""
     mixed: Keys = values.astype(np.uint64)
-    mixed *= np.uint64(_STEP)
+    mixed *= _STEP
     mixed += np.asarray(key, np.uint64)
     for shift, factor in ((30, _FIRST), (27, _SECOND)):
-        mixed ^= mixed >> np.uint64(shift)
-        mixed *= np.uint64(factor)
-    mixed ^= mixed >> np.uint64(31)
+        mixed ^= mixed >> shift
+        mixed *= factor
+    mixed ^= mixed >> 31
     return mixed
 
 

@@ -6,12 +6,12 @@ share. So each rank's batch meets the weights, and each rank keeps to its own la
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from forebay.order.addresses import ranges
+from forebay.order.addresses import ranges, starts_of
 from forebay.order.hashing import Indices, derive, hash_each
 from forebay.order.orders import BatchSlice, Cursor, IndexedOrder, Order, within_batches
 
@@ -30,13 +30,9 @@ class Interleaved(Order):
         self.seed = seed
         self.digest = " ".join(part.digest for part in parts)
         self._weights = weights
-        self._count = count
+        self._count = cache(count)
 
     def length(self) -> int:
-        return self._length
-
-    @cached_property
-    def _length(self) -> int:
         return self._count()
 
     def open(self, epoch: int, bookmark: Any) -> Cursor:
@@ -64,11 +60,8 @@ class _MixCursor(Cursor):
         self._epoch = epoch
         self._parts = parts
 
-    def reach(self, place: int) -> int:
-        return place
-
     def bookmark(self, place: int) -> Any:
-        return {"deal": self._order.digest, "lanes": []}
+        return self._order.bookmark([])
 
     def read(self, steps: Sequence[BatchSlice]) -> tuple[Indices, Indices]:
         order = self._order
@@ -76,7 +69,7 @@ class _MixCursor(Cursor):
         shares = order.drawn(np.array(steps) + earlier)
         sizes = shares[:, :, 3] - shares[:, :, 2]
         batches = sizes.sum(0)
-        starts = np.cumsum(batches) - batches + np.cumsum(sizes, 0) - sizes
+        starts = starts_of(batches) + np.cumsum(sizes, 0) - sizes
         found = np.empty((2, batches.sum()), np.int64)
         for part in np.flatnonzero(sizes.any(1)).tolist():
             addresses, numbers = self._parts[part].read(shares[part].tolist())

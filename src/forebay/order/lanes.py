@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from forebay._errors import UsageError
-from forebay.order.addresses import ROW_BITS, ranges
+from forebay.order.addresses import ROW_BITS, ranges, starts_of
 from forebay.order.dealing import MOST_LANES, Deal, Pieces
 from forebay.order.hashing import Indices, derive, hash_each
 from forebay.order.orders import BatchSlice, Cursor, Order, within_batches
@@ -103,6 +103,11 @@ class _Lap:
     def counted(self) -> bool:
         return len(self.starts) == len(self._windows[1])
 
+    @property
+    def rows(self) -> int:
+        """How many rows have been counted so far."""
+        return self.starts[-1]
+
     def hold(self, window: int, soon: bool = True) -> object:
         if window not in self._holds:
             self._holds[window] = self._order.counts.open(self._pieces(window).blocks, soon)
@@ -121,16 +126,16 @@ class _Lap:
 
     def count_more(self) -> None:
         pieces, edges = self._windows
-        rest = pieces.take(slice(edges[len(self.starts) - 1], None))
+        edges = edges[len(self.starts) - 1 :]
+        rest = pieces.take(slice(edges[0], None))
         # If the last block's count is known, the others' likely are, and one pass takes them all.
         known = self._order.counts.known
-        edges = edges[len(self.starts) - 1 :]
         if not (known(rest.blocks[-1:]) and known(rest.blocks)):
             self.prepare()
             edges = edges[:2]
             rest = rest.take(slice(edges[1] - edges[0]))
         ends = np.cumsum(rest.rows(self._order.counts.rows(rest.blocks))[1])
-        self.starts += (self.starts[-1] + ends[edges[1:] - edges[0] - 1]).tolist()
+        self.starts += (self.rows + ends[edges[1:] - edges[0] - 1]).tolist()
 
     def addresses(self, start: int, stop: int, then: "_Lap", few: bool = False) -> list[Indices]:
         """The rows `start:stop`, which have been counted. `then` is the lap that follows."""
@@ -176,14 +181,14 @@ class _Lap:
 
     def _of_window(self, window: int, start: int, stop: int) -> Indices:
         base = self.starts[window]
-        length = self.starts[window + 1] - self.starts[window]
+        length = self.starts[window + 1] - base
         if self._open[0] == base:
             return self._open[1][start:stop]
         pieces = self._pieces(window)
         whole = self._order.counts.rows(pieces.blocks)
         firsts, counts = pieces.rows(whole)
         members = self._order.members
-        firsts += pieces.blocks << ROW_BITS if members is None else np.cumsum(whole) - whole
+        firsts += pieces.blocks << ROW_BITS if members is None else starts_of(whole)
         key = self._order.key("rows", self._epoch, self._lane, self._skipped + window)
         if key is not None and length <= MOST_SORTED_ROWS:
             rows = shuffled(length, key)
@@ -222,16 +227,17 @@ class _Rounds(Cursor):
         lanes = np.flatnonzero(counts.any(0))
         least = np.where(counts, rows, _NEVER).min(0)
         most = np.where(counts, rows + counts, 0).max(0)
-        found = self._rows(lanes.tolist(), least[lanes].tolist(), most[lanes].tolist())
+        wanted = np.column_stack([lanes, least[lanes], most[lanes]]).tolist()
+        found = self._rows(wanted)
         spans = np.maximum(most - least, 0)
-        picks = ranges((rows - least + np.cumsum(spans) - spans).ravel(), counts.ravel())
+        picks = ranges((rows - least + starts_of(spans)).ravel(), counts.ravel())
         if self._key is not None:  # Unshuffled, each lane's rows stand side by side in a batch.
             picks = picks.take(within_batches(tuple((lasts - firsts).tolist()), self._key))
-        each = zip(lanes.tolist(), least[lanes].tolist(), most[lanes].tolist(), strict=True)
-        numbers = [np.arange(n + a * MOST_LANES, b * MOST_LANES, MOST_LANES) for n, a, b in each]
+        numbers = [np.arange(n + a * MOST_LANES, b * MOST_LANES, MOST_LANES) for n, a, b in wanted]
         return np.concatenate(found).take(picks), np.concatenate(numbers).take(picks)
 
-    def _rows(self, lanes: list[int], starts: list[int], stops: list[int]) -> list[Indices]:
+    def _rows(self, wanted: list[list[int]]) -> list[Indices]:
+        """The addresses of the rows `start:stop`, for each wanted lane, start and stop."""
         raise NotImplementedError
 
     def _taken(self, places: Indices) -> Indices:
@@ -265,14 +271,14 @@ class _Epoch(_Rounds):
     def reach(self, place: int) -> int:
         while self._sure < place:
             going = [lap for lap in self._laps if not lap.counted]
-            known = np.array([lap.starts[-1] for lap in self._laps])
-            rounds = min((lap.starts[-1] for lap in going), default=_NEVER)
+            known = np.array([lap.rows for lap in self._laps])
+            rounds = min((lap.rows for lap in going), default=_NEVER)
             self._lengths = np.where([lap.counted for lap in self._laps], known, _NEVER)
             self._sure = int(np.minimum(known, rounds).sum())
             if self._sure >= place or not going:
                 break
             wanted = int(self._taken(np.array([place])).max())
-            short = [lap for lap in going if lap.starts[-1] < wanted]
+            short = [lap for lap in going if lap.rows < wanted]
             for lap in short:
                 lap.prepare()
             for lap in short if self._count >= SMALL_WINDOW_LANES else ():
@@ -284,13 +290,13 @@ class _Epoch(_Rounds):
     def bookmark(self, place: int) -> Any:
         taken = self._taken(np.array([place]))[0].tolist()
         lanes = [lap.bookmark(row) for lap, row in zip(self._laps, taken, strict=True)]
-        return {"deal": self._order.deal.digest, "lanes": lanes}
+        return self._order.bookmark(lanes)
 
-    def _rows(self, lanes: list[int], starts: list[int], stops: list[int]) -> list[Indices]:
-        few = max(stop - start for start, stop in zip(starts, stops, strict=True)) // 2
+    def _rows(self, wanted: list[list[int]]) -> list[Indices]:
+        few = max(stop - start for _, start, stop in wanted) // 2
         return [
             addresses
-            for lane, start, stop in zip(lanes, starts, stops, strict=True)
+            for lane, start, stop in wanted
             for addresses in self._laps[lane].addresses(
                 start, stop, self._next[lane], stop - start < few
             )
@@ -308,36 +314,33 @@ class _Endless(_Rounds):
         self._empty: set[int] = set()
         self._tracks: dict[int, tuple[int, int, _Lap, _Lap]] = {}  # Lap, first row, it, the next.
 
-    def reach(self, place: int) -> int:
-        return place
-
     def bookmark(self, place: int) -> Any:
-        return {"deal": self._order.deal.digest, "lanes": []}
+        return self._order.bookmark([])
 
-    def _rows(self, lanes: list[int], starts: list[int], stops: list[int]) -> list[Indices]:
-        for lane in lanes:
+    def _rows(self, wanted: list[list[int]]) -> list[Indices]:
+        for lane, _, _ in wanted:
             if lane not in self._tracks:
                 self._tracks[lane] = 0, 0, self._lap(lane, 0), self._lap(lane, 1)
                 self._tracks[lane][2].prepare()
         found = []
-        for lane, start, stop in zip(lanes, starts, stops, strict=True):
+        for lane, start, stop in wanted:
             number, base, lap, then = self._tracks[lane]
             while True:
-                while not lap.counted and base + lap.starts[-1] < stop:
+                while not lap.counted and base + lap.rows < stop:
                     lap.count_more()
-                    if base + lap.starts[-1] <= start:
+                    if base + lap.rows <= start:
                         lap.forget()
-                end = min(stop, base + lap.starts[-1])
+                end = min(stop, base + lap.rows)
                 if start < end:
                     found += lap.addresses(start - base, end - base, then)
                     start = end
                 if start == stop:
                     break
-                if not lap.starts[-1] and not self._order.length():
+                if not lap.rows and not self._order.length():
                     raise UsageError("the dataset has no samples.")
-                number = number + 1
-                base = base + lap.starts[-1]
-                if not lap.starts[-1]:  # A lane with no rows takes those of the lanes after it.
+                number += 1
+                base += lap.rows
+                if not lap.rows:  # A lane with no rows takes those of the lanes after it.
                     self._empty.add(lane)
                 lap = then
                 then = self._lap(lane, number + 1)
@@ -359,6 +362,6 @@ def _turns(count: int, key: int) -> Indices:
     lanes = np.zeros((ROUND_ORDERS, 1 << bits), np.int64)
     for bit in range(bits):
         nodes = (np.arange(ROUND_ORDERS)[:, None] << 8) + (1 << bit) + turns % (1 << bit)
-        flips = (hash_each(nodes, key) & np.uint64(1)).view(np.int64)
+        flips = (hash_each(nodes, key) & 1).view(np.int64)
         lanes = lanes << 1 | (turns >> bit & 1) ^ flips
     return lanes[lanes < count].reshape(ROUND_ORDERS, count)

@@ -30,8 +30,8 @@ class Cursor:
     """Reads one epoch of an order, forwards."""
 
     def reach(self, place: int) -> int:
-        """`place`, or the epoch's length if that is less."""
-        raise NotImplementedError
+        """`place`, or the epoch's length if that is less. An endless stream has no length."""
+        return place
 
     def read(self, steps: Sequence[BatchSlice]) -> tuple[Indices, Indices]:
         """This rank's addresses in these steps, and for each a number unique within the epoch."""
@@ -58,6 +58,10 @@ class Order:
     def endless(self, width: int) -> Cursor:
         """One stream without end, to be read in steps of `width` places."""
         raise NotImplementedError
+
+    def bookmark(self, lanes: list[list[int]]) -> Any:
+        """Where each lane stands, in the form that `check` accepts."""
+        return {"deal": self.digest, "lanes": lanes}
 
     def check(self, epoch: int, bookmark: Any) -> None:
         """Refuse a bookmark that is a position in other lanes."""

@@ -7,7 +7,7 @@ from forebay.order.hashing import Indices, Keys, derive, hash_each
 ROUNDS = 6
 # A Feistel network over a handful of values favours some orders, so short ranges are sorted.
 SORTED_UP_TO = 4096
-_ROUND_KEYS = [np.uint64(derive("round", number)) for number in range(ROUNDS)]
+_ROUND_KEYS = [derive("round", number) for number in range(ROUNDS)]
 
 
 def shuffled(length: int, key: int) -> Indices:
@@ -41,11 +41,11 @@ def permute_each(places: Indices, lengths: Indices, keys: Keys) -> Indices:
 
 
 def _feistel(values: Keys, bits: Keys, keys: Keys) -> Keys:
-    low_bits = bits >> np.uint64(1)
+    low_bits = bits >> 1
     high = values >> low_bits
     low = values - (high << low_bits)
-    drop = np.uint64(64) - (bits - low_bits)
-    next_drop = np.uint64(64) - low_bits
+    drop = 64 - (bits - low_bits)
+    next_drop = 64 - low_bits
     for round_key in _ROUND_KEYS:  # An even number, so the halves end as wide as they began.
         high, low = low, high ^ (hash_each(low, keys ^ round_key) >> drop)
         drop, next_drop = next_drop, drop

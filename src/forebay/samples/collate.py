@@ -12,14 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError, UsageError
-from forebay.samples.samples import Loose, Samples
+from forebay.samples.samples import Loose, Origins, Samples
 
 
 def collate(samples: Samples) -> Any:
-    name = samples.origins.name
     if isinstance(samples.values, Loose):
-        return _join(samples.values, "", name)
-    return {key: _column(column, key, name) for key, column in samples.values.items()}
+        return _join(samples.values, "", samples.origins)
+    return {key: _column(column, key, samples.origins) for key, column in samples.values.items()}
 
 
 def is_tensor(value: object) -> bool:
@@ -27,12 +26,12 @@ def is_tensor(value: object) -> bool:
     return tensor is not None and isinstance(value, tensor)
 
 
-def _column(column: Any, key: str, name: Callable[[int], str]) -> Any:
+def _column(column: Any, key: str, origins: Origins) -> Any:
     if isinstance(column, list):
-        return _join(column, key, name) if isinstance(column, Loose) else list(column)
+        return _join(column, key, origins) if isinstance(column, Loose) else list(column)
     if isinstance(column, np.ma.MaskedArray):
         if (nulls := np.ma.getmaskarray(column)).any():
-            raise _null(key, name(int(np.nonzero(nulls)[0][0])))
+            raise _null(key, origins.name(int(np.nonzero(nulls)[0][0])))
         column = column.data
     column = np.asarray(column)
     if column.dtype.kind in "OSU":
@@ -43,26 +42,26 @@ def _column(column: Any, key: str, name: Callable[[int], str]) -> Any:
     return np.array(column, column.dtype.newbyteorder("="), order="C")
 
 
-def _join(values: Sequence[Any], key: str, name: Callable[[int], str]) -> Any:
+def _join(values: Sequence[Any], key: str, origins: Origins) -> Any:
     """As torch's `default_collate`, but a list of plain values under a name stays one item."""
     first = next((value for value in values if value is not None), None)
     if hasattr(first, "getbands"):  # A PIL image.
         pixels = (np.atleast_3d(np.asarray(value)).transpose(2, 0, 1) for value in values)
-        return _join(list(pixels), key, name)
+        return _join(list(pixels), key, origins)
     if isinstance(first, str | bytes | np.str_) or first is None:
         return list(values)
     if isinstance(first, Number | np.generic) and np.asarray(first).dtype.kind != "O":
-        return _numbers(values, key, name)
+        return _numbers(values, key, origins)
     if isinstance(first, np.ndarray) or is_tensor(first):
-        return _stack(values, key, name)
+        return _stack(values, key, origins)
     if any(value is None for value in values):
         return list(values)
     if isinstance(first, Mapping):
-        _check_alike(values, lambda value: sorted(map(str, value)), "the keys", key, name)
-        return {k: _join([value[k] for value in values], str(k), name) for k in first}
+        _check_alike(values, lambda value: sorted(map(str, value)), "the keys", key, origins)
+        return {k: _join([value[k] for value in values], str(k), origins) for k in first}
     if isinstance(first, tuple) or (isinstance(first, list) and (not key or _arrays(values))):
-        _check_alike(values, len, "a length of", key, name)
-        parts = tuple(_join(part, key, name) for part in zip(*values, strict=True))
+        _check_alike(values, len, "a length of", key, origins)
+        parts = tuple(_join(part, key, origins) for part in zip(*values, strict=True))
         return type(first)(*parts) if hasattr(first, "_fields") else parts
     return list(values)
 
@@ -73,30 +72,30 @@ def _arrays(values: Sequence[Any]) -> bool:
     return bool(same and (isinstance(values[0][0], np.ndarray) or is_tensor(values[0][0])))
 
 
-def _numbers(values: Sequence[Any], key: str, name: Callable[[int], str]) -> Any:
+def _numbers(values: Sequence[Any], key: str, origins: Origins) -> Any:
     present = np.array([value for value in values if value is not None])
     if present.dtype.kind in "OSU":
         return list(values)
     if len(present) == len(values):
         return present
     if present.dtype.kind not in "fcmM":
-        raise _null(key, name([value is None for value in values].index(True)))
+        raise _null(key, origins.name([value is None for value in values].index(True)))
     return np.array(values, present.dtype)
 
 
-def _stack(values: Sequence[Any], key: str, name: Callable[[int], str]) -> Any:
+def _stack(values: Sequence[Any], key: str, origins: Origins) -> Any:
     def shape(value: Any) -> tuple[int, ...] | None:
         return None if value is None else tuple(np.shape(value))
 
-    _check_alike(values, shape, "the shape", key, name)
+    _check_alike(values, shape, "the shape", key, origins)
     if is_tensor(first := values[0]):
         return sys.modules["torch"].stack(list(values))
     if any(np.ma.is_masked(value) for value in values):
-        raise _null(key, name([np.ma.is_masked(value) for value in values].index(True)))
+        raise _null(key, origins.name([np.ma.is_masked(value) for value in values].index(True)))
     values = [np.asarray(value) for value in values]
     if first.ndim == 3 and not first.flags.c_contiguous and _channels_last(first):
         return np.array([value.transpose(1, 2, 0) for value in values]).transpose(0, 3, 1, 2)
-    return _column(np.array(values), key, name)
+    return _column(np.array(values), key, origins)
 
 
 def _channels_last(array: NDArray[Any]) -> bool:
@@ -108,15 +107,16 @@ def _check_alike(
     measure: Callable[[Any], object],
     what: str,
     key: str,
-    name: Callable[[int], str],
+    origins: Origins,
 ) -> None:
     expected = measure(values[0])
     for at, value in enumerate(values):
         if (found := measure(value)) != expected:
             raise UsageError(
-                f"cannot make a batch of {repr(key) if key else 'these samples'}: {name(0)} has "
-                f"{what} {expected} and {name(at)} has {found}. Make them alike, images with a "
-                "transform such as fb.Resize((224, 224)), or give Loader a collate_fn."
+                f"cannot make a batch of {repr(key) if key else 'these samples'}: "
+                f"{origins.name(0)} has {what} {expected} and {origins.name(at)} has {found}. "
+                "Make them alike, images with a transform such as fb.Resize((224, 224)), or give "
+                "Loader a collate_fn."
             )
 
 

@@ -20,7 +20,7 @@ from forebay.blocks.selections.rule import Rule
 from forebay.blocks.selections.values import Readers
 from forebay.blocks.source import EVERYTHING, JoinedParts, Outline, Reader, Source
 from forebay.fetch.client import Session
-from forebay.order.addresses import ROW_BITS, blocks_and_rows
+from forebay.order.addresses import ROW_BITS, blocks_and_rows, known_ends
 from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.samples.samples import Samples
 from forebay.steps.step import Step
@@ -115,11 +115,12 @@ class Selection(Source):
     def ends(self, most: int) -> Indices:
         counts = self.verdicts.counts
         while True:
-            judged = int(np.argmax(np.append(counts, -1) < 0))
-            ends = np.cumsum(counts[:judged])
+            ends = known_ends(counts)
+            judged = len(ends)
             if judged == len(counts):
                 self.check_not_empty()
-            if judged == len(counts) or ends.max(initial=0) >= most:
+                return ends
+            if ends.max(initial=0) >= most:
                 return ends
             stop = len(counts) if most > EVERYTHING // 2 else min(2 * judged + 1, len(counts))
             self._judge(np.arange(judged, stop))

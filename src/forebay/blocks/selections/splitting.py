@@ -44,7 +44,7 @@ class Share:
         return self.inside(identities)
 
     def inside(self, identities: Keys) -> NDArray[np.bool_]:
-        draws = (hash_each(identities, derive("split", self.seed)) >> np.uint64(11)) / (1 << 53)
+        draws = (hash_each(identities, derive("split", self.seed)) >> 11) / (1 << 53)
         return (self.low <= draws) & (draws < self.high)
 
 

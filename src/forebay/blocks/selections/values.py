@@ -41,7 +41,24 @@ class Stages(NamedTuple):
 
     def column(self, name: str, user: str) -> NDArray[Any]:
         """One number or text for each sample that was made."""
-        return _comparable(self.made, name, user)
+        column = self.made.columns(user, [name])[name]
+        values: Any
+        if isinstance(column, list) or np.ma.is_masked(column) or column.shape[1:] == (1,):
+            values = list(map(_plain, items(column)))
+            odd = [
+                at for at, v in enumerate(values) if not isinstance(v, str | bytes | int | float)
+            ]
+        else:
+            nans = np.isnan(column) if column.dtype.kind in "fmM" else False
+            values = column
+            odd = [0] if column.ndim > 1 else np.flatnonzero(nans).tolist()
+        if odd:
+            raise UsageError(
+                f"{user} needs one number or text for each sample, but {name!r} is "
+                f"{values[odd[0]]!r:.60} in {self.made.origins.name(odd[0])}. Filter such "
+                "samples out, or give the reader fill_null=."
+            )
+        return np.asarray(values)
 
 
 class Readers:
@@ -75,8 +92,12 @@ class Values:
     memo: Memo = field(default_factory=Memo, init=False)
 
     @property
+    def all_steps(self) -> tuple[Step, ...]:
+        return (*self.source.steps, *self.steps)
+
+    @property
     def runs_functions(self) -> bool:
-        return any(step.stage == "function" for step in (*self.source.steps, *self.steps))
+        return any(step.stage == "function" for step in self.all_steps)
 
     def behind(self, columns: Sequence[str]) -> "Values":
         """With only the steps that give these columns. One that they drop is read as stored."""
@@ -176,7 +197,7 @@ class Values:
         while start < len(ids) and spent < MOST_PROBED_BYTES:
             some = ids[start : start + min(start + 1, RUN_AT_ONCE)]
             samples = reader.take(some, hash_each(some, derive("probe")))
-            spans = spans_needed((*self.source.steps, *self.steps), samples, context)
+            spans = spans_needed(self.all_steps, samples, context)
             spent += samples.nbytes() + sum(span.size for span in spans)
             stored = run_steps(self.source.steps, samples, context)
             before = dict(zip(stored.places.tolist(), column_texts(stored, name), strict=True))
@@ -203,16 +224,15 @@ class Values:
         first: int = FIRST_CHUNK,
     ) -> Iterator[Stages]:
         context = Context(session, skip)
-        own = self.source.steps
         keys = partial(hash_each, key=derive("choosing", seed))
-        for samples in scan(route, (*own, *self.steps), context, at_once, keys, first):
-            stored = run_steps(own, samples, context)
+        for samples in scan(route, self.all_steps, context, at_once, keys, first):
+            stored = run_steps(self.source.steps, samples, context)
             made = run_steps(self.steps, stored, context).loaded(context)
             yield Stages(len(samples), stored, made, context)
             context.skipped.clear()
 
     def _check_not_random(self, judge: Callable[[Stages], Any], skip: bool) -> None:
-        if self.runs_functions or any(step.random for step in (*self.source.steps, *self.steps)):
+        if self.runs_functions or any(step.random for step in self.all_steps):
             self.memo.get("not random", lambda: self._try_two_seeds(judge, skip))
 
     def _try_two_seeds(self, judge: Callable[[Stages], Any], skip: bool) -> None:
@@ -269,22 +289,3 @@ def _one_of_each(values: NDArray[Any]) -> Indices:
         return np.arange(len(values))
     firsts = np.unique(values, return_index=True)[1]
     return firsts[:: -(-len(firsts) // MOST_PROBED)]
-
-
-def _comparable(samples: Samples, name: str, user: str) -> NDArray[Any]:
-    column = samples.columns(user, [name])[name]
-    values: Any
-    if isinstance(column, list) or np.ma.is_masked(column) or column.shape[1:] == (1,):
-        values = list(map(_plain, items(column)))
-        odd = [at for at, v in enumerate(values) if not isinstance(v, str | bytes | int | float)]
-    else:
-        nans = np.isnan(column) if column.dtype.kind in "fmM" else False
-        values = column
-        odd = [0] if column.ndim > 1 else np.flatnonzero(nans).tolist()
-    if odd:
-        raise UsageError(
-            f"{user} needs one number or text for each sample, but {name!r} is "
-            f"{values[odd[0]]!r:.60} in {samples.origins.name(odd[0])}. Filter such samples "
-            "out, or give the reader fill_null=."
-        )
-    return np.asarray(values)

@@ -10,6 +10,7 @@ import xxhash
 from forebay._progress import Progress
 from forebay.blocks.table.opening import Block, BlockOpener
 from forebay.fetch.threads import waiting
+from forebay.order.addresses import known_ends
 from forebay.order.hashing import Indices
 from forebay.ranks.board import Board, find_board
 from forebay.storage.files import encode, stated_version
@@ -36,10 +37,9 @@ class RowCounter:
 
     def total(self, quick: bool = False, lanes: Sequence[Indices] = ()) -> int:
         """Count all blocks. With `lanes`, each rank counts those that it is going to read."""
-        files = np.arange(len(self._format.listing))
-        if self._cost(self._unknown(files)) > LEAST_SHARED_BYTES:
-            self._recall(self._unknown(files))
-        cost = self._cost(self._unknown(files))
+        if self._cost() > LEAST_SHARED_BYTES:
+            self._recall()
+        cost = self._cost()
         if quick and cost > QUICK_BYTES:
             raise TypeError(
                 f"len() would have to read over {QUICK_BYTES // 10**6} MB of {self._source}. "
@@ -47,7 +47,7 @@ class RowCounter:
             )
         if cost > LEAST_SHARED_BYTES and (board := find_board(f"counts/{self._topic(lanes)}")):
             self._share(board, lanes)
-        self._count(self._unknown(files))
+        self._count(self._uncounted())
         return int(self._layout.rows.sum())
 
     def owners(self, parts: int, lanes: Sequence[Indices] = ()) -> Indices:
@@ -69,7 +69,9 @@ class RowCounter:
     def of_blocks(self, blocks: Indices) -> Indices:
         layout = self._layout
         files, counts = np.unique(layout.files[blocks], return_counts=True)
-        self._count(self._unknown(files[counts == np.diff(layout.firsts)[files]]))
+        self._count(
+            np.intersect1d(self._uncounted(), files[counts == np.diff(layout.firsts)[files]])
+        )
         if len(rest := blocks[layout.rows[blocks] < 0]):
             with Progress(f"Counting the rows of {self._source}", "blocks", len(rest)) as progress:
                 self._open(rest.tolist(), progress)
@@ -85,12 +87,14 @@ class RowCounter:
         rows = self._layout.rows
         more = 1
         while True:
-            known = int(np.argmax(rows < 0)) if (rows < 0).any() else len(rows)
-            ends = np.cumsum(rows[:known])
+            ends = known_ends(rows)
+            known = len(ends)
             if known == len(rows) or (known and ends[-1] >= most):
                 return ends
             if more > BLOCKS_AT_ONCE or self._format.skims:
-                self._count(self._unknown(np.unique(self._layout.files[known : known + more])))
+                self._count(
+                    np.intersect1d(self._uncounted(), self._layout.files[known : known + more])
+                )
             else:
                 self._open(range(known, min(known + more, len(rows))))
             more *= 2
@@ -100,13 +104,12 @@ class RowCounter:
         parts = min(board.size, MOST_PARTS)
         owners = self.owners(parts, lanes)
         own = board.rank * parts // board.size
-        unknown = self._unknown(np.arange(len(self._format.listing)))
+        unknown = self._uncounted()
 
         def take_on(part: int) -> None:
             if board.claim(str(part)):
-                note = (
-                    _FAILED  # A rank that reads this counts the part itself, and meets the error.
-                )
+                # A rank that reads this counts the part itself, and meets the error.
+                note = _FAILED
                 try:
                     with board.working(str(part)):
                         rows = self.of_blocks(np.flatnonzero(owners == part))
@@ -130,7 +133,7 @@ class RowCounter:
                         break
                     progress.add(0)
                 progress.add(1)
-        for file in np.setdiff1d(unknown, self._unknown(unknown)).tolist():
+        for file in np.setdiff1d(unknown, self._uncounted()).tolist():
             if not self._access.session.cache.has(entry := self._entry(file)):
                 rows = self._layout.rows_of(file).astype("<i8").tobytes()
                 self._access.session.cache.write(entry, [rows])
@@ -148,8 +151,8 @@ class RowCounter:
             digest.update(lane.tobytes() + b"|")
         return digest.hexdigest()
 
-    def _recall(self, files: Indices) -> None:
-        for file in files.tolist():
+    def _recall(self) -> None:
+        for file in self._uncounted().tolist():
             if (known := self._access.session.cache.read(self._entry(file))) is not None:
                 self._learn(self._layout.blocks_of(file), known)
 
@@ -157,13 +160,15 @@ class RowCounter:
         for block, rows in zip(blocks, np.frombuffer(counts, "<i8").tolist(), strict=True):
             self._layout.learn(block, rows, self._format)
 
-    def _unknown(self, files: Indices) -> Indices:
-        return np.intersect1d(self._layout.files[self._layout.rows < 0], files)
+    def _uncounted(self) -> Indices:
+        """The files that have a block whose count is not known."""
+        return np.unique(self._layout.files[self._layout.rows < 0])
 
-    def _cost(self, files: Indices) -> int:
+    def _cost(self) -> int:
+        """About how many bytes have to be read to finish the count."""
         listing = self._format.listing
         skims = self._format.skims and not listing.remote
-        return int(listing.sizes[files].sum()) // (SKIM_FACTOR if skims else 1)
+        return int(listing.sizes[self._uncounted()].sum()) // (SKIM_FACTOR if skims else 1)
 
     def _entry(self, file: int) -> str:
         return f"{self._format.file(file).id}-{self._name(file)}"

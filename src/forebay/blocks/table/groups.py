@@ -19,21 +19,22 @@ class FolderGroups:
     def __init__(self, values: NDArray[Any], reader: TableReader) -> None:
         self._reader = reader
         self._files = np.argsort(values, kind="stable")
-        ranked = values[self._files]
-        self._firsts = np.flatnonzero(np.concatenate([[True], ranked[1:] != ranked[:-1], [True]]))
-        self.values = ranked[self._firsts[:-1]]  # One for each label.
+        # For each label: its value, the place of its first file, and how many files it has.
+        self.values, self._firsts, self._counts = np.unique(
+            values[self._files], return_index=True, return_counts=True, equal_nan=False
+        )
         self._sizes = np.zeros(len(self), np.int64)  # 0 until a label is counted.
         # Where each file ends within its label, after its label's number: so these always rise.
-        self._labels = np.repeat(np.arange(len(self)), np.diff(self._firsts)) << LABEL_BITS
+        self._labels = np.repeat(np.arange(len(self)), self._counts) << LABEL_BITS
         self._ends = self._labels.copy()
         self._starts = self._labels.copy()
 
     def __len__(self) -> int:
-        return len(self._firsts) - 1
+        return len(self.values)
 
     def sizes(self, labels: Indices) -> Indices:
         if len(new := np.unique(labels[self._sizes[labels] == 0])):
-            counts = self._firsts[new + 1] - self._firsts[new]
+            counts = self._counts[new]
             at = ranges(self._firsts[new], counts)
             lasts = np.cumsum(counts) - 1
             lengths = self._reader.lengths(self._files[at])

@@ -34,10 +34,11 @@ IDLE_S = 2.0  # A thread ends after it has been idle for this long.
 class Block(Future[Rows]):
     """A block's rows, once read. They are freed with the last reference to this object."""
 
-    def __init__(self, number: int, file: File) -> None:
+    def __init__(self, number: int, file: File, size: int) -> None:
         super().__init__()
         self.number = number
         self.file = file
+        self.size = size  # About how many bytes it takes when open.
         self.private = 0  # The bytes of it that are not known to be a map of a file.
         self.begun = False
         self.failed = False
@@ -62,25 +63,6 @@ class _Room:
             with self._freed:
                 self._used -= size
                 self._freed.notify_all()
-
-
-def shared_opener(
-    user: object, format: Format, layout: BlockLayout, access: Access, columns: Set[str] | None
-) -> "BlockOpener":
-    """The session's opener of this table's blocks with at least these columns. None means all.
-
-    So a filter looks at the blocks that are opened for training, and fetches nothing itself.
-    """
-    openers = access.session.memo.get("openers", list[BlockOpener])
-    for opener in openers:
-        enough = opener.columns is None or (columns is not None and columns <= opener.columns)
-        if opener.layout is layout and opener.users and enough:
-            break
-    else:
-        openers[:] = [opener for opener in openers if opener.users]
-        openers.append(opener := BlockOpener(format, layout, access, columns))
-    opener.users.add(id(user))
-    return opener
 
 
 class BlockOpener:
@@ -118,9 +100,8 @@ class BlockOpener:
             block = self._open.get(number)
             fresh = block is None or block.failed
             if block is None or fresh:
-                block = self._open[number] = Block(
-                    number, self._file(self.layout.locate(number)[0])[0]
-                )
+                file, _ = self._file(self.layout.locate(number)[0])
+                block = self._open[number] = Block(number, file, int(self.layout.sizes[number]))
             if self._closed and not block.begun:
                 block.begun = block.failed = True
                 block.set_exception(ForebayError("the loader has been closed."))
@@ -173,7 +154,7 @@ class BlockOpener:
 
     def _work(self) -> None:
         while (block := self._next()) is not None:
-            size = int(self.layout.sizes[block.number])
+            size = block.size
             file = self.layout.locate(block.number)[0]
             while block is not None:
                 with self._room.taking(size):
@@ -197,7 +178,7 @@ class BlockOpener:
                     if self.layout.sequential[file]:
                         self._chains[file] = deque()
                     block.begun = True
-                    self._opening_bytes += int(self.layout.sizes[number])
+                    self._opening_bytes += block.size
                     if self._soon or self._later:
                         self._wake()
                     return block
@@ -229,7 +210,7 @@ class BlockOpener:
             with working():
                 rows = self._load(block)
             self.layout.learn(block.number, len(rows), self.format)
-            if self.layout.sizes[block.number] > LARGE_BLOCK and self.format.listing.remote:
+            if block.size > LARGE_BLOCK and self.format.listing.remote:
                 _release_heap()
         except Exception as error:
             if not isinstance(error, ForebayError):
@@ -264,8 +245,7 @@ class BlockOpener:
                 return self._decoders.submit(lambda: pack(found())).result()
 
         entry = f"{prefix}-{at}{self.format.revision(stored, at)}"
-        size = int(self.layout.sizes[block.number])
-        buffer = self.access.session.cache.get_or_fill(entry, fill, size, waiting)
+        buffer = self.access.session.cache.get_or_fill(entry, fill, block.size, waiting)
         self.hits += not decoded
         if buffer is None:
             (rows,) = decoded

@@ -12,7 +12,7 @@ from forebay._errors import FormatError
 from forebay._kept import Kept
 from forebay._memo import Memo
 from forebay.blocks.table.counting import RowCounter
-from forebay.blocks.table.opening import BlockOpener, shared_opener
+from forebay.blocks.table.opening import BlockOpener
 from forebay.fetch.access import Access
 from forebay.formats.base import Columns, Format, Rows
 from forebay.formats.layout import BlockLayout
@@ -55,15 +55,11 @@ class Table:
 
     @property
     def blocks(self) -> BlockOpener:
-        columns = frozenset(self.format.columns) if self.closed else None
-
-        return self._memo.get(
-            "blocks", lambda: shared_opener(self, self.format, self.layout, self.access, columns)
-        )
+        return self._memo.get("blocks", self._shared_opener)
 
     @property
     def counter(self) -> RowCounter:
-        return self._memo.get("counter", lambda: RowCounter(self.blocks, self.source))
+        return RowCounter(self.blocks, self.source)
 
     @property
     def has_blocks(self) -> bool:
@@ -100,8 +96,26 @@ class Table:
         """With the files' constants added, the columns in order, and nulls filled."""
         for name, values in self.constants.items():
             found[name] = values[files()].tolist() if values.dtype == object else values[files()]
-        columns = {name: found.pop(name, None) for name in self.columns}
-        whole = {name: [None] * len(keys) if c is None else c for name, c in columns.items()}
+        whole = {
+            name: found.pop(name) if name in found else [None] * len(keys) for name in self.columns
+        }
         whole |= {} if self.closed else found
         filled = whole if self.fill_null is None else fill_nulls(whole, self.fill_null)
         return Samples(filled, keys, np.arange(len(keys)), origins)
+
+    def _shared_opener(self) -> BlockOpener:
+        """The session's opener of this table's blocks with at least its columns.
+
+        So a filter looks at the blocks that are opened for training, and fetches nothing itself.
+        """
+        columns = frozenset(self.format.columns) if self.closed else None  # None means all.
+        openers = self.access.session.memo.get("openers", list[BlockOpener])
+        for opener in openers:
+            enough = opener.columns is None or (columns is not None and columns <= opener.columns)
+            if opener.layout is self.layout and opener.users and enough:
+                break
+        else:
+            openers[:] = [opener for opener in openers if opener.users]
+            openers.append(opener := BlockOpener(self.format, self.layout, self.access, columns))
+        opener.users.add(id(self))
+        return opener
