@@ -51,7 +51,7 @@ def configure(
         fb.configure(cache_dir="/nvme/cache", cache_limit="500GB", memory_limit="4GB")
     """
     if cache_dir is not None:
-        _configured["FOREBAY_CACHE_DIR"] = os.path.abspath(os.path.expanduser(cache_dir))
+        _configured["FOREBAY_CACHE_DIR"] = absolute_path(cache_dir)
     for name, size in (("cache_limit", cache_limit), ("memory_limit", memory_limit)):
         if size is not None:
             _configured[f"FOREBAY_{name.upper()}"] = str(parse_size(size, name))
@@ -69,9 +69,7 @@ def current_settings() -> Settings:
     if memory is None:
         allowed = min([machine_memory(), *_cgroup_numbers("memory.max")])
         memory = min(allowed // 4 // _ranks_here(), MOST_DEFAULT_MEMORY)
-    return Settings(
-        os.path.abspath(os.path.expanduser(folder)), size("FOREBAY_CACHE_LIMIT"), memory
-    )
+    return Settings(absolute_path(folder), size("FOREBAY_CACHE_LIMIT"), memory)
 
 
 def _process_config() -> dict[str, dict[str, str]]:
@@ -123,3 +121,8 @@ def _cgroup_numbers(name: str) -> list[int]:
     with suppress(OSError, ValueError):  # No cgroup, or its limit is "max".
         return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
     return []
+
+
+def absolute_path(path: str | os.PathLike[str]) -> str:
+    """With `~` expanded. Links are not followed."""
+    return os.path.abspath(os.path.expanduser(path))

@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from forebay._errors import UsageError
+from forebay._settings import absolute_path
 from forebay.integrations import cluster
 from forebay.storage.places import URL
 
@@ -25,7 +26,7 @@ def share(path: str | os.PathLike[str], *, port: int | None = None) -> str:
     text = os.fspath(path).removeprefix("file://")
     if not text or URL.match(text):
         raise UsageError("share takes a local path. Every node can read a URL as it is.")
-    return cluster.share(os.path.abspath(os.path.expanduser(text)), port)
+    return cluster.share(absolute_path(text), port)
 
 
 def to_ray(dataset: "Dataset", *, tasks: int | None = None) -> Any:

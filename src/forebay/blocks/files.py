@@ -16,7 +16,6 @@ from forebay.fetch.client import Session
 from forebay.formats.base import Columns, Stored
 from forebay.order.hashing import Indices, Keys
 from forebay.samples.samples import Origin, Origins, Samples
-from forebay.storage.files import Span
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +75,7 @@ class _FileReader(CountedReader):
         files = source.files.listing.files(addresses)
         found: Columns = {"path": source.files.listing.names.take(addresses)}
         if source.contents:
-            found[source.column] = Stored(Span(file, 0, file.size) for file in files)
+            found[source.column] = Stored(file.whole for file in files)
         if source.labels is not None:
             found["label"] = source.labels.of_files[addresses]
         values = {name: found[name] for name in self._columns if name in found}

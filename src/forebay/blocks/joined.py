@@ -10,7 +10,7 @@ from forebay._errors import UsageError
 from forebay._memo import Memo
 from forebay.blocks.source import EVERYTHING, JoinedParts, Outline, Reader, Source
 from forebay.fetch.client import Session
-from forebay.order.addresses import ROW_BITS, by_value
+from forebay.order.addresses import ROW_BITS, by_value, parts_at
 from forebay.order.hashing import Indices, Keys
 from forebay.samples.samples import Origin, Origins, Samples
 from forebay.steps.columns import Select
@@ -113,7 +113,7 @@ class JoinedSource(Source):
         return found
 
     def members(self, blocks: Indices, counts: Indices) -> Indices:
-        parts = self._edges.searchsorted(blocks, "right") - 1
+        parts = parts_at(self._edges, blocks)
         found = np.empty(counts.sum(), np.int64)
         owners = np.repeat(parts, counts)
         for part, places, own in _by_part(self._edges, blocks):
@@ -169,7 +169,7 @@ def _by_part(starts: Indices, numbers: Indices) -> Iterator[tuple[int, Indices, 
         part = int(starts.searchsorted(numbers[0], "right")) - 1
         yield part, _FIRST, numbers - starts[part]
         return
-    for part, places in by_value(np.searchsorted(starts, numbers, "right") - 1):
+    for part, places in by_value(parts_at(starts, numbers)):
         yield part, places, numbers[places] - starts[part]
 
 

@@ -11,6 +11,7 @@ from forebay.order.hashing import Indices, Keys
 from forebay.order.orders import BatchSlice
 from forebay.samples.samples import Context, Samples
 from forebay.steps.step import Step, spans_needed
+from forebay.storage.files import total_size
 
 FIRST_CHUNK = 8  # Samples that are gathered at once.
 MOST_CHUNK = 16384
@@ -41,7 +42,7 @@ def scan(
             samples = route.reader.take(addresses, np.zeros(len(addresses), np.uint64))
             spans = spans_needed(steps, samples, context)
             yield session.hint(spans), addresses, samples
-            weight = samples.nbytes() + sum(span.size for span in spans)
+            weight = samples.nbytes() + total_size(spans)
             size = min(4 * size, MOST_CHUNK, max(1, CHUNK_BYTES * len(samples) // max(weight, 1)))
             start = stop
         yield None

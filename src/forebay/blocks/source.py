@@ -66,6 +66,12 @@ class Reader:
         """How many decoded blocks it has found in the cache."""
         return 0
 
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
     def close(self) -> None:
         pass
 

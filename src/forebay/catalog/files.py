@@ -110,7 +110,7 @@ def _machine(listing: Listing) -> str:
 
 def fingerprint(listing: Listing) -> str:
     """A line that changes when any name or size does. States store it, so its wording is fixed."""
-    return f"{len(listing):,} files of {int(listing.sizes.sum()):,} bytes ({listing.digest[:16]})"
+    return f"{len(listing):,} files of {listing.total_size:,} bytes ({listing.digest[:16]})"
 
 
 def versions_digests(listing: Listing) -> set[str]:

@@ -17,7 +17,7 @@ from forebay._errors import FormatError, SourceError, UsageError
 from forebay.fetch.client import Session, find_remote
 from forebay.formats.base import Format, Opener
 from forebay.formats.layout import BlockLayout
-from forebay.order.addresses import ranges
+from forebay.order.addresses import ranges, starts_of
 from forebay.order.hashing import Indices
 from forebay.storage.files import ID_BYTES, WEB, Span, encode
 from forebay.storage.listing.listing import Listing, Strings
@@ -142,7 +142,7 @@ class IndexFile:
         ids = list(map(bytes, format.listing.ids))
         numbers = {ids[file]: number for number, file in enumerate(files.tolist())}
         stored = np.array([numbers[id] for id in ids], np.int64)
-        starts = np.cumsum(counts) - counts
+        starts = starts_of(counts)
         layout.rows[:] = self._numbers("rows")[ranges(starts[stored], counts[stored])]
 
     def _has_reader_of(self, extensions: Sequence[str] | None) -> bool:
@@ -234,7 +234,7 @@ def read_index(path: str, options: Mapping[str, Any], session: Session) -> Index
             f"the index {url} has format {int(version)}, from a later Forebay. Upgrade to read it."
         )
     _check_size(url, file.size)
-    contents = session.read([Span(file, 0, file.size)])[0]
+    contents = session.read([file.whole])[0]
     line, _, packed = contents[:-8].partition(b"\n")
     if xxhash.xxh3_64_digest(contents[:-8]) != contents[-8:]:
         raise FormatError(f"the index {url} is damaged or cut short. {_AGAIN}.")

@@ -57,7 +57,7 @@ def _found(listing: Listing) -> Iterator[tuple[int, int, str]]:
 
 
 def _without(listing: Listing, numbers: list[int]) -> Listing:
-    return listing.subset(np.delete(np.arange(len(listing)), numbers)) if numbers else listing
+    return listing.without(numbers) if numbers else listing
 
 
 def _without_unfinished(listing: Listing) -> Listing:
@@ -127,7 +127,7 @@ def _is_gzip_of(copy: File, original: File, access: Access) -> bool:
         return False
     if original.size > CHECKSUM_BYTES:
         return True
-    contents = access.read([Span(original, 0, original.size)], keep=False)[0]
+    contents = access.read([original.whole], keep=False)[0]
     return int.from_bytes(trailer[:4], "little") == zlib.crc32(contents)
 
 

@@ -1,10 +1,7 @@
 """`forebay inspect --check`: read everything as training would, and note what fails."""
 
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
-
-import numpy as np
 
 from forebay._errors import ForebayError, FormatError, SampleError, SourceError
 from forebay._memo import Memo
@@ -33,7 +30,7 @@ def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     while not isinstance(source, FileSource):
         listing = source.files.listing
         try:
-            with closing(Session()) as session:
+            with Session() as session:
                 file_route(source, session).reader.close()
             break
         except FormatError as error:
@@ -41,7 +38,7 @@ def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
             if at is None or len(listing) == 1 or len(problems) == MOST_UNOPENED:
                 raise (problems[0].error if problems else error) from None
             problems.append(Problem(listing.file(at).url, error))
-            rest = listing.subset(np.delete(np.arange(len(listing)), at))
+            rest = listing.without([at])
             source = replace(source, files=SomeFiles(source.files, rest), memo=Memo())
     return Dataset(source, dataset._steps), problems
 
@@ -53,7 +50,7 @@ def check(dataset: Dataset) -> tuple[int, list[Problem]]:
     seen = 0
     unfetched = 0
     problems = dict[str, Problem]()
-    with closing(Session()) as session, Progress("Checking", "samples", total) as progress:
+    with Session() as session, Progress("Checking", "samples", total) as progress:
         for length, found in walk(dataset, session, partial(_try, dataset._plan(), session)):
             for problem in found:
                 problems.setdefault(problem.name, problem)
@@ -84,6 +81,6 @@ def _try(plan: Plan, session: Session, samples: Samples, _: list[Span]) -> list[
 
 def _named_file(message: str, listing: Listing) -> int | None:
     """The file that a message names first."""
-    urls = [file.url for file in listing.files(np.arange(len(listing)))]
+    urls = [file.url for file in listing.all_files()]
     found = [(message.find(url), -len(url), at) for at, url in enumerate(urls) if url in message]
     return min(found)[2] if found else None

@@ -62,7 +62,7 @@ def _measure(wanted: ReaderCall, settings: Settings, seconds: float, progress: P
     started = time.perf_counter()
     listing = source.files.listing
     listing_seconds = time.perf_counter() - started
-    size = int(listing.sizes.sum())
+    size = listing.total_size
     remote = listing.remote
     latency = probes.latency(listing, seconds) if remote else None
     progress.add(1)

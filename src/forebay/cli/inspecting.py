@@ -50,7 +50,7 @@ def inspect(wanted: ReaderCall, check: bool, sheet: Path | None, label: str | No
     wanted, format, dataset, notes = _open_one_split(wanted)
     files = source_of(dataset).files
     dataset, problems = checking.opened(dataset) if check else (dataset, [])
-    size = int(files.listing.sizes.sum())
+    size = files.listing.total_size
     count = None
     shown = list[PreviewRow]()
     # A check goes on to name every bad file, so it does not stop here at the first.

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +23,7 @@ from forebay.cache.contents import Contents
 from forebay.dataset.dataset import Dataset
 from forebay.fetch.client import Session
 from forebay.formats.columns.packed import PackedRows
-from forebay.storage.files import COMPRESSED_TAR, File, Span
+from forebay.storage.files import COMPRESSED_TAR, File, Span, total_size
 from forebay.storage.listing.listing import Listing
 
 PINGS = 7
@@ -70,7 +69,7 @@ def latency(listing: Listing, seconds: float) -> float:
     files = [_outer(file) for file in _some_files(listing, PINGS + 1)]
     times = list[float]()
     deadline = time.monotonic() + seconds
-    with closing(_uncached()) as session:
+    with _uncached() as session:
         for at in range(PINGS + 1):
             file = files[at % len(files)]
             started = time.perf_counter()
@@ -95,7 +94,7 @@ def reading(listing: Listing, seconds: float) -> Reading:
             with lock:
                 for piece in pieces:
                     group.append(piece)
-                    if len(group) == GROUP_PIECES or sum(span.size for span in group) >= room:
+                    if len(group) == GROUP_PIECES or total_size(group) >= room:
                         break
             if not group:
                 break
@@ -103,7 +102,7 @@ def reading(listing: Listing, seconds: float) -> Reading:
             room = min(GROUP_BYTES, 2 * room) if time.perf_counter() - began < QUICK_S else room
         return sizes
 
-    with closing(_uncached()) as session, ThreadPoolExecutor(THREADS) as pool:
+    with _uncached() as session, ThreadPoolExecutor(THREADS) as pool:
         threads = [pool.submit(read) for _ in range(THREADS if listing.remote else 2)]
         sizes = [size for thread in threads for size in thread.result()]
     elapsed = time.perf_counter() - started
@@ -128,7 +127,7 @@ def disk(folder: str, seconds: float) -> float | None:
 
 def parsing(source: TableSource) -> Parsing | None:
     """Open a table's first blocks. None if it is read by rows."""
-    with closing(Session()) as session, closing(file_route(source, session).reader) as reader:
+    with Session() as session, file_route(source, session).reader as reader:
         if not (isinstance(reader, TableReader) and reader.in_turn):
             return None
         layout = reader.table.layout

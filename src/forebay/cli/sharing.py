@@ -13,6 +13,7 @@ import platformdirs
 import typer
 
 from forebay._errors import UsageError
+from forebay._settings import absolute_path
 from forebay.cli.options import StorageOptions, pairs
 
 PORT = 7341
@@ -46,7 +47,7 @@ def serve(
     from forebay.share.server import Server, listen
     from forebay.storage.shares import TOKEN, ShareAddress, join_port
 
-    root = Root(os.path.abspath(os.path.expanduser(path)))
+    root = Root(absolute_path(path))
     if token is None:
         token = hmac.digest(_key(), os.fsencode(root.real), "sha256")[:16].hex()
     elif len(token) < SHORTEST_TOKEN or not TOKEN.fullmatch(token):

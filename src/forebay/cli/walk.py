@@ -4,7 +4,6 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -23,7 +22,7 @@ from forebay.order.addresses import ROW_BITS
 from forebay.order.hashing import Indices
 from forebay.samples.samples import Context, Samples
 from forebay.steps.step import spans_needed
-from forebay.storage.files import Span
+from forebay.storage.files import Span, total_size
 
 CHUNK_BYTES = 4 << 20
 CHUNK_FILES = 64
@@ -61,7 +60,7 @@ def walk(dataset: Dataset, session: Session, work: Work) -> Iterator[tuple[int, 
     if isinstance(reader, TableReader) and reader.in_turn:
         gathered = _by_block(reader)
     else:
-        size = int(source_of(dataset).files.listing.sizes.sum())
+        size = source_of(dataset).files.listing.total_size
         gathered = _chunks(reader, source.addresses, source.count(), max(size, 1), CHUNK_FILES)
     pool = ThreadPoolExecutor(usable_cpus())
     running = deque[tuple[Future[list[Problem]], int, int, int]]()
@@ -74,13 +73,13 @@ def walk(dataset: Dataset, session: Session, work: Work) -> Iterator[tuple[int, 
         return length, problems
 
     try:
-        with closing(reader):
+        with reader:
             for samples in gathered:
                 if isinstance(samples, Problem):
                     yield 0, [samples]
                     continue
                 spans = spans_needed(steps, samples, context)
-                size = samples.nbytes() + sum(span.size for span in spans)
+                size = samples.nbytes() + total_size(spans)
                 ticket = session.hint(spans)
                 running.append((pool.submit(work, samples, spans), ticket, len(samples), size))
                 while len(running) > MOST_AHEAD or sum(each[-1] for each in running) > most:

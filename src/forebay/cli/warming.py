@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from functools import partial
 
 from humanfriendly import format_size
@@ -27,7 +26,7 @@ def warm(wanted: ReaderCall) -> Report:
     source = source_of(dataset)
     files = source.files
     loose = isinstance(source, FileSource)
-    with closing(Session()) as session:
+    with Session() as session:
         files.read_through(session)
         listing = files.listing
         if listing.remote or listing.archives or not loose:

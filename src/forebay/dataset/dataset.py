@@ -6,7 +6,6 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -87,7 +86,7 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Any]:
         plan = self._plan()
-        with closing(Session()) as session:
+        with Session() as session:
             for samples in plan.scan(file_route(plan.source, session), session, 1):
                 yield from samples
 

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -54,7 +54,7 @@ def rows(plan: Plan, numbers: Iterable[int], side: int) -> Iterator[PreviewRow]:
     """Those of these samples that there are, with pictures that fit a square of `side`."""
     source = plan.source
     classes = source.classes()
-    with closing(Session()) as session, closing(source.reader(session)) as reader:
+    with Session() as session, source.reader(session) as reader:
         for number in numbers:
             if source.count_up_to(number + 1) <= number:
                 return

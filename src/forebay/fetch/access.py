@@ -45,7 +45,7 @@ class Access:
 
     def reader(self, file: File) -> DirectReader:
         """The file by range, past the cache."""
-        return DirectReader.of_span(Span(file, 0, file.size), partial(self.read, keep=False))
+        return DirectReader.of_span(file.whole, partial(self.read, keep=False))
 
     def check(self, file: File) -> None:
         """Raise if views of this file no longer show what was listed."""
@@ -74,7 +74,7 @@ class Access:
         def get(span: Span) -> Buffer:
             return self.view(span) if keep else np.frombuffer(self.read([span], keep)[0], np.uint8)
 
-        spans = chunk_spans(Span(file, 0, file.size), size)
+        spans = chunk_spans(file.whole, size)
         if file.place.local:
             return map(get, spans)
         return in_order((partial(get, span) for span in spans), CHUNKS_AHEAD, gradually=True)

@@ -124,7 +124,7 @@ class Session:
     def check_encoding(self, file: File) -> None:
         """After a table or an archive could not be read: raise if its encoding is the cause."""
         if file.key.lower().endswith(_READ_IN_PARTS):
-            codec = self._encoding(Span(file, 0, file.size))
+            codec = self._encoding(file.whole)
             if codec is not None:
                 raise FormatError(
                     f"{file.url} is stored with Content-Encoding: {codec}, which a folder's "
@@ -181,6 +181,12 @@ class Session:
 
     def counters(self) -> Counter[str]:
         return Counter(fetcher.call("counters", self._name) if self._hints else {})
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     def close(self) -> None:
         for lease in filter(None, self._leases.values()):

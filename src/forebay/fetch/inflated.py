@@ -72,7 +72,7 @@ class Inflation:
 
     def _inflated(self, file: File, codec: Codec | None) -> Iterator[tuple[int, bytes]]:
         """The inflated bytes, each time with the number of the chunk that completed them."""
-        whole = Span(file, 0, file.size)
+        whole = file.whole
         inflater = Inflater(codec or "gzip", file.url)
         total = 0
         for number, chunk in enumerate(self._chunks(whole) if codec else self._as_gzip(file)):

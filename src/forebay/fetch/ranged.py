@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from forebay._mapping import Buffer
 from forebay.fetch.access import Access
+from forebay.order.addresses import parts_at, starts_of
 from forebay.order.hashing import Indices
 from forebay.storage.files import File, Span
 
@@ -36,11 +37,11 @@ class MergedRanges:
         self.data: Buffer = np.frombuffer(b"".join(access.read(spans)), np.uint8)
         self._starts = np.array([span.start for span in spans], np.int64)
         sizes = np.array([span.size for span in spans], np.int64)
-        self._shifts = np.cumsum(sizes) - sizes - self._starts
+        self._shifts = starts_of(sizes) - self._starts
 
     def find(self, positions: Indices) -> Indices:
         """Where these positions in the file are in `data`."""
-        return positions + self._shifts[self._starts.searchsorted(positions, "right") - 1]
+        return positions + self._shifts[parts_at(self._starts, positions)]
 
 
 def records(data: Buffer, size: int) -> NDArray[np.void]:

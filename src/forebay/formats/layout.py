@@ -8,7 +8,7 @@ import xxhash
 
 from forebay._errors import FormatError
 from forebay.formats.base import Cut, Format
-from forebay.order.addresses import blocks_and_rows
+from forebay.order.addresses import blocks_and_rows, edges_of
 from forebay.order.hashing import Indices
 
 
@@ -17,7 +17,7 @@ class BlockLayout:
 
     def __init__(self, cuts: Sequence[Cut]) -> None:
         counts = np.array([len(cut.sizes) for cut in cuts], np.int64)
-        self.firsts = np.append(0, np.cumsum(counts))  # Each file's first block.
+        self.firsts = edges_of(counts)  # Each file's first block.
         self.files = np.repeat(np.arange(len(cuts)), counts)  # Each block's file.
         self.sequential = np.array([cut.sequential for cut in cuts], bool)
         self.sizes = np.fromiter(chain.from_iterable(cut.sizes for cut in cuts), np.int64)

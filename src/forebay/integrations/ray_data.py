@@ -3,7 +3,6 @@
 import os
 import pickle
 from collections.abc import Iterator
-from contextlib import closing
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from forebay.blocks.table.source import TableSource
 from forebay.dataset.dataset import Dataset
 from forebay.fetch.client import Session
 from forebay.integrations.cluster import connect, part_count
+from forebay.order.addresses import edges_of
 from forebay.order.hashing import Indices
 from forebay.order.orders import Given
 from forebay.plan.plan import Plan
@@ -40,7 +40,7 @@ def to_ray(dataset: Dataset, parts: int | None) -> Any:
 
 def _read(pickled: bytes, nonce: bytes, parts: int, part: int) -> Iterator[dict[str, Any]]:
     plan = _plan(pickled, nonce)
-    with closing(Session()) as session:
+    with Session() as session:
         route = _route(plan.source, session, np.array([part, part + 1]), parts)
         for samples in plan.scan(route, session, DECODED_AT_ONCE):
             yield {name: _for_ray(column) for name, column in samples.columns("to_ray").items()}
@@ -64,7 +64,7 @@ def _route(source: Source, session: Session, shares: Indices, parts: int) -> Rou
     outline = source.outline()
     if isinstance(source, TableSource) and source.stores_a_column and outline["in_lanes"].any():
         edges = np.append(strand_starts(outline), len(outline))
-        before = np.append(0, np.cumsum(outline["size"] + 1))[edges]  # An empty block counts too.
+        before = edges_of(outline["size"] + 1)[edges]  # An empty block counts too.
         blocks = np.arange(*edges[np.searchsorted(before, before[-1] * shares // parts)])
         if len(blocks):
             return block_route(source, session, blocks)

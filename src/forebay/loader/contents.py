@@ -13,6 +13,7 @@ import xxhash
 from forebay.blocks.table.source import TableSource
 from forebay.catalog.files import versions_digests
 from forebay.catalog.index import row_options
+from forebay.order.addresses import parts_at
 from forebay.storage.files import File, Span
 
 MOST_SPANS = 256  # One request each, for all of a dataset's files together.
@@ -25,7 +26,7 @@ def sampled_bytes(tables: Sequence[TableSource]) -> str:
     listings = [table.opened.format.listing for table in tables]
     starts = np.cumsum([0, *map(len, listings)])
     numbers = np.linspace(0, starts[-1] - 1, min(starts[-1], MOST_SPANS)).astype(np.int64)
-    owners = np.searchsorted(starts, numbers, "right") - 1
+    owners = parts_at(starts, numbers)
     count = min(MOST_SPANS // len(numbers), MOST_SPANS_A_FILE)
     files = [listings[n].file(at - starts[n]) for n, at in zip(owners, numbers, strict=True)]
     spans = [span for file in files for span in _spans(file, count)]
@@ -51,7 +52,7 @@ def row_rules(tables: Sequence[TableSource]) -> list[dict[str, Any]]:
 
 def _spans(file: File, count: int) -> list[Span]:
     if file.size <= count * SPAN_BYTES:
-        return [Span(file, 0, file.size)]
+        return [file.whole]
     if file.member is not None:  # It may be compressed, and then only its start is quick to read.
         return [Span(file, 0, count * SPAN_BYTES)]
     middles = [(2 * at + 1) * file.size // (2 * count) for at in range(count)]

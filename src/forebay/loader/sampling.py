@@ -14,7 +14,7 @@ import xxhash
 
 from forebay._errors import StateError, UsageError
 from forebay.loader.options import LoaderOptions
-from forebay.order.hashing import Indices, derive, hash_each
+from forebay.order.hashing import NO_INDICES, Indices, derive, hash_each
 from forebay.plan.samplers import whole_number
 from forebay.ranks.agreement import GRACE_S
 from forebay.ranks.board import Board, find_board, process_group
@@ -36,7 +36,7 @@ class UsersSampler:
         self._sampler: Any = options.sampler
         self._title = f"the sampler, a {type(options.sampler).__name__},"  # Begins a message.
         self._endless: Iterator[int] | None = None
-        self._indices: Indices = np.empty(0, np.int64)  # The latest draw.
+        self._indices: Indices = NO_INDICES  # The latest draw.
         self._count = 0
         self._record: dict[str, Any] | None = None  # How to make the latest draw again.
         self._resuming = False  # Whether the next draw must be the one in `_record`.
@@ -126,7 +126,7 @@ class UsersSampler:
             drawn = list(itertools.islice(self._sampler, most))
             if len(drawn) == most:
                 raise UsageError("the sampler does not end. Pass batches_per_epoch=.")
-        indices = np.array(drawn or np.empty(0, np.int64))
+        indices = np.array(drawn or NO_INDICES)
         if indices.ndim != 1 or indices.dtype.kind not in "iu":
             raise UsageError(f"a sampler must give single indices, and this gave {drawn[0]!r:.60}.")
         if len(bad := indices[(indices < -count) | (indices >= count)]):

@@ -11,6 +11,7 @@ from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Run, Schedule
 from forebay.samples.samples import Context, Samples
 from forebay.steps.step import spans_needed
+from forebay.storage.files import total_size
 
 # A run is long enough that Python's cost for each one vanishes, and small enough to stay in cache.
 RUN_STEPS = 64
@@ -119,7 +120,7 @@ class Tasks:
         self._tickets.add(ticket := self._session.hint(spans))
         if self._closed:
             self._session.release([ticket])
-        return task._replace(ticket=ticket, fetched=sum(span.size for span in spans))
+        return task._replace(ticket=ticket, fetched=total_size(spans))
 
     def _load(self, task: Task) -> float:
         most = min(MOST_TASKS, 2 * self._workers + 4 + 2 * self.taken)

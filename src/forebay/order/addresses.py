@@ -19,6 +19,12 @@ def blocks_and_rows(addresses: Indices) -> tuple[Indices, Indices]:
     return addresses >> ROW_BITS, addresses & (BLOCK_ROWS - 1)
 
 
+def blocks_among(addresses: Indices) -> Indices:
+    """The block of each run of addresses that are in one block."""
+    blocks = addresses >> ROW_BITS
+    return blocks[np.flatnonzero(np.diff(blocks, prepend=-1))]
+
+
 def locate(indices: Indices, ends: Indices) -> Indices:
     """The addresses of the samples with these indices. `ends` is the blocks' running total."""
     blocks = np.searchsorted(ends, indices, "right")
@@ -28,14 +34,23 @@ def locate(indices: Indices, ends: Indices) -> Indices:
 
 def ranges(starts: Indices, lengths: Indices) -> Indices:
     """The ranges, one after another."""
-    ends = np.cumsum(lengths)
-    joined: Indices = np.repeat(starts - ends + lengths, lengths) + np.arange(lengths.sum())
+    joined: Indices = np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
     return joined
 
 
 def starts_of(lengths: Indices) -> Indices:
     """Where each of these lengths begins, if they are laid end to end."""
     return np.cumsum(lengths) - lengths
+
+
+def edges_of(lengths: Indices) -> Indices:
+    """The same, followed by where the last one ends."""
+    return np.append(0, np.cumsum(lengths))
+
+
+def parts_at(starts: Indices, places: Indices) -> Indices:
+    """The number of the part that holds each place, given where the parts start."""
+    return starts.searchsorted(places, "right") - 1
 
 
 def known_ends(counts: Indices) -> Indices:

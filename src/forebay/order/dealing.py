@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forebay.order.addresses import ranges
+from forebay.order.addresses import edges_of, ranges
 from forebay.order.hashing import Indices, derive, hash_each
 from forebay.order.permutation import shuffled
 
@@ -133,8 +133,8 @@ class _StrandLine:
 
     def __init__(self, blocks: Indices, lengths: Indices, weights: Indices) -> None:
         self._blocks = blocks
-        self._edges = np.append(0, np.cumsum(lengths))
-        self._before = np.append(0, np.cumsum(weights[blocks]))[self._edges]  # At each edge.
+        self._edges = edges_of(lengths)
+        self._before = edges_of(weights[blocks])[self._edges]  # At each edge.
 
     def cut(self, count: int) -> list[Lane]:
         total = int(self._before[-1])

@@ -1,12 +1,12 @@
 """Orders that draw from groups of samples: by label, by weight, or from several datasets."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay.order.addresses import by_value, starts_of
+from forebay.order.addresses import by_value, parts_at, starts_of
 from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.order.orders import Exact, IndexedOrder
 from forebay.order.permutation import permute_each, shuffled
@@ -14,14 +14,25 @@ from forebay.order.permutation import permute_each, shuffled
 MIX_PERIOD = 1024  # A mix meets its weights, to within one sample, over each of these.
 
 
-class Groups(Protocol):
-    """The samples of each label."""
+class Groups:
+    """The samples of each label. The labels are the different values of a column, rising."""
 
-    def __len__(self) -> int: ...
+    def __init__(self, values: NDArray[Any]) -> None:
+        self._members = np.argsort(values, kind="stable")
+        # For each label: its value, the place of its first member, and how many members it has.
+        self.values, self._firsts, self._counts = np.unique(
+            values[self._members], return_index=True, return_counts=True, equal_nan=False
+        )
 
-    def sizes(self, labels: Indices) -> Indices: ...
+    def __len__(self) -> int:
+        return len(self.values)
 
-    def members(self, labels: Indices, offsets: Indices) -> Indices: ...
+    def sizes(self, labels: Indices) -> Indices:
+        return self._counts[labels]
+
+    def members(self, labels: Indices, offsets: Indices) -> Indices:
+        ids: Indices = self._members[self._firsts[labels] + offsets]
+        return ids
 
 
 class ByLabel(IndexedOrder):
@@ -165,7 +176,7 @@ class Chained(IndexedOrder):
 
     def at(self, epoch: int, places: Indices) -> Indices:
         places = self._all.at(epoch, places)
-        parts = np.searchsorted(self._starts, places, "right") - 1
+        parts = parts_at(self._starts, places)
         ids = np.empty_like(places)
         for part, inside in by_value(parts):
             start = self._starts[part]

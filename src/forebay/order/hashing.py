@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 Indices: TypeAlias = NDArray[np.int64]
 Keys: TypeAlias = NDArray[np.uint64]
 
+NO_INDICES = np.empty(0, np.int64)
+
 _MASK = (1 << 64) - 1
 _STEP = 0x9E3779B97F4A7C15
 _FIRST = 0xBF58476D1CE4E5B9

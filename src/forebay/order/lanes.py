@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from forebay._errors import UsageError
-from forebay.order.addresses import ROW_BITS, ranges, starts_of
+from forebay.order.addresses import ROW_BITS, parts_at, ranges, starts_of
 from forebay.order.dealing import MOST_LANES, Deal, Pieces
-from forebay.order.hashing import Indices, derive, hash_each
+from forebay.order.hashing import NO_INDICES, Indices, derive, hash_each
 from forebay.order.orders import BatchSlice, Cursor, Order, within_batches
 from forebay.order.permutation import permute, shuffled
 
@@ -90,7 +90,7 @@ class _Lap:
         self._settled = False  # Whether it holds the open window and the next, and no other.
         self._borrowed = 0
         # A window's start, and its shuffled addresses.
-        self._open: tuple[int, Indices] = (-1, np.empty(0, np.int64))
+        self._open: tuple[int, Indices] = (-1, NO_INDICES)
         self._members: tuple[int, Indices] = self._open  # A large window's start and members.
 
     @cached_property
@@ -246,7 +246,7 @@ class _Rounds(Cursor):
         rising = np.append(0, np.sort(lengths))
         left = np.arange(self._count, -1, -1)  # The lanes that go on after each has ended.
         ended_at = np.cumsum(rising) + rising * left
-        ended = np.searchsorted(ended_at, places, "right") - 1
+        ended = parts_at(ended_at, places)
         rounds, more = np.divmod(places - ended_at[ended], np.maximum(left[ended], 1))
         rounds += rising[ended]
         turns = self._turns[rounds % ROUND_ORDERS]

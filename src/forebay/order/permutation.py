@@ -7,7 +7,7 @@ from forebay.order.hashing import Indices, Keys, derive, hash_each
 ROUNDS = 6
 # A Feistel network over a handful of values favours some orders, so short ranges are sorted.
 SORTED_UP_TO = 4096
-_ROUND_KEYS = [derive("round", number) for number in range(ROUNDS)]
+_ROUND_KEYS = [np.uint64(derive("round", number)) for number in range(ROUNDS)]
 
 
 def shuffled(length: int, key: int) -> Indices:

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +40,7 @@ class Plan(NamedTuple):
     def scan(self, route: Route, session: Session, at_once: int) -> Iterator[Samples]:
         """The finished samples along a route, made in this thread. It closes the route's reader."""
         context = Context(session)
-        with closing(route.reader):
+        with route.reader:
             for samples in scan(route, self.steps, context, at_once, _random_keys):
                 yield self.run(samples, context)
 

@@ -14,7 +14,6 @@ from forebay.blocks.selections.values import Values
 from forebay.blocks.source import Source
 from forebay.fetch.client import Session
 from forebay.order.draws import ByLabel, ByWeight, Even, Groups
-from forebay.order.hashing import Indices
 from forebay.order.orders import IndexedOrder
 
 
@@ -140,24 +139,4 @@ def _by_groups(
     by_file = source.groups(column, session)
     if by_file is not None and not values.relabels(column, session):
         return Route(order(by_file[0]), by_file[1])
-    return exact_route(source, session, order(_ColumnGroups(values.column(column))))
-
-
-class _ColumnGroups:
-    """The indices of the samples that have each value of a column."""
-
-    def __init__(self, values: NDArray[Any]) -> None:
-        self._members = np.argsort(values, kind="stable")
-        _, self._starts, self._sizes = np.unique(
-            values[self._members], return_index=True, return_counts=True
-        )
-
-    def __len__(self) -> int:
-        return len(self._sizes)
-
-    def sizes(self, labels: Indices) -> Indices:
-        return self._sizes[labels]
-
-    def members(self, labels: Indices, offsets: Indices) -> Indices:
-        ids: Indices = self._members[self._starts[labels] + offsets]
-        return ids
+    return exact_route(source, session, order(Groups(values.column(column))))

@@ -9,12 +9,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 from forebay._errors import ForebayError, UsageError
 from forebay._extras import require
 from forebay._progress import log
+from forebay._settings import absolute_path
 from forebay.fetch.client import Session
 from forebay.fetch.listings import list_files
 from forebay.share.reading import CachingReader
@@ -41,10 +42,10 @@ def mount(
             f"container with `--device /dev/fuse --cap-add SYS_ADMIN`. {INSTEAD}"
         )
     sources = absolute(source)
-    folder = os.path.abspath(os.path.expanduser(folder))
+    folder = absolute_path(folder)
     if redact_path(folder) != folder:
         raise UsageError(f"cannot mount on {redact_path(folder)}. Give the source, then a folder.")
-    with closing(Session()) as session:
+    with Session() as session:
         listing = list_files(sources, None, options, session)
         session.use(listing, describe(sources))
         shown = MountedFolder(listing, session, on_ready)

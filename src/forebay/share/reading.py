@@ -26,7 +26,7 @@ class CachingReader(ForwardReader):
         super().__init__(session, file, CHUNK if is_large else max(file.size, 1))
         self._on_store = on_store
         # A dataset may have cached a large file in one entry.
-        self._whole = session.cache.view(Span(file, 0, file.size).entry) if is_large else None
+        self._whole = session.cache.view(file.whole.entry) if is_large else None
         self._last = -2  # The chunk that was loaded last.
         self._needed = 0  # The last chunk of the read that is under way.
         self._lock = threading.Lock()

@@ -15,7 +15,7 @@ from forebay.steps.cached_values import join_values, pack_values, unpack_values
 from forebay.steps.randomness import RepeatCheck
 from forebay.steps.signatures import Digest, describe
 from forebay.steps.step import Step, columns_after, run_steps, spans_needed
-from forebay.storage.files import ID_BYTES, Span
+from forebay.storage.files import ID_BYTES, Span, total_size
 from forebay.usercode.fingerprints import Fingerprint
 
 FORMAT = 1  # Raise it when entries change, or when a built-in step gives other values.
@@ -104,7 +104,7 @@ class Cached(Step):
                 yield at, values, pack_values(values, fresh.origins.name(at))
 
         found = context.session.cache.get_or_fill_many(
-            entries, unpack_values, fill, lambda: sum(span.size for span in _spans(fresh))
+            entries, unpack_values, fill, lambda: total_size(_spans(fresh))
         )
         if len(found) < len(samples):
             samples = samples.take(np.array(sorted(found), np.int64))

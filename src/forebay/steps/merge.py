@@ -6,7 +6,7 @@ import numpy as np
 
 from forebay._errors import UsageError
 from forebay.formats.base import Columns
-from forebay.order.hashing import Indices
+from forebay.order.hashing import NO_INDICES, Indices
 from forebay.samples.gather import bundled, merge
 from forebay.samples.samples import Context, Loose, Samples, items
 from forebay.steps.step import Step, run_steps, spans_needed
@@ -63,7 +63,7 @@ class Merge(Step):
         places = [part.places for part in done]
         merged = Samples({}, samples.keys, samples.places, samples.origins)
         if sum(map(len, done)) < len(samples):  # Some were skipped.
-            kept = np.sort(np.concatenate([np.empty(0, np.int64), *places]))
+            kept = np.sort(np.concatenate([NO_INDICES, *places]))
             places = [np.searchsorted(kept, own) for own in places]
             merged = merged.take(kept)
         if any(isinstance(part.values, Loose) for part in done):

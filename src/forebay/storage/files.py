@@ -82,6 +82,10 @@ class File(NamedTuple):
     def url(self) -> str:
         return self.place.url(self.key)
 
+    @property
+    def whole(self) -> "Span":
+        return Span(self, 0, self.size)
+
     def __repr__(self) -> str:
         return f"File({self.url!r}, {self.size})"
 
@@ -111,6 +115,10 @@ class Span(NamedTuple):
     def entry(self) -> str:
         """The name of this span's cache entry."""
         return f"{self.file.id}-{self.start}-{self.stop}"
+
+
+def total_size(spans: Iterable[Span]) -> int:
+    return sum(span.size for span in spans)
 
 
 class Page(NamedTuple):

@@ -3,6 +3,7 @@
 import os
 import re
 
+from forebay._settings import absolute_path
 from forebay.storage.files import WEB
 from forebay.storage.places import URL
 
@@ -24,7 +25,7 @@ def respell(source: str) -> str:
         unwrapped = f"{one_slash[1]}://{unwrapped[one_slash.end() :]}"
     if URL.match(unwrapped) and not os.path.lexists(source.partition("/")[0] or "/"):
         return respell(unwrapped)
-    return os.path.abspath(os.path.expanduser(source))
+    return absolute_path(source)
 
 
 def _respell_url(url: str) -> str:

@@ -5,7 +5,6 @@ same lanes, and a block is judged when a lane reaches it. The verdicts take one 
 """
 
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,12 +20,11 @@ from forebay.blocks.selections.values import Readers
 from forebay.blocks.source import EVERYTHING, JoinedParts, Outline, Reader, Source
 from forebay.fetch.client import Session
 from forebay.order.addresses import ROW_BITS, blocks_and_rows, known_ends
-from forebay.order.hashing import Indices, Keys, derive, hash_each
+from forebay.order.hashing import NO_INDICES, Indices, Keys, derive, hash_each
 from forebay.samples.samples import Samples
 from forebay.steps.step import Step
 
 SAMPLED_BLOCKS = 8  # Of a large table. A saved state holds a digest of these blocks' verdicts.
-_NOTHING = np.empty(0, np.int64)
 
 
 class Verdicts:
@@ -34,7 +32,7 @@ class Verdicts:
 
     def __init__(self, dropped: Any) -> None:
         self.counts: Indices = np.where(dropped, 0, -1)  # -1 until the block is judged.
-        self.addresses = _NOTHING  # Of the first samples, once they have been asked for by index.
+        self.addresses = NO_INDICES  # Of the first samples, once they have been asked for by index.
         self._bits: dict[int, tuple[Any, int]] = {}  # Each block's bits, and how many are set.
 
     def add(self, blocks: Indices, kept: Indices) -> None:
@@ -53,7 +51,7 @@ class Verdicts:
             for block, count in zip(blocks.tolist(), counts.tolist(), strict=True)
             if count
         ]
-        return np.concatenate([_NOTHING, *found])
+        return np.concatenate([NO_INDICES, *found])
 
     def unjudged(self, blocks: Indices) -> Indices:
         return np.unique(blocks[self.counts[blocks] < 0])
@@ -104,7 +102,7 @@ class Selection(Source):
     def count(self, quick: bool = False) -> int:
         if quick and not self.is_counted():
             self.rule.check_quick()
-        return int(self.ends(EVERYTHING).max(initial=0))
+        return self.count_up_to(EVERYTHING)
 
     def is_counted(self) -> bool:
         return "verdicts" in self.memo.values and bool((self.verdicts.counts >= 0).all())
@@ -176,7 +174,7 @@ class Selection(Source):
 
     def _judge(self, blocks: Indices) -> None:
         if len(self.verdicts.unjudged(blocks)):
-            with closing(Session()) as session, closing(self.reader(session)) as reader:
+            with Session() as session, self.reader(session) as reader:
                 reader.total(blocks)
 
 
@@ -215,7 +213,7 @@ class _SelectionReader(Reader):
             with Progress(
                 f"Choosing the samples of {self._rule!r}", "blocks", len(new)
             ) as progress:
-                for group, following in zip(groups, [*groups[1:], _NOTHING], strict=True):
+                for group, following in zip(groups, [*groups[1:], NO_INDICES], strict=True):
                     held = [held[-1], self._readers.open(following, False)]
                     self._judge(group, self._rule.counts(reader, group))
                     progress.add(len(group))

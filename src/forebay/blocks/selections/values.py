@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,12 +17,13 @@ from forebay.blocks.routes import Route, file_route
 from forebay.blocks.scan import FIRST_CHUNK, MOST_CHUNK, scan
 from forebay.blocks.source import Reader, Source
 from forebay.fetch.client import Session
-from forebay.order.addresses import ROW_BITS
+from forebay.order.addresses import blocks_among
 from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.order.orders import Given
 from forebay.order.permutation import shuffled
 from forebay.samples.samples import Context, Loose, Samples, check_columns, items
 from forebay.steps.step import Step, run_steps, spans_needed, steps_that_make
+from forebay.storage.files import total_size
 
 TRIED_TWICE = 64  # Samples that go through the steps with two seeds, to see if a choice is random.
 RUN_AT_ONCE = 32  # Samples. What a step makes of each may be large.
@@ -128,8 +129,7 @@ class Values:
     ) -> NDArray[Any]:
         """What `judge` makes of each of these samples. It is given a run of them at a time."""
         self._check_not_random(judge, skip)
-        blocks = addresses >> ROW_BITS
-        blocks = blocks[np.diff(blocks, prepend=-1) > 0]
+        blocks = blocks_among(addresses)
         reader = readers.of(self.source, blocks)
         _held = reader.open(blocks, True)
         reader.rows(blocks)
@@ -148,7 +148,7 @@ class Values:
             with suppress(UsageError):  # The steps may make the column, or mend its nulls.
                 stored = replace(self, steps=()).behind([name])
                 tried = self.source.addresses(_one_of_each(stored.column(name)))
-                with closing(Session()) as session, closing(self.source.reader(session)) as reader:
+                with Session() as session, self.source.reader(session) as reader:
                     if not needed._changes(name, reader, tried, session):
                         return stored
         return needed
@@ -171,10 +171,9 @@ class Values:
         """
         if not self._behind_one(name).steps:
             return False
-        groups: Any
         groups, reader = self.source.groups(name, session)  # type: ignore[misc]
         first = np.zeros(1, np.int64)
-        with closing(reader), suppress(SampleError):
+        with reader, suppress(SampleError):
             groups.sizes(first)
             trials = _WithEachValue(reader, groups.members(first, first), name, groups.values)
             return self._changes(name, trials, _one_of_each(groups.values), session)
@@ -198,7 +197,7 @@ class Values:
             some = ids[start : start + min(start + 1, RUN_AT_ONCE)]
             samples = reader.take(some, hash_each(some, derive("probe")))
             spans = spans_needed(self.all_steps, samples, context)
-            spent += samples.nbytes() + sum(span.size for span in spans)
+            spent += samples.nbytes() + total_size(spans)
             stored = run_steps(self.source.steps, samples, context)
             before = dict(zip(stored.places.tolist(), column_texts(stored, name), strict=True))
             made = run_steps(self.steps, stored, context)
@@ -209,9 +208,9 @@ class Values:
 
     def stages(self, skip: bool, seed: int = 0, at_once: int = RUN_AT_ONCE) -> Iterator[Stages]:
         """All samples in file order, a run at a time. With `skip`, bad ones are left out."""
-        with closing(Session()) as session:
+        with Session() as session:
             route = file_route(self.source, session, 0)
-            with closing(route.reader):
+            with route.reader:
                 yield from self._stages(route, session, skip, seed, at_once)
 
     def _stages(

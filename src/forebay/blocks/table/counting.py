@@ -62,7 +62,7 @@ class RowCounter:
         middles = (layout.firsts[:-1] + layout.firsts[1:]) // 2
         # Other files are counted a block at a time, by opening it.
         whole = layout.sequential | self._format.skims
-        whole |= not listing.remote and listing.sizes * parts <= listing.sizes.sum()
+        whole |= not listing.remote and listing.sizes * parts <= listing.total_size
         places = np.where(whole[layout.files], places[middles[layout.files]], places)
         return (places * parts).astype(np.int64)
 
@@ -142,7 +142,7 @@ class RowCounter:
         """The same on ranks that read the same versions of the same files in the same way."""
         listing = self._format.listing
         digest = xxhash.xxh3_128(listing.digest.encode())
-        for file in listing.files(np.arange(len(listing))):
+        for file in listing.all_files():
             # A local file's id holds its inode, which its copy on another machine does not share.
             on_disk = file.place.local
             digest.update(encode(file.key + stated_version(file.version) if on_disk else file.id))

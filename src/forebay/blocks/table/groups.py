@@ -8,40 +8,34 @@ from numpy.typing import NDArray
 from forebay._errors import UsageError
 from forebay.blocks.table.reader import TableReader
 from forebay.order.addresses import ROW_BITS, ranges
+from forebay.order.draws import Groups
 from forebay.order.hashing import Indices
 
 LABEL_BITS = 40  # Room for the rows of all the files of one label.
 
 
-class FolderGroups:
+class FolderGroups(Groups):
     """The rows of the files that share a value. A file is counted when its label is drawn."""
 
     def __init__(self, values: NDArray[Any], reader: TableReader) -> None:
+        super().__init__(values)  # Its members are files, which this class turns into rows.
         self._reader = reader
-        self._files = np.argsort(values, kind="stable")
-        # For each label: its value, the place of its first file, and how many files it has.
-        self.values, self._firsts, self._counts = np.unique(
-            values[self._files], return_index=True, return_counts=True, equal_nan=False
-        )
         self._sizes = np.zeros(len(self), np.int64)  # 0 until a label is counted.
         # Where each file ends within its label, after its label's number: so these always rise.
         self._labels = np.repeat(np.arange(len(self)), self._counts) << LABEL_BITS
         self._ends = self._labels.copy()
         self._starts = self._labels.copy()
 
-    def __len__(self) -> int:
-        return len(self.values)
-
     def sizes(self, labels: Indices) -> Indices:
         if len(new := np.unique(labels[self._sizes[labels] == 0])):
             counts = self._counts[new]
             at = ranges(self._firsts[new], counts)
             lasts = np.cumsum(counts) - 1
-            lengths = self._reader.lengths(self._files[at])
+            lengths = self._reader.lengths(self._members[at])
             ends = np.cumsum(lengths)
             sizes = np.diff(ends[lasts], prepend=0)
             if not sizes.all():
-                file = self._reader.table.format.file(self._files[at[lasts[sizes.argmin()]]])
+                file = self._reader.table.format.file(self._members[at[lasts[sizes.argmin()]]])
                 raise UsageError(f"{file.url} has no rows, so its label has none. Leave it out.")
             self._ends[at] = self._labels[at] + ends - np.repeat(ends[lasts] - sizes, counts)
             self._starts[at] = self._ends[at] - lengths
@@ -51,5 +45,5 @@ class FolderGroups:
     def members(self, labels: Indices, offsets: Indices) -> Indices:
         wanted = labels << LABEL_BITS | offsets
         at = self._ends.searchsorted(wanted, "right")
-        addresses: Indices = self._files[at] << ROW_BITS | wanted - self._starts[at]
+        addresses: Indices = self._members[at] << ROW_BITS | wanted - self._starts[at]
         return addresses

@@ -25,7 +25,7 @@ from forebay.fetch.client import Session
 from forebay.formats.base import Format, Opener
 from forebay.formats.hive import partitions
 from forebay.formats.layout import BlockLayout
-from forebay.order.addresses import ROW_BITS
+from forebay.order.addresses import blocks_among
 from forebay.order.draws import Groups
 from forebay.order.hashing import Indices, Keys, hash_each
 from forebay.samples.gather import check_fill
@@ -88,8 +88,7 @@ class TableSource(Source):
 
     def identities(self, addresses: Indices, seed: int) -> Keys:
         layout = self.layout
-        blocks = addresses >> ROW_BITS
-        for block in blocks[np.diff(blocks, prepend=-1) != 0].tolist():
+        for block in blocks_among(addresses).tolist():
             earlier = np.arange(layout.firsts[layout.files[block]], block)
             if (layout.rows[earlier] < 0).any():
                 self.counter.of_blocks(earlier)

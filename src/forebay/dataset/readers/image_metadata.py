@@ -3,7 +3,6 @@
 import posixpath
 import unicodedata
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,10 +17,10 @@ from forebay.catalog.labels import Labelling, Labels
 from forebay.catalog.left_out import check_passed_over
 from forebay.catalog.some_files import SomeFiles, is_snapshot
 from forebay.fetch.client import Session
-from forebay.order.hashing import Indices, Keys
+from forebay.order.hashing import NO_INDICES, Indices, Keys
 from forebay.samples.samples import Samples, items
 from forebay.steps.step import Step
-from forebay.storage.files import Place, Span
+from forebay.storage.files import Place
 from forebay.storage.listing.listing import Listing
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ class ImageFiles(Files):
             return super()._list()
         listing = self.with_tables.listing
         if len(tables := _tables(listing)):
-            images = listing.subset(np.delete(np.arange(len(listing)), tables))
+            images = listing.without(tables)
             if len(np.unique(images.origins)) < len(images.places):
                 return super()._list()  # It says which source has no images.
             listing = images
@@ -162,7 +161,7 @@ class _DescribedReader(CountedReader):
 def _tables(listing: Listing) -> Indices:
     """The numbers of the files that were listed for their ending in `NAMES`."""
     if b"metadata." not in listing.names.buffer.lower():
-        return np.empty(0, np.int64)
+        return NO_INDICES
     return np.flatnonzero([name.lower().endswith(NAMES) for name in listing.names])
 
 
@@ -173,7 +172,7 @@ def _open_tables(files: Files) -> "TableSource | None":
     for at in range(len(listing)):
         file = listing.file(at)
         name = posixpath.basename(file.key).lower()
-        if name in NAMES and KEY.encode() in files.session.read([Span(file, 0, file.size)])[0]:
+        if name in NAMES and KEY.encode() in files.session.read([file.whole])[0]:
             kinds[at] = name
     if not kinds:
         return None
@@ -203,7 +202,7 @@ def _read(tables: Files, name: str) -> "TableSource":
 
 
 def _column(table: "TableSource", name: str, rows: Indices) -> list[Any]:
-    with closing(table.only([name]).reader(table.files.session)) as reader:
+    with table.only([name]).reader(table.files.session) as reader:
         return items(reader.take(rows, np.zeros(len(rows), np.uint64)).columns("metadata")[name])
 
 

@@ -148,7 +148,7 @@ class Batches:
         fields = [at for at, name in self.fields.items() if name in schema.types]
         spans = list(self._spans(numbers, fields))
         if self.file.place.local:
-            data = self.access.view(Span(self.file, 0, self.file.size)).data
+            data = self.access.view(self.file.whole).data
             messages: list[Bytes] = [data[whole.start : whole.stop] for whole, _ in spans]
         else:
             found = iter(self.access.read([span for _, parts in spans for span in parts], keep))

@@ -21,6 +21,7 @@ from forebay.formats.base import Cut, Rows
 from forebay.formats.columns.rows import TableRows
 from forebay.formats.columns.schema import settle
 from forebay.formats.schema_format import SchemaFormat
+from forebay.order.addresses import edges_of
 from forebay.order.hashing import Indices
 from forebay.storage.files import File
 from forebay.storage.listing.listing import Listing
@@ -159,7 +160,7 @@ def _footer_edges(starts: Indices) -> Indices:
 
 def _sums(values: Indices, edges: Indices) -> Indices:
     """The sum of the values between each edge and the next."""
-    return np.diff(np.append(0, values.cumsum())[edges])
+    return np.diff(edges_of(values)[edges])
 
 
 def _summary(file: File, access: Access) -> FileSummary:

@@ -21,6 +21,7 @@ from forebay.formats.base import Column, Columns, Rows, Stored
 from forebay.formats.columns.pages import copies, mapped_records, shared, spanning
 from forebay.formats.columns.rows import TableRows
 from forebay.formats.columns.schema import BYTES, TEXT, is_media, numpy_type, plain, widest
+from forebay.order.addresses import starts_of
 from forebay.order.hashing import Indices
 from forebay.storage.files import Span
 
@@ -69,7 +70,7 @@ class ArrowIndex(Rows):
         self._rest = batches.schema.only([n for n in batches.schema.types if n not in names])
         self._map: Buffer | None = None
         if self._file.place.local:
-            self._map = self._access.view(Span(self._file, 0, self._file.size), sparse=True)
+            self._map = self._access.view(self._file.whole, sparse=True)
             if not self._rest.types and all(column.form != "wide" for column in self._direct):
                 self.kind = self._direct
                 self._extent = (self._map.ctypes.data, len(self._map))
@@ -168,7 +169,7 @@ class ArrowIndex(Rows):
         counts = self._counts[numbers]
         with arrow_errors(self._file):
             table = self._batches.read(numbers.tolist(), self._rest, keep=True)
-        return TableRows(table).take(rows - self._firsts[batch] + (counts.cumsum() - counts)[which])
+        return TableRows(table).take(rows - self._firsts[batch] + starts_of(counts)[which])
 
     def _locate(
         self, name: str, place: ColumnParts, target: pa.DataType

@@ -7,7 +7,6 @@ import numpy as np
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
-from forebay.storage.files import Span
 from forebay.storage.listing.listing import Listing
 
 STATE = "state.json"
@@ -58,7 +57,7 @@ def _plain(files: dict[str, int]) -> bool:
 def _order(listing: Listing, files: dict[str, int], access: Access) -> list[int] | None:
     file = listing.file(files[STATE])
     try:
-        state = json.loads(access.read([Span(file, 0, file.size)])[0])
+        state = json.loads(access.read([file.whole])[0])
         names = list(dict.fromkeys(entry["filename"] for entry in state["_data_files"]))
     except (KeyError, TypeError, ValueError):
         return None  # Some other program's.

@@ -114,7 +114,7 @@ class ArrowFile:
         self._held: tuple[int, bytes] = 0, b""
         self._map = None
         if file.place.local:
-            self._map = access.view(Span(file, 0, file.size), sparse=True).data
+            self._map = access.view(file.whole, sparse=True).data
 
     def read(self, start: int, stop: int) -> Bytes:
         """A few bytes. In a remote file, the bytes after them are fetched for the next call."""

@@ -18,6 +18,7 @@ from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Sto
 from forebay.formats.converted import shard_values as values
 from forebay.formats.converted.shard_values import DAMAGE, Encoding
 from forebay.formats.converted.shards import ShardReader, agree, damaged
+from forebay.order.addresses import parts_at
 from forebay.order.hashing import Indices
 from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing
@@ -55,7 +56,7 @@ class BetonOpener(Opener):
     def open(
         self, listing: Listing, columns: Sequence[str] | None, access: Access
     ) -> "BetonFormat":
-        files = listing.files(np.arange(len(listing)))
+        files = listing.all_files()
         return BetonFormat(
             listing, list(access.each(partial(_BetonFile, access=access), files)), columns
         )
@@ -153,7 +154,7 @@ class _BetonFile:
             known = np.unique(np.concatenate([self._starts(name) for name in self.pointing]))
             pages = (known // self._page + 1) * self._page
             sizes = np.minimum(np.append(known[1:], self._end), pages) - known
-        found = np.searchsorted(known, starts, "right") - 1
+        found = parts_at(known, starts)
         return np.where(known[found] == starts, sizes[found], -1)
 
 
@@ -222,7 +223,7 @@ class _BetonRows(Rows):
         self._beton = beton
         self._columns = columns
         self.nbytes = beton.records.nbytes
-        self._mapped = local.view(Span(beton.file, 0, beton.file.size)) if local else None
+        self._mapped = local.view(beton.file.whole) if local else None
         self._extents = {name: beton.extents(name) for name in columns if name in beton.pointing}
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
 from forebay.fetch.client import find_remote
-from forebay.storage.files import WEB, File, Span
+from forebay.storage.files import WEB, File
 from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import restarting
 from forebay.storage.local import find_local
@@ -83,7 +83,7 @@ def load_index(found: FoundFile, access: Access) -> ShardIndex:
     if file.size > MOST_INDEX_BYTES:
         raise FormatError(f"{file.url} is over the limit of 1 GB for an index. Split the dataset.")
     try:
-        return ShardIndex(found, json.loads(access.read([Span(file, 0, file.size)])[0]))
+        return ShardIndex(found, json.loads(access.read([file.whole])[0]))
     except (RecursionError, ValueError) as error:
         raise FormatError(f"{file.url} is not valid JSON ({error}). Replace the file.") from None
 

@@ -165,7 +165,7 @@ def _inflated(file: File, shard: ShardInfo, access: Access) -> Iterator[bytes]:
         return
     import pyarrow as pa
 
-    (data,) = access.read([Span(file, 0, file.size)], keep=False)
+    (data,) = access.read([file.whole], keep=False)
     try:
         yield pa.decompress(data, shard.size, AT_ONCE[codec], asbytes=True)
     except (OSError, pa.ArrowException) as error:

@@ -60,7 +60,7 @@ class TextFormat(Format):
     def __init__(self, listing: Listing, encoding: str, sample: Sequence[Excerpt]) -> None:
         self.listing = listing
         self.encoding = encoding
-        self._total = int(listing.sizes.sum())
+        self._total = listing.total_size
         usual_block = min(max(self._total // FEWEST_BLOCKS, SMALLEST_BLOCK), BLOCK)
         self._block = min(max(self._total // MOST_BLOCKS, usual_block), LARGEST_BLOCK)
         # A store may keep `a.csv` compressed. If one such file is, the others probably are.

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError
-from forebay.order.hashing import Indices
+from forebay.order.hashing import NO_INDICES, Indices
 
 BOM = b"\xef\xbb\xbf"
 MAX_ROW = 64 << 20
@@ -52,7 +52,7 @@ class Lines:
         self.unclosed: int | None = None  # Where the field opens in which the text ends.
         self.malformed: int | None = None  # Where a field first goes on after its closing quote.
         self.stray = False  # Whether a field ends in a quote that it did not start with.
-        self._runs: Indices = np.empty(0, np.int64)  # Where each run of quotes starts.
+        self._runs: Indices = NO_INDICES  # Where each run of quotes starts.
         # Whether a quoted field is open before each run of quotes, and after the last.
         self._inside = np.zeros(1, bool)
         breaks = self.codes == _LF

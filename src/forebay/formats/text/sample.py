@@ -47,7 +47,7 @@ def evenly_spread(last: int, count: int) -> list[int]:
 
 def read_sample(listing: Listing, encoding: str, above: int, access: Access) -> list[Excerpt]:
     filled = np.flatnonzero(listing.sizes)
-    total = int(listing.sizes.sum())
+    total = listing.total_size
     if total <= SMALL_BYTES and len(filled) <= SMALL_FILES:
         size = SMALL_BYTES
         places = 1

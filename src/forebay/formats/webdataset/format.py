@@ -51,8 +51,8 @@ class WebDatasets(Opener):
         self, listing: Listing, columns: Sequence[str] | None, access: Access
     ) -> "WebDatasetFormat":
         rule = MemberRule(self.key_dot == "last", self.fields)
-        files = listing.files(np.arange(len(listing)))
-        small = listing.sizes.sum() <= SMALL_DATASET
+        files = listing.all_files()
+        small = listing.total_size <= SMALL_DATASET
         tars = [TarShard(file, rule, access) for file in files]
         if small:
             examples = [sample for each in access.each(TarShard.samples, tars) for sample in each]
@@ -166,7 +166,7 @@ class WebDatasetFormat(Format):
 
     def cut(self, access: Access) -> list[Cut]:
         cuts = []
-        for file in self.listing.files(np.arange(len(self.listing))):
+        for file in self.listing.all_files():
             factor = EXPANSION if is_named_as_compressed(file) else 1
             cuts.append(Cut(part_sizes(factor * file.size, factor * CHUNK), sequential=True))
         return cuts

@@ -100,6 +100,10 @@ class Listing:
         return digest.hexdigest()
 
     @property
+    def total_size(self) -> int:
+        return int(self.sizes.sum())
+
+    @property
     def remote(self) -> bool:
         return not all(place.local for place in self.places)
 
@@ -132,6 +136,9 @@ class Listing:
             members=None if self.members is None else self.members[indices],
         )
 
+    def without(self, numbers: Sequence[int] | Indices) -> "Listing":
+        return self.subset(np.delete(np.arange(len(self)), numbers))
+
     def holding(
         self, names: Sequence[str], files: Sequence[File], origins: Sequence[int]
     ) -> "Listing":
@@ -163,6 +170,9 @@ class Listing:
 
     def file(self, number: int) -> File:
         return self.files(np.array([number]))[0]
+
+    def all_files(self) -> list[File]:
+        return self.files(np.arange(len(self)))
 
     def files(self, indices: Indices) -> list[File]:
         origins = self.origins[indices].tolist()

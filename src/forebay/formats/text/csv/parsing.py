@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from forebay._errors import FormatError
 from forebay.formats.text.cells import MISSING, ColumnKind, has_huge_floats
 from forebay.formats.text.lines import BOM, FILLER, UNIT, Lines, RowError, TextDialect, shown
-from forebay.order.hashing import Indices
+from forebay.order.hashing import NO_INDICES, Indices
 from forebay.storage.files import File
 
 _NAMES_SHOWN = 12
@@ -124,7 +124,7 @@ def _codes(text: Lines, digits: NDArray[np.bool_], decimal: str) -> Indices:
     if b"+" in text.data:
         hits |= codes == ord("+")
     if not hits.any():
-        return np.empty(0, np.int64)
+        return NO_INDICES
     at = np.flatnonzero(hits)
     first = at - np.isin(codes[at - 1], list(b"+-"))  # Position -1 holds the last line break.
     signs: Indices = at[codes[first - 1] | 32 != ord("e")]

@@ -118,7 +118,7 @@ class JsonFormat(JsonlFormat):
 def _sampled_files(listing: Listing) -> list[File]:
     """The files from which types are settled: evenly spread, and fixed by the listing alone."""
     filled = np.flatnonzero(listing.sizes)
-    fitting = SAMPLED_BYTES * len(filled) // max(int(listing.sizes.sum()), 1)
+    fitting = SAMPLED_BYTES * len(filled) // max(listing.total_size, 1)
     count = min(max(fitting, LEAST_SAMPLED), SAMPLED_FILES, len(filled))
     return list(map(listing.file, filled[evenly_spread(len(filled) - 1, count)].tolist()))
 

@@ -64,7 +64,7 @@ class JsonlFormat(TextFormat):
             raise FormatError(f"{listing.file(0).url} is empty: it has no rows.")
         names = dict.fromkeys(chain.from_iterable(records))
         declared = dict(options.types)
-        whole = sum(excerpt.file.size for excerpt in sample if excerpt.whole) == listing.sizes.sum()
+        whole = sum(excerpt.file.size for excerpt in sample if excerpt.whole) == listing.total_size
         for name in declared.keys() - names.keys():
             # A key that the sample lacks may still come, so only a likely slip is refused.
             if close := difflib.get_close_matches(name, names, 1, 0 if whole else 0.85):
