@@ -78,11 +78,12 @@ def to_bytes(pixels: Pixels, bits: int = 0, scale: Scale | None = None) -> Pixel
 
 def to_mode(pixels: Pixels, mode: str) -> Pixels:
     """Convert 8-bit grey or RGB to `mode`. Further bands, such as transparency, are dropped."""
-    if pixels.shape[2] < 3:
-        return pixels[:, :, :1] if mode == "L" else pixels[:, :, :1].repeat(3, 2)
+    pixels = colour_bands(pixels)
+    if pixels.shape[2] == 1:
+        return pixels if mode == "L" else pixels.repeat(3, 2)
     if mode == "L":
-        return ((pixels[:, :, :3] @ _LUMA + 0x8000) >> 16).astype(np.uint8)[:, :, None]
-    return pixels[:, :, :3]
+        return ((pixels @ _LUMA + 0x8000) >> 16).astype(np.uint8)[:, :, None]
+    return pixels
 
 
 def from_inks(pixels: Pixels) -> Pixels:

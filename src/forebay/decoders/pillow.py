@@ -50,9 +50,10 @@ class PillowImage(Decoded):
         with decoding():
             super().__init__(from_pillow(image, options))
         self.indexed = options.mode is None and image.mode in _PALETTE_MODES
-        self.has_exif = bool(image.info.get("exif"))
+        exif = image.info.get("exif") or b""
+        self.has_exif = bool(exif)
         if options.exif:
-            self.orientation = exif_orientation(image.info.get("exif") or b"")
+            self.orientation = exif_orientation(exif)
 
 
 class PillowFile(Picture):

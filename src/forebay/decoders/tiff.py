@@ -51,7 +51,8 @@ class TiffLevel:
         """`channels` are further pages like `page`, each with one more band."""
         self.width = int(page.imagewidth)
         self.height = int(page.imagelength)
-        self._pages = 1 + len(channels)
+        pages = (page, *channels)
+        self._pages = len(pages)
         self.planes = int(page.shaped[0]) * self._pages
         self.bands = int(page.shaped[-1])
         self.dtype = np.dtype(page.dtype)
@@ -63,8 +64,8 @@ class TiffLevel:
         self._decode = partial(page.decode, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
         self._whole_jpegs = page.compression == _JPEG and page.jpegheader is None
         self._empty = page.nodata
-        self._starts = np.array([each.dataoffsets for each in (page, *channels)], np.int64).ravel()
-        sizes = np.array([each.databytecounts for each in (page, *channels)], np.int64).ravel()
+        self._starts = np.array([each.dataoffsets for each in pages], np.int64).ravel()
+        sizes = np.array([each.databytecounts for each in pages], np.int64).ravel()
         self._stops = self._starts + sizes
         self.tile = (
             (int(page.tilewidth), int(page.tilelength))

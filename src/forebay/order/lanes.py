@@ -336,12 +336,12 @@ class _Endless(_Rounds):
                     start = end
                 if start == stop:
                     break
-                if not lap.rows and not self._order.length():
-                    raise UsageError("the dataset has no samples.")
+                if not lap.rows:  # A lane with no rows takes those of the lanes after it.
+                    if not self._order.length():
+                        raise UsageError("the dataset has no samples.")
+                    self._empty.add(lane)
                 number += 1
                 base += lap.rows
-                if not lap.rows:  # A lane with no rows takes those of the lanes after it.
-                    self._empty.add(lane)
                 lap = then
                 then = self._lap(lane, number + 1)
             self._tracks[lane] = number, base, lap, then

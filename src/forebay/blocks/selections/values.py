@@ -72,8 +72,9 @@ class Readers:
     def of(self, source: Source, blocks: Indices) -> Reader:
         """The source's reader, ready to read these blocks in turn."""
         reader = self._readers.get(source) or source.reader(self.session)
-        self._readers.setdefault(source, reader).follow([blocks])
-        return self._readers[source]
+        reader = self._readers.setdefault(source, reader)  # Another thread may have been first.
+        reader.follow([blocks])
+        return reader
 
     def open(self, blocks: Indices, soon: bool) -> object:
         return [reader.open(blocks, soon) for reader in list(self._readers.values())]

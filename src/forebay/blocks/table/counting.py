@@ -69,9 +69,7 @@ class RowCounter:
     def of_blocks(self, blocks: Indices) -> Indices:
         layout = self._layout
         files, counts = np.unique(layout.files[blocks], return_counts=True)
-        self._count(
-            np.intersect1d(self._uncounted(), files[counts == np.diff(layout.firsts)[files]])
-        )
+        self._count_among(files[counts == np.diff(layout.firsts)[files]])
         if len(rest := blocks[layout.rows[blocks] < 0]):
             with Progress(f"Counting the rows of {self._source}", "blocks", len(rest)) as progress:
                 self._open(rest.tolist(), progress)
@@ -92,9 +90,7 @@ class RowCounter:
             if known == len(rows) or (known and ends[-1] >= most):
                 return ends
             if more > BLOCKS_AT_ONCE or self._format.skims:
-                self._count(
-                    np.intersect1d(self._uncounted(), self._layout.files[known : known + more])
-                )
+                self._count_among(self._layout.files[known : known + more])
             else:
                 self._open(range(known, min(known + more, len(rows))))
             more *= 2
@@ -175,6 +171,9 @@ class RowCounter:
 
     def _name(self, file: int) -> str:
         return f"counts1-{self._layout.key(file, self._format)}"
+
+    def _count_among(self, files: Indices) -> None:
+        self._count(np.intersect1d(self._uncounted(), files))
 
     def _count(self, files: Indices) -> None:
         if len(files):

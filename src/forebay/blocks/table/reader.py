@@ -182,8 +182,8 @@ class TableReader(Reader):
         """Open these blocks a few at a time, and keep those that the budget has room for."""
         table = self.table
         opening = list[Block]()
-        largest = max((int(table.layout.sizes[number]) for number, _ in wanted), default=1)
-        ahead = min(max(table.access.session.budget.opening // max(largest, 1), 1), BLOCKS_AHEAD)
+        largest = int(table.layout.sizes[[number for number, _ in wanted]].max(initial=1))
+        ahead = min(max(table.access.session.budget.opening // largest, 1), BLOCKS_AHEAD)
         for at, (number, places) in enumerate(wanted):
             for coming, _ in wanted[at + len(opening) : at + ahead]:
                 opening.append(table.blocks.open(coming))

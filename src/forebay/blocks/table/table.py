@@ -99,7 +99,8 @@ class Table:
         whole = {
             name: found.pop(name) if name in found else [None] * len(keys) for name in self.columns
         }
-        whole |= {} if self.closed else found
+        if not self.closed:
+            whole |= found
         filled = whole if self.fill_null is None else fill_nulls(whole, self.fill_null)
         return Samples(filled, keys, np.arange(len(keys)), origins)
 
