@@ -21,6 +21,7 @@ from benchmarks.suites.csv import FEATURES, csv_tenfold
 from benchmarks.suites.photos.contenders import photo_tars
 
 BATCH = 1024
+FULL_BLOCKS = 0.65  # A smaller part of the CSV is cut into smaller blocks, which take less memory.
 SELECTIONS = ("split", "filter", "concat", "mix")
 
 
@@ -42,7 +43,7 @@ def select(job: Job, name: str, tars: bool = False) -> Any:
         "filter": lambda: keep_most(whole),
         "concat": lambda: fb.concat(halves),
         "mix": lambda: fb.mix(halves),
-        "nested": lambda: fb.mix([halves[0].split(0.9, 0.1)[0], keep_most(halves[1])]),
+        "nested": lambda: keep_most(whole.split(0.9, 0.1)[0]),
     }
     return made[name]()
 
@@ -77,7 +78,7 @@ HEADINGS = {
 SCENARIOS = {
     "stream": Scenario("CSV from S3, with a cache of a quarter of it", list(HEADINGS)),
     "tars": Scenario("Tars from S3, likewise (a third of the photos)", ["times"]),
-    "nested": Scenario("The CSV as a mix of a split and a filter", ["private"]),
+    "nested": Scenario("A filter of a split of the CSV (two thirds of it)", ["private"]),
 }
 NAMES = ("plain", *SELECTIONS)
 ROWS = [
@@ -86,8 +87,8 @@ ROWS = [
         Row(f"tars/{name}", epoch, photo_tars, {"name": name, "tars": True}, scale=0.3)
         for name in NAMES
     ),
-    Row("nested/once", epoch, workloads.csv, {"name": "nested"}),
-    Row("nested/tenfold", epoch, csv_tenfold, {"name": "nested", "copies": 10}),
+    Row("nested/once", epoch, workloads.csv, {"name": "nested"}, scale=FULL_BLOCKS),
+    Row("nested/tenfold", epoch, csv_tenfold, {"name": "nested", "copies": 10}, scale=FULL_BLOCKS),
 ]
 TARGETS = [
     Target(
