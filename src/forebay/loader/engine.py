@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sized
 from contextlib import ExitStack
+from functools import cached_property
 
 from forebay._clock import spent
 from forebay._errors import UsageError
@@ -45,9 +46,13 @@ class Engine:
         self._program: Program | None = None
         self._sampler = sampler
         self._sent: Snapshot | None = None  # The program as the workers have it.
-        self._sequences = list(_sequences(dataset._source.steps))
         self._lengths: list[int] = []  # Of the sequences, when the route was found.
         self._old_readers: list[Reader] = []
+
+    @cached_property
+    def _sequences(self) -> list[Sized]:
+        """Finding them may list the files, which must not hold up the workers' start."""
+        return list(_sequences(self._dataset._source.steps))
 
     @property
     def route(self) -> Route:
