@@ -21,7 +21,9 @@ from benchmarks.suites.csv import FEATURES, csv_tenfold
 from benchmarks.suites.photos.contenders import photo_tars
 
 BATCH = 1024
-FULL_BLOCKS = 0.65  # A smaller part of the CSV is cut into smaller blocks, which take less memory.
+# A smaller table than this share of the CSV is cut into smaller blocks, which cost more time a row
+# and less memory. With the default `shuffle_bytes`, no table is streamed that is so small.
+FULL_BLOCKS = 0.65
 SELECTIONS = ("split", "filter", "concat", "mix")
 
 
@@ -82,7 +84,10 @@ SCENARIOS = {
 }
 NAMES = ("plain", *SELECTIONS)
 ROWS = [
-    *(Row(f"stream/{name}", epoch, workloads.csv, {"name": name}) for name in NAMES),
+    *(
+        Row(f"stream/{name}", epoch, workloads.csv, {"name": name}, scale=2 * FULL_BLOCKS)
+        for name in NAMES
+    ),
     *(
         Row(f"tars/{name}", epoch, photo_tars, {"name": name, "tars": True}, scale=0.3)
         for name in NAMES
