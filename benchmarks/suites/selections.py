@@ -79,7 +79,7 @@ HEADINGS = {
 }
 SCENARIOS = {
     "stream": Scenario("CSV from S3, with a cache of a quarter of it", list(HEADINGS)),
-    "tars": Scenario("Tars from S3, likewise (a third of the photos)", ["times"]),
+    "tars": Scenario("Tars from S3, likewise", ["times"]),
     "nested": Scenario("A filter of a split of the CSV (two thirds of it)", ["private"]),
 }
 NAMES = ("plain", *SELECTIONS)
@@ -88,10 +88,7 @@ ROWS = [
         Row(f"stream/{name}", epoch, workloads.csv, {"name": name}, scale=2 * FULL_BLOCKS)
         for name in NAMES
     ),
-    *(
-        Row(f"tars/{name}", epoch, photo_tars, {"name": name, "tars": True}, scale=0.3)
-        for name in NAMES
-    ),
+    *(Row(f"tars/{name}", epoch, photo_tars, {"name": name, "tars": True}) for name in NAMES),
     Row("nested/once", epoch, workloads.csv, {"name": "nested"}, scale=FULL_BLOCKS),
     Row("nested/tenfold", epoch, csv_tenfold, {"name": "nested", "copies": 10}, scale=FULL_BLOCKS),
 ]

@@ -19,8 +19,7 @@ THREADS = 64  # Most of them wait for the network.
 
 _process = Memo()
 _thread = threading.local()  # Its `turn` is the semaphore that the thread holds, if any.
-# By process id. Only unfinished calls refer to a pool, so its threads end when none is left.
-_pools: WeakValueDictionary[int, ThreadPoolExecutor] = WeakValueDictionary()
+_pools: WeakValueDictionary[tuple[int, str], ThreadPoolExecutor] = WeakValueDictionary()
 
 
 @contextmanager
@@ -84,10 +83,14 @@ def in_order(
             future.cancel()
 
 
+def shared_pool(name: str, size: int) -> ThreadPoolExecutor:
+    """The process's pool of this name. Its threads end when nothing refers to it any more."""
+    key = os.getpid(), name
+    return _pools.get(key) or _pools.setdefault(key, ThreadPoolExecutor(size, name))
+
+
 def _start(call: Callable[[], T]) -> Future[T]:
-    pool = _pools.get(os.getpid())
-    if pool is None:
-        pool = _pools[os.getpid()] = ThreadPoolExecutor(THREADS, "forebay-wait")
+    pool = shared_pool("forebay-wait", THREADS)
     try:
         return pool.submit(lambda _: call(), pool)  # The argument keeps the pool alive.
     except RuntimeError:  # The main thread has ended, so the caller has to make the call.

@@ -79,17 +79,17 @@ class Filter(Rule):
         def verdicts(stages: Stages) -> NDArray[np.bool_]:
             samples = self._seen(stages) if values.steps else self._stored(stages)
             function = self.function
-            passes: list[bool] = []
+            fails = bytearray()
             for sample in samples:
                 try:
-                    passes.append(bool(function(_Unmade(sample, unmade) if unmade else sample)))
+                    fails.append(not function(_Unmade(sample, unmade) if unmade else sample))
                 except Exception as error:
                     after = f", which sees what {values.steps[-1]!r} gives," if values.steps else ""
-                    what = f"{self!r}{after} failed on {stages.made.origins.name(len(passes))}"
+                    what = f"{self!r}{after} failed on {stages.made.origins.name(len(fails))}"
                     raise blame(error, what, False) from error
             # A sample that a step finds bad is kept, so that the loader's on_error decides.
             found = np.ones(stages.length, bool)
-            found[stages.made.places] = passes
+            found[stages.made.places] = ~np.frombuffer(fails, bool)
             return found
 
         return addresses.compress(values.judged(verdicts, addresses, readers, skip=True))

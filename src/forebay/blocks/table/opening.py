@@ -3,8 +3,8 @@
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Set
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Set
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -14,7 +14,7 @@ from forebay._kept import MOST_KEPT
 from forebay._settings import usable_cpus
 from forebay.cache.cache import Parts, is_mapped
 from forebay.fetch.access import Access
-from forebay.fetch.threads import THREADS, waiting, working
+from forebay.fetch.threads import THREADS, shared_pool, waiting, working
 from forebay.formats.base import Format, Rows
 from forebay.formats.columns import packed
 from forebay.formats.layout import BlockLayout
@@ -29,6 +29,8 @@ MOST_STREAMS = 128  # Sequential files that are kept where their last block ende
 LARGE_BLOCK = 4 << 20  # After such a block a thread gives its heap back, in a millisecond.
 TINY_FILE = 16 << 10  # Such a file is decoded sooner than it is handed to another thread.
 IDLE_S = 2.0  # A thread ends after it has been idle for this long.
+
+_thread = threading.local()
 
 
 class Block(Future[Rows]):
@@ -88,8 +90,6 @@ class BlockOpener:
         self._streams: dict[int, tuple[int, bool, Iterator[Any]]] = {}
         self._threads: set[threading.Thread] = set()
         self._most_threads = THREADS if format.listing.remote else 2 * usable_cpus()
-        # Decode on one thread a CPU, not on the many that fetch: each such thread retains memory.
-        self._decoders = ThreadPoolExecutor(usable_cpus(), "forebay-decode")
         self._idle = self._opening_bytes = 0
         self._closed = False
 
@@ -122,7 +122,6 @@ class BlockOpener:
             self._changed.notify_all()
         for number in numbers:
             self.open(number)  # Fails those that have not begun, so that nothing waits for them.
-        self._decoders.shutdown(wait=False, cancel_futures=True)
         for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(IDLE_S / len(threads))
@@ -153,6 +152,8 @@ class BlockOpener:
             thread.start()
 
     def _work(self) -> None:
+        # All tables decode on one thread a CPU. More would retain memory, and fight for the GIL.
+        _thread.decoders = shared_pool("forebay-decode", usable_cpus())
         while (block := self._next()) is not None:
             size = block.size
             file = self.layout.locate(block.number)[0]
@@ -231,6 +232,11 @@ class BlockOpener:
             with self.access.unchanged(stored):
                 return packed.pack(table)
 
+        def decode_in_turn(decode: Callable[[], "pa.Table"]) -> Parts:
+            if self._closed:
+                raise ForebayError("the loader has been closed.")
+            return pack(decode())
+
         def fill() -> Parts | None:
             with self.access.unchanged(stored):
                 found = self._decode(file, at)
@@ -242,7 +248,7 @@ class BlockOpener:
             if stored.size < TINY_FILE:
                 return pack(found())
             with waiting():
-                return self._decoders.submit(lambda: pack(found())).result()
+                return _thread.decoders.submit(decode_in_turn, found).result()
 
         entry = f"{prefix}-{at}{self.format.revision(stored, at)}"
         buffer = self.access.session.cache.get_or_fill(entry, fill, block.size, waiting)
