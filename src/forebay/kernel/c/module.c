@@ -1,0 +1,146 @@
+// The Python module. _native.pyi describes its functions.
+
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "jobs.h"
+
+// The buffers that keep one job's arrays alive while the GIL is released.
+typedef struct {
+    Py_buffer source;
+    Py_buffer out;
+} Views;
+
+// The workspace of the last call, for the next one. The GIL guards it.
+static Workspace *spare_workspace;
+
+static bool view_image(PyObject *array, int flags, Py_buffer *view, Image *image) {
+    if (PyObject_GetBuffer(array, view, flags))
+        return false;
+    if (view->ndim != 3 || view->itemsize != 1) {
+        PyErr_SetString(PyExc_TypeError, "an image must be bytes, shaped (height, width, bands)");
+        return false;
+    }
+    *image = (Image){
+        .first = view->buf,
+        .height = MIN(view->shape[0], INT_MAX),
+        .width = MIN(view->shape[1], INT_MAX),
+        .bands = MIN(view->shape[2], INT_MAX),
+        .row_step = view->strides[0],
+        .column_step = view->strides[1],
+        .band_step = view->strides[2],
+    };
+    return true;
+}
+
+static bool parse_job(PyObject *fields, Job *job, Views *views) {
+    PyObject *source;
+    PyObject *points;
+    PyObject *out;
+    int interpolation;
+    Finish *finish = &job->finish;
+    if (!PyArg_ParseTuple(fields, "OSi(iiii)(ppp)(dddd)ipO", &source, &points, &job->scale,
+                          &job->box.left, &job->box.top, &job->box.width, &job->box.height,
+                          &job->turn.transposes, &job->turn.mirrors, &job->turn.inverts,
+                          &finish->across.start, &finish->down.start, &finish->across.length,
+                          &finish->down.length, &interpolation, &finish->flips, &out))
+        return false;
+    finish->interpolation = interpolation;
+    job->known_points = (const u8 *)PyBytes_AsString(points);
+    job->known_size = PyBytes_Size(points);
+    if (PyBytes_Check(source)) {
+        job->file = (const u8 *)PyBytes_AsString(source);
+        job->file_size = PyBytes_Size(source);
+    } else if (!view_image(source, PyBUF_STRIDES, &views->source, &job->array)) {
+        return false;
+    }
+    return view_image(out, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, &views->out, &job->out);
+}
+
+static bool run_without_gil(Job *jobs, Py_ssize_t count, bool portable) {
+    const Loops *loops = !portable && avx2_loops() ? avx2_loops() : portable_loops();
+    Workspace *workspace = spare_workspace ? spare_workspace : new_workspace();
+    spare_workspace = NULL;
+    if (!workspace)
+        return PyErr_NoMemory();
+    PyThreadState *thread = PyEval_SaveThread();
+    run_jobs(workspace, loops, jobs, count);
+    PyEval_RestoreThread(thread);
+    if (spare_workspace) // Another thread has run meanwhile.
+        free_workspace(spare_workspace);
+    spare_workspace = workspace;
+    return true;
+}
+
+static PyObject *results_of(const Job *jobs, Py_ssize_t count) {
+    PyObject *results = PyList_New(count);
+    for (Py_ssize_t at = 0; results && at < count; at++) {
+        const Job *job = &jobs[at];
+        PyObject *result = job->is_done ? PyBytes_FromStringAndSize((const char *)job->found_points,
+                                                                    job->found_size)
+                                        : Py_NewRef(Py_None);
+        if (result)
+            PyList_SetItem(results, at, result);
+        else
+            Py_CLEAR(results);
+    }
+    return results;
+}
+
+static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *given;
+    int portable;
+    if (!PyArg_ParseTuple(arguments, "O!p", &PyTuple_Type, &given, &portable))
+        return NULL;
+    Py_ssize_t count = PyTuple_Size(given);
+    Job *jobs = PyMem_Calloc(count, sizeof(Job) + sizeof(Views));
+    if (!jobs)
+        return PyErr_NoMemory();
+    Views *views = (Views *)(jobs + count);
+    Py_ssize_t parsed = 0;
+    while (parsed < count &&
+           parse_job(PyTuple_GetItem(given, parsed), &jobs[parsed], &views[parsed]))
+        parsed++;
+    bool has_run = parsed == count && run_without_gil(jobs, count, portable);
+    PyObject *results = has_run ? results_of(jobs, count) : NULL;
+    for (Py_ssize_t at = 0; at < count; at++) {
+        free(jobs[at].found_points);
+        PyBuffer_Release(&views[at].source);
+        PyBuffer_Release(&views[at].out);
+    }
+    PyMem_Free(jobs);
+    return results;
+}
+
+static PyObject *header(PyObject *Py_UNUSED(module), PyObject *file) {
+    char *bytes;
+    Py_ssize_t size;
+    Header found;
+    if (PyBytes_AsStringAndSize(file, &bytes, &size))
+        return NULL;
+    if (!read_header(&found, (const u8 *)bytes, size))
+        return Py_NewRef(Py_None);
+    return Py_BuildValue("iiiy#", found.width, found.height, found.bands,
+                         found.exif ? (const char *)found.exif : "", (Py_ssize_t)found.exif_size);
+}
+
+static PyObject *has_avx2(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    return PyBool_FromLong(avx2_loops() != NULL);
+}
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyMethodDef functions[] = {
+        {"run", run, METH_VARARGS, NULL},
+        {"header", header, METH_O, NULL},
+        {"has_avx2", has_avx2, METH_NOARGS, NULL},
+        {NULL, NULL, 0, NULL},
+    };
+    static PyModuleDef definition = {
+        .m_base = PyModuleDef_HEAD_INIT,
+        .m_name = "forebay.kernel._native",
+        .m_size = -1,
+        .m_methods = functions,
+    };
+    return PyModule_Create(&definition);
+}
