@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from forebay._memo import Memo
 from forebay.blocks.source import CountedReader, Reader, Source
+from forebay.cache.packs import NEIGHBOURS
 from forebay.catalog.files import Files, fingerprint
 from forebay.catalog.identities import file_identities
 from forebay.catalog.labels import Labelling, Labels
@@ -16,6 +18,7 @@ from forebay.fetch.client import Session
 from forebay.formats.base import Columns, Stored
 from forebay.order.hashing import Indices, Keys
 from forebay.samples.samples import Origin, Origins, Samples
+from forebay.storage.files import ID_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,5 +82,12 @@ class _FileReader(CountedReader):
         if source.labels is not None:
             found["label"] = source.labels.of_files[addresses]
         values = {name: found[name] for name in self._columns if name in found}
-        origins = Origins([Origin(file.url, file.id) for file in files], places)
+        firsts = (addresses - addresses % NEIGHBOURS).tolist()
+        each = zip(files, map(self._neighbours, firsts), strict=True)
+        origins = Origins([Origin(file.url, file.id, group) for file, group in each], places)
         return Samples(values, keys, places, origins)
+
+    def _neighbours(self, first: int) -> str:
+        """It changes with any of the files, so that a pack never fills with outdated entries."""
+        ids = self._source.files.listing.ids[first : first + NEIGHBOURS].tobytes()
+        return ids[:ID_BYTES].hex() + xxhash.xxh3_64_hexdigest(ids)

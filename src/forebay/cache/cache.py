@@ -128,10 +128,8 @@ class Cache:
         """
         found: dict[int, T] = {}
 
-        def look_up(numbers: Iterable[int]) -> list[int]:
-            packed = self._from_packs(keys, numbers)
-            for at in numbers:
-                data = packed[at] if at in packed else self._read(keys[at].name, _writable)
+        def look_up(numbers: Sequence[int]) -> list[int]:
+            for at, data in zip(numbers, self.read_many([keys[at] for at in numbers]), strict=True):
                 if data is not None:
                     found[at] = parse(data)
             return [at for at in numbers if at not in found]
@@ -152,8 +150,26 @@ class Cache:
 
     def lacking(self, keys: Sequence[EntryKey]) -> list[int]:
         """The numbers of the entries that `get_or_fill_many` would be likely to fill."""
-        packed = self._from_packs(keys, range(len(keys)))
+        packed = self._from_packs(keys)
         return [at for at, key in enumerate(keys) if at not in packed and not self.has(key.name)]
+
+    def offer(self, key: EntryKey, data: bytes) -> None:
+        """Store an entry that saves only a little time: with no claim, and with no warning."""
+        with suppress(OSError):
+            self._claims_file()
+            if key.pack is None or len(data) > LARGEST_PACKED:
+                self._write(key.name, [data])
+            else:
+                whole = data + _trailer(key.name, [data])
+                append_to_pack(self.path(key.pack), {key.name: whole}, self.space)
+
+    def read_many(self, keys: Sequence[EntryKey]) -> list[memoryview | None]:
+        """Each entry, writable, from its pack or its own file. None if it is missing or damaged."""
+        packed = self._from_packs(keys)
+        return [
+            packed[at] if at in packed else self._read(key.name, _writable)
+            for at, key in enumerate(keys)
+        ]
 
     @contextmanager
     def _claimed(
@@ -212,13 +228,10 @@ class Cache:
         self.discard(name)
         return None
 
-    def _from_packs(
-        self, keys: Sequence[EntryKey], numbers: Iterable[int]
-    ) -> dict[int, memoryview]:
+    def _from_packs(self, keys: Sequence[EntryKey]) -> dict[int, memoryview]:
         """Those of these entries that are in their packs, and sound."""
         by_pack = defaultdict[str, dict[int, str]](dict)
-        for at in numbers:
-            name, pack = keys[at]
+        for at, (name, pack) in enumerate(keys):
             if pack is not None:
                 by_pack[pack][at] = name
         found = {}

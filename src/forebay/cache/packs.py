@@ -7,8 +7,9 @@ Readers take no lock. They verify each entry by its trailer, as if it were a fil
 
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from io import FileIO
 
 import xxhash
 
@@ -21,17 +22,19 @@ _SLOT = struct.Struct("<8sIH2x")
 _TABLE_BYTES = 2 * NEIGHBOURS * _SLOT.size
 
 
-def read_pack(path: str, names: Mapping[int, str]) -> Iterator[tuple[int, bytearray]]:
+def read_pack(path: str, names: Mapping[int, str]) -> list[tuple[int, bytearray]]:
     """The entries of these names that the pack has, by number, with their trailers."""
-    with suppress(OSError), open(path, "rb", buffering=0) as stream:
-        if os.fstat(stream.fileno()).st_uid != os.getuid():
-            return
-        table = stream.read(_TABLE_BYTES)
+    found = []
+    with suppress(OSError), FileIO(path) as stream:
+        descriptor = stream.fileno()
+        ours = os.fstat(descriptor).st_uid == os.getuid()
+        table = os.pread(descriptor, _TABLE_BYTES, 0) if ours else b""
         for number, name in names.items():
             # The last slot of a name counts: the entry of an earlier one was damaged.
             if 0 <= (at := table.rfind(_tag(name))) <= len(table) - _SLOT.size:
                 _, start, size = _SLOT.unpack_from(table, at)
-                yield number, bytearray(os.pread(stream.fileno(), size, start))
+                found.append((number, bytearray(os.pread(descriptor, size, start))))
+    return found
 
 
 def append_to_pack(path: str, entries: Mapping[str, bytes], space: Space) -> bool:

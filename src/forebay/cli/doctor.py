@@ -25,6 +25,7 @@ from forebay.cli.scratch import scratch
 from forebay.cli.walk import source_of
 from forebay.dataset.dataset import Dataset
 from forebay.display.preview import rows
+from forebay.kernel.jobs import has_kernel, kernel_advice
 from forebay.loader.stats.advice import SMALL_REQUEST
 from forebay.order.hashing import Indices
 
@@ -92,6 +93,7 @@ def _measure(wanted: ReaderCall, settings: Settings, seconds: float, progress: P
         "samples": count,
         "images": bool(dataset._steps),
         "cpus": cpus,
+        "kernel": has_kernel(),
         "listing_seconds": listing_seconds,
         "latency_seconds": latency,
         "read_bytes_per_second": reading.bytes_per_second,
@@ -157,6 +159,8 @@ def _judge(found: Report, cold: probes.Feeding | None) -> dict[str, Any]:
         later["disk"] = fetch  # It is read in place, and is too large to stay in memory.
     limits = [min(rates, key=rates.__getitem__) for rates in (first, later)]
     causes = list(limits)
+    if found["images"] and not found["kernel"]:
+        causes.insert(0, "no kernel")
     if missing:
         causes.append("small cache")
     if found["listing_seconds"] > SLOW_LISTING_S:
@@ -205,6 +209,8 @@ def _advice(cause: str, found: Report) -> str:
                 "does not fit is read again each epoch. Raise FOREBAY_CACHE_LIMIT, or point "
                 "FOREBAY_CACHE_DIR at a larger disk."
             )
+        case "no kernel":
+            return str(kernel_advice())
         case "listing":
             return "Listing is slow. Run `forebay index`, and give the reader its file as index=."
     less = "select fewer columns"

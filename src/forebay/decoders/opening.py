@@ -22,10 +22,10 @@ COORDINATES_ADVICE = (
 _COORDINATE_TYPES = ("BoundingBoxes", "KeyPoints")  # Of torchvision.
 
 
-def open_picture(value: Any, options: ImageOptions, name: str) -> Picture:
+def open_picture(value: Any, options: ImageOptions) -> Picture:
     """A bad image is a `ValueError`. A value that is no image at all is a `TypeError`."""
     if isinstance(value, bytes | bytearray | memoryview):
-        return _open_file(bytes(value), options, name)
+        return _open_file(bytes(value), options)
     if is_pillow(value):
         from forebay.decoders.pillow import PillowImage
 
@@ -33,13 +33,13 @@ def open_picture(value: Any, options: ImageOptions, name: str) -> Picture:
     if type(value).__name__ in _COORDINATE_TYPES:
         raise TypeError(f"it holds {type(value).__name__}, not an image. {COORDINATES_ADVICE}")
     if hasattr(value, "__array__"):
-        return _open_array(np.asarray(value), options, name)
+        return _open_array(np.asarray(value), options)
     if isinstance(value, Mapping) and "bytes" in value:  # As Hugging Face stores images.
         if value["bytes"] is None and value.get("path"):
             raise TypeError(
                 f"it holds only the path {value['path']!r}. Read the file in a map() before this."
             )
-        return open_picture(value["bytes"], options, name)
+        return open_picture(value["bytes"], options)
     if value is None:
         raise ValueError("it is null")
     raise TypeError(
@@ -51,9 +51,9 @@ def is_pillow(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def _open_file(data: bytes, options: ImageOptions, name: str) -> Picture:
+def _open_file(data: bytes, options: ImageOptions) -> Picture:
     if data.startswith(jpeg.MAGIC):
-        return jpeg.Jpeg(data, options, name)
+        return jpeg.Jpeg(data, options)
     if data.startswith(TIFF_MAGIC):
         from forebay.decoders.tiff import Tiff, TiffTags
 
@@ -66,9 +66,9 @@ def _open_file(data: bytes, options: ImageOptions, name: str) -> Picture:
     return PillowFile(data, options)
 
 
-def _open_array(array: Any, options: ImageOptions, name: str) -> Picture:
+def _open_array(array: Any, options: ImageOptions) -> Picture:
     if array.ndim == 1 and array.dtype == np.uint8:
-        return _open_file(array.tobytes(), options, name)
+        return _open_file(array.tobytes(), options)
     if array.ndim not in (2, 3) or array.dtype.kind not in "biuf" or not array.size:
         raise TypeError(f"it is an array of {array.dtype}, shaped {array.shape}, not (C, H, W).")
     if (

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from forebay._errors import ForebayError, UsageError
 from forebay.decoders.geometry import Box
+from forebay.kernel.jobs import has_kernel
 
 Pixels: TypeAlias = NDArray[Any]  # Height, width, bands.
 Scale: TypeAlias = tuple[float, float]  # The stored values that become 0 and 255.
+Turn: TypeAlias = tuple[bool, bool, bool]  # One of `TURNS`.
 
 MODES = ("RGB", "L", None)
 MAX_PIXELS = 500_000_000  # 1.5 GB as RGB: above any camera, below what a worker can survive.
@@ -89,6 +92,7 @@ class Picture:
     orientation = 1
     has_exif = False  # If so, an orientation of 1 is the camera's word, not just a lack of one.
     indexed = False  # Whether `read` gives a palette's indices, which must never be blended.
+    kernel_bands = 0  # The bands of its result, if the kernel can make that from `kernel_source`.
 
     @property
     def upright_size(self) -> tuple[int, int]:
@@ -102,6 +106,16 @@ class Picture:
         """These parts of the reduced image. They may be overwritten by the thread's next read."""
         raise NotImplementedError
 
+    def kernel_source(self, box: Box) -> tuple[bytes | Pixels, bytes]:
+        """A `KernelJob`'s source and entry points."""
+        raise NotImplementedError
+
+    def note_results(self, results: Sequence[bytes | None]) -> bool:
+        """Take what its jobs gave, and say whether all were done. If not, it gives no more jobs."""
+        if None in results:
+            self.kernel_bands = 0
+        return None not in results
+
 
 class Decoded(Picture):
     """A picture whose pixels are already in memory."""
@@ -109,9 +123,14 @@ class Decoded(Picture):
     def __init__(self, pixels: Pixels) -> None:
         self.pixels = pixels
         self.height, self.width = pixels.shape[:2]
+        if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3) and has_kernel():
+            self.kernel_bands = pixels.shape[2]
 
     def read(self, boxes: Sequence[Box], reduction: tuple[float, float]) -> list[Pixels]:
         return cut(self.pixels, boxes)
+
+    def kernel_source(self, box: Box) -> tuple[Pixels, bytes]:
+        return cut(self.pixels, [box])[0], b""
 
 
 def cut(pixels: Pixels, boxes: Sequence[Box]) -> list[Pixels]:

@@ -1,17 +1,23 @@
 """Carry passes out on a picture, decoding no more of it than they need."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from forebay.decoders.geometry import Box, Pass
-from forebay.decoders.picture import TURNS, Picture, Pixels, upright
+from forebay.decoders.picture import TURNS, Picture, Pixels, Turn, upright
 from forebay.decoders.resample import Area, copy_into, cut_padded, resize
+from forebay.kernel.jobs import FILTERS, NO_RESIZE, KernelJob, run_jobs
+
+Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Pixels]  # Like `np.empty`.
+# The result's box, and for each crop a `KernelJob`'s fields from `scale` to `flip`.
+KernelPlan: TypeAlias = tuple[Box, list[tuple[int, Box, Turn, Area, int, bool]]]
 
 OVERSAMPLING = 2  # A reduced image keeps this many pixels for each of the result's: 51 dB, not 41.
-_REACH = {"nearest": 1, "bilinear": 1, "bicubic": 2, "lanczos": 3}  # A filter's radius.
+_REACH = {"nearest": 1, **FILTERS}  # A filter's radius.
+_BYTES = np.dtype(np.uint8)
 
 
 class NeededAreas(NamedTuple):
@@ -41,8 +47,46 @@ def request(picture: Picture, plans: Sequence[Sequence[Pass]]) -> NeededAreas:
     return NeededAreas(boxes, reduction, areas)
 
 
-def render(picture: Picture, plans: Sequence[Sequence[Pass]], out: Pixels | None = None) -> Pixels:
-    """An image for each plan, all of a size: (plans, height, width, bands), in `out` if it fits."""
+def render(
+    picture: Picture, plans: Sequence[Sequence[Pass]], allocate: Allocate = np.empty
+) -> Pixels:
+    """An image for each plan, all of a size: (plans, height, width, bands)."""
+    if picture.kernel_bands and (plan := plan_for_kernel(picture, plans)) is not None:
+        jobs: list[KernelJob] = []
+        out = kernel_jobs(picture, plan, allocate, jobs)
+        if picture.note_results(run_jobs(jobs)):
+            return out
+    return _render_in_steps(picture, plans, allocate)
+
+
+def plan_for_kernel(picture: Picture, plans: Sequence[Sequence[Pass]]) -> KernelPlan | None:
+    """None unless each plan is one pass, with a filter that the kernel has."""
+    for plan in plans:
+        if len(plan) > 1 or plan[0].interpolation not in FILTERS:
+            return None
+    boxes, reduction, areas = request(picture, plans)
+    turn = TURNS[picture.orientation]
+    crops = []
+    for (step,), box, area in zip(plans, boxes, areas, strict=True):
+        filter = FILTERS[step.interpolation] if step.resizes else NO_RESIZE
+        crops.append((int(reduction[0]), box, turn, area, filter, step.flip))
+    return step.window, crops
+
+
+def kernel_jobs(
+    picture: Picture, plan: KernelPlan, allocate: Allocate, jobs: list[KernelJob]
+) -> Pixels:
+    """Add the picture's jobs to `jobs`, and give the array that they will fill."""
+    (_, _, width, height), crops = plan
+    out = allocate((len(crops), height, width, picture.kernel_bands), _BYTES)
+    for at, crop in enumerate(crops):
+        jobs.append(KernelJob(*picture.kernel_source(crop[1]), *crop, out[at]))
+    return out
+
+
+def _render_in_steps(
+    picture: Picture, plans: Sequence[Sequence[Pass]], allocate: Allocate
+) -> Pixels:
     boxes, reduction, areas = request(picture, plans)
     for at, pixels in enumerate(picture.read(boxes, reduction)):
         step, *later = plans[at]
@@ -52,11 +96,9 @@ def render(picture: Picture, plans: Sequence[Sequence[Pass]], out: Pixels | None
             pixels = resize(pixels, areas[at], step.window[2:], step.interpolation)
         for following in later:
             pixels = _run(pixels[:, ::-1] if step.flip else pixels, step := following)
-        shape = (len(plans), *pixels.shape)
-        if out is None or out.shape != shape or out.dtype != pixels.dtype:
-            out = np.empty(shape, pixels.dtype)
+        if not at:
+            out = allocate((len(plans), *pixels.shape), pixels.dtype)
         copy_into(out[at], pixels, step.flip)
-    assert out is not None
     return out
 
 

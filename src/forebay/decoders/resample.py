@@ -8,13 +8,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from forebay.decoders.geometry import Box
-from forebay.decoders.picture import Pixels
+from forebay.decoders.picture import TURNS, Pixels
+from forebay.kernel.jobs import FILTERS, KernelJob, has_kernel, run_jobs
 
 Area: TypeAlias = tuple[float, float, float, float]  # Left, top, width, height.
 
 MIRROR_PIXELS = 1 << 16  # This many are mirrored at a time, to stay in the CPU's cache.
 # Resizing across costs three times as much as down, and the resizer does it last. Under this share
-# of the result's rows, it pays to do it first in a call of its own.
+# of the result's rows, it pays to do it first in a call of its own. The kernel keeps to the same
+# order, since it shows in the pixels.
 WIDEN_FIRST_BELOW = 0.8
 _FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
 
@@ -27,15 +29,7 @@ def resize(source: Pixels, area: Area, size: tuple[int, int], interpolation: str
         rows = _centres(area[1], area[3], size[1])
         columns = _centres(area[0], area[2], size[0])
         return source.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
-    left = max(area[0], 0.0)
-    top = max(area[1], 0.0)
-    area = (  # The area must not pass the edge, even by a rounding error.
-        left,
-        top,
-        min(area[2], (source.shape[1] - left) * (1 - 1e-12)),
-        min(area[3], (source.shape[0] - top) * (1 - 1e-12)),
-    )
-    convolve = _resize_simd if _simd() else _resize_pillow
+    convolve = _resize_kernel if has_kernel() and source.dtype == np.uint8 else _resize_library
     if source.dtype == np.uint8 and source.shape[2] in (1, 3):
         return convolve(source, area, size, interpolation)
     # Band by band, so that a fourth band is never taken for transparency.
@@ -96,6 +90,28 @@ def cut_padded(pixels: Pixels, box: Box) -> Pixels:
     padded = np.zeros((height, width, pixels.shape[2]), pixels.dtype)
     padded[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
     return padded
+
+
+def _resize_kernel(source: Pixels, area: Area, size: tuple[int, int], interpolation: str) -> Pixels:
+    out = np.empty((size[1], size[0], source.shape[2]), np.uint8)
+    job = KernelJob(
+        source, b"", 1, (0, 0, 0, 0), TURNS[1], area, FILTERS[interpolation], False, out
+    )
+    return _resize_library(source, area, size, interpolation) if None in run_jobs([job]) else out
+
+
+def _resize_library(
+    source: Pixels, area: Area, size: tuple[int, int], interpolation: str
+) -> Pixels:
+    left = max(area[0], 0.0)
+    top = max(area[1], 0.0)
+    area = (  # The area must not pass the edge, even by a rounding error.
+        left,
+        top,
+        min(area[2], (source.shape[1] - left) * (1 - 1e-12)),
+        min(area[3], (source.shape[0] - top) * (1 - 1e-12)),
+    )
+    return (_resize_simd if _simd() else _resize_pillow)(source, area, size, interpolation)
 
 
 @functools.cache

@@ -27,10 +27,10 @@ def read_by_tiles(span: Span) -> bool:
     return span.size >= TILED_FROM_BYTES and not span.file.key.lower().endswith(_NEVER_TILED)
 
 
-def open_stored(span: Span, read: ReadSpans, options: ImageOptions, name: str) -> Picture:
+def open_stored(span: Span, read: ReadSpans, options: ImageOptions) -> Picture:
     if read_by_tiles(span) and (tiff := _open_tiff(span, read, options)):
         return tiff
-    return open_picture(read([span])[0], options, name)
+    return open_picture(read([span])[0], options)
 
 
 def tile_spans(

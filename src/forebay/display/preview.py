@@ -130,11 +130,9 @@ def thumbnail(array: NDArray[Any], side: int) -> Image.Image:
 
 def _file_cell(value: Any, side: int) -> Cell:
     try:
-        return _image_cell("image file", open_picture(value, ImageOptions(), "a preview"), side)
+        return _image_cell("image file", open_picture(value, ImageOptions()), side)
     except UnknownScale:  # A thumbnail stretches the stored values.
-        return _image_cell(
-            "image file", open_picture(value, ImageOptions(mode=None), "a preview"), side
-        )
+        return _image_cell("image file", open_picture(value, ImageOptions(mode=None)), side)
 
 
 def _image_cell(kind: str, picture: Picture, side: int) -> Cell:
@@ -150,7 +148,7 @@ def _sample(samples: Samples, plan: Plan, context: Context) -> Any:
         case [Decode() as decode], [span] if decode.only_opens("image") and read_by_tiles(span):
             options = replace(decode.options("image"), resizes=True)
             with suppress(ValueError):  # The step will say what is wrong.
-                picture = open_stored(span, context.session.read_samples, options, span.file.url)
+                picture = open_stored(span, context.session.read_samples, options)
                 samples = samples.holding(samples.columns("a preview") | {"image": [picture]})
                 plan = plan._replace(steps=())
     return next(iter(plan.run(samples, context)))

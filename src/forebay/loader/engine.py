@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Sized
+from collections.abc import Sized
 from contextlib import ExitStack
 from functools import cached_property
 
@@ -24,7 +24,7 @@ from forebay.order.schedule import Schedule
 from forebay.plan.samplers import PerLabel, Sampler
 from forebay.ranks.world import Ranks
 from forebay.steps.lookup import Lookup
-from forebay.steps.step import Step
+from forebay.steps.step import all_within
 from forebay.usercode.seeding import Seeded
 from forebay.usercode.snapshot import Snapshot
 
@@ -51,8 +51,10 @@ class Engine:
 
     @cached_property
     def _sequences(self) -> list[Sized]:
-        """Finding them may list the files, which must not hold up the workers' start."""
-        return list(_sequences(self._dataset._source.steps))
+        """The user's sequences. Finding them may list the files, so the workers start first."""
+        steps = all_within(self._dataset._source.steps)
+        indexed = (step.sequence for step in steps if isinstance(step, Lookup))
+        return [sequence for sequence in indexed if hasattr(sequence, "__len__")]
 
     @property
     def route(self) -> Route:
@@ -172,18 +174,6 @@ class Engine:
         return self._dataset._route(
             self.session, options.shuffle, options.seed, options.shuffle_bytes
         )
-
-
-def _sequences(steps: object) -> Iterator[Sized]:
-    """The user's sequences that these steps index, within joined and cached datasets too."""
-    if isinstance(steps, Lookup):
-        if hasattr(steps.sequence, "__len__"):
-            yield steps.sequence
-    elif isinstance(steps, Step):
-        yield from _sequences(tuple(vars(steps).values()))
-    elif isinstance(steps, tuple):
-        for step in steps:
-            yield from _sequences(step)
 
 
 def _check_labels(order: Order, batch_size: int, world_size: int) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from forebay._errors import ForebayError
 from forebay._progress import log
 from forebay._settings import usable_cpus
+from forebay.kernel.jobs import kernel_advice
 from forebay.loader.ahead import Ahead
 from forebay.loader.device import Device
 from forebay.loader.engine import Engine
@@ -22,6 +23,8 @@ from forebay.loader.workers.batches import as_output
 from forebay.loader.workers.program import Result
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Schedule
+from forebay.steps.decode.decode import Decode
+from forebay.steps.step import all_within
 
 FIRST_MESSAGE_S = 10.0  # Each later message about a wait comes after twice as long.
 READY_TASKS = 4  # With no workers, this many finished tasks may wait for training.
@@ -69,7 +72,9 @@ class BatchStream:
         self._ready: deque[Delivery | None] = deque()  # None ends an epoch.
         self._owed: Future[Result] | None = None  # The result that is being waited for.
         inline = options.num_workers == 0
-        meter.setup = Setup(engine.workers, inline, usable_cpus(), self._program.bulk)
+        decodes = any(isinstance(step, Decode) for step in all_within(self._program.steps))
+        no_kernel = kernel_advice() if decodes else None
+        meter.setup = Setup(engine.workers, inline, usable_cpus(), self._program.bulk, no_kernel)
         self._tasks = Tasks(engine, schedule, start)
         self._stages: list[Ahead[Any]] = [self._tasks.runs, self._tasks.ready]
         self._jobs = self._run(self._tasks.ready)

@@ -7,8 +7,10 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forebay._errors import SampleError, UsageError
+from forebay.cache.packs import NEIGHBOURS
 from forebay.fetch.client import Session
 from forebay.formats.base import Column, Columns, Stored
 from forebay.order.hashing import Indices, Keys
@@ -26,6 +28,7 @@ class Origin(NamedTuple):
 
     text: str  # For messages.
     entry: str = ""  # Begins the names of the cache entries made from it.
+    neighbours: str = ""  # For a file that is one sample: see `Origins.neighbours`.
 
 
 class Origins(NamedTuple):
@@ -38,6 +41,13 @@ class Origins(NamedTuple):
     def name(self, at: int) -> str:
         text = self.all[self.which[at]].text
         return text if self.rows is None or self.rows[at] < 0 else f"row {self.rows[at]} of {text}"
+
+    def neighbours(self, at: int) -> str:
+        """Names the samples whose small cache entries share a pack. It begins with a file's id."""
+        origin = self.all[self.which[at]]
+        if self.rows is None or self.rows[at] < 0:
+            return origin.neighbours
+        return origin.entry and f"{origin.entry} {self.rows[at] // NEIGHBOURS}"
 
     def take(self, index: Indices | slice) -> "Origins":
         used, which = np.unique(self.which[index], return_inverse=True)
@@ -55,6 +65,10 @@ class Context:
 
     def working_on(self, name: str) -> None:
         """Note the sample, for the message if this process hangs or crashes."""
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Memory for a column of the batch. A worker gives some that it need not copy later."""
+        return np.empty(shape, dtype)
 
 
 @dataclass(frozen=True)

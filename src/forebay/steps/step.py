@@ -1,6 +1,6 @@
 """What a step is, and the one function that runs steps, in any thread or process."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import ClassVar
 
 from forebay.samples.samples import Context, Samples
@@ -64,6 +64,16 @@ def pruned(steps: Sequence[Step]) -> tuple[tuple[Step, ...], Set[str] | None]:
             kept.insert(0, step)
             wanted = step.columns_needed(wanted)
     return tuple(kept), wanted
+
+
+def all_within(steps: object) -> Iterator[Step]:
+    """These steps, and those inside them, as in a joined or a cached dataset."""
+    if isinstance(steps, Step):
+        yield steps
+        yield from all_within(tuple(vars(steps).values()))
+    elif isinstance(steps, tuple):
+        for step in steps:
+            yield from all_within(step)
 
 
 def columns_after(steps: Sequence[Step], columns: list[str] | None) -> list[str] | None:

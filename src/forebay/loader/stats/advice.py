@@ -20,6 +20,7 @@ class Setup(NamedTuple):
     inline: bool = False
     cpus: int = 1
     rows: bool = False  # Whether it only gathers a table's rows, with no work for each sample.
+    no_kernel: str | None = None  # What is being lost, if it decodes images without the kernel.
 
 
 def bottleneck(stats: Mapping[str, float]) -> str:
@@ -80,6 +81,8 @@ def advise(stats: Mapping[str, float], setup: Setup) -> str:
                 "Parsing and gathering rows is the limit, though only the first epoch parses: "
                 f"{_more_cores(setup)}, select fewer columns, or run `forebay warm` beforehand."
             )
+        case "decoding" if setup.no_kernel:
+            return f"Decoding is the limit. {setup.no_kernel}"
         case "decoding":
             return (
                 f"Decoding is the limit: {_more_cores(setup)}, or keep smaller images in the "

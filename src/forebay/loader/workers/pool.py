@@ -16,11 +16,10 @@ from forebay._errors import ForebayError, SampleError
 from forebay._process import Channel, kill_group
 from forebay._progress import log
 from forebay._settings import Settings
-from forebay.decoders.ledger import LEDGER_BYTES
 from forebay.fetch.link import FetcherRelay
 from forebay.loader.workers.parent import WorkersParent
 from forebay.loader.workers.program import Result
-from forebay.loader.workers.slots import AnonymousFile, Slot, Slots, write_parts
+from forebay.loader.workers.slots import AnonymousFile, Slot, Slots, end_of, write_parts
 from forebay.loader.workers.worker import NOTE_BYTES, Failure, Surroundings
 from forebay.samples.samples import Samples
 from forebay.usercode.pickling import imported_by, load
@@ -77,7 +76,6 @@ class Pool:
         self._slots = Slots(self.in_flight + 2)
         self._lock = threading.Lock()
         self._surroundings = Surroundings.here(settings)
-        self._ledger = AnonymousFile(LEDGER_BYTES)
         self._imports: list[str] = []
         self._code: _PickledProgram | None = None
         self._closed = False
@@ -133,11 +131,7 @@ class Pool:
             number = next(_worker_numbers)
             ours, theirs = socket.socketpair()
             with theirs:
-                shared = [
-                    worker.page.descriptor,
-                    self._ledger.descriptor,
-                    self._relay.workers_end.fileno(),
-                ]
+                shared = [worker.page.descriptor, self._relay.workers_end.fileno()]
                 self._parent.send(("fork", number), [theirs.fileno(), *shared])
             channel = Channel(ours)
             worker.channel = channel
@@ -184,7 +178,7 @@ class Pool:
     def _finish(self, reply: Any, job: _SentTask) -> None:
         try:
             if isinstance(reply[0], tuple):
-                self.batch_bytes = reply[-1][1]
+                self.batch_bytes = end_of(reply)
                 result = self._slots.read(job.slot, reply)
             else:
                 self._slots.give_back(job.slot)

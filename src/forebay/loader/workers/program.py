@@ -50,6 +50,11 @@ class Program:
         """Whether a thread can make many batches in one call."""
         return self.collate_fn is None and all(step.bulk for step in self.steps)
 
+    @property
+    def calls_functions(self) -> bool:
+        """Whether any of the user's code sees the samples."""
+        return self.collate_fn is not None or any(step.stage == "function" for step in self.steps)
+
     def run(self, samples: Samples, sizes: list[int], context: Context | None = None) -> Result:
         context = context or Context(self.session, self.skip)
         started = time.perf_counter()

@@ -5,10 +5,12 @@ import tempfile
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from forebay._kept import Kept
 from forebay._mapping import Buffer, Memory, map_file
 from forebay.usercode.pickling import load
 
@@ -16,8 +18,11 @@ Extents: TypeAlias = list[tuple[int, int]]  # Where each part of a pickle starts
 
 # A user who keeps more batches than this gets copies, which hold no descriptor.
 MOST_LENT = 8
+MOST_BATCH_MAPS = 16  # A worker keeps so many. Mapping a slot costs as much as copying into it.
 _ALIGNMENT = 64
+NO_BYTES: Buffer = np.empty(0, np.uint8)
 
+_batch_maps = Kept(0, MOST_BATCH_MAPS)
 _forks = 0
 
 
@@ -29,18 +34,37 @@ def _count_fork() -> None:
 os.register_at_fork(before=_count_fork)
 
 
-def write_parts(descriptor: int, parts: Sequence[memoryview]) -> Extents:
-    """Write the parts in turn. With no room a write raises, where a map would give SIGBUS."""
+def map_for_batch(descriptor: int, size: int) -> Buffer | None:
+    """The start of a slot, for a worker to make a batch in. None if it cannot have the room."""
+    key = os.fstat(descriptor).st_ino, size
+    if (mapped := _batch_maps.get(key)) is None and hasattr(os, "posix_fallocate"):
+        with suppress(OSError):
+            os.posix_fallocate(descriptor, 0, size)  # Or a lack of room would give SIGBUS later.
+            mapped = map_file(descriptor, size, writable=True)
+            _batch_maps.put(key, mapped, 0)
+    return mapped  # type: ignore[no-any-return]
+
+
+def write_parts(descriptor: int, parts: Sequence[memoryview], mapped: Buffer = NO_BYTES) -> Extents:
+    """Write the parts in turn after `mapped`, the file's start, but for those that lie in it."""
     extents = []
-    at = 0
+    at = len(mapped)
     for part in parts:
+        start = np.frombuffer(part, np.uint8).ctypes.data - mapped.ctypes.data
+        if 0 <= start < len(mapped):
+            extents.append((start, start + len(part)))
+            continue
+        at += -at % _ALIGNMENT
         extents.append((at, at + len(part)))
         while part:
             written = os.pwrite(descriptor, part, at)
             part = part[written:]
             at = at + written
-        at += -at % _ALIGNMENT
     return extents
+
+
+def end_of(extents: Extents) -> int:
+    return max(stop for _, stop in extents)
 
 
 class AnonymousFile:
@@ -62,7 +86,7 @@ class AnonymousFile:
 class Slot(AnonymousFile):
     """The memory into which a worker writes one result."""
 
-    mapped: Buffer = np.empty(0, np.uint8)
+    mapped = NO_BYTES
 
 
 class Slots:
@@ -83,7 +107,7 @@ class Slots:
         self._free.append(slot)
 
     def read(self, slot: Slot, extents: Extents) -> Any:
-        size = extents[-1][1]
+        size = end_of(extents)
         if size > len(slot.mapped):
             slot.mapped = map_file(slot.descriptor, size, writable=True)
         if len(self._lent) >= self._most_lent:

@@ -7,6 +7,7 @@ user's code, so it is safe to fork, and the workers share those libraries' memor
 import ctypes
 import gc
 import importlib
+import math
 import mmap
 import os
 import queue
@@ -19,7 +20,11 @@ import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forebay._errors import ForebayError
+from forebay._mapping import Buffer
 from forebay._process import (
     Channel,
     child_groups,
@@ -30,10 +35,9 @@ from forebay._process import (
     restore_signals,
 )
 from forebay._settings import Settings
-from forebay.decoders.ledger import share_ledger
 from forebay.fetch.link import use_relay
 from forebay.loader.workers.program import Program
-from forebay.loader.workers.slots import Extents, write_parts
+from forebay.loader.workers.slots import NO_BYTES, Extents, map_for_batch, write_parts
 from forebay.samples.samples import Context
 from forebay.usercode.pickling import LEAST_APART, dump, load
 
@@ -73,14 +77,28 @@ class Failure(NamedTuple):
     traceback: str
 
 
-class _NotingContext(Context):
-    """Writes the current sample's name where the pool can read it after a crash or a hang."""
+class _WorkerContext(Context):
+    """Makes a batch's images in its slot, and tells the pool what the worker is working on."""
 
-    def __init__(self, program: Program, note: mmap.mmap) -> None:
+    def __init__(self, program: Program, note: mmap.mmap, slot: int) -> None:
         super().__init__(program.session, program.skip)
+        self.mapped = NO_BYTES  # The part of the slot that `allocate` has given out.
         self._note = note
+        self._slot = slot
+        # A user's function might keep an array, which a later batch in the slot would overwrite.
+        self._may_map = not program.calls_functions
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        size = math.prod(shape) * dtype.itemsize
+        if self._may_map and size >= LEAST_APART:
+            self._may_map = False
+            if (mapped := map_for_batch(self._slot, size)) is not None:
+                self.mapped = mapped
+                return mapped.view(dtype).reshape(shape)
+        return super().allocate(shape, dtype)
 
     def working_on(self, name: str) -> None:
+        """The pool reads the name after a crash or a hang."""
         text = name.encode(errors="replace")[: NOTE_BYTES - 1] + b"\0"
         self._note[: len(text)] = text
 
@@ -144,12 +162,11 @@ def _fork(channel: Channel, descriptors: list[int]) -> int:
         os._exit(1)
 
 
-def _serve(ours: int, page: int, ledger: int, relay: int) -> None:
+def _serve(ours: int, page: int, relay: int) -> None:
     channel = Channel(socket.socket(fileno=ours))
     channel.send(os.getpid())
     channel.receive()[0].adopt()
     note = mmap.mmap(page, NOTE_BYTES)
-    share_ledger(ledger)
     use_relay(relay)
     tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=[channel, tasks], daemon=True).start()
@@ -163,14 +180,16 @@ def _serve(ours: int, page: int, ledger: int, relay: int) -> None:
         try:
             if program is None:
                 _, program, class_numbers = load(pickled)  # As `Snapshot.dump` made it.
-            context = _NotingContext(program, note)
+            context = _WorkerContext(program, note, slot)
             parts = dump(program.run(samples, sizes, context), class_numbers)[0]
+            mapped = context.mapped
         except Exception as error:
             parts = dump(_failure(error))[0]
+            mapped = NO_BYTES
         note[0] = 0
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()  # A worker is killed, so what it printed would be lost.
-        channel.send(_hand_over(slot, parts))
+        channel.send(_hand_over(slot, parts, mapped))
         del samples, parts
 
 
@@ -191,11 +210,11 @@ def _listen(channel: Channel, tasks: "queue.SimpleQueue[Any]") -> None:
     os._exit(1)
 
 
-def _hand_over(slot: int, parts: list[memoryview]) -> Extents | list[bytearray]:
+def _hand_over(slot: int, parts: list[memoryview], mapped: Buffer) -> Extents | list[bytearray]:
     try:
         if sum(map(len, parts)) >= LEAST_APART:
             with suppress(OSError):
-                return write_parts(slot, parts)
+                return write_parts(slot, parts, mapped)
         return [bytearray(part) for part in parts]
     finally:
         os.close(slot)

@@ -11,9 +11,8 @@ import numpy as np
 
 from forebay._errors import ForebayError, SampleError, UsageError
 from forebay.decoders.colour import SCALE_ADVICE, UnknownScale
-from forebay.decoders.geometry import Pass
 from forebay.decoders.opening import EXTENSIONS, open_picture
-from forebay.decoders.picture import MAX_PIXELS, ImageOptions, Picture, Pixels
+from forebay.decoders.picture import MAX_PIXELS, ImageOptions, Picture
 from forebay.decoders.render import render
 from forebay.decoders.stored import open_stored, read_by_tiles, tile_spans
 from forebay.fetch.access import Access
@@ -21,7 +20,10 @@ from forebay.formats.base import Column, Stored
 from forebay.order.hashing import derive, hash_each
 from forebay.samples.samples import Context, Loose, Samples, check_columns, items
 from forebay.steps.decode.alignment import Alignment, Misaligned
+from forebay.steps.decode.at_once import AtOnce
+from forebay.steps.decode.batch import ImageBatch
 from forebay.steps.decode.checks import ViewCheck, check_is_image, other_formats
+from forebay.steps.decode.entry_points import use_entry_points
 from forebay.steps.decode.recipes import Recipe, Transforms
 from forebay.steps.decode.shared_draws import share_draws
 from forebay.steps.step import SKIP_ADVICE, Step
@@ -189,17 +191,30 @@ class Decode(Step):
         recipes = self._recipes
         samples = self._with_fallbacks(samples)
         columns = samples.columns("decode", list(recipes))
-        values = {name: items(columns[name]) for name in recipes}
+        values = {name: list(items(columns[name])) for name in recipes}
         keys = samples.keys.tolist()
-        batches = {name: _ImageBatch(len(samples)) for name in recipes if recipes[name].fixes_size}
+        batches = {
+            name: ImageBatch(len(samples), recipe.fixes_size, context.allocate)
+            for name, recipe in recipes.items()
+        }
 
         def is_random(name: str) -> bool:
             return self._is_random(name, values[name][0], samples.origins.name(0), context)
 
         self._views.check(values, context.session.read_samples, is_random)
 
+        (only, first), *others = recipes.items()
+        ready = {}
+        if first.fixes_size and not others:
+            ready = AtOnce(only, first, samples, values[only], batches[only], context).decode()
+            whole = batches[only].column(list(range(len(samples))), first.crops is not None)
+            if len(ready) == len(samples) and whole is not None and samples.values is columns:
+                return samples.holding({**columns, only: whole})
+
         def work(at: int) -> tuple[int, dict[str, Any]]:
             where = samples.origins.name(at)
+            if at in ready:
+                return at, {only: first.finish(ready[at], False, keys[at], [], where)}
             pictures = {}
             results = {}
             try:
@@ -214,8 +229,9 @@ class Decode(Step):
                     picture = pictures.pop(name)
                     draws = recipe.draws(keys[at])
                     plans = recipe.plans(picture, draws, fused.get(name))
-                    batch = batches.get(name)
-                    crops = batch.render(at, picture, plans) if batch else render(picture, plans)
+                    use_entry_points({at: picture}, samples.origins, name, context.session.cache)
+                    allocate = functools.partial(batches[name].place, at)
+                    crops = render(picture, plans, allocate)
                     results[name] = recipe.finish(crops, picture.indexed, keys[at], draws, where)
             except ForebayError:
                 raise
@@ -237,8 +253,7 @@ class Decode(Step):
         places = [at for at, _ in done]
         decoded: dict[str, Column] = {}
         for name, recipe in recipes.items():
-            batch = batches.get(name)
-            stacked = batch.column(places, recipe.crops is not None) if batch else None
+            stacked = batches[name].column(places, recipe.crops is not None)
             decoded[name] = Loose(each[name] for _, each in done) if stacked is None else stacked
         return kept.holding({**kept.values, **decoded})
 
@@ -265,9 +280,9 @@ class Decode(Step):
     def _open(self, name: str, value: Any, sample: str, context: Context) -> Picture:
         options = self.options(name)
         if isinstance(value, Span):
-            return open_stored(value, context.session.read_samples, options, sample)
+            return open_stored(value, context.session.read_samples, options)
         try:
-            return open_picture(value, options, sample)
+            return open_picture(value, options)
         except TypeError as error:  # The pipeline is wrong, not the sample, so it is never skipped.
             raise UsageError(f"cannot decode {name!r} of {sample}: {error}") from None
 
@@ -289,33 +304,6 @@ class Decode(Step):
                 others = map(result, range(1, TRIAL_SEEDS))
                 return not all(np.array_equal(first, other, equal_nan=True) for other in others)
         return False
-
-
-class _ImageBatch:
-    """One array for the samples' images, for as long as they all have one size and type."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._mixed = False
-        self._array: Pixels | None = None
-
-    def render(self, at: int, picture: Picture, plans: list[list[Pass]]) -> Pixels:
-        slot = None if self._array is None or self._mixed else self._array[at]
-        crops = render(picture, plans, slot)
-        if self._array is None:
-            self._array = np.empty((self._size, *crops.shape), crops.dtype)
-            self._array[at] = crops
-        elif crops is not slot:
-            self._mixed = True
-        return crops
-
-    def column(self, places: list[int], crops: bool) -> Pixels | None:
-        """The images at `places`, which are those of the samples that were not skipped."""
-        if self._array is None or self._mixed:
-            return None
-        kept = self._array if len(places) == self._size else self._array[places]
-        array = kept.transpose(0, 1, 4, 2, 3)
-        return array if crops else array[:, 0]
 
 
 def _name_image(samples: Samples, column: str, at: int) -> str:

@@ -131,7 +131,7 @@ class Recipe:
                 if isinstance(step, _Call):
                     value = step.caller(value, crop_key, name) if step.is_made(crop_key) else value
                     continue
-                picture = open_picture(value, _AS_THEY_ARE, name)
+                picture = open_picture(value, _AS_THEY_ARE)
                 pixels = render(picture, [_passes(step, picture, draw)])[0]
                 value = (
                     to_pillow(pixels, picture.indexed)
