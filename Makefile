@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+KERNEL := src/forebay/kernel/c
+BUILD := pyproject.toml setup.py $(wildcard $(KERNEL)/*)
 
-.PHONY: install demo test test-lowest lint chaos benchmark
+.PHONY: install demo test test-no-kernel test-lowest lint fuzz chaos benchmark
 
 install: .venv/.dev
 
@@ -9,11 +11,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # The demo needs torch alone, so it does not wait for the tests' many packages.
-.venv/.demo: pyproject.toml | $(BIN)/python
+.venv/.demo: $(BUILD) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[torch]"
 	touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/python
+.venv/.dev: $(BUILD) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ .venv/.demo
 
@@ -23,15 +25,19 @@ demo: .venv/.demo
 test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
 
+# The tests of images again, as where there is no compiler.
+test-no-kernel: install
+	FOREBAY_KERNEL=0 $(BIN)/python -m pytest -n auto --maxprocesses 4 tests/decoders tests/release
+
 # The core tests, on the lowest version of each library that pyproject.toml allows.
 LOWEST := .venv-lowest
 LOWEST_EXTRAS := $(addprefix --extra ,torch s3 gcs azure codecs hf fsspec)
 LOWEST_TOOLS := azure-storage-blob flask flask-cors hypothesis "moto[s3]" pandas psutil pyftpdlib \
 	pytest pytest-timeout torchvision
-LOWEST_TESTS := tests/release tests/order tests/formats tests/decoders tests/storage \
+LOWEST_TESTS := tests/release tests/order tests/formats tests/decoders tests/kernel tests/storage \
 	--ignore tests/formats/columnar/test_huggingface.py --ignore tests/formats/columnar/test_labels.py
 
-$(LOWEST)/.done: pyproject.toml
+$(LOWEST)/.done: $(BUILD)
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST)/bin/python --resolution lowest-direct \
@@ -48,6 +54,23 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(KERNEL)/* tests/kernel/*.c
+	$(CC) -std=c11 -O2 -Wall -Wextra -Wshadow -Werror -shared -fPIC -o /dev/null $(KERNEL)/*.c \
+		-I$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
+
+# It needs clang with libFuzzer. An input that fails is left in tests/kernel/findings, as a test.
+CLANG ?= clang
+FUZZ_SECONDS ?= 1200
+
+fuzz: install
+	$(BIN)/python -m tests.kernel.fuzz seed build/fuzz-inputs
+	$(CLANG) -std=c11 -O2 -g -ffp-contract=off -fsanitize=fuzzer,address,undefined \
+		-fno-sanitize-recover=all -I$(KERNEL) -o build/fuzz tests/kernel/fuzz.c \
+		$(filter-out %/module.c,$(wildcard $(KERNEL)/*.c))
+	mkdir -p tests/kernel/findings
+	build/fuzz build/fuzz-inputs -max_total_time=$(FUZZ_SECONDS) -max_len=8192 -timeout=10 \
+		-artifact_prefix=tests/kernel/findings/
+	$(BIN)/python -m tests.kernel.fuzz compare build/fuzz-inputs
 
 chaos: install
 	$(BIN)/python -m tests.chaos.run

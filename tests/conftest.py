@@ -29,7 +29,7 @@ OFFLINE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 
-for name in list(os.environ):
+for name in os.environ.keys() - {"FOREBAY_KERNEL"}:  # CI runs tests with the kernel and without.
     if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "HF_", "FOREBAY_", "RANK", "WORLD_SIZE")):
         del os.environ[name]
 os.environ.update(OFFLINE)
