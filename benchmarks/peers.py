@@ -23,6 +23,8 @@ RECIPES = {
     "litdata": ["s3fs", "zstd", "uvloop", "litdata"],  # it uses uvloop where it finds it
     "dali": ["--only-binary", ":all:", "nvidia-dali-cuda130"],  # runs with no GPU too
     "huggingface": ["datasets"],
+    "turboloader": ["turboloader"],
+    "spdl": ["spdl"],
     "mosaicml": ["mosaicml-streaming"],
     # It compiles, against Debian's libopencv-dev, libturbojpeg0-dev and pkg-config.
     "ffcv": ["numba", "opencv-python-headless", "ffcv"],

@@ -1,6 +1,6 @@
 """The reference workloads: seeded, so the same everywhere, and one bucket each. At scale 1:
 
-photos   10,000 JPEGs of about 85 KB in 100 class folders               0.9 GB
+photos   10,000 JPEGs of about 110 KB in 100 class folders              1.1 GB
 labels   500 folders, each one Arrow stream of 1,000 JPEG thumbnails    1.5 GB
 csv      64 shards of 50,000 rows: id, label and 30 float columns       0.8 GB
 parquet  16 files of 125,000 rows: id, label and a 256-float vector     2.1 GB
@@ -10,15 +10,15 @@ The scale multiplies the number of files. Samples are numbered from 0, in `id` o
 
 from __future__ import annotations
 
-import io
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
+from benchmarks.jpegs import jpeg, large_photo, photo, picture
 from benchmarks.model import Writer
 
 PHOTOS, CSV_SHARDS = 10_000, 64
@@ -62,22 +62,6 @@ def tenfold(write: Writer) -> Writer:
     return link
 
 
-def picture(rng: np.random.Generator, width: int, height: int) -> Image.Image:
-    """Noise with detail at every scale, so that it compresses about as a photograph does."""
-    total = np.zeros((height, width, 3), np.float32)
-    for cell, weight in ((96, 0.9), (24, 0.5), (6, 0.3), (2, 0.12)):
-        coarse = rng.integers(0, 256, (height // cell + 2, width // cell + 2, 3), np.uint8)
-        smooth = Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
-        total += weight * (np.asarray(smooth, np.float32) - 128)
-    return Image.fromarray(np.clip(total + 128, 0, 255).astype(np.uint8))
-
-
-def jpeg(image: Image.Image, quality: int, subsampling: int) -> bytes:
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=quality, subsampling=subsampling)
-    return buffer.getvalue()
-
-
 def thumbnails() -> list[bytes]:
     rng = np.random.default_rng(0)
     return [jpeg(picture(rng, 112, 112), 82, 2) for _ in range(LABEL_ROWS)]
@@ -87,14 +71,20 @@ def scaled(count: int, scale: float) -> range:
     return range(max(1, round(count * scale)))
 
 
-def photos(out: Path, scale: float) -> None:
-    rng = np.random.default_rng(0)
-    shapes = [(500, 375), (500, 333), (375, 500), (500, 375)] * 64
-    pool = [jpeg(picture(rng, *shape), 93, 2 * (i % 3 == 0)) for i, shape in enumerate(shapes)]
-    for i in scaled(PHOTOS, scale):
+def write_classes(out: Path, count: int, kinds: int, make: Callable[[int], bytes]) -> None:
+    pool = [make(number) for number in range(min(count, kinds))]
+    for i in range(count):
         folder = out / f"class{i % 100:03d}"
         folder.mkdir(exist_ok=True)
         (folder / f"{i:07d}.jpg").write_bytes(pool[i % len(pool)])
+
+
+def photos(out: Path, scale: float) -> None:
+    write_classes(out, len(scaled(PHOTOS, scale)), 1000, photo)
+
+
+def large_photos(out: Path, scale: float) -> None:
+    write_classes(out, len(scaled(PHOTOS, scale)), 8, large_photo)
 
 
 # Runs import this module too, so pyarrow is imported late: it would count in their memory.

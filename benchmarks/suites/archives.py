@@ -92,7 +92,7 @@ ROWS = [
     Row("zip/deflated", images, photos_deflated_zip, ZIP),
 ]
 TARGETS = [
-    Target("Tars, over WebDataset", "tars/forebay:first", "tars/webdataset:first", at_least=1.5),
+    Target("Tars, over WebDataset", "tars/forebay:first", "tars/webdataset:first", at_least=1.6),
     Target("Zip: fetched by the first batch, %", "zip/stored:by_first_batch", at_most=25),
     Target("Stored zip, over loose files", "zip/stored:first", "zip/loose-files:first", at_least=1),
     Target(

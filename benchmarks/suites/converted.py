@@ -200,7 +200,7 @@ TARGETS = [
     *against("MosaicML Streaming", "mds", "mosaicml"),
     *against("LitData", "chunks", "litdata"),
     # FFCV's first epoch includes compiling its pipeline, so only the later one is compared.
-    Target("Later, over FFCV", "beton/forebay:later", "beton/ffcv:later", at_least=1.2),
+    Target("Later, over FFCV", "beton/forebay:later", "beton/ffcv:later", at_least=2.5),
 ]
 
 SUITE = Suite(SCENARIOS, ROWS, TARGETS)

@@ -166,7 +166,7 @@ SUITE = Suite(
             "Decoded, over Hugging Face",
             "decoded/forebay:later",
             "decoded/huggingface:later",
-            at_least=1.5,
+            at_least=2,
         ),
         Target(
             "Time to the first batch after listing, ten times the labels over once",

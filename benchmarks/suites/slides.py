@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.job import Job, measure
+from benchmarks.jpegs import picture
 from benchmarks.model import CPUS, Figures, Row, Scenario, Suite, Target
 
 SLIDES, SIDE, TILE, CROP, BATCH = 24, 5888, 256, 512, 4
@@ -21,7 +22,7 @@ LINK_MB_S = 1250  # the slow store's, over all connections
 def slides(out: Path, scale: float) -> None:
     import tifffile
 
-    quarter = workloads.picture(np.random.default_rng(0), SIDE // 4, SIDE // 4)
+    quarter = picture(np.random.default_rng(0), SIDE // 4, SIDE // 4)
     pixels = np.tile(np.asarray(quarter), (4, 4, 1))
     for i in workloads.scaled(SLIDES, scale):
         folder = out / f"class{i % 2}"

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 from benchmarks.model import CPUS, Row, Scenario, Suite, Target
 from benchmarks.suites.photos import contenders as run
-from benchmarks.workloads import photos
+from benchmarks.suites.photos import native
+from benchmarks.suites.photos.threads import forebay_in_threads
+from benchmarks.workloads import large_photos, photos
 
 # The peers' best settings in trials on two cores. On other hardware, check them with --try.
 # One worker more than cores was best of 2 to 4: it fills the gaps while batches are handed over.
@@ -24,9 +26,13 @@ WEBDATASET = {"workers": 2 * CPUS, "prefetch": 4}
 # fetches its whole batch at once. It keeps no files, which would only cost it in a cold epoch, and
 # its look-ahead applies only to unshuffled reading.
 LITDATA = {"workers": 2 * CPUS, "prefetch": 4, "downloads": 64, "keep": False}
+# It antialiases, as the others do, only if it is asked to.
+TURBOLOADER = {"prefetch": 4, "antialias": True}
+SPDL = {"threads": CPUS, "ffmpeg": False}
 
 S3 = {"scheme": "s3", "epochs": 1}
 BUSY, PIL = {"epochs": 2, "busy": True}, {"epochs": 2, "pil": True}
+LOCAL, CENTRE = {"epochs": 2}, {"epochs": 2, "centre": True}
 
 SCENARIOS = {
     "s3": Scenario(
@@ -34,6 +40,8 @@ SCENARIOS = {
         ["first_batch", "first", "later", "fetched", "memory_1", "memory_2", "memory_3"],
     ),
     "local": Scenario("From local files", ["first_batch", "first", "later", "memory"]),
+    "centre": Scenario("`Resize(256)` and `CenterCrop(224)` (half of the photos)", ["later"]),
+    "large": Scenario("256 local photos of 12 megapixels", ["first", "later", "memory"]),
     "far": Scenario("From S3 at 150 ms", ["first_batch", "first", "fetched", "memory"]),
     "four": Scenario(
         "Four jobs at once from S3, each in its own order (a quarter of the photos)",
@@ -59,11 +67,27 @@ ROWS = [
     Row("s3/litdata", run.litdata, photos, LITDATA, peer="litdata"),
     Row("s3/webdataset", run.webdataset, run.photo_tars, WEBDATASET, peer="webdataset"),
     Row("s3/forebay", run.forebay, photos, S3 | {"epochs": 3}),
-    Row("local/imagefolder", run.imagefolder, photos, IMAGEFOLDER | {"epochs": 2}),
-    Row("local/dali", run.dali, photos, DALI | {"epochs": 2}, peer="dali"),
+    Row("local/forebay", run.forebay, photos, {"epochs": 3}),
+    Row("local/imagefolder", run.imagefolder, photos, IMAGEFOLDER | LOCAL),
+    Row("local/dali", run.dali, photos, DALI | LOCAL, peer="dali"),
+    Row(
+        "local/turboloader",
+        native.turboloader,
+        native.photo_tar,
+        TURBOLOADER | LOCAL,
+        peer="turboloader",
+    ),
+    Row("local/spdl", native.spdl, photos, SPDL | LOCAL, peer="spdl"),
+    Row("local/no-kernel", run.forebay, photos, LOCAL | {"kernel": "0"}, scale=0.5),
+    Row("local/threads", forebay_in_threads, photos, LOCAL, scale=0.5),
+    Row("centre/forebay", run.forebay, photos, CENTRE | {"epochs": 3}, scale=0.5),
+    Row("centre/imagefolder", run.imagefolder, photos, IMAGEFOLDER | CENTRE, scale=0.5),
+    Row("large/forebay", run.forebay, large_photos, {"epochs": 5}, scale=0.0256),
+    Row("large/no-kernel", run.forebay, large_photos, {"epochs": 3, "kernel": "0"}, scale=0.0256),
     Row("far/forebay", run.forebay, photos, S3, latency_ms=150),
     Row("four/forebay", run.forebay, photos, S3, scale=0.25, jobs=4),
     Row("busy/forebay", run.forebay, photos, BUSY, scale=0.25),
+    Row("busy/threads", forebay_in_threads, photos, BUSY, scale=0.25),
     Row("busy/imagefolder", run.imagefolder, photos, IMAGEFOLDER_LOADED | BUSY, scale=0.25),
     Row("transform/forebay", run.forebay, photos, PIL, scale=0.5),
     Row("transform/imagefolder", run.imagefolder, photos, IMAGEFOLDER_LOADED | PIL, scale=0.5),
@@ -71,10 +95,34 @@ ROWS = [
 ]
 
 TARGETS = [
-    Target("Cold, over WebDataset on tars", "s3/forebay:first", "s3/webdataset:first", at_least=1),
+    Target(
+        "Cold, over WebDataset on tars", "s3/forebay:first", "s3/webdataset:first", at_least=1.25
+    ),
     Target("Cold, over LitData on raw files", "s3/forebay:first", "s3/litdata:first", at_least=1.8),
-    Target("Later, over ImageFolder", "s3/forebay:later", "local/imagefolder:later", at_least=1.5),
-    Target("Later, over DALI on the CPU", "s3/forebay:later", "local/dali:later", at_least=1),
+    *(
+        Target(f"Later, over {name}", "local/forebay:later", f"local/{row}:later", at_least=goal)
+        for name, row, goal in [
+            ("ImageFolder", "imagefolder", 3.5),
+            ("DALI on the CPU", "dali", 2.5),
+            ("TurboLoader on a tar", "turboloader", 2),
+            ("SPDL", "spdl", 3),
+        ]
+    ),
+    Target(
+        "First, over ImageFolder", "local/forebay:first", "local/imagefolder:first", at_least=1.8
+    ),
+    Target(
+        "Centre crop, over ImageFolder",
+        "centre/forebay:later",
+        "centre/imagefolder:later",
+        at_least=2.5,
+    ),
+    Target(
+        "12 megapixels, over no kernel",
+        "large/forebay:later",
+        "large/no-kernel:later",
+        at_least=2.5,
+    ),
     Target("Cold at 150 ms, over 30 ms", "far/forebay:first", "s3/forebay:first", at_least=0.8),
     Target("Fetched in three epochs, x the data", "s3/forebay:fetched", at_most=1.05),
     Target("Fetched by four jobs, x the data", "four/forebay:fetched", at_most=1.05),
@@ -101,7 +149,7 @@ TARGETS = [
     ),
     Target("PSNR of a resize, dB", "quality/forebay:resize_db", at_least=50),
     Target("PSNR of a resize and centre crop, dB", "quality/forebay:crop_db", at_least=50),
-    Target("Peak memory of the process tree, GB", "s3/forebay:memory", at_most=1),
+    Target("Peak memory of the process tree, GB", "s3/forebay:memory", at_most=0.9),
     Target("Memory, epoch 3 over 2", "s3/forebay:memory_3", "s3/forebay:memory_2", at_most=1.05),
 ]
 

@@ -8,6 +8,7 @@ took a third less CPU than Pillow in trials.
 from __future__ import annotations
 
 import math
+import os
 import random
 import tarfile
 import time
@@ -22,7 +23,7 @@ from benchmarks import workloads
 from benchmarks.job import Job, measure
 from benchmarks.model import Figures
 
-BATCH, SIZE = 64, 224
+BATCH, SIZE, RESIZED = 64, 224, 256
 SHARDS = 48  # divides evenly among 2, 3, 4, 6, 8, 12 or 16 workers, so that none ends early
 STEP_LOOPS = 1_000_000  # about 50 ms of CPython 3.11 on a server's core
 
@@ -70,18 +71,20 @@ def users_transform() -> Callable[[Image.Image], Any]:
     )
 
 
-def tensor_transform() -> Callable[[bytes | str], Any]:
+def tensor_transform(centre: bool = False) -> Callable[[bytes | str], Any]:
     """From a JPEG's bytes or path to its uint8 crop."""
     import torch
     from torchvision.io import decode_image
     from torchvision.transforms import v2
 
     warnings.filterwarnings("ignore", "The given buffer is not writable")  # it is only read
-    crop, flip = v2.RandomResizedCrop(SIZE), v2.RandomHorizontalFlip()
+    first, second = v2.RandomResizedCrop(SIZE), v2.RandomHorizontalFlip()
+    if centre:
+        first, second = v2.Resize(RESIZED), v2.CenterCrop(SIZE)
 
     def transform(jpeg: bytes | str) -> Any:
         source = jpeg if isinstance(jpeg, str) else torch.frombuffer(jpeg, dtype=torch.uint8)
-        return flip(crop(decode_image(source, "RGB")))
+        return second(first(decode_image(source, "RGB")))
 
     return transform
 
@@ -101,13 +104,23 @@ def data_loader(dataset: Any, workers: int, prefetch: int, **options: Any) -> It
 
 
 def forebay(
-    job: Job, *, epochs: int, scheme: str | None = None, busy: bool = False, pil: bool = False
+    job: Job,
+    *,
+    epochs: int,
+    scheme: str | None = None,
+    busy: bool = False,
+    pil: bool = False,
+    centre: bool = False,
+    kernel: str = "1",
 ) -> Figures:
     import torch  # noqa: F401  (Forebay imports it late, which would be after the clock starts)
 
     import forebay as fb
 
     transform = users_transform() if pil else fb.RandomResizedCrop(SIZE, flip=True)
+    if centre:
+        transform = [fb.Resize(RESIZED), fb.CenterCrop(SIZE)]
+    os.environ["FOREBAY_KERNEL"] = kernel
 
     def build() -> Iterable[Any]:
         dataset = fb.read_images(job.source(scheme), transform=transform)
@@ -120,11 +133,18 @@ def forebay(
 
 
 def imagefolder(
-    job: Job, *, epochs: int, workers: int, prefetch: int, busy: bool = False, pil: bool = False
+    job: Job,
+    *,
+    epochs: int,
+    workers: int,
+    prefetch: int,
+    busy: bool = False,
+    pil: bool = False,
+    centre: bool = False,
 ) -> Figures:
     from torchvision.datasets import ImageFolder
 
-    reading = {"transform": users_transform()} if pil else {"loader": tensor_transform()}
+    reading = {"transform": users_transform()} if pil else {"loader": tensor_transform(centre)}
 
     def build() -> Iterable[Any]:
         dataset = ImageFolder(job.folder, **reading)
