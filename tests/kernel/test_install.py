@@ -18,7 +18,8 @@ PROJECT = Path(__file__).parents[2]
 PROGRAM = """
 import sys, forebay as fb
 with fb.Loader(fb.read_images(sys.argv[1], fb.Resize(32)), 2, output="numpy") as loader:
-    print(fb.__file__, sum(int(batch["image"].sum()) for batch in loader), loader.stats(), sep="\\n")
+    total = sum(int(batch["image"].sum()) for batch in loader)
+    print(fb.__file__, total, loader.stats(), sep="\\n")
 """
 
 

@@ -80,7 +80,8 @@ def kernel_jobs(
     (_, _, width, height), crops = plan
     out = allocate((len(crops), height, width, picture.kernel_bands), _BYTES)
     for at, crop in enumerate(crops):
-        jobs.append(KernelJob(*picture.kernel_source(crop[1]), *crop, out[at]))
+        source, entry_points = picture.kernel_source(crop[1])
+        jobs.append(KernelJob(source, entry_points, *crop, out[at]))
     return out
 
 

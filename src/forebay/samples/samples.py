@@ -44,7 +44,7 @@ class Origins(NamedTuple):
 
     def neighbours(self, at: int) -> str:
         """Names the samples whose small cache entries share a pack. It begins with a file's id."""
-        origin = self.all[self.which[at]]
+        origin: Origin = self.all[self.which[at]]
         if self.rows is None or self.rows[at] < 0:
             return origin.neighbours
         return origin.entry and f"{origin.entry} {self.rows[at] // NEIGHBOURS}"

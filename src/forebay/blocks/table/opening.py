@@ -4,7 +4,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Set
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -247,8 +247,9 @@ class BlockOpener:
                 return pack(found)
             if stored.size < TINY_FILE:
                 return pack(found())
+            decoders: ThreadPoolExecutor = _thread.decoders
             with waiting():
-                return _thread.decoders.submit(decode_in_turn, found).result()
+                return decoders.submit(decode_in_turn, found).result()
 
         entry = f"{prefix}-{at}{self.format.revision(stored, at)}"
         buffer = self.access.session.cache.get_or_fill(entry, fill, block.size, waiting)
