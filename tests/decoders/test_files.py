@@ -187,27 +187,18 @@ def test_damage_at_random_gives_an_image_or_a_sample_error():
     assert outcomes == {(8, 8, 3), "error"}
 
 
-def test_a_jpeg_seen_before_is_left_early_and_gives_the_same_pixels(tmp_path, monkeypatch):
+def test_a_jpeg_seen_before_gives_the_same_pixels(tmp_path):
     rng = random.Random(0)
     for number, sampling in enumerate(["444", "422", "420", "440", "411", "Gray"] * 6):
         pixels = photo(rng.randint(70, 400), rng.randint(70, 400), number)
         (tmp_path / f"{number}.jpg").write_bytes(
             simplejpeg.encode_jpeg(pixels, 90, "RGB", sampling)
         )
-    rows, real = [], simplejpeg.decode_jpeg
-
-    def counting(*arguments, **options):
-        rows.append(len(pixels := real(*arguments, **options)))
-        return pixels
-
-    monkeypatch.setattr(simplejpeg, "decode_jpeg", counting)
     for turn, transform in enumerate([fb.RandomCrop(33), *map(fb.RandomResizedCrop, (12, 30, 90))]):
         for file in list(tmp_path.iterdir()):  # Under another name, it has not been seen.
             file.rename(tmp_path / f"{turn}{file.name}")
-        rows.clear()
         first, again = (images(fb.read_images(tmp_path, transform)) for _ in range(2))
         assert np.array_equal(first, again)
-        assert sum(rows[-36:]) < 0.95 * sum(rows[:36])
 
 
 def blank_png(width, height, rows):

@@ -1,11 +1,13 @@
 """The kernel gives the pixels that libjpeg-turbo and cykooz.resizer give, bit for bit."""
 
+import io
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 import forebay as fb
@@ -108,6 +110,24 @@ def test_the_kernel_resizes_other_formats(format):
     assert_same_every_way([encode(photo(), format), encode(clear, format)], crop(48), mode=None)
 
 
+def test_the_jpeg_tiles_and_strips_of_a_tiff():
+    def tiff(pixels, **options):
+        tifffile.imwrite(stream := io.BytesIO(), pixels, compression="jpeg", **options)
+        return stream.getvalue()
+
+    pixels = photo(300, 210)
+    ycbcr = Image.fromarray(pixels).convert("YCbCr")
+    files = [
+        tiff(pixels, tile=(64, 64)),
+        tiff(pixels, tile=(32, 128), subsampling=(1, 1)),
+        tiff(pixels, rowsperstrip=48),
+        tiff(pixels[:, :, 0], tile=(64, 64)),
+        encode(ycbcr, "TIFF", compression="jpeg", strip_size=30_000),  # Its tables stand apart.
+    ]
+    for transform in (None, fb.RandomCrop(100, crops=4)):
+        assert_same_every_way(files, transform)
+
+
 def test_a_batch_may_mix_files_that_the_kernel_takes_with_those_that_it_does_not():
     usual = encode(photo(), "JPEG")
     files = [
@@ -148,6 +168,7 @@ def test_damage_outside_the_crop_is_found_and_can_be_skipped(tmp_path):
 
 def test_the_corpus(corpus):
     files = [path for path in (corpus / "images").rglob("*") if path.suffix in (".jpg", ".jpeg")]
+    files += [path for path in (corpus / "tiff").rglob("*.*") if b"\xff\xda" in path.read_bytes()]
     assert len(files) > 20
     for transform in (None, fb.Resize((9, 9)), [fb.Resize(64), fb.CenterCrop(50)]):
         assert [f.name for f in files if not has_same_outcome(f.read_bytes(), transform)] == []

@@ -24,6 +24,7 @@ def kernel(setting, alone=False):
             return
         with (
             mock.patch("simplejpeg.decode_jpeg", refuse),
+            mock.patch("imagecodecs.jpeg_decode", refuse),
             mock.patch("forebay.decoders.resample._resize_library", refuse),
         ):
             yield

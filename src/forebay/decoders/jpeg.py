@@ -101,17 +101,19 @@ class Jpeg(Picture):
 
     def read(self, boxes: Sequence[Box], reduction: tuple[float, float]) -> list[Pixels]:
         scale = int(reduction[0])
-        if self.kernel_bands:
-            parts = [np.empty((box[3], box[2], self.kernel_bands), np.uint8) for box in boxes]
-            jobs = [
-                KernelJob(
-                    *self.kernel_source(box), scale, box, TURNS[1], box, NO_RESIZE, False, out
-                )
-                for box, out in zip(boxes, parts, strict=True)
-            ]
-            if self.note_results(run_jobs(jobs)):
-                return parts
-        return self._read_whole(boxes, scale)
+        return self.read_by_kernel(boxes, scale) or self._read_whole(boxes, scale)
+
+    def read_by_kernel(self, boxes: Sequence[Box], scale: int) -> list[Pixels] | None:
+        if not self.kernel_bands:
+            return None
+        parts = [np.empty((box[3], box[2], self.kernel_bands), np.uint8) for box in boxes]
+        jobs = [
+            KernelJob(
+                self.data, self.entry_points, scale, box, TURNS[1], box, NO_RESIZE, False, out
+            )
+            for box, out in zip(boxes, parts, strict=True)
+        ]
+        return parts if self.note_results(run_jobs(jobs)) else None
 
     def _read_whole(self, boxes: Sequence[Box], scale: int) -> list[Pixels]:
         header = _read_header(self.data)

@@ -81,6 +81,9 @@ class ImageOptions:
             )
 
 
+AS_STORED = ImageOptions(mode=None, exif=False)
+
+
 class Picture:
     """An opened image. Its sizes and boxes are as stored, before it is turned upright.
 

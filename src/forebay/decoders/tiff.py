@@ -22,7 +22,9 @@ from forebay.decoders.colour import (
     to_mode,
 )
 from forebay.decoders.geometry import Box
-from forebay.decoders.picture import TURNS, ImageOptions, Picture, Pixels, cut, decoding
+from forebay.decoders.jpeg import MAGIC, Jpeg
+from forebay.decoders.picture import AS_STORED, TURNS, ImageOptions, Picture, Pixels, cut, decoding
+from forebay.kernel.jobs import jpeg_header
 from forebay.order.hashing import hash_each
 from forebay.storage.ranges import DirectReader, Range, RangeReader, SeekableFile, join_chunks
 
@@ -32,9 +34,12 @@ READ_BYTES = 32 << 20  # At most this much of tiles is held undecoded at once.
 MOST_LEVELS = 16
 SEARCH_BYTES = 256 << 20  # This many bytes of pixels are searched for a bright one.
 _WHITE_IS_ZERO = 0
+_BLACK_IS_ZERO = 1
 _PALETTE = 3
 _INKS = 5
 _YCBCR = 6
+_USUAL_JPEG_COLOURS = ((_YCBCR, 3), (_WHITE_IS_ZERO, 1), (_BLACK_IS_ZERO, 1))  # With their bands.
+_EMPTY_JPEG = b"\xff\xd8\xff\xd9"
 _RAW = 1
 _OLD_JPEG = 6
 _JPEG = 7
@@ -63,6 +68,11 @@ class TiffLevel:
             raise ValueError("the TIFF's palette is damaged")
         self._decode = partial(page.decode, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
         self._whole_jpegs = page.compression == _JPEG and page.jpegheader is None
+        # The kernel needs a tile's tables before it. It reads colours only as YCbCr.
+        in_one_plane = page.planarconfig == 1 and not page.extrasamples
+        usual = in_one_plane and (self.photometric, self.bands) in _USUAL_JPEG_COLOURS
+        start = (page.jpegtables or _EMPTY_JPEG)[:-2]
+        self._jpeg_start = start if self._whole_jpegs and usual and self.bits == 8 else None
         self._empty = page.nodata
         self._starts = np.array([each.dataoffsets for each in pages], np.int64).ravel()
         sizes = np.array([each.databytecounts for each in pages], np.int64).ravel()
@@ -130,17 +140,31 @@ class TiffLevel:
         x, y, _, rows = self.box(place)
         start = self.range(tile)[0]
         data = data[self._starts[tile] - start : self._stops[tile] - start]
-        pixels = self._pixels(tile, data, rows)
+        overlaps = []  # With each box, in the tile.
+        for (left, top, width, height), _ in targets:
+            x0 = max(left - x, 0)
+            y0 = max(top - y, 0)
+            x1 = min(left + width - x, self.tile[0])
+            y1 = min(top + height - y, self.tile[1])
+            overlaps.append((x0, y0, x1 - x0, y1 - y0))
+        parts = self._by_kernel(data, overlaps) or cut(self._pixels(tile, data, rows), overlaps)
         bands = slice(plane * self.bands, (plane + 1) * self.bands)
-        for (left, top, width, height), target in targets:
-            x0 = max(x, left)
-            x1 = min(x + self.tile[0], left + width)
-            y0 = max(y, top)
-            y1 = min(y + self.tile[1], top + height)
-            part = pixels[y0 - y : y1 - y, x0 - x : x1 - x]
-            if part.shape[:2] != (y1 - y0, x1 - x0):
+        for (box, target), (x0, y0, width, height), part in zip(
+            targets, overlaps, parts, strict=True
+        ):
+            if part.shape[:2] != (height, width):
                 raise ValueError("a tile of the TIFF is too small")
-            target[y0 - top : y1 - top, x0 - left : x1 - left, bands] = part
+            target[y + y0 - box[1] :, x + x0 - box[0] :, bands][:height, :width] = part
+
+    def _by_kernel(self, data: bytes, boxes: Sequence[Box]) -> list[Pixels] | None:
+        """These parts of a JPEG tile, if the kernel takes it."""
+        if self._jpeg_start is None:
+            return None
+        whole = self._jpeg_start + data[2:]
+        if not data.startswith(MAGIC) or (header := jpeg_header(whole)) is None:
+            return None
+        fits = header[0] == self.tile[0] and header[1] <= self.tile[1] and header[2] == self.bands
+        return Jpeg(whole, AS_STORED).read_by_kernel(boxes, 1) if fits else None
 
     def _pixels(self, tile: int, data: bytes, rows: int) -> Pixels:
         shape = (rows, self.tile[0], self.bands)

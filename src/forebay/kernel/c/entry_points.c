@@ -1,7 +1,7 @@
 #include "entry_points.h"
 
 // So the entry points take about 1% of the file. Four times as many would save a tenth of the time.
-enum { CODED_BYTES_A_POINT = 900 };
+enum { CODED_BYTES_A_POINT = 1000 };
 
 // The blocks that one stream has passed.
 typedef struct {

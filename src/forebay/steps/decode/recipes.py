@@ -10,7 +10,7 @@ import numpy as np
 from forebay._errors import UsageError
 from forebay.decoders.geometry import Pass, RandomTransform, Transform, plan_passes
 from forebay.decoders.opening import is_pillow, open_picture
-from forebay.decoders.picture import ImageOptions, Picture, Pixels
+from forebay.decoders.picture import AS_STORED, ImageOptions, Picture, Pixels
 from forebay.decoders.render import render
 from forebay.order.hashing import Draws, derive
 from forebay.steps.decode.shared_draws import Condition, Link
@@ -19,8 +19,6 @@ from forebay.steps.signatures import describe, looks_random
 
 Function: TypeAlias = Callable[[Any], Any]
 Transforms: TypeAlias = Transform | Function | Sequence[Transform | Function] | None
-
-_AS_THEY_ARE = ImageOptions(mode=None, exif=False)  # For what a user's function returns.
 
 
 class _Call(NamedTuple):
@@ -131,7 +129,7 @@ class Recipe:
                 if isinstance(step, _Call):
                     value = step.caller(value, crop_key, name) if step.is_made(crop_key) else value
                     continue
-                picture = open_picture(value, _AS_THEY_ARE)
+                picture = open_picture(value, AS_STORED)
                 pixels = render(picture, [_passes(step, picture, draw)])[0]
                 value = (
                     to_pillow(pixels, picture.indexed)
@@ -139,7 +137,7 @@ class Recipe:
                     else pixels.transpose(2, 0, 1)
                 )
             if is_pillow(value):
-                value = np.array(from_pillow(value, _AS_THEY_ARE)).transpose(2, 0, 1)
+                value = np.array(from_pillow(value, AS_STORED)).transpose(2, 0, 1)
             results.append(value)
         return np.stack(results) if self.crops else results[0]
 
