@@ -81,7 +81,7 @@ def write_beton(paths: list[Path], out: Path) -> None:
             return len(paths)
 
         def __getitem__(self, at: int) -> tuple[Any, int]:
-            return Image.open(paths[at]), number(paths[at].name)
+            return Image.open(paths[at]).convert("RGB"), number(paths[at].name)
 
     fields = {"image": RGBImageField(write_mode="jpg"), "label": IntField()}
     # With several workers and NumPy 2 it writes a file that it cannot read.
@@ -148,7 +148,7 @@ def litdata(job: Job, *, workers: int, prefetch: int) -> Figures:
             cache_dir=str(job.cache),
             shuffle=True,
             drop_last=False,
-            transform=lambda sample: (crop(sample["image"]), sample["label"]),
+            transform=lambda sample: (crop(sample["image"].expand(3, -1, -1)), sample["label"]),
         )
         return StreamingDataLoader(
             dataset,

@@ -75,7 +75,7 @@ class Resized:
         from torchvision.transforms.functional import resize
 
         with Image.open(self.paths[index]) as photo:
-            return resize(photo, KEPT), number(self.paths[index].name)
+            return resize(photo.convert("RGB"), KEPT), number(self.paths[index].name)
 
 
 def convert(source: str, target: str, mode: str) -> None:

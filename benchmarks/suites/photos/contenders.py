@@ -258,7 +258,9 @@ def quality(job: Job) -> Figures:
             for batch in loader:
                 for image, path in zip(batch["image"], batch["path"], strict=True):
                     with Image.open(job.folder / path) as photo:
-                        errors.append(float((reference(photo).float() - image).square().mean()))
+                        errors.append(
+                            float((reference(photo.convert("RGB")).float() - image).square().mean())
+                        )
         return 10 * math.log10(255**2 / max(errors)) if max(errors) else math.inf
 
     return {
