@@ -5,6 +5,7 @@
 
 #include <stdio.h>
 
+#include "adjust.h"
 #include "jobs.h"
 
 enum { CHOOSING_BYTES = 16, LONGEST_OUT = 96 };
@@ -117,6 +118,37 @@ static void crop_as_jpeg(const u8 *file, size_t size, Choices *choices) {
     free(first.found_points);
 }
 
+// Adjust, blur and look up a copy of the image, and hash the result.
+static u64 recolour(Image image, Choices choices, const Loops *loops) {
+    size_t size = (size_t)image.width * image.height * image.bands;
+    Image copy = {memcpy(malloc(size), image.first, size),
+                  image.width,
+                  image.height,
+                  image.bands,
+                  image.width * image.bands,
+                  image.bands,
+                  1};
+    Image out = copy;
+    out.first = calloc(size, 1);
+    u64 hash = adjust(loops, choose(&choices, TURN_HUE + 1), choose(&choices, 2560) / 10.0,
+                      copy.first, size / 3);
+    u16 weights[32];
+    for (int at = 0; at < 32; at++)
+        weights[at] = choose(&choices, 1000);
+    Bell across = {weights, choose(&choices, 33)};
+    Bell down = {weights, choose(&choices, 9)};
+    const Image *result = blur(loops, &copy, across, down, &out) ? &out : &copy;
+    u8 tables[3 * 256];
+    for (size_t at = 0; at < sizeof tables; at++)
+        tables[at] = at + at / 256;
+    look_up(result, tables, 1, result);
+    for (size_t at = 0; at < size; at++)
+        hash = hash * 0x100000001B3u + result->first[at];
+    free(copy.first);
+    free(out.first);
+    return hash;
+}
+
 static void crop_as_array(const u8 *file, size_t size, Choices *choices) {
     int bands = choose(choices, 3) ? 3 : 1;
     int width = 1 + choose(choices, MIN(size / bands, 400));
@@ -130,6 +162,10 @@ static void crop_as_array(const u8 *file, size_t size, Choices *choices) {
     u64 hash = run(job, best_loops(), true, NULL);
     pixels_hash += hash;
     if (run(job, portable_loops(), true, NULL) != hash)
+        abort();
+    hash = recolour(job.array, *choices, best_loops());
+    pixels_hash += hash;
+    if (recolour(job.array, *choices, portable_loops()) != hash)
         abort();
     free(pixels);
 }

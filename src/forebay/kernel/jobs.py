@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 try:
@@ -13,6 +14,7 @@ except ImportError:
 
 FILTERS = {"bilinear": 1, "bicubic": 2, "lanczos": 3}  # Each by its radius.
 NO_RESIZE = 0
+SUM_GREYS, SATURATE, TURN_HUE = range(3)  # What `adjust` can do.
 _LOSS = "so JPEGs are decoded whole, which takes two to three times the CPU"
 
 
@@ -53,4 +55,31 @@ def run_jobs(jobs: Sequence[KernelJob]) -> Sequence[bytes | None]:
     """Run them without the GIL. Each gives None if it was refused, or any entry points it found."""
     if not has_kernel():
         return [None] * len(jobs)
-    return _native.run(tuple(jobs), os.environ.get("FOREBAY_KERNEL") == "portable")
+    return _native.run(tuple(jobs), _is_portable())
+
+
+def adjust(pixels: NDArray[np.uint8], adjustment: int, amount: float = 0) -> int | None:
+    """Change contiguous RGB pixels in place, or sum their greys. None means no kernel."""
+    return _native.adjust(pixels, adjustment, amount, _is_portable()) if has_kernel() else None
+
+
+def look_up(pixels: NDArray[np.uint8], tables: NDArray[Any], out: NDArray[Any]) -> None:
+    """Write each byte's entry in its band's table. Without the kernel, NumPy does."""
+    if has_kernel():
+        _native.look_up(pixels, tables.tobytes(), tables.itemsize, out)
+    else:
+        for band, table in enumerate(tables):
+            out[:, :, band] = table.take(pixels[:, :, band])
+
+
+def blur(
+    pixels: NDArray[np.uint8], across: NDArray[np.uint16], down: NDArray[np.uint16]
+) -> NDArray[np.uint8] | None:
+    """A blurred copy of contiguous pixels, by the weights that c/adjust.h describes."""
+    out = np.empty_like(pixels)
+    weights = across.tobytes(), down.tobytes()
+    return out if has_kernel() and _native.blur(pixels, *weights, out, _is_portable()) else None
+
+
+def _is_portable() -> bool:
+    return os.environ.get("FOREBAY_KERNEL") == "portable"

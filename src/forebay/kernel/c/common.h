@@ -77,6 +77,11 @@ INLINE u8 *row_of(const Image *image, int row, int band) {
     return image->first + row * image->row_step + band * image->band_step;
 }
 
+// ITU-R 601, as Pillow has it.
+INLINE u8 grey_of(u8 red, u8 green, u8 blue) {
+    return (19595 * red + 38470 * green + 7471 * blue + 32768) >> 16;
+}
+
 INLINE u8 clamped(i32 value) {
     return MIN(MAX(value, 0), 255);
 }

@@ -41,6 +41,8 @@ typedef struct {
     i16 (*weights)[2]; // Pair p of new pixel n is at p * stride + n.
 } Filter;
 
+enum { COLOUR_RUN = 512 };
+
 typedef struct {
     u8 slots[64]; // Where `inverse_dct` wants each coefficient of a block, in zigzag order.
     // These two are `run_streams`.
@@ -58,6 +60,13 @@ typedef struct {
     // From RGB pixels to a row of each band, and back.
     void (*separate)(const u8 *pixels, int count, u8 *red, u8 *green, u8 *blue);
     void (*interleave)(const u8 *red, const u8 *green, const u8 *blue, int count, u8 *pixels);
+    // These take up to `COLOUR_RUN` pixels.
+    u64 (*sum_greys)(const u8 *red, const u8 *green, const u8 *blue, int count);
+    void (*saturate)(u8 *red, u8 *green, u8 *blue, int count, float factor);
+    void (*turn_hue)(u8 *red, u8 *green, u8 *blue, int count, int steps);
+    // Add two rows to `sums`, with one weight. Two values of fine rows add up to 16 bits at most.
+    void (*add_byte_rows)(u32 *sums, const u8 *one, const u8 *other, u16 weight, ptrdiff_t count);
+    void (*add_fine_rows)(u32 *sums, const u16 *one, const u16 *other, u16 weight, ptrdiff_t count);
 } Loops;
 
 const Loops *portable_loops(void);

@@ -14,6 +14,7 @@ const Loops *avx2_loops(void) {
 
 #define TARGET __attribute__((target("avx2,bmi,bmi2")))
 #define VECTOR_INLINE TARGET INLINE
+#include "colour_loops.h"
 #include "loops_shared.h"
 
 typedef __m256i Vector;
@@ -314,10 +315,9 @@ TARGET static void filter_across(const Filter *filter, const Image *source, cons
 const Loops *avx2_loops(void) {
     static const Loops loops = {
         .slots = {EACH_IN_ZIGZAG(SLOT)},
-        .find_block_ends = find_block_ends,
-        .read_coefficients = read_coefficients,
+        SHARED_LOOPS,
+        COLOUR_LOOPS,
         .inverse_dct = inverse_dct,
-        .upsample = upsample,
         .to_rgb = to_rgb,
         .filter_down = filter_down,
         .filter_across = filter_across,

@@ -1,6 +1,7 @@
 // The loops in plain C, written so that compilers can vectorise them.
 
 #define TARGET
+#include "colour_loops.h"
 #include "loops_shared.h"
 
 // Transforms the columns of `in`, and writes them as the rows of `out`. The sums are unsigned
@@ -134,10 +135,9 @@ static void interleave(const u8 *red, const u8 *green, const u8 *blue, int count
 const Loops *portable_loops(void) {
     static const Loops loops = {
         .slots = {EACH_IN_ZIGZAG(SLOT)},
-        .find_block_ends = find_block_ends,
-        .read_coefficients = read_coefficients,
+        SHARED_LOOPS,
+        COLOUR_LOOPS,
         .inverse_dct = inverse_dct,
-        .upsample = upsample,
         .to_rgb = to_rgb,
         .filter_down = filter_down,
         .filter_across = filter_across,

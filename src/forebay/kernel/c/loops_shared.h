@@ -34,3 +34,6 @@ TARGET static void upsample(const ChromaRow *row, i16 *restrict sums, u8 *restri
         out[2 * x + 1] = (u16)(3 * sums[x + 1] + sums[x + 2] + right_rounding) >> 4;
     }
 }
+
+#define SHARED_LOOPS                                                                               \
+    .find_block_ends = find_block_ends, .read_coefficients = read_coefficients, .upsample = upsample

@@ -4,7 +4,10 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "adjust.h"
 #include "jobs.h"
+
+enum { DENSE_OUT = PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE };
 
 // The buffers that keep one job's arrays alive while the GIL is released.
 typedef struct {
@@ -15,11 +18,12 @@ typedef struct {
 // The workspace of the last call, for the next one. The GIL guards it.
 static Workspace *spare_workspace;
 
-static bool view_image(PyObject *array, int flags, Py_buffer *view, Image *image) {
+static bool view_image(PyObject *array, int flags, int itemsize, Py_buffer *view, Image *image) {
     if (PyObject_GetBuffer(array, view, flags))
         return false;
-    if (view->ndim != 3 || view->itemsize != 1) {
-        PyErr_SetString(PyExc_TypeError, "an image must be bytes, shaped (height, width, bands)");
+    if (view->ndim != 3 || view->itemsize != itemsize) {
+        PyErr_SetString(PyExc_TypeError,
+                        "an image has another type, or is not (height, width, bands)");
         return false;
     }
     *image = (Image){
@@ -52,20 +56,23 @@ static bool parse_job(PyObject *fields, Job *job, Views *views) {
     if (PyBytes_Check(source)) {
         job->file = (const u8 *)PyBytes_AsString(source);
         job->file_size = PyBytes_Size(source);
-    } else if (!view_image(source, PyBUF_STRIDES, &views->source, &job->array)) {
+    } else if (!view_image(source, PyBUF_STRIDES, 1, &views->source, &job->array)) {
         return false;
     }
-    return view_image(out, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, &views->out, &job->out);
+    return view_image(out, DENSE_OUT, 1, &views->out, &job->out);
+}
+
+static const Loops *loops_for(bool portable) {
+    return !portable && avx2_loops() ? avx2_loops() : portable_loops();
 }
 
 static bool run_without_gil(Job *jobs, Py_ssize_t count, bool portable) {
-    const Loops *loops = !portable && avx2_loops() ? avx2_loops() : portable_loops();
     Workspace *workspace = spare_workspace ? spare_workspace : new_workspace();
     spare_workspace = NULL;
     if (!workspace)
         return PyErr_NoMemory();
     PyThreadState *thread = PyEval_SaveThread();
-    run_jobs(workspace, loops, jobs, count);
+    run_jobs(workspace, loops_for(portable), jobs, count);
     PyEval_RestoreThread(thread);
     if (spare_workspace) // Another thread has run meanwhile.
         free_workspace(spare_workspace);
@@ -125,15 +132,93 @@ static PyObject *header(PyObject *Py_UNUSED(module), PyObject *file) {
                          found.exif ? (const char *)found.exif : "", (Py_ssize_t)found.exif_size);
 }
 
-static PyObject *has_avx2(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    return PyBool_FromLong(avx2_loops() != NULL);
+// Release the views. The result is NULL if an error has been set, and otherwise this number.
+static PyObject *finish(Views *views, u64 result) {
+    PyBuffer_Release(&views->source);
+    PyBuffer_Release(&views->out);
+    return PyErr_Occurred() ? NULL : PyLong_FromUnsignedLongLong(result);
+}
+
+static bool require(bool holds) {
+    if (!holds)
+        PyErr_SetString(PyExc_ValueError, "an argument has the wrong size");
+    return holds;
+}
+
+static bool have_one_size(const Views *views) {
+    return require(!memcmp(views->source.shape, views->out.shape, 3 * sizeof(Py_ssize_t)));
+}
+
+static PyObject *adjust_image(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *pixels;
+    int adjustment;
+    double amount;
+    int portable;
+    Views views = {0};
+    Image image;
+    u64 result = 0;
+    if (PyArg_ParseTuple(arguments, "Oidp", &pixels, &adjustment, &amount, &portable) &&
+        view_image(pixels, DENSE_OUT, 1, &views.out, &image) &&
+        require(image.bands == 3 && amount >= 0 && amount <= 1e6)) {
+        PyThreadState *thread = PyEval_SaveThread();
+        result = adjust(loops_for(portable), adjustment, amount, image.first, views.out.len / 3);
+        PyEval_RestoreThread(thread);
+    }
+    return finish(&views, result);
+}
+
+static PyObject *look_up_image(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *pixels;
+    PyObject *results;
+    const char *tables;
+    Py_ssize_t size;
+    int entry_size;
+    Views views = {0};
+    Image source;
+    Image out;
+    if (PyArg_ParseTuple(arguments, "Oy#iO", &pixels, &tables, &size, &entry_size, &results) &&
+        view_image(pixels, PyBUF_STRIDES, 1, &views.source, &source) &&
+        view_image(results, PyBUF_STRIDES | PyBUF_WRITABLE, entry_size, &views.out, &out) &&
+        have_one_size(&views) && require(entry_size == 1 || entry_size == 2 || entry_size == 4) &&
+        require(size == (Py_ssize_t)source.bands * 256 * entry_size)) {
+        PyThreadState *thread = PyEval_SaveThread();
+        look_up(&source, (const u8 *)tables, entry_size, &out);
+        PyEval_RestoreThread(thread);
+    }
+    return finish(&views, 0);
+}
+
+static PyObject *blur_image(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *pixels;
+    PyObject *results;
+    PyObject *weights[2];
+    int portable;
+    Views views = {0};
+    Image source;
+    Image out;
+    bool is_done = false;
+    if (PyArg_ParseTuple(arguments, "OSSOp", &pixels, &weights[0], &weights[1], &results,
+                         &portable) &&
+        view_image(pixels, PyBUF_C_CONTIGUOUS, 1, &views.source, &source) &&
+        view_image(results, DENSE_OUT, 1, &views.out, &out) && have_one_size(&views)) {
+        Bell bells[2];
+        for (int at = 0; at < 2; at++)
+            bells[at] =
+                (Bell){(const u16 *)PyBytes_AsString(weights[at]), PyBytes_Size(weights[at]) / 2};
+        PyThreadState *thread = PyEval_SaveThread();
+        is_done = blur(loops_for(portable), &source, bells[0], bells[1], &out);
+        PyEval_RestoreThread(thread);
+    }
+    return finish(&views, is_done);
 }
 
 PyMODINIT_FUNC PyInit__native(void) {
     static PyMethodDef functions[] = {
         {"run", run, METH_VARARGS, NULL},
         {"header", header, METH_O, NULL},
-        {"has_avx2", has_avx2, METH_NOARGS, NULL},
+        {"adjust", adjust_image, METH_VARARGS, NULL},
+        {"look_up", look_up_image, METH_VARARGS, NULL},
+        {"blur", blur_image, METH_VARARGS, NULL},
         {NULL, NULL, 0, NULL},
     };
     static PyModuleDef definition = {

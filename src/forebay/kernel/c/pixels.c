@@ -61,7 +61,7 @@ void make_grey(Image *image) {
         const u8 *green = row_of(image, row, 1);
         const u8 *blue = row_of(image, row, 2);
         for (int x = 0; x < width; x++)
-            red[x] = (19595 * red[x] + 38470 * green[x] + 7471 * blue[x] + 32768) >> 16;
+            red[x] = grey_of(red[x], green[x], blue[x]);
     }
     image->bands = 1;
 }
