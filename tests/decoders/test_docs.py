@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import tifffile
@@ -38,9 +39,10 @@ def test_a_pages_code_runs(store, monkeypatch, capsys, page, shape):
         tifffile.imwrite(folder / "slides" / name / "0.tif", photo(600, 600), tile=(256, 256))
     (folder / "segments").mkdir()
     parquet.write_table(pa.table({"image": [png], "mask": [png]}), "segments/0.parquet")
+    np.savez("cifar.npz", image=np.zeros((4, 32, 32, 3), np.uint8), label=range(4))
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.S):
         exec(code, names)
-        for name in names.keys() & {"train", "test", "pairs"}:
+        for name in names.keys() & {"train", "test", "pairs", "cifar"}:
             assert names[name][0]
     assert shape in capsys.readouterr().out

@@ -112,7 +112,38 @@ def test_against_a_mock_gpu_each_tensor_is_pinned_and_copied_before_training_get
         kept = [batch["n"] for _ in range(2) for batch in on]
     assert [batch.tolist() for batch in kept] == [[0, 1], [2, 3], [4]] * 2
     assert all(calls[batch.data_ptr()] == ["pin_memory", "to", "record_stream"] for batch in kept)
+    assert torch.cuda.Stream.call_count == 1
     assert torch.cuda.Stream().synchronize.call_count >= len(kept)
+
+
+class OwnBatch:
+    device = None
+
+    def to(self, device):
+        self.device = device
+        return self
+
+
+def odd_batch(samples):
+    rows = torch.eye(3)
+    packed = torch.nn.utils.rnn.pack_sequence([rows, rows[:2]])
+    return {"packed": packed, "own": OwnBatch(), "coo": rows.to_sparse()}
+
+
+def test_what_has_its_own_way_to_move_is_moved_that_way():
+    batch = next(iter(fb.Loader([1], 1, collate_fn=odd_batch, device="meta", num_workers=0)))
+    assert batch["packed"].data.is_meta and batch["packed"].batch_sizes.tolist() == [2, 2, 1]
+    assert batch["own"].device.type == "meta" and batch["coo"].is_meta
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_sparse_and_packed_batches_reach_the_gpu():
+    def collate(samples):
+        return odd_batch(samples) | {"csr": torch.eye(3).to_sparse_csr()}
+
+    for batch in fb.Loader(range(8), 1, collate_fn=collate, device="cuda", num_workers=0):
+        assert batch["packed"].data.is_cuda and batch["own"].device.type == "cuda"
+        assert all(batch[name].to_dense().trace().item() == 3 for name in ("coo", "csr"))
 
 
 def test_a_device_that_is_not_there_is_named():

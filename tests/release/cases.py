@@ -76,7 +76,7 @@ def jittered(at):
     from torchvision import transforms
 
     steps = [fb.RandomResizedCrop(16, flip=True), transforms.ColorJitter(0.4, 0.4, 0.4)]
-    return photos(steps)(at)
+    return photos(steps, fuse=False)(at)  # Fused, it draws other numbers than torchvision does.
 
 
 def with_masks(at):

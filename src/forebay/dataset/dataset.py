@@ -82,6 +82,8 @@ class Dataset:
         if at < 0 or self._source.count_up_to(at + 1) <= at:
             raise IndexError(f"there is no sample {index} among {self.count():,}.")
         plan, reader, context = self._memo.here("reader", self._open)
+        if plan.fusions and (latest := self._plan()).fusions != plan.fusions:
+            plan = plan._replace(steps=latest.steps)
         return next(iter(plan.run(plan.stored(reader, at), context)))
 
     def __iter__(self) -> Iterator[Any]:
@@ -159,12 +161,15 @@ class Dataset:
         mode: str | tuple[str, float, float] | Mapping[str, Any] | None = "RGB",
         exif: bool | Mapping[str, bool | str] = True,
         max_pixels: int = MAX_PIXELS,
+        layout: str = "CHW",
+        fuse: bool = True,
         **named: Any,
     ) -> "Dataset":
         """Decode the named columns as images, each with a transform or None.
 
         A dict names columns that cannot be keywords, such as `seg.png`. Columns are cropped and
-        flipped alike. `mode` and `exif` may be dicts, by column.
+        flipped alike. `mode` and `exif` may be dicts, by column. `layout` is that of stored arrays.
+        `fuse=False` runs torchvision's transforms as they are.
 
             ds.decode(image=fb.RandomResizedCrop(224, flip=True))
         """
@@ -173,7 +178,27 @@ class Dataset:
         if not isinstance(transforms, Mapping | None):
             raise UsageError("decode needs a column, as in decode(image=fb.Resize(256)).")
         columns = {**(transforms or {}), **named}
-        return self._then(Decode(columns, mode=mode, exif=exif, max_pixels=max_pixels))
+        return self._then(
+            Decode(columns, mode=mode, exif=exif, max_pixels=max_pixels, layout=layout, fuse=fuse)
+        )
+
+    def with_transform(self, transform: Any) -> "Dataset":
+        """The same samples, with this transform in the place of the last one that decodes them.
+
+        train, validation = fb.read_images("pets", transform=augment).split(0.9, 0.1)
+        validation = validation.with_transform([fb.Resize(256), fb.CenterCrop(224)])
+        """
+        from forebay.steps.decode.decode import Decode
+
+        steps = list(self._steps)
+        for at, step in reversed(list(enumerate(steps))):
+            if isinstance(step, Decode):
+                steps[at] = step.with_transform(transform)
+                return Dataset(self._source, steps)
+        raise UsageError(
+            f"{self!r} has no transform of its own to replace. Call with_transform before cache, "
+            "concat or mix, or add a transform with decode."
+        )
 
     def map(self, fn: Callable[[Any], Any]) -> "Dataset":
         """Call `fn` on each sample. In a loader it runs in workers, seeded for that sample.

@@ -77,7 +77,6 @@ def _open_array(array: Any, options: ImageOptions) -> Picture:
         and array.strides[0] > array.itemsize
     ):
         raise TypeError(
-            f"its shape {array.shape} looks like (H, W, C). Make it (C, H, W) in a map() before "
-            "this, with transpose(2, 0, 1)."
+            f'its shape {array.shape} looks like (H, W, C). Pass layout="HWC" to decode.'
         )
     return Decoded(array[:, :, None] if array.ndim == 2 else array.transpose(1, 2, 0))

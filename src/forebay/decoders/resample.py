@@ -84,7 +84,7 @@ def _reds() -> Pixels:
 
 def cut_padded(pixels: Pixels, box: Box) -> Pixels:
     left, top, width, height = box
-    inside = pixels[max(top, 0) : top + height, max(left, 0) : left + width]
+    inside = pixels[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
     if inside.shape[:2] == (height, width):
         return inside
     padded = np.zeros((height, width, pixels.shape[2]), pixels.dtype)

@@ -12,7 +12,6 @@ from PIL import Image
 
 from forebay._errors import SampleError
 from forebay.decoders.colour import SCALE_ADVICE, UnknownScale
-from forebay.decoders.geometry import Resize, plan_passes
 from forebay.decoders.opening import open_picture
 from forebay.decoders.picture import ImageOptions, Picture
 from forebay.decoders.render import render
@@ -23,6 +22,7 @@ from forebay.plan.plan import Plan
 from forebay.samples.collate import is_tensor
 from forebay.samples.samples import Context, Samples
 from forebay.steps.decode.decode import Decode
+from forebay.transforms.crops import Resize, plan_passes
 
 MOST_CHARACTERS = 80
 LEAST_SIDE = 8  # A smaller array is likelier to be numbers than a picture.

@@ -21,8 +21,11 @@ from forebay.loader.workers.pool import Pool
 from forebay.loader.workers.program import Program
 from forebay.order.orders import Exact, Given, Order
 from forebay.order.schedule import Schedule
+from forebay.plan.plan import Plan
 from forebay.plan.samplers import PerLabel, Sampler
 from forebay.ranks.world import Ranks
+from forebay.steps.decode.convert import for_batches
+from forebay.steps.decode.fusing import Fusion
 from forebay.steps.lookup import Lookup
 from forebay.steps.step import all_within
 from forebay.usercode.seeding import Seeded
@@ -40,6 +43,7 @@ class Engine:
         self.session = Session()
         self.pool: Pool | None = None
         self.workers = 0  # The pool's size.
+        self.fusions: list[Fusion] = []  # Those that the program was made with.
         self._dataset = dataset
         self._refused = self.session.cache.refused
         self._route: Route | None = None
@@ -74,6 +78,9 @@ class Engine:
         self.follow_lengths()
         changed = bool(self._old_readers)
         self._close_old_readers()
+        if self.fusions and (plan := self._dataset._plan()).fusions != self.fusions:
+            self._program = self._make_program(plan)
+            changed = True
         if self._program is None or self._sent is None:
             return changed
         with ExitStack() as stack:
@@ -92,13 +99,9 @@ class Engine:
             options = self.options
             if options.collate_fn is not None or not all(s.bulk for s in self._dataset._steps):
                 self._start_pool()  # It boots while the files are listed.
-            k = options.sampler.k if isinstance(options.sampler, PerLabel) else None
-            skip = options.on_error == "skip"
-            fill = not options.in_file_order
-            steps = self._dataset._plan().steps
+            plan = self._dataset._plan()
             listed = time.perf_counter()
-            collate_fn = None if options.collate_fn is None else Seeded(options.collate_fn)
-            program = Program(steps, self.session, collate_fn, options.output, k, skip, fill)
+            program = self._make_program(plan)
             if not program.bulk and self._start_pool():
                 self._send(Snapshot(program))
             if options.output == "torch" and options.collate_fn is None:
@@ -140,6 +143,23 @@ class Engine:
             self._route.reader.close()
         self._close_old_readers()
         self.session.close()
+
+    def _make_program(self, plan: Plan) -> Program:
+        options = self.options
+        self.fusions = plan.fusions
+        k = options.sampler.k if isinstance(options.sampler, PerLabel) else None
+        skip = options.on_error == "skip"
+        fill = not options.in_file_order
+        if options.collate_fn is not None:
+            seeded = Seeded(options.collate_fn)
+            return Program(plan.steps, self.session, seeded, options.output, k, skip, fill)
+        steps = for_batches(
+            plan.steps, options.device is not None and not str(options.device).startswith("cpu")
+        )
+        program = Program(steps, self.session, None, options.output, k, skip, fill)
+        if options.output == "numpy" and any(step.is_bfloat16 for step in program.conversions):
+            raise UsageError('NumPy has no bfloat16. Leave output="numpy" out, or use float16.')
+        return program
 
     def _close_old_readers(self) -> None:
         while self._old_readers:

@@ -58,6 +58,7 @@ class BatchStream:
     def __init__(self, engine: Engine, schedule: Schedule, start: Position, meter: Meter) -> None:
         options = engine.options
         self._program = engine.program()
+        self._conversions = self._program.conversions
         self.schedule = schedule
         self._meter = meter
         self._pool = engine.pool
@@ -74,14 +75,21 @@ class BatchStream:
         inline = options.num_workers == 0
         decodes = any(isinstance(step, Decode) for step in all_within(self._program.steps))
         no_kernel = kernel_advice() if decodes else None
-        meter.setup = Setup(engine.workers, inline, usable_cpus(), self._program.bulk, no_kernel)
+        meter.setup = Setup(
+            engine.workers,
+            inline,
+            usable_cpus(),
+            self._program.bulk,
+            no_kernel,
+            tuple(fusion.note for fusion in engine.fusions),
+        )
         self._tasks = Tasks(engine, schedule, start)
         self._stages: list[Ahead[Any]] = [self._tasks.runs, self._tasks.ready]
         self._jobs = self._run(self._tasks.ready)
         if not inline:
             self._work_ahead("run", self._load)
         if self._device is not None and self._device.copies_ahead:
-            self._jobs = self._transfer(self._jobs, self._device)
+            self._jobs = self._transfer(self._jobs, self._device, inline)
             if not inline:
                 self._work_ahead("transfer", lambda _: 1 / ON_DEVICE_TASKS)
 
@@ -122,6 +130,8 @@ class BatchStream:
                 started = time.perf_counter()
                 batch = self._device.hand_over(batch)
                 self._meter.waited(started, {"transfer": 1})
+            for conversion in self._conversions:
+                conversion.finish(batch)
             self._at = delivery.position
             return delivery if batch is delivery.batch else delivery._replace(batch=batch)
         if dropped:
@@ -187,7 +197,11 @@ class BatchStream:
             return max(1 / READY_TASKS, size / self._memory)
         return max(1 / self._pool.in_flight, (size + self._pool.batch_bytes) / self._memory)
 
-    def _transfer(self, jobs: Iterator[StartedTask], device: Device) -> Iterator[StartedTask]:
+    def _transfer(
+        self, jobs: Iterator[StartedTask], device: Device, inline: bool
+    ) -> Iterator[StartedTask]:
+        if not inline:
+            device.adopt_thread()
         for job in jobs:
             if job.future is not None:
                 self._owed = job.future

@@ -54,3 +54,8 @@ class Draws:
     def __call__(self) -> float:
         self._state = (self._state + _STEP) & _MASK
         return (_scramble(self._state) >> 11) / (1 << 53)
+
+
+def nth_draws(keys: Keys, number: int) -> NDArray[np.float64]:
+    """For each key, what its `Draws` gives at this call. The first is number 1."""
+    return (hash_each(np.full_like(keys, number), keys) >> np.uint64(11)) / (1 << 53)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from forebay.blocks.source import Reader, Source
 from forebay.fetch.client import Session
 from forebay.order.hashing import Indices, Keys
 from forebay.samples.samples import Context, Samples
-from forebay.steps.step import Step, chain, run_steps
+from forebay.steps.step import Step, all_within, chain, run_steps
 
 
 class Plan(NamedTuple):
@@ -26,6 +26,13 @@ class Plan(NamedTuple):
     def bulk(self) -> bool:
         """Whether all steps are vectorised, so that no worker is needed."""
         return all(step.bulk for step in self.steps)
+
+    @property
+    def fusions(self) -> list[Any]:
+        """What has become of each recipe of torchvision's."""
+        return [
+            fusion for step in all_within(self.steps) if (fusion := getattr(step, "fusion", None))
+        ]
 
     def stored(self, reader: Reader, index: int, keys: Keys | None = None) -> Samples:
         """One sample before the steps, by its number in file order."""

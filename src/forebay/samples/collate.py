@@ -89,7 +89,7 @@ def _stack(values: Sequence[Any], key: str, origins: Origins) -> Any:
 
     _check_alike(values, shape, "the shape", key, origins)
     if is_tensor(first := values[0]):
-        return sys.modules["torch"].stack(list(values))
+        return sys.modules["torch"].stack(list(map(sys.modules["torch"].as_tensor, values)))
     if any(np.ma.is_masked(value) for value in values):
         raise _null(key, origins.name([np.ma.is_masked(value) for value in values].index(True)))
     values = [np.asarray(value) for value in values]

@@ -109,6 +109,13 @@ class Samples:
     def holding(self, values: Columns | Loose) -> "Samples":
         return replace(self, values=values)
 
+    def with_columns(self, columns: Columns) -> "Samples":
+        """With these columns added or replaced. Samples that are `Loose` stay so."""
+        if not isinstance(self.values, Loose):
+            return self.holding(self.values | columns)
+        rows = zip(self.values, self.holding(columns), strict=True)
+        return self.holding(Loose({**sample, **changes} for sample, changes in rows))
+
     def take(self, index: Indices | slice) -> "Samples":
         values = self.values
         if isinstance(values, Loose):

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from forebay.decoders.geometry import CenterCrop, Resize
 from forebay.samples.collate import is_tensor
 from forebay.steps.lookup import Lookup
 from forebay.steps.step import Step
+from forebay.transforms.base import BuiltIn
+from forebay.transforms.crops import CenterCrop, Resize
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _RANDOM_TRANSFORM = re.compile(r"\b(Random[A-Z]\w*|ColorJitter|\w*Augment\w*|AugMix)\(")
@@ -66,12 +67,14 @@ def describe(thing: Any) -> object:
         return [(name, describe(value)) for name, value in thing.items()]
     if isinstance(thing, list | tuple):
         return [describe(value) for value in thing]
-    if callable(thing):
+    if callable(thing) and not isinstance(thing, BuiltIn):
         return "a function"
     return _ADDRESS.sub("", repr(thing))
 
 
 def looks_random(function: object) -> bool:
-    """Whether a function is, or holds, one of torchvision's random transforms."""
+    """Whether a function is, or holds, a random transform: a built-in one, or torchvision's."""
+    if isinstance(function, BuiltIn):
+        return function._random
     from_torchvision = type(function).__module__.startswith("torchvision.")
     return from_torchvision and _RANDOM_TRANSFORM.search(repr(function)) is not None

@@ -50,6 +50,10 @@ class Step:
             return None
         return samples.without([*self.reads, *self.writes])
 
+    def expanded(self) -> tuple["Step", ...]:
+        """The steps that a plan runs for it. They may depend on what the user has changed."""
+        return (self,)
+
     def placed_after(self, steps: Sequence["Step"]) -> tuple["Step", ...]:
         """What to run where this is the user's first step, and these are the source's own."""
         return (*steps, self)
@@ -84,6 +88,7 @@ def columns_after(steps: Sequence[Step], columns: list[str] | None) -> list[str]
 
 def chain(own: Sequence[Step], users: Sequence[Step]) -> tuple[Step, ...]:
     """A source's own steps, then the user's."""
+    users = [each for step in users for each in step.expanded()]
     return (*users[0].placed_after(own), *users[1:]) if users else tuple(own)
 
 

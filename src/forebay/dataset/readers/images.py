@@ -27,12 +27,14 @@ def read_images(
     metadata: bool = True,
     exif: bool = True,
     max_pixels: int = MAX_PIXELS,
+    fuse: bool = True,
     **options: Unpack[SourceOptions],
 ) -> Dataset:
     """One sample a file: `image` as (C, H, W), `path`, and `label` where there are class folders.
 
     `transform` is a built-in one, which is fused with decoding, a function of a PIL image, or a
-    list of them. `mode` is "RGB" or "L" for 8 bits, or None for the stored bands and type.
+    list of them. torchvision's run as their built-in equals, unless `fuse=False`.
+    `mode` is "RGB" or "L" for 8 bits, or None for the stored bands and type.
     For deeper images, `("RGB", 0, 4095)` also states the stored values of black and white.
     `exif=False` leaves images as stored, not upright. `max_pixels` is the most to decode at once.
     A `metadata.csv`, `.jsonl` or `.parquet` with a `file_name` column adds its other columns,
@@ -40,7 +42,7 @@ def read_images(
 
         ds = fb.read_images("s3://pets/train", transform=fb.RandomResizedCrop(224, flip=True))
     """
-    decode = Decode({"image": transform}, mode=mode, exif=exif, max_pixels=max_pixels)
+    decode = Decode({"image": transform}, mode=mode, exif=exif, max_pixels=max_pixels, fuse=fuse)
     labelling = Labelling(labels, classes)
     if not metadata:
         return Dataset(

@@ -21,6 +21,7 @@ class Setup(NamedTuple):
     cpus: int = 1
     rows: bool = False  # Whether it only gathers a table's rows, with no work for each sample.
     no_kernel: str | None = None  # What is being lost, if it decodes images without the kernel.
+    fusions: tuple[str, ...] = ()  # What was fused of each recipe of torchvision's.
 
 
 def bottleneck(stats: Mapping[str, float]) -> str:

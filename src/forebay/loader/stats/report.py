@@ -73,6 +73,7 @@ class Stats(dict[str, Any]):
             lines += [f"  {reason}" for reason in reasons[:MOST_SKIPPED_SHOWN]]
             if len(reasons) > MOST_SKIPPED_SHOWN:
                 lines.append("  The others are in stats().skipped_samples.")
+        lines += dict.fromkeys(self._setup.fusions)
         if (no_kernel := self._setup.no_kernel) and no_kernel not in self.advice:
             lines.append(no_kernel)
         return "\n".join([*lines, self.advice])

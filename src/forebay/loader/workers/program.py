@@ -16,6 +16,7 @@ from forebay.loader.workers.skipping import fillers
 from forebay.order.hashing import derive
 from forebay.samples.collate import collate
 from forebay.samples.samples import Context, Samples
+from forebay.steps.decode.convert import Convert
 from forebay.steps.step import Step, run_steps
 from forebay.usercode.copies import own_copy, with_own_items
 from forebay.usercode.seeding import Seeded
@@ -54,6 +55,11 @@ class Program:
     def calls_functions(self) -> bool:
         """Whether any of the user's code sees the samples."""
         return self.collate_fn is not None or any(step.stage == "function" for step in self.steps)
+
+    @property
+    def conversions(self) -> list[Convert]:
+        """The steps that the training process has to finish."""
+        return [step for step in self.steps if isinstance(step, Convert) and step.for_batch]
 
     def run(self, samples: Samples, sizes: list[int], context: Context | None = None) -> Result:
         context = context or Context(self.session, self.skip)

@@ -18,9 +18,8 @@ Extents: TypeAlias = list[tuple[int, int]]  # Where each part of a pickle starts
 
 # A user who keeps more batches than this gets copies, which hold no descriptor.
 MOST_LENT = 8
-MOST_BATCH_MAPS = 16  # A worker keeps so many. Mapping a slot costs as much as copying into it.
+MOST_BATCH_MAPS = 32  # A worker keeps so many. Mapping a slot costs as much as copying into it.
 _ALIGNMENT = 64
-NO_BYTES: Buffer = np.empty(0, np.uint8)
 
 _batch_maps = Kept(0, MOST_BATCH_MAPS)
 _forks = 0
@@ -45,14 +44,17 @@ def map_for_batch(descriptor: int, size: int) -> Buffer | None:
     return mapped  # type: ignore[no-any-return]
 
 
-def write_parts(descriptor: int, parts: Sequence[memoryview], mapped: Buffer = NO_BYTES) -> Extents:
-    """Write the parts in turn after `mapped`, the file's start, but for those that lie in it."""
+def write_parts(
+    descriptor: int, parts: Sequence[memoryview], maps: Sequence[Buffer] = ()
+) -> Extents:
+    """Write the parts in turn after `maps` of the file's start, but for those that lie in one."""
     extents = []
-    at = len(mapped)
+    at = max(map(len, maps), default=0)
     for part in parts:
-        start = np.frombuffer(part, np.uint8).ctypes.data - mapped.ctypes.data
-        if 0 <= start < len(mapped):
-            extents.append((start, start + len(part)))
+        address = np.frombuffer(part, np.uint8).ctypes.data
+        offsets = ((address - mapped.ctypes.data, len(mapped)) for mapped in maps)
+        if starts := [offset for offset, size in offsets if 0 <= offset < size]:
+            extents.append((starts[0], starts[0] + len(part)))
             continue
         at += -at % _ALIGNMENT
         extents.append((at, at + len(part)))
@@ -86,7 +88,7 @@ class AnonymousFile:
 class Slot(AnonymousFile):
     """The memory into which a worker writes one result."""
 
-    mapped = NO_BYTES
+    mapped: Buffer = np.empty(0, np.uint8)
 
 
 class Slots:

@@ -37,7 +37,7 @@ from forebay._process import (
 from forebay._settings import Settings
 from forebay.fetch.link import use_relay
 from forebay.loader.workers.program import Program
-from forebay.loader.workers.slots import NO_BYTES, Extents, map_for_batch, write_parts
+from forebay.loader.workers.slots import Extents, map_for_batch, write_parts
 from forebay.samples.samples import Context
 from forebay.usercode.pickling import LEAST_APART, dump, load
 
@@ -82,7 +82,7 @@ class _WorkerContext(Context):
 
     def __init__(self, program: Program, note: mmap.mmap, slot: int) -> None:
         super().__init__(program.session, program.skip)
-        self.mapped = NO_BYTES  # The part of the slot that `allocate` has given out.
+        self.maps: list[Buffer] = []  # Of the slot, each up to the end of an array in it.
         self._note = note
         self._slot = slot
         # A user's function might keep an array, which a later batch in the slot would overwrite.
@@ -91,10 +91,11 @@ class _WorkerContext(Context):
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         size = math.prod(shape) * dtype.itemsize
         if self._may_map and size >= LEAST_APART:
-            self._may_map = False
-            if (mapped := map_for_batch(self._slot, size)) is not None:
-                self.mapped = mapped
-                return mapped.view(dtype).reshape(shape)
+            start = max(map(len, self.maps), default=0)
+            start += -start % mmap.PAGESIZE
+            if (mapped := map_for_batch(self._slot, start + size)) is not None:
+                self.maps.append(mapped)
+                return mapped[start:].view(dtype).reshape(shape)
         return super().allocate(shape, dtype)
 
     def working_on(self, name: str) -> None:
@@ -182,14 +183,14 @@ def _serve(ours: int, page: int, relay: int) -> None:
                 _, program, class_numbers = load(pickled)  # As `Snapshot.dump` made it.
             context = _WorkerContext(program, note, slot)
             parts = dump(program.run(samples, sizes, context), class_numbers)[0]
-            mapped = context.mapped
+            maps = context.maps
         except Exception as error:
             parts = dump(_failure(error))[0]
-            mapped = NO_BYTES
+            maps = []
         note[0] = 0
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()  # A worker is killed, so what it printed would be lost.
-        channel.send(_hand_over(slot, parts, mapped))
+        channel.send(_hand_over(slot, parts, maps))
         del samples, parts
 
 
@@ -210,11 +211,11 @@ def _listen(channel: Channel, tasks: "queue.SimpleQueue[Any]") -> None:
     os._exit(1)
 
 
-def _hand_over(slot: int, parts: list[memoryview], mapped: Buffer) -> Extents | list[bytearray]:
+def _hand_over(slot: int, parts: list[memoryview], maps: list[Buffer]) -> Extents | list[bytearray]:
     try:
         if sum(map(len, parts)) >= LEAST_APART:
             with suppress(OSError):
-                return write_parts(slot, parts, mapped)
+                return write_parts(slot, parts, maps)
         return [bytearray(part) for part in parts]
     finally:
         os.close(slot)

@@ -10,11 +10,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from forebay.decoders.geometry import Magnified, Resize, Transform
 from forebay.decoders.jpeg import Jpeg
 from forebay.decoders.picture import Picture
 from forebay.steps.decode.recipes import Recipe
 from forebay.steps.decode.shared_draws import flatten
+from forebay.transforms.crops import Magnified, Resize, Transform
 
 _MASK_NAME = re.compile(
     r"mask|(?<![a-z])(seg|segmentation|label|annotation|depth|trimap|matte|gt)s?(map)?(?![a-z])",
@@ -33,6 +33,7 @@ class _FirstCrop(NamedTuple):
     transform: Any
     name: str  # The name of the transform's class.
     size: tuple[int, ...] | None  # Height and width, where the transform tells.
+    is_called: bool  # Whether it runs as a function, and not fused.
     resized: bool  # Whether a resize that keeps the image's shape comes before it.
 
 
@@ -175,7 +176,14 @@ class Alignment:
             return
         scaled = small.size and crop.size == tuple(factor * side for side in small.size)
         if crop.name == "RandomCrop" and scaled:
-            if callable(crop.transform) or callable(small.transform):
+            if getattr(crop.transform, "padding", None) or getattr(
+                small.transform, "padding", None
+            ):
+                raise Misaligned(
+                    f"{name!r} is {factor} times as large as {small_name!r}, and a RandomCrop with "
+                    f"padding would cut other areas from them. Leave padding= out. {_APART_ADVICE}"
+                )
+            if crop.is_called or small.is_called:
                 raise Misaligned(
                     f"{name!r} is {factor} times as large as {small_name!r}, and this RandomCrop "
                     f"would cut other areas from them. Use fb.RandomCrop. {_APART_ADVICE}"
@@ -218,7 +226,9 @@ def _first_crop(transforms: Sequence[Any]) -> _FirstCrop | None:
             return None
         resized = resized or name == "Resize"
         if "Crop" in name:
-            return _FirstCrop(link.transform, name, (sides * 2)[:2] or None, resized)
+            return _FirstCrop(
+                link.transform, name, (sides * 2)[:2] or None, link.is_called, resized
+            )
     return None
 
 

@@ -24,8 +24,10 @@ from forebay.steps.decode.at_once import AtOnce
 from forebay.steps.decode.batch import ImageBatch
 from forebay.steps.decode.checks import ViewCheck, check_is_image, other_formats
 from forebay.steps.decode.entry_points import use_entry_points
+from forebay.steps.decode.fusing import Fusion, split_transforms
 from forebay.steps.decode.recipes import Recipe, Transforms
 from forebay.steps.decode.shared_draws import share_draws
+from forebay.steps.decode.small_crops import crop_column
 from forebay.steps.step import SKIP_ADVICE, Step
 from forebay.storage.files import Span
 
@@ -60,6 +62,7 @@ class Decode(Step):
     """
 
     stored_name = "Decode"
+    fusion: Fusion | None = None  # Only a step that `expanded` has made has one.
 
     def __init__(
         self,
@@ -68,7 +71,24 @@ class Decode(Step):
         mode: Mode | Mapping[str, Mode] = "RGB",
         exif: bool | Mapping[str, bool | str] = True,
         max_pixels: int = MAX_PIXELS,
+        layout: str = "CHW",
+        fuse: bool = True,
     ) -> None:
+        if layout not in ("CHW", "HWC") or fuse not in (True, False):
+            raise UsageError(
+                f'layout takes "CHW" or "HWC" and fuse True or False, not {layout!r} and {fuse!r}. '
+                'Name a column of such a name in a dict, as in decode({"layout": transform}).'
+            )
+        self._keys = list(transforms)
+        self._bands_last = layout == "HWC"
+        self._fuses = fuse
+        self._arguments: dict[str, Any] = {
+            "mode": mode,
+            "exif": exif,
+            "max_pixels": max_pixels,
+            "layout": layout,
+            "fuse": fuse,
+        }
         groups = {}
         self._fallbacks: dict[str, list[str]] = {}
         for key, transform in transforms.items():
@@ -97,6 +117,33 @@ class Decode(Step):
         self.stage = "function" if any(recipe.callers for recipe in recipes) else "decode"
         self._draws = self.random or self.stage == "function"
 
+    def with_transform(self, transform: Transforms) -> "Decode":
+        if len(self._recipes) > 1:
+            raise UsageError(
+                "with_transform is for a decode of one column. Split the dataset before "
+                f"{self!r}, and decode each part."
+            )
+        return Decode({self._keys[0]: transform}, **self._arguments)
+
+    def expanded(self) -> tuple[Step, ...]:
+        alone = len(self._recipes) == 1
+        fronts = {}
+        later = []
+        fusion = None
+        for name, recipe in self._recipes.items():
+            fuse = self._fuses and alone and recipe.options.mode is not None
+            fronts[name], steps, fusion = split_transforms(name, recipe.transforms, fuse, alone)
+            later += steps
+        if not later and fusion is None:
+            return (self,)
+        firsts = ((key if isinstance(key, str) else key[0]).partition(";")[0] for key in self._keys)
+        first = Decode(
+            dict(zip(self._keys, map(fronts.get, firsts), strict=True)), **self._arguments
+        )
+        first.fusion = fusion
+        first._draws = self._draws  # So later steps get the same seeds, however this one is run.
+        return first, *later
+
     def _share_draws(self, masks: list[str]) -> None:
         recipes = self._recipes
         links = share_draws({name: recipe.transforms for name, recipe in recipes.items()}, masks)
@@ -117,6 +164,7 @@ class Decode(Step):
         recipes = self._recipes
         columns = repr([(name, recipe.signature) for name, recipe in recipes.items()])
         columns += f" or {self._fallbacks}" if self._fallbacks else ""
+        columns += " from HWC" if self._bands_last else ""
         # Entries whose names lack the suffix were made with no regard to the other columns.
         aligns = self._alignment is not None and self._alignment.matters
         return f"{columns} aligned {self._exif}" if aligns else columns
@@ -191,7 +239,14 @@ class Decode(Step):
         recipes = self._recipes
         samples = self._with_fallbacks(samples)
         columns = samples.columns("decode", list(recipes))
-        values = {name: list(items(columns[name])) for name in recipes}
+        given = {
+            name: _bands_first(columns[name]) if self._bands_last else columns[name]
+            for name in recipes
+        }
+        (only, first), *others = recipes.items()
+        if not others and (cropped := crop_column(given[only], first, samples.keys)) is not None:
+            return samples.with_columns({only: cropped})
+        values = {name: list(items(given[name])) for name in recipes}
         keys = samples.keys.tolist()
         batches = {
             name: ImageBatch(len(samples), recipe.fixes_size, context.allocate)
@@ -203,13 +258,12 @@ class Decode(Step):
 
         self._views.check(values, context.session.read_samples, is_random)
 
-        (only, first), *others = recipes.items()
         ready = {}
         if first.fixes_size and not others:
             ready = AtOnce(only, first, samples, values[only], batches[only], context).decode()
             whole = batches[only].column(list(range(len(samples))), first.crops is not None)
-            if len(ready) == len(samples) and whole is not None and samples.values is columns:
-                return samples.holding({**columns, only: whole})
+            if len(ready) == len(samples) and whole is not None:
+                return samples.with_columns({only: whole})
 
         def work(at: int) -> tuple[int, dict[str, Any]]:
             where = samples.origins.name(at)
@@ -247,15 +301,12 @@ class Decode(Step):
             return at, results
 
         kept, done = samples.each(context, work)
-        if isinstance(kept.values, Loose):
-            pairs = zip(kept.values, done, strict=True)
-            return kept.holding(Loose({**sample, **results} for sample, (_, results) in pairs))
         places = [at for at, _ in done]
         decoded: dict[str, Column] = {}
         for name, recipe in recipes.items():
             stacked = batches[name].column(places, recipe.crops is not None)
             decoded[name] = Loose(each[name] for _, each in done) if stacked is None else stacked
-        return kept.holding({**kept.values, **decoded})
+        return kept.with_columns(decoded)
 
     def _with_fallbacks(self, samples: Samples) -> Samples:
         for name, others in self._fallbacks.items():
@@ -304,6 +355,13 @@ class Decode(Step):
                 others = map(result, range(1, TRIAL_SEEDS))
                 return not all(np.array_equal(first, other, equal_nan=True) for other in others)
         return False
+
+
+def _bands_first(column: Column) -> Column:
+    """With each array that is shaped (H, W, C) as (C, H, W)."""
+    if not isinstance(column, list):
+        return np.moveaxis(column, -1, 1) if column.ndim == 4 else column
+    return [np.moveaxis(np.asarray(v), -1, 0) if getattr(v, "ndim", 0) == 3 else v for v in column]
 
 
 def _name_image(samples: Samples, column: str, at: int) -> str:

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from forebay._errors import UsageError
-from forebay.decoders.geometry import Pass, RandomTransform, Transform, plan_passes
+from forebay.decoders.geometry import Pass
 from forebay.decoders.opening import is_pillow, open_picture
 from forebay.decoders.picture import AS_STORED, ImageOptions, Picture, Pixels
 from forebay.decoders.render import render
 from forebay.order.hashing import Draws, derive
-from forebay.steps.decode.shared_draws import Condition, Link
+from forebay.steps.decode.shared_draws import Condition, Link, is_called
 from forebay.steps.functions import Caller, name_of
 from forebay.steps.signatures import describe, looks_random
+from forebay.transforms.base import BuiltIn
+from forebay.transforms.crops import RandomTransform, Transform, picture_passes
 
 Function: TypeAlias = Callable[[Any], Any]
 Transforms: TypeAlias = Transform | Function | Sequence[Transform | Function] | None
@@ -47,20 +49,20 @@ class Recipe:
         listed = transforms if isinstance(transforms, list | tuple) else [transforms]
         self.transforms: list[Any] = [] if transforms is None else list(listed)
         for one in self.transforms:
-            if isinstance(one, type) or not (isinstance(one, Transform) or callable(one)):
+            if isinstance(one, type) or not callable(one):
                 raise UsageError(
                     f"{one!r} is not a transform. Give one such as fb.Resize(256), a function of "
                     "a PIL image, or a list of them."
                 )
-        runs = [list(run) for _, run in itertools.groupby(self.transforms, callable)]
-        self.fused: list[Transform] = runs.pop(0) if runs and not callable(runs[0][0]) else []
+        runs = [list(run) for _, run in itertools.groupby(self.transforms, is_called)]
+        self.fused: list[Transform] = runs.pop(0) if runs and not is_called(runs[0][0]) else []
         resizes = any(hasattr(one, "interpolation") for one in self.fused)
         self.options = replace(options, resizes=resizes)
         self._later: list[_Call | list[Transform]] = [
-            _Call(Caller(_Chain(run), salt)) if callable(run[0]) else run
+            _Call(Caller(_Chain(run), salt)) if is_called(run[0]) else run
             for salt, run in enumerate(runs)
         ]
-        self.random = any(looks_random(t) if callable(t) else t._random for t in self.transforms)
+        self.random = any(map(looks_random, self.transforms))
         counts = [t.crops for t in self.transforms if isinstance(t, RandomTransform) and t.crops]
         if len(counts) > 1:
             raise UsageError("crops= is on two transforms of one list. Keep it on one.")
@@ -69,7 +71,7 @@ class Recipe:
         self.draws_by_crop = False  # Whether each of `crops` has a stream of numbers to itself.
 
     def __repr__(self) -> str:
-        shown = [name_of(one) if callable(one) else repr(one) for one in self.transforms]
+        shown = [repr(one) if isinstance(one, BuiltIn) else name_of(one) for one in self.transforms]
         return shown[0] if len(shown) == 1 else f"[{', '.join(shown)}]" if shown else "None"
 
     @property
@@ -88,15 +90,14 @@ class Recipe:
         """Call the functions one by one, each with the seed of its link's slot."""
         rows: list[list[Link]] = []
         for link in links[len(self.fused) :]:
-            built_in = not callable(link.transform)
-            if link.continues or (built_in and rows and not callable(rows[-1][0].transform)):
+            if link.continues or (rows and not link.is_called and not rows[-1][0].is_called):
                 rows[-1].append(link)
             else:
                 rows.append([link])
         self._later = []
         for row in rows:
             transforms = [link.transform for link in row]
-            if callable(transforms[0]):
+            if row[0].is_called:
                 salt = -1 if row[0].slot is None else row[0].slot
                 self._later.append(_Call(Caller(_Chain(transforms), salt), row[0].conditions))
             else:
@@ -113,7 +114,7 @@ class Recipe:
     ) -> list[list[Pass]]:
         """The passes of each crop. `fused` stands in for the recipe's own fused transforms."""
         transforms = self.fused if fused is None else fused
-        return [_passes(transforms, picture, draw) for draw in draws]
+        return [picture_passes(transforms, picture, draw) for draw in draws]
 
     def finish(self, crops: Pixels, indexed: bool, key: int, draws: list[Draws], name: str) -> Any:
         """The sample's value, from what the fused transforms gave. `indexed`: a palette image."""
@@ -130,7 +131,7 @@ class Recipe:
                     value = step.caller(value, crop_key, name) if step.is_made(crop_key) else value
                     continue
                 picture = open_picture(value, AS_STORED)
-                pixels = render(picture, [_passes(step, picture, draw)])[0]
+                pixels = render(picture, [picture_passes(step, picture, draw)])[0]
                 value = (
                     to_pillow(pixels, picture.indexed)
                     if is_pillow(value)
@@ -140,13 +141,6 @@ class Recipe:
                 value = np.array(from_pillow(value, AS_STORED)).transpose(2, 0, 1)
             results.append(value)
         return np.stack(results) if self.crops else results[0]
-
-
-def _passes(transforms: Sequence[Transform], picture: Picture, draw: Draws) -> list[Pass]:
-    passes = plan_passes(transforms, *picture.upright_size, draw)
-    if picture.indexed:
-        return [each._replace(interpolation="nearest") for each in passes]
-    return passes
 
 
 class _Chain:
@@ -160,5 +154,20 @@ class _Chain:
 
     def __call__(self, value: Any) -> Any:
         for function in self._functions:
-            value = function(value)
+            value = (
+                _albumentations(function, value)
+                if _is_albumentations(function)
+                else function(value)
+            )
         return value
+
+
+def _is_albumentations(function: Function) -> bool:
+    return any(kind.__module__.startswith("albumentations.") for kind in type(function).__mro__)
+
+
+def _albumentations(transform: Callable[..., Any], image: Any) -> Any:
+    """It takes and gives arrays shaped (H, W, C), by keyword, unless it ends in a tensor."""
+    pixels = np.array(image) if is_pillow(image) else np.asarray(image).transpose(1, 2, 0).copy()
+    result = transform(image=pixels)["image"]
+    return np.atleast_3d(result).transpose(2, 0, 1) if isinstance(result, np.ndarray) else result

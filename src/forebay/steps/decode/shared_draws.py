@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forebay._errors import UsageError
-from forebay.decoders.geometry import Transform
+from forebay.transforms.base import BuiltIn
+from forebay.transforms.crops import Transform
 
 _DRAWS = re.compile("Random|Jitter|Elastic|Aug|Blur|Noise|JPEG")  # In torchvision's class names.
 _REORDERING = ("RandomChoice", "RandomOrder")
@@ -27,6 +28,7 @@ class Link:
 
     transform: Any
     conditions: tuple["Condition", ...]
+    is_called: bool  # If not, it is a crop or a resize that draws from the sample's own stream.
     slot: int | None = None  # Links with the same slot get the same seed.
     continues: bool = False  # Whether it goes on with the numbers of the link before, unseeded.
 
@@ -41,20 +43,27 @@ class Condition:
     nested: int = 0  # How many other conditions stand between it and that link.
 
 
-def flatten(transforms: Sequence[Any], conditions: tuple[Condition, ...] = ()) -> list[Link]:
+def is_called(transform: Any) -> bool:
+    """Whether an item of a column's list is run as a function, with the generators seeded."""
+    return not isinstance(transform, Transform)
+
+
+def flatten(
+    transforms: Sequence[Any], conditions: tuple[Condition, ...] = (), inside: bool = False
+) -> list[Link]:
     links = []
     for transform in transforms:
         name = _library_name(transform)
         if name == "Compose":
-            links += flatten(transform.transforms, conditions)
+            links += flatten(transform.transforms, conditions, True)
         elif name == "Sequential":
-            links += flatten(list(transform), conditions)
+            links += flatten(list(transform), conditions, True)
         elif name == "RandomApply":
             condition = Condition(transform.p)
-            condition.links = flatten(transform.transforms, (*conditions, condition))
+            condition.links = flatten(transform.transforms, (*conditions, condition), True)
             links += condition.links
         else:
-            links.append(Link(transform, conditions))
+            links.append(Link(transform, conditions, inside or is_called(transform)))
     return links
 
 
@@ -63,7 +72,10 @@ def share_draws(
 ) -> dict[str, list[Link]] | None:
     """Each column's links with their slots, or None if one stream keeps the columns aligned."""
     links = {name: flatten(transforms) for name, transforms in columns.items()}
-    drawing = {name: [link for link in links[name] if _may_draw(link.transform)] for name in links}
+    drawing = {
+        name: [link for link in links[name] if link.is_called and _may_draw(link.transform)]
+        for name in links
+    }
     _assign_slots(list(drawing.values()))
     holders = Counter(link.slot for column in drawing.values() for link in column)
     shared = {slot for slot, count in holders.items() if count > 1}
@@ -99,7 +111,7 @@ def _pair_own_functions(column: list[Link], shared: set[int | None], first_slot:
     for link in column:
         own = _library_name(link.transform) in (None, "Lambda") and link.slot not in shared
         harmless = link.slot is None
-        if not callable(link.transform) or not (own or harmless):
+        if not link.is_called or not (own or harmless):
             start = None
         elif start is not None and start.conditions == link.conditions:
             link.slot = start.slot
@@ -114,10 +126,8 @@ def _pair_own_functions(column: list[Link], shared: set[int | None], first_slot:
 def _histories(column: list[Link], shared: set[int | None]) -> Iterator[tuple[int, object]]:
     """Each slot, and all that decides where the column's one stream stands when it is reached."""
     entered: set[Condition] = set()
-    runs = [
-        list(run) for _, run in itertools.groupby(column, lambda link: callable(link.transform))
-    ]
-    if runs and not callable(runs[0][0].transform):
+    runs = [list(run) for _, run in itertools.groupby(column, lambda link: link.is_called)]
+    if runs and not runs[0][0].is_called:
         del runs[0]  # These are fused with decoding, and have no number.
     for number, run in enumerate(runs):
         before: list[object] = [f"run {number}"]  # Each run of functions is seeded afresh.
@@ -210,14 +220,18 @@ def _children(transform: Any) -> list[Any]:
 
 
 def _may_draw(transform: Any) -> bool:
-    """Whether a transform may draw from the seeded generators. Built-in ones never do."""
-    if isinstance(transform, Transform):
-        return False
+    """Whether a transform may draw from the seeded generators when it is called."""
+    if isinstance(transform, BuiltIn):
+        return transform._random
     name = _library_name(transform)
     return name in (None, "Lambda", "Compose") or _DRAWS.search(name or "") is not None
 
 
 def _library_name(transform: Any) -> str | None:
-    """The name of a transform's class, if that is one of torch's or torchvision's."""
+    """The name of a transform's class, if that is torch's, torchvision's or a built-in one."""
     kind = type(transform)
-    return kind.__name__ if kind.__module__.startswith(("torch.", "torchvision.")) else None
+    return (
+        kind.__name__
+        if kind.__module__.startswith(("torch.", "torchvision.", "forebay.transforms."))
+        else None
+    )

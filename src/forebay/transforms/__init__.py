@@ -1,0 +1,1 @@
+"""The built-in transforms, and which of torchvision's each one equals."""
