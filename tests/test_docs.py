@@ -1,12 +1,15 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import forebay as fb
 from tests.data import finish, photos, start
+from tests.decoders.pictures import encode
+from tests.servers import write
 
 PROJECT = Path(__file__).parent.parent
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
@@ -36,6 +39,21 @@ def test_the_manuals_code_runs(tmp_path, monkeypatch):
     pages = ["loader", "choosing", "moving", "diagnosis", "order", "cache"]
     printed, _ = finish(start("\n".join(code_of(f"docs/{page}.md") for page in pages)))
     assert "3 batches" in printed or "1 batch" in printed
+
+
+def test_the_tutorial_learns_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number in range(40):
+        stripes = np.indices((150, 160))[number % 2] // (4 + number % 5) % 2 * 255
+        write(tmp_path / "pets/train", {f"{number % 2}/{number}.png": encode(stripes.astype("u1"))})
+    code = "import torch\ntorch.manual_seed(0)\n" + code_of("docs/tutorial.md")
+    code = code.replace("batch_size=32", "batch_size=8")
+    finish(start(code.replace("EPOCHS = 8", "EPOCHS = 5")))
+    straight = "\nalone = fb.Loader(train, 8, shuffle=True)\nfor _ in range(8): list(alone)"
+    same = "\nprint(epochs_done, train_loader.state_dict() == alone.state_dict())"
+    printed, _ = finish(start(code + straight + same))
+    assert int(re.search(r"Accuracy: (\d+)%", printed)[1]) >= 80 and printed.endswith("5 True\n")
+    assert "Fused for 'image': RandomResizedCrop, RandomHorizontalFlip, RandAugment" in printed
 
 
 def anchors(page):
