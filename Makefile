@@ -3,7 +3,7 @@ BIN := .venv/bin
 KERNEL := src/forebay/kernel/c
 BUILD := pyproject.toml setup.py $(wildcard $(KERNEL)/*)
 
-.PHONY: install demo test test-no-kernel test-lowest lint fuzz chaos benchmark
+.PHONY: install demo test test-no-kernel test-lowest lint fuzz chaos benchmark gpu-check
 
 install: .venv/.dev
 
@@ -27,7 +27,8 @@ test: install
 
 # The tests of images again, as where there is no compiler.
 test-no-kernel: install
-	FOREBAY_KERNEL=0 $(BIN)/python -m pytest -n auto --maxprocesses 4 tests/decoders tests/release
+	FOREBAY_KERNEL=0 $(BIN)/python -m pytest -n auto --maxprocesses 4 tests/decoders tests/release \
+		tests/transforms/test_pixels.py
 
 # The core tests, on the lowest version of each library that pyproject.toml allows.
 LOWEST := .venv-lowest
@@ -78,3 +79,16 @@ chaos: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks
+
+# It keeps a torch that the machine has, which may be built for the machine's driver.
+GPU := .venv-gpu
+
+$(GPU)/.done: $(BUILD)
+	$(PYTHON) -m venv --system-site-packages $(GPU)
+	$(GPU)/bin/python -m pip install --quiet --editable ".[torch,s3]" torchvision psutil pytest \
+		pytest-timeout
+	touch $@
+
+gpu-check: $(GPU)/.done
+	$(GPU)/bin/python -m pytest -k gpu tests/loader/test_batches.py tests/transforms/test_recipes.py
+	$(GPU)/bin/python -m benchmarks.gpu $(GPU_OPTIONS)
