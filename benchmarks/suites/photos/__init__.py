@@ -52,7 +52,7 @@ SCENARIOS = {
         ["first", "later", "step_ms", "step_alone_ms"],
     ),
     "transform": Scenario(
-        "With a user's torchvision transform (half of the photos, local)",
+        "With a torchvision transform that is not fused (half of the photos, local)",
         ["first_batch", "first", "later", "memory"],
     ),
     "quality": Scenario("PSNR of the worst photo against Pillow", ["resize_db", "crop_db"]),

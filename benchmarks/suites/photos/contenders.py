@@ -123,7 +123,7 @@ def forebay(
     os.environ["FOREBAY_KERNEL"] = kernel
 
     def build() -> Iterable[Any]:
-        dataset = fb.read_images(job.source(scheme), transform=transform)
+        dataset = fb.read_images(job.source(scheme), transform=transform, fuse=False)
         return fb.Loader(dataset, BATCH, shuffle=True, seed=job.index)
 
     def unpack(batch: Any) -> tuple[Any, Any]:

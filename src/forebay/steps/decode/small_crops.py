@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from forebay.decoders.picture import Pixels
+from forebay.decoders.resample import copy_into
 from forebay.order.hashing import Keys, nth_draws
 from forebay.steps.decode.checks import MOST_COORDINATES
 from forebay.steps.decode.recipes import Recipe
@@ -23,10 +24,11 @@ def crop_column(images: Any, recipe: Recipe, keys: Keys) -> Pixels | None:
         return None
     if images.shape[3] <= MOST_COORDINATES or images[0, 0].size > MOST_PIXELS:
         return None
-    count, bands, *_ = images.shape
+    count, bands, rows, columns = images.shape
     left, top, right, bottom = crop._margins
     width, height = crop._shape
-    padded = np.pad(images.transpose(0, 2, 3, 1), [(0, 0), (top, bottom), (left, right), (0, 0)])
+    padded = np.zeros((count, top + rows + bottom, left + columns + right, bands), np.uint8)
+    padded[:, top : top + rows, left : left + columns] = images.transpose(0, 2, 3, 1)
     spare_rows = padded.shape[1] - height
     spare_columns = padded.shape[2] - width
     if min(spare_rows, spare_columns) < 0:
@@ -38,8 +40,9 @@ def crop_column(images: Any, recipe: Recipe, keys: Keys) -> Pixels | None:
     )
     cut: Pixels = np.ascontiguousarray(windows[np.arange(count), tops, lefts * bands])
     cut = cut.reshape(count, height, width, bands)
-    if crop.flip:
-        flips = nth_draws(keys, 3) < 0.5
-        for band in range(bands):  # This is several times as fast as all bands at once.
-            cut[flips, :, :, band] = cut[flips, :, ::-1, band]
+    if crop.flip and (flips := nth_draws(keys, 3) < 0.5).any():
+        stacked = cut[flips].reshape(-1, width, bands)
+        mirrored = np.empty_like(stacked)
+        copy_into(mirrored, stacked, flip=True)
+        cut[flips] = mirrored.reshape(-1, height, width, bands)
     return cut.transpose(0, 3, 1, 2)
