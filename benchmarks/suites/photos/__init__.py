@@ -26,9 +26,10 @@ WEBDATASET = {"workers": 2 * CPUS, "prefetch": 4}
 # fetches its whole batch at once. It keeps no files, which would only cost it in a cold epoch, and
 # its look-ahead applies only to unshuffled reading.
 LITDATA = {"workers": 2 * CPUS, "prefetch": 4, "downloads": 64, "keep": False}
-# It antialiases, as the others do, only if it is asked to.
+# It antialiases, as the others do, only if it is asked to. That costs it a seventh.
 TURBOLOADER = {"prefetch": 4, "antialias": True}
-SPDL = {"threads": CPUS, "ffmpeg": False}
+# 3 threads beat 2. Its own decoder, which needs FFmpeg's libraries, was slower than torchvision's.
+SPDL = {"threads": CPUS + 1, "ffmpeg": False}
 
 S3 = {"scheme": "s3", "epochs": 1}
 BUSY, PIL = {"epochs": 2, "busy": True}, {"epochs": 2, "pil": True}
