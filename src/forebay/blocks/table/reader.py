@@ -180,6 +180,8 @@ class TableReader(Reader):
 
     def _scattered(self, wanted: list[tuple[int, Indices]]) -> Iterator[OpenRows]:
         """Open these blocks a few at a time, and keep those that the budget has room for."""
+        if not wanted:  # Finding the layout would open every file.
+            return
         table = self.table
         opening = list[Block]()
         largest = int(table.layout.sizes[[number for number, _ in wanted]].max(initial=1))
