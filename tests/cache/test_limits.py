@@ -1,5 +1,6 @@
 import fcntl
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +8,9 @@ import pytest
 from pyarrow import parquet
 
 import forebay as fb
+from forebay._settings import current_settings
 from forebay.cache import locks
+from forebay.cache.cache import Cache
 from tests.cache.test_sharing import READ, digest, results, together
 from tests.data import blobs, entries, finish, loader, start
 from tests.servers import read, write
@@ -40,6 +43,16 @@ def test_small_files_count_for_the_disk_blocks_that_they_take(store, cache_dir, 
     monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "100KB")
     assert blobs(store.root / "data", 100, 10) == read("s3://data")
     assert 90_000 < used(cache_dir) <= 100_000
+
+
+def test_a_download_that_outlasts_its_job_evicts_nothing_of_that_job():
+    cache = Cache(replace(current_settings(), cache_limit=10 * 4096))
+    ids = [f"{number:032x}" for number in range(11)]
+    lease = cache.lease("data", bytes.fromhex("".join(ids)))
+    assert all(cache.write(f"{id}-0-1", [b"x"]) for id in ids[:10])
+    lease.close()
+    assert not cache.write(f"{ids[10]}-0-1", [b"x"])
+    assert all(cache.has(f"{id}-0-1") for id in ids[:10])
 
 
 def test_cached_rows_keep_to_the_cache_limit(tmp_path, cache_dir, monkeypatch):

@@ -284,9 +284,9 @@ class Cache:
 
     def _write(self, name: str, parts: Parts) -> bool:
         size = sum(map(len, parts)) + _TRAILER.size
-        if not self.space.reserve(size):
-            return False
         path = self.path(name)
+        if not self.space.reserve(path, size):
+            return False
         temporary = f"{self.root}/tmp/{os.urandom(8).hex()}"
         try:
             with open(temporary, "xb", opener=_open_private) as stream:

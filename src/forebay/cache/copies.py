@@ -77,7 +77,7 @@ def _write(
     else:
         cache.discard(entry)
         has_room = cache.write(entry, [checksum])
-    if has_room and (os.path.exists(path) or cache.space.reserve(size)):
+    if has_room and (os.path.exists(path) or cache.space.reserve(path, size)):
         os.rename(stream.name, path)
         with suppress(FileNotFoundError):  # Closing tries to delete the temporary name.
             stream.close()

@@ -40,7 +40,7 @@ def read_pack(path: str, names: Mapping[int, str]) -> list[tuple[int, bytearray]
 def append_to_pack(path: str, entries: Mapping[str, bytes], space: Space) -> bool:
     """Add these entries, unless the pack is full or stays locked, or the cache has no room."""
     if not os.path.exists(path):  # Reserve its first block before it is made.
-        if not space.reserve(_TABLE_BYTES):
+        if not space.reserve(path, _TABLE_BYTES):
             return False
         os.makedirs(os.path.dirname(path), exist_ok=True)
     with open_locked(path) as (descriptor, locked):
@@ -52,7 +52,7 @@ def append_to_pack(path: str, entries: Mapping[str, bytes], space: Space) -> boo
         for name, entry in entries.items():
             slots += _SLOT.pack(_tag(name), stop, len(entry))
             stop += len(entry)
-        if not locked or taken + len(slots) > _TABLE_BYTES or not space.reserve(stop, end):
+        if not locked or taken + len(slots) > _TABLE_BYTES or not space.reserve(path, stop, end):
             return False
         os.pwrite(descriptor, b"".join(entries.values()), end)
         os.pwrite(descriptor, slots, taken)

@@ -38,9 +38,15 @@ def entries(root: str) -> Iterator[tuple[bytes, str, int]]:
     """For each entry, the id of the file that it comes from, its path and its size on disk."""
     for folder in _children(f"{root}/entries", folders=True):
         for entry in _children(folder.path, folders=False):
-            if (named := _ENTRY_NAME.match(entry.name)) and entry.name[:2] == folder.name:
+            if (id := file_id(entry.name)) and entry.name[:2] == folder.name:
                 with suppress(FileNotFoundError):
-                    yield bytes.fromhex(named[1]), entry.path, on_disk(os.lstat(entry).st_size)
+                    yield id, entry.path, on_disk(os.lstat(entry).st_size)
+
+
+def file_id(path: str) -> bytes | None:
+    """The id with which an entry's name begins. None if this is not an entry's path."""
+    named = _ENTRY_NAME.match(path.rpartition("/")[2])
+    return None if named is None else bytes.fromhex(named[1])
 
 
 def records(root: str) -> Iterator[DatasetRecord]:

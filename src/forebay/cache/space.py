@@ -92,12 +92,12 @@ class Space:
     def _scan(self) -> int:
         return sum(size for _, _, size in scan.entries(self._root))
 
-    def reserve(self, size: int, before: int = 0) -> bool:
-        """Make room for a file to grow to `size` bytes from `before`, if that can be done."""
+    def reserve(self, path: str, size: int, before: int = 0) -> bool:
+        """Make room for an entry to grow to `size` bytes from `before`, if that can be done."""
         needed = scan.on_disk(size) - scan.on_disk(before)
         with self._lock:
             if needed > self._ahead:
-                self._reserve_ahead(needed)
+                self._reserve_ahead(needed, path)
             if needed > self._ahead:
                 return False
             self._ahead -= needed
@@ -124,7 +124,7 @@ class Space:
         """Scan at the next write that does not fit, since a dataset may have become idle."""
         self._next_scan = 0.0
 
-    def _reserve_ahead(self, needed: int) -> None:
+    def _reserve_ahead(self, needed: int, path: str) -> None:
         """Reserve room for this write and for later ones, which then need no lock."""
         with self._counting() as usage:
             if usage is None:
@@ -133,7 +133,7 @@ class Space:
             used = self._scan() if counted is None else counted - self._ahead
             limit = self._limit_given(used)
             if needed <= limit < used + needed and time.monotonic() >= self._next_scan:
-                used = self._evict(limit, needed)
+                used = self._evict(limit, needed, scan.file_id(path))
             free = limit - used - needed
             blocks = int(min(free * AHEAD_SHARE, MOST_AHEAD) / scan.BLOCK_BYTES)
             self._ahead = needed + blocks * scan.BLOCK_BYTES if free >= 0 else 0
@@ -146,10 +146,16 @@ class Space:
             self._wait_s = LOCK_WAIT_S if locked else 0.0  # Wait only once for a suspended job.
             yield descriptor if locked else None
 
-    def _evict(self, limit: int, needed: int) -> int:
-        """Delete idle entries, longest unused first, and return the true bytes in use."""
+    def _evict(self, limit: int, needed: int, writing: bytes | None) -> int:
+        """Delete idle entries, longest unused first, and return the true bytes in use.
+
+        `writing` is the id of the file that needs the room. A download may outlast the lease of its
+        job, and must not evict that job's dataset.
+        """
         started = time.monotonic()
         records = sorted(scan.records(self._root))
+        if records and writing in scan.split_ids(records[-1].ids):
+            records[-1] = records[-1]._replace(last_used=scan.IN_USE)
         last_use = {id: each.last_used for each in records for id in scan.split_ids(each.ids)}
         used = 0
         idle = []
