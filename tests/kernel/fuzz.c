@@ -130,8 +130,8 @@ static u64 recolour(Image image, Choices choices, const Loops *loops) {
                   1};
     Image out = copy;
     out.first = calloc(size, 1);
-    u64 hash = adjust(loops, choose(&choices, TURN_HUE + 1), choose(&choices, 2560) / 10.0,
-                      copy.first, size / 3);
+    int change = choose(&choices, TURN_HUE + 1); // Compilers evaluate arguments in any order.
+    u64 hash = adjust(loops, change, choose(&choices, 2560) / 10.0, copy.first, size / 3);
     u16 weights[32];
     for (int at = 0; at < 32; at++)
         weights[at] = choose(&choices, 1000);

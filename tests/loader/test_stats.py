@@ -130,6 +130,7 @@ def test_copying_ahead_as_to_a_gpu_hides_no_bottleneck(monkeypatch, slow):
         return slowly if stage == slow else lambda value: value
 
     gpu = SimpleNamespace(copies_ahead=True, send=unless_quick("transfer"), hand_over=lambda b: b)
+    gpu.adopt_thread = lambda: None
     monkeypatch.setattr("forebay.loader.stream.Device", lambda name: gpu)
     dataset = fb.from_sequence(range(12)).map(unless_quick("function"))
     stats = stats_of(dataset, 1, output="torch", device="cuda", collate_fn=list, num_workers=1)

@@ -237,6 +237,24 @@ def test_arrays_with_the_bands_last_are_cropped_all_at_once_as_they_are_singly(t
         batches(arrays.decode(image=crop))
 
 
+@pytest.mark.parametrize("scale", [False, True])
+def test_arrays_of_floats_keep_their_scale(scale):
+    values = np.random.default_rng(0).random((1, 20, 24), np.float32)
+    arrays = fb.from_sequence([{"image": values}] * 2)
+    steps = [v2.ToImage(), v2.ToDtype(torch.float32, scale), v2.Normalize([0.4], [2])]
+    ours, _ = one_batch(arrays.decode(image=steps))
+    torch.testing.assert_close(ours, one_batch(arrays.decode(image=steps, fuse=False))[0])
+    with pytest.raises(fb.UsageError, match="fuse=False"):
+        one_batch(arrays.decode(image=v2.GaussianBlur(3)), on_error="skip")
+
+
+def test_the_users_own_arrays_are_never_changed():
+    pixels = photo()
+    arrays = fb.from_sequence([{"image": pixels}] * 2)
+    inverted = images(arrays.decode(image=fb.RandomSolarize(0, p=1), layout="HWC"))
+    assert np.array_equal(inverted, [255 - photo()] * 2) and np.array_equal(pixels, photo())
+
+
 def test_each_part_of_a_split_can_have_its_own_transform(pets):
     train, validation = fb.read_images(pets, fb.RandomResizedCrop(32), mode="L").split(0.5, 0.5)
     fixed = validation.with_transform([fb.Resize(72), fb.CenterCrop(64)])

@@ -14,7 +14,7 @@ from forebay.samples.samples import Context, Loose, Samples, items
 from forebay.steps.cached_values import join_values, pack_values, unpack_values
 from forebay.steps.randomness import RepeatCheck
 from forebay.steps.signatures import Digest, describe
-from forebay.steps.step import Step, columns_after, run_steps, spans_needed
+from forebay.steps.step import Step, columns_after, expanded, run_steps, spans_needed
 from forebay.storage.files import ID_BYTES, Span, total_size
 from forebay.usercode.fingerprints import Fingerprint
 
@@ -90,7 +90,8 @@ class Cached(Step):
         entries, _ = self._identify(samples, self._fingerprint.latest)
         if not (missing := context.session.cache.lacking(entries)):
             return []
-        return spans_needed(self._steps, samples.take(np.array(missing, np.int64)), context)
+        lacking = samples.take(np.array(missing, np.int64))
+        return spans_needed(expanded(self._steps), lacking, context)
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
         entries, keys = self._identify(samples, self._fingerprint.of)
@@ -147,10 +148,11 @@ class Cached(Step):
         return entries, keys
 
     def _make(self, samples: Samples, context: Context) -> Samples:
+        steps = expanded(self._steps)
         if self.stage != "function":
-            return run_steps(self._steps, samples, context).loaded(context)
+            return run_steps(steps, samples, context).loaded(context)
         with self._fingerprint.running():
-            return self._check.run(self._steps, samples, context)
+            return self._check.run(steps, samples, context)
 
 
 def _parts(samples: Samples) -> list[tuple[int, Samples]]:

@@ -86,9 +86,13 @@ def columns_after(steps: Sequence[Step], columns: list[str] | None) -> list[str]
     return columns
 
 
+def expanded(steps: Sequence[Step]) -> list[Step]:
+    return [each for step in steps for each in step.expanded()]
+
+
 def chain(own: Sequence[Step], users: Sequence[Step]) -> tuple[Step, ...]:
     """A source's own steps, then the user's."""
-    users = [each for step in users for each in step.expanded()]
+    users = expanded(users)
     return (*users[0].placed_after(own), *users[1:]) if users else tuple(own)
 
 

@@ -50,6 +50,7 @@ class Recognised:
 
     on_bytes: list[BuiltIn] = field(default_factory=list)
     normalize: Normalize | None = None  # What makes floats of the bytes, if anything does.
+    scales: bool = True  # If not, `normalize` undoes its own scaling of bytes to 0 to 1.
     erasings: list[RandomErasing] = field(default_factory=list)  # Those that follow it.
     gives: str = "pil"  # Or "array", "tensor", or "image" for torchvision's class of that name.
     channels_last: bool = True  # Only a built-in `Normalize` gives tensors that are.
@@ -102,6 +103,7 @@ class Recognised:
             self.normalize = replace(self.normalize, dtype=dtype)
         elif str(dtype) != "torch.uint8":
             self.normalize = Normalize(0, 1 if scales else 1 / 255, dtype)
+            self.scales = scales
 
     def _normalize(self, transform: Any) -> None:
         given = Normalize(transform.mean, transform.std)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forebay._errors import SampleError
+from forebay._errors import SampleError, UsageError
 from forebay.order.hashing import Draws, derive, hash_each
 from forebay.samples.samples import Context, Samples
 from forebay.steps.step import SKIP_ADVICE, Step
@@ -37,6 +37,8 @@ class Augment(Step):
                 try:
                     for transform in self.transforms:
                         result = transform._run(result, draw)
+                except UsageError:
+                    raise
                 except ValueError as error:
                     name = samples.origins.name(at)
                     raise SampleError(

@@ -35,6 +35,7 @@ class Convert(Step):
     erasings: tuple[RandomErasing, ...] = ()
     gives: str = "array"  # Or "tensor", or "image" for torchvision's class of that name.
     channels_last: bool = True
+    scales: bool = True  # If not, `normalize` expects floats too to be divided by 255 first.
     # Where only the batch is seen, workers need no torch: they give arrays, and `finish` follows.
     for_batch: bool = False
     on_device: bool = False  # Whether `finish` does the work.
@@ -100,7 +101,7 @@ class Convert(Step):
             rows = (-1, width if self.channels_last else height * width, bands)
             look_up(pixels.reshape(rows), _tables(normalize, bands), out.reshape(rows))
         else:
-            out[...] = normalize._stored(normalize._floats(pixels))
+            out[...] = normalize._stored(normalize._floats(pixels if self.scales else pixels / 255))
         if normalize is not None and self.erasings:
             for image, draw in zip(out, _draws(keys, len(out)), strict=True):
                 for erasing in self.erasings:

@@ -40,7 +40,9 @@ def split_transforms(
             gives = "tensor" if found.gives == "array" else found.gives  # As the call would give.
             if gives != "pil":
                 erasings = tuple(found.erasings)
-                convert = Convert(column, found.normalize, erasings, gives, found.channels_last)
+                convert = Convert(
+                    column, found.normalize, erasings, gives, found.channels_last, found.scales
+                )
         fused = found.names[: len(found.names) - len(found.conversions) if found.rest else None]
         note = f"Fused for {column!r}: {', '.join(fused) or 'nothing'}."
         if found.rest:
