@@ -9,6 +9,7 @@ from .dataset.dataset import Dataset as Dataset
 from .dataset.dataset import concat as concat
 from .dataset.dataset import mix as mix
 from .dataset.readers.auto import read as read
+from .dataset.readers.coco import read_coco as read_coco
 from .dataset.readers.columnar import read_arrow as read_arrow
 from .dataset.readers.columnar import read_numpy as read_numpy
 from .dataset.readers.columnar import read_parquet as read_parquet
@@ -22,6 +23,7 @@ from .dataset.readers.json import read_json as read_json
 from .dataset.readers.json import read_jsonl as read_jsonl
 from .dataset.readers.text import read_csv as read_csv
 from .dataset.readers.webdataset import read_webdataset as read_webdataset
+from .dataset.readers.yolo import read_yolo as read_yolo
 from .display.grid import grid as grid
 from .integrations.trainers import adapt as adapt
 from .loader.loader import Loader as Loader
@@ -30,6 +32,8 @@ from .plan.samplers import PerLabel as PerLabel
 from .plan.samplers import Weighted as Weighted
 from .share.files import local_path as local_path
 from .share.files import open as open
+from .transforms.annotations import Boxes as Boxes
+from .transforms.annotations import Mask as Mask
 from .transforms.augmentations import ColorJitter as ColorJitter
 from .transforms.augmentations import GaussianBlur as GaussianBlur
 from .transforms.augmentations import RandomApply as RandomApply
@@ -39,6 +43,7 @@ from .transforms.augmentations import RandomHorizontalFlip as RandomHorizontalFl
 from .transforms.augmentations import RandomSolarize as RandomSolarize
 from .transforms.augmentations import RandomVerticalFlip as RandomVerticalFlip
 from .transforms.crops import CenterCrop as CenterCrop
+from .transforms.crops import Letterbox as Letterbox
 from .transforms.crops import RandomCrop as RandomCrop
 from .transforms.crops import RandomResizedCrop as RandomResizedCrop
 from .transforms.crops import Resize as Resize

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from forebay._memo import Memo
-from forebay.blocks.source import CountedReader, Reader, Source
+from forebay.blocks.source import CountedReader, Reader, Source, as_categories
 from forebay.cache.packs import NEIGHBOURS
 from forebay.catalog.files import Files, fingerprint
 from forebay.catalog.identities import file_identities
@@ -42,8 +42,8 @@ class FileSource(Source):
         stored = ["path", "bytes"] if self.column == "bytes" else [self.column, "path"]
         return stored if self.labels is None else [*stored, "label"]
 
-    def classes(self) -> list[str] | None:
-        return None if self.labels is None else self.labels.classes
+    def categories(self) -> dict[str, Sequence[Any]]:
+        return as_categories(self.labels and self.labels.classes)
 
     def count(self, quick: bool = False) -> int:
         return len(self.files.listing)

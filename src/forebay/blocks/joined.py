@@ -14,8 +14,9 @@ from forebay.order.addresses import ROW_BITS, by_value, parts_at
 from forebay.order.hashing import Indices, Keys
 from forebay.samples.samples import Origin, Origins, Samples
 from forebay.steps.columns import Select
+from forebay.steps.features.categorize import Categorize
 from forebay.steps.merge import Merge, SamplesByPart, check_same_columns
-from forebay.steps.step import Step, chain, columns_after, pruned
+from forebay.steps.step import Step, categories_after, chain, columns_after, pruned
 
 _FIRST = np.zeros(1, np.int64)
 
@@ -29,6 +30,35 @@ class Pipeline(NamedTuple):
     def columns(self) -> list[str] | None:
         """The names in a finished sample, or None if only making one can tell."""
         return columns_after(self.steps, self.source.columns())
+
+    def next_salt(self) -> int:
+        """A function's draws depend on its place among the user's steps."""
+        return sum(step.stands_for for step in self.steps) + 1
+
+    def categories(self) -> dict[str, Sequence[Any]]:
+        return categories_after(self.steps, self.source.categories())
+
+    def classes(self) -> Sequence[Any] | None:
+        """The names of the values of `label`, or of `labels` where a sample has several."""
+        categories = self.categories()
+        return categories.get("label", categories.get("labels"))
+
+    def coded(self) -> "Pipeline":
+        """With the table itself replacing the text that only `categorize` looks at."""
+        source = self.source
+        steps = list(self.steps)
+        for at, step in enumerate(self.steps):
+            if not isinstance(step, Categorize) or not step.is_text or step.coded:
+                continue
+            (text,) = step.sources
+            if any(each.touches(text) for each in steps[:at]):
+                continue
+            later = pruned(self.steps[at + 1 :])[1]
+            is_last_use = step.name == text or (later is not None and text not in later)
+            if is_last_use and (quicker := source.coded(text, step.vocabulary)):
+                source = quicker
+                steps[at] = step.as_coded()
+        return Pipeline(source, tuple(steps))
 
     def pruned(self) -> "Pipeline":
         """Without the steps and the stored columns that no finished sample depends on."""
@@ -72,16 +102,19 @@ class JoinedSource(Source):
             check_same_columns(found[0], columns)
         return found[0] if found else None
 
-    def classes(self) -> list[str] | None:
-        named = [classes for source in self._sources if (classes := source.classes())]
-        longest = max(named, key=len, default=None)
-        for classes in named:
-            if longest and list(classes) != list(longest[: len(classes)]):
-                raise UsageError(
-                    "the joined datasets give one label to different classes. Read each with "
-                    "the same classes=, naming the folders of all."
-                )
-        return longest
+    def categories(self) -> dict[str, Sequence[Any]]:
+        found: dict[str, Sequence[Any]] = {}
+        for pipeline in self.pipelines:
+            for name, values in pipeline.categories().items():
+                shorter, longer = sorted([found.get(name, []), values], key=len)
+                if list(shorter) != list(longer[: len(shorter)]):
+                    raise UsageError(
+                        f"the joined datasets give one {name} to different classes. Read each with "
+                        "the same classes=, naming the folders of all. For categorize, pass like=, "
+                        "or call it after joining them."
+                    )
+                found[name] = longer
+        return {name: values for name, values in found.items() if values}
 
     def outline(self) -> Outline:
         return np.concatenate([source.outline() for source in self._sources])
@@ -145,13 +178,13 @@ class JoinedSource(Source):
     def only(self, columns: Sequence[str]) -> Source:
         select = Select(tuple(columns))
         narrowed = [Pipeline(source, (*steps, select)).pruned() for source, steps in self.pipelines]
-        return replace(self, pipelines=narrowed)
+        return replace(self, pipelines=[each.coded() for each in narrowed])
 
     def pruned(self) -> Source:
-        return replace(self, pipelines=[each.pruned() for each in self.pipelines])
+        return replace(self, pipelines=[each.pruned().coded() for each in self.pipelines])
 
     def reader(self, session: Session) -> Reader:
-        self.classes()
+        self.categories()
         return _JoinedReader([source.reader(session) for source in self._sources], self._edges)
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from forebay._errors import UsageError
-from forebay.blocks.source import CountedReader, Reader, Source
+from forebay.blocks.source import CountedReader, Reader, Source, as_categories
 from forebay.fetch.client import Session
 from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.samples.samples import Origin, Origins, Samples
@@ -49,8 +49,8 @@ class SequenceSource(Source):
         object.__setattr__(narrow, "quick", self.quick and self.quick.only(columns))
         return narrow
 
-    def classes(self) -> list[str] | None:
-        return getattr(self.sequence, "classes", None)
+    def categories(self) -> dict[str, Sequence[Any]]:
+        return as_categories(getattr(self.sequence, "classes", None))
 
     def count(self, quick: bool = False) -> int:
         return len(self.sequence)

@@ -105,8 +105,9 @@ class Source:
         """The names in a sample, or None if only reading one can tell."""
         raise NotImplementedError
 
-    def classes(self) -> list[str] | None:
-        return None
+    def categories(self) -> dict[str, Sequence[Any]]:
+        """For columns of numbers such as `label`, the value that each number stands for."""
+        return {}
 
     def outline(self) -> Outline:
         outline = np.zeros(self.count() // BLOCK_ROWS + 1, BLOCK)
@@ -170,6 +171,10 @@ class Source:
         """The same samples at the same addresses. Other columns may be left out."""
         return self
 
+    def coded(self, column: str, vocabulary: Sequence[str]) -> "Source | None":
+        """The same samples with places in the vocabulary for this text, if that is quicker."""
+        return None
+
     def pruned(self) -> "Source":
         """The same samples, with each joined dataset reading only what its own steps use."""
         return self
@@ -180,6 +185,10 @@ class Source:
     def groups(self, column: str, session: Session) -> tuple[Groups, Reader] | None:
         """The samples of each value of `column`, if they can be had without reading it."""
         return None
+
+
+def as_categories(classes: Sequence[str] | None) -> dict[str, Sequence[Any]]:
+    return {} if classes is None else {"label": classes}
 
 
 class CountedReader(Reader):

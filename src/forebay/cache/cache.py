@@ -3,6 +3,7 @@
     forebay-cache-UID/v1/
         entries/XX/NAME   the payload, then a trailer: a mark, the length and a checksum;
                           or a pack of small entries, each with such a trailer
+        folders/ID-SIZE/  a real folder for `local_path`, which takes SIZE bytes
         datasets/DIGEST   which files a dataset uses; locked while it is in use
         tmp/              entries being written
         usage, claims     the bytes in use; the locks of entries being filled

@@ -42,7 +42,7 @@ def copy_of(
     path = cache.path(f"{entry}-{name}")
 
     def find() -> str | None:
-        if _is_sound(path, cache.read(entry)):
+        if (checksum := cache.read(entry)) and checksum == checksum_of(path):
             return path
         spares = (stream.name for spare, stream in list(_spare) if spare == path)
         return next(filter(os.path.exists, spares), None)
@@ -70,9 +70,9 @@ def _write(
         cache.prepare()
         if shutil.disk_usage(cache.root).free < size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        stream, checksum = _write_temporary(f"{cache.root}/tmp", name, pieces())
+        stream, checksum = write_temporary(f"{cache.root}/tmp", name, pieces())
     except OSError:  # The cache's disk is full, or closed to this user.
-        stream, _ = _write_temporary(None, name, pieces())
+        stream, _ = write_temporary(None, name, pieces())
         has_room = False
     else:
         cache.discard(entry)
@@ -92,7 +92,7 @@ def _write(
     return stream.name
 
 
-def _write_temporary(
+def write_temporary(
     folder: str | None, name: str, pieces: Iterable[bytes]
 ) -> tuple[IO[bytes], bytes]:
     """A read-only file that is deleted when it is closed, and its checksum."""
@@ -111,15 +111,16 @@ def _write_temporary(
     return stream, checksum.digest()
 
 
-def _is_sound(path: str, checksum: bytes | None) -> bool:
+def checksum_of(path: str) -> bytes | None:
+    """None if the file cannot be read. It is read again only if it has changed."""
     try:
         status = os.stat(path)
-        return checksum == _checksum(path, status.st_ino, status.st_size, status.st_ctime_ns)
+        return _checksum(path, status.st_ino, status.st_size, status.st_ctime_ns)
     except OSError:
-        return False
+        return None
 
 
-@lru_cache(1024)
+@lru_cache(1 << 16)
 def _checksum(path: str, *version: int) -> bytes:
     """`version` is only part of the key under which the result is remembered."""
     with open(path, "rb", buffering=0) as stream:

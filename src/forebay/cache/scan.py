@@ -6,6 +6,7 @@ Only regular files with the cache's own names are seen. A link may lead to a use
 import math
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -41,6 +42,14 @@ def entries(root: str) -> Iterator[tuple[bytes, str, int]]:
             if (id := file_id(entry.name)) and entry.name[:2] == folder.name:
                 with suppress(FileNotFoundError):
                     yield id, entry.path, on_disk(os.lstat(entry).st_size)
+    for folder in _children(f"{root}/folders", folders=True):
+        if named := re.fullmatch(rf"({_ID})-(\d+)", folder.name):
+            yield bytes.fromhex(named[1]), folder.path, int(named[2])
+
+
+def folder_path(root: str, id: str, size: int) -> str:
+    """Where a real folder is kept. Its name has its size, so that a scan need not walk it."""
+    return f"{root}/folders/{id}-{size}"
 
 
 def file_id(path: str) -> bytes | None:
@@ -65,9 +74,12 @@ def split_ids(ids: bytes) -> list[bytes]:
 
 
 def remove(path: str) -> None:
-    """Delete a file that another process may have deleted already."""
+    """Delete a file or a real folder that another process may have deleted already."""
     with suppress(FileNotFoundError):
-        os.unlink(path)
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path, ignore_errors=True)  # It follows no link.
+        else:
+            os.unlink(path)
 
 
 def _children(folder: str, folders: bool) -> list[os.DirEntry[str]]:

@@ -46,6 +46,10 @@ class SplitTablesError(SeveralSplitsError, FormatError):
     """The files that would make one table belong to several splits."""
 
 
+def is_split_name(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
 def splits_among(names: Collection[str]) -> list[str]:
     """The names that are splits of one dataset, training first. A lone `train` may be a class."""
     found = [match for match in map(_NAME.fullmatch, sorted(names)) if match]

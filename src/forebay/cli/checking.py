@@ -27,7 +27,9 @@ def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     """The dataset without those files whose headers or footers keep it from opening."""
     source = source_of(dataset)
     problems = list[Problem]()
-    while not isinstance(source, FileSource):
+    if isinstance(source, FileSource):
+        return dataset, problems
+    while True:
         listing = source.files.listing
         try:
             with Session() as session:
@@ -46,7 +48,7 @@ def opened(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
 def check(dataset: Dataset) -> tuple[int, list[Problem]]:
     """How many samples were read, and the problems, by name."""
     source = source_of(dataset)
-    total = source.count() if isinstance(source, FileSource) else None
+    total = dataset.count() if isinstance(source, FileSource) else None
     seen = 0
     unfetched = 0
     problems = dict[str, Problem]()

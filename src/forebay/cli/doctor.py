@@ -13,12 +13,14 @@ import forebay as fb
 from forebay._errors import UsageError
 from forebay._progress import Progress
 from forebay._settings import Settings, current_settings, machine_memory, usable_cpus
+from forebay.blocks.files import FileSource
 from forebay.blocks.selections.rule import Rule
 from forebay.blocks.selections.values import Readers
 from forebay.blocks.table.source import TableSource
 from forebay.cache.cache import Cache
-from forebay.cli import probes
+from forebay.cli import missing, probes
 from forebay.cli.inspecting import SAMPLES, image_columns, with_decoding
+from forebay.cli.layouts import find_layout
 from forebay.cli.options import ReaderCall
 from forebay.cli.output import Report, counted, table
 from forebay.cli.scratch import scratch
@@ -28,6 +30,8 @@ from forebay.display.preview import rows
 from forebay.kernel.jobs import has_kernel, kernel_advice
 from forebay.loader.stats.advice import SMALL_REQUEST
 from forebay.order.hashing import Indices
+from forebay.steps.attach.folder import ListedFolder
+from forebay.steps.decode.decode import Decode
 
 CROP = 224
 # How much of the dataset is measured.
@@ -58,10 +62,20 @@ def examine(wanted: ReaderCall, seconds: float) -> Report:
 def _measure(wanted: ReaderCall, settings: Settings, seconds: float, progress: Progress) -> Report:
     cpus = usable_cpus()
     crop = fb.RandomResizedCrop(CROP, flip=True)
-    format, dataset = wanted.open(transform=crop)
+    layout = find_layout(wanted)
+    format, dataset = (
+        wanted.open(transform=crop) if layout is None else (layout.format, layout.dataset)
+    )
     source = source_of(dataset)
+    attached = [
+        step.folder.files
+        for step in missing.attachments(dataset)
+        if isinstance(step.folder, ListedFolder)
+    ]
+    # A table that only names images is nothing beside them.
+    files = attached[0] if attached and isinstance(source, TableSource) else source.files
     started = time.perf_counter()
-    listing = source.files.listing
+    listing = files.listing
     listing_seconds = time.perf_counter() - started
     size = listing.total_size
     remote = listing.remote
@@ -71,9 +85,12 @@ def _measure(wanted: ReaderCall, settings: Settings, seconds: float, progress: P
     progress.add(1)
     disk = probes.disk(settings.cache_dir, seconds)
     progress.add(1)
-    parsing = probes.parsing(source) if isinstance(source, TableSource) else None
+    parsing = probes.parsing(source) if isinstance(source, TableSource) and not attached else None
     count = round(parsing.rows / parsing.share) if parsing else dataset.count()
     images = image_columns(dataset, list(rows(dataset._plan(), range(SAMPLES), CROP)))
+    without_files = {} if layout is None else {"missing": missing.missing_files(dataset)}
+    if layout is not None and any(isinstance(step, Decode) for step in dataset._steps):
+        images = ["image"]
     dataset = with_decoding(dataset, images, crop)
     sample_bytes = max(1, size // max(1, count))
     budget = min(SAMPLE_BYTES * cpus, MOST_SAMPLE_BYTES, seconds * reading.bytes_per_second)
@@ -107,7 +124,7 @@ def _measure(wanted: ReaderCall, settings: Settings, seconds: float, progress: P
         "decoded_samples_per_second": feeding.later,
     }
     # A table's sample was opened to be parsed, so its first epoch here was not a cold one.
-    return found | _judge(found, None if parsing else feeding)
+    return found | without_files | _judge(found, None if parsing else feeding)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +142,7 @@ class _Spread(Rule):
 
 def _feeding(dataset: Dataset, count: int, seconds: float) -> probes.Feeding:
     """Time a loader over about `count` samples of the dataset."""
-    if isinstance(source_of(dataset), TableSource):
+    if not isinstance(dataset._source, FileSource):
         some = dataset.take(count)
     else:
         some = dataset._keeping(_Spread(dataset._source, count))
@@ -152,16 +169,16 @@ def _judge(found: Report, cold: probes.Feeding | None) -> dict[str, Any]:
     later = {"cores": decode}
     if needed and disk:
         first["cache disk"] = disk * found["samples"] / needed
-    missing = max(0.0, 1 - found["cache_limit"] * bool(disk) / needed) if needed else 0.0
-    if missing:
-        later["small cache"] = min(fetch, parse) / missing
+    uncached = max(0.0, 1 - found["cache_limit"] * bool(disk) / needed) if needed else 0.0
+    if uncached:
+        later["small cache"] = min(fetch, parse) / uncached
     if not found["remote"] and found["bytes"] > max(2 * needed, machine_memory() // 2):
         later["disk"] = fetch  # It is read in place, and is too large to stay in memory.
     limits = [min(rates, key=rates.__getitem__) for rates in (first, later)]
     causes = list(limits)
     if found["images"] and not found["kernel"]:
         causes.insert(0, "no kernel")
-    if missing:
+    if uncached:
         causes.append("small cache")
     if found["listing_seconds"] > SLOW_LISTING_S:
         causes.append("listing")
@@ -255,6 +272,8 @@ def lines(report: Report) -> Iterator[str]:
             f"limited by {LIMITS[report[epoch]['limit']]}."
         )
     yield from ("", *(f"- {advice}" for advice in report["advice"]))
+    if "missing" in report:
+        yield from ("", *missing.lines(report["missing"]))
 
 
 def _about(number: float) -> str:

@@ -1,6 +1,5 @@
 """`forebay inspect`: what a source holds."""
 
-import json
 import keyword
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -20,21 +19,20 @@ from forebay.blocks.selections.values import Values
 from forebay.blocks.table.counting import QUICK_BYTES
 from forebay.catalog.split_folders import SeveralSplitsError
 from forebay.cli import checking
+from forebay.cli.layouts import CROP, LABELS, find_layout
 from forebay.cli.options import ReaderCall
-from forebay.cli.output import Report, counted, table
+from forebay.cli.output import Report, counted, literal, table
 from forebay.cli.walk import source_of
 from forebay.dataset.dataset import Dataset
 from forebay.display import grid
 from forebay.display.preview import PreviewRow, class_name, rows, shortened
 from forebay.samples.samples import check_columns, items
 from forebay.steps.decode.checks import other_formats
+from forebay.steps.decode.decode import DEFAULTS, Decode
 from forebay.storage.listing.sources import describe
-from forebay.storage.places import URL
-from forebay.storage.redaction import redact
 
 SAMPLES = 4
 SHEET_IMAGES = 48
-LABELS = ("label", "cls", "class", "target", "category")
 MOST_CLASSES = 100_000
 SHOWN_COLUMNS = 30
 SHOWN_CLASSES = 12
@@ -47,7 +45,13 @@ SHEET_MARK = "forebay inspect"
 def inspect(wanted: ReaderCall, check: bool, sheet: Path | None, label: str | None) -> Report:
     if sheet is not None:
         _check_sheet(sheet)
-    wanted, format, dataset, notes = _open_one_split(wanted)
+    notes: list[str] = []
+    if (layout := find_layout(wanted)) is None:
+        wanted, format, dataset, notes = _open_one_split(wanted)
+    else:
+        format = layout.format
+        dataset = layout.dataset
+        label = label or layout.label
     files = source_of(dataset).files
     dataset, problems = checking.opened(dataset) if check else (dataset, [])
     size = files.listing.total_size
@@ -60,6 +64,8 @@ def inspect(wanted: ReaderCall, check: bool, sheet: Path | None, label: str | No
         with suppress(TypeError):
             count = len(dataset)
     images = image_columns(dataset, shown)
+    if layout is not None and images:
+        layout.calls += _decoding(images)
     if check:
         count, found = checking.check(with_decoding(dataset, images))
         problems += found
@@ -82,7 +88,9 @@ def inspect(wanted: ReaderCall, check: bool, sheet: Path | None, label: str | No
             {"error": row.error} if row.error else {k: cell.text for k, cell in row.cells.items()}
             for row in shown
         ],
-        "python": _python(wanted, format, images),
+        "python": _python(wanted, format, images)
+        if layout is None
+        else _program(format, layout.arguments, layout.calls),
     }
     if notes:
         report["note"] = " ".join([*notes, f"This is only {files}."])
@@ -114,7 +122,9 @@ def _open_one_split(wanted: ReaderCall) -> tuple[ReaderCall, str, Dataset, list[
 
 def image_columns(dataset: Dataset, shown: list[PreviewRow]) -> list[str]:
     """A table's columns that need `decode`: image files, or pixels in several sizes."""
-    if isinstance(source_of(dataset), FileSource):
+    if isinstance(source_of(dataset), FileSource) or any(
+        isinstance(step, Decode) for step in dataset._steps
+    ):
         return []
     types = defaultdict[str, set[str]](set)
     for row in shown:
@@ -223,34 +233,21 @@ def _example_lines(examples: list[dict[str, str]]) -> Iterator[str]:
 
 def _python(wanted: ReaderCall, format: str, images: list[str]) -> str:
     """The Python that reads this source and makes a loader, with no secret in it."""
+    arguments = wanted.arguments()
+    arguments += [f"transform={CROP}"] if format == "images" else []
+    return _program(format, arguments, _decoding(images) if images else [])
 
-    def text(value: Any) -> str:
-        plain = isinstance(value, str) and value.isprintable()
-        return json.dumps(value, ensure_ascii=False) if plain else repr(value)
 
-    # A URL may hold a password or a signature, and so may the storage options.
-    sources = [
-        text(describe([source]) if URL.match(source) else typed)
-        for typed, source in zip(wanted.typed, wanted.sources, strict=True)
-    ]
-    arguments = [sources[0] if len(sources) == 1 else f"[{', '.join(sources)}]"]
-    options = dict(wanted.options)
-    if isinstance(options.get("index"), str):
-        options["index"] = redact(options["index"])
-    arguments += [f"{name}={text(value)}" for name, value in options.items()]
-    if wanted.storage_options:
-        hidden = ", ".join(f"{text(name)}: ..." for name in wanted.storage_options)
-        arguments.append(f"storage_options={{{hidden}}}")
-    crop = "fb.RandomResizedCrop(224, flip=True)"
-    if format == "images":
-        arguments.append(f"transform={crop}")
+def _decoding(images: list[str]) -> list[str]:
+    reserved = (*DEFAULTS, *keyword.kwlist)
+    if all(name.isidentifier() and name.isascii() and name not in reserved for name in images):
+        return [f"decode({', '.join(f'{name}={CROP}' for name in images)})"]
+    return [f"decode({{{', '.join(f'{literal(name)}: {CROP}' for name in images)}}})"]
+
+
+def _program(format: str, arguments: list[str], calls: list[str]) -> str:
     code = ["import forebay as fb", f"ds = fb.read_{format}({', '.join(arguments)})"]
-    if images:
-        reserved = ("mode", "exif", "max_pixels", *keyword.kwlist)
-        if all(name.isidentifier() and name.isascii() and name not in reserved for name in images):
-            code.append(f"ds = ds.decode({', '.join(f'{name}={crop}' for name in images)})")
-        else:
-            code.append(f"ds = ds.decode({{{', '.join(f'{text(n)}: {crop}' for n in images)}}})")
+    code += [f"ds = ds.{call}" for call in calls]
     return "\n".join([*code, "loader = fb.Loader(ds, batch_size=64, shuffle=True)"])
 
 

@@ -14,6 +14,7 @@ from forebay._errors import ForebayError
 from forebay.cli import indexing, sharing
 from forebay.cli.options import (
     AsJson,
+    Attachments,
     FormatOption,
     ReaderCall,
     ReaderOptions,
@@ -82,6 +83,7 @@ def inspect(
     label: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Whose class balance to show.")
     ] = None,
+    attach: Attachments = None,
     format: FormatOption = None,
     option: ReaderOptions = None,
     storage_option: StorageOptions = None,
@@ -96,7 +98,7 @@ def inspect(
     """
     from forebay.cli import inspecting
 
-    wanted = ReaderCall.parse(source, format, option, storage_option)
+    wanted = ReaderCall.parse(source, format, option, storage_option, attach)
     report = inspecting.inspect(wanted, check, sheet, label)
     emit(report, as_json, inspecting.lines)
     if problems := report.get("problems"):
@@ -109,6 +111,7 @@ def doctor(
     seconds: Annotated[
         float, typer.Option(min=0.1, help="About how long each measurement takes.")
     ] = 3,
+    attach: Attachments = None,
     format: FormatOption = None,
     option: ReaderOptions = None,
     storage_option: StorageOptions = None,
@@ -120,11 +123,12 @@ def doctor(
 
     \b
     forebay doctor s3://pets/train
+    forebay doctor train.csv --attach "image=images/{id}.jpg"
     forebay doctor gs://shop/orders -o columns=price,label --json
     """
     from forebay.cli import doctor
 
-    wanted = ReaderCall.parse(source, format, option, storage_option)
+    wanted = ReaderCall.parse(source, format, option, storage_option, attach)
     emit(doctor.examine(wanted, seconds), as_json, doctor.lines)
 
 

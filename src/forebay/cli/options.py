@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 import typer
 
 from forebay._errors import UsageError
-from forebay.storage.redaction import redact_message
+from forebay.cli.output import literal
+from forebay.storage.redaction import redact, redact_message
 
 if TYPE_CHECKING:
     from forebay.dataset.dataset import Dataset
@@ -38,6 +39,10 @@ StorageOptions = Annotated[
         "--storage-option", "-s", metavar="NAME=VALUE", help="One of its storage_options."
     ),
 ]
+Attachments = Annotated[
+    list[str] | None,
+    typer.Option("--attach", metavar="COLUMN=TEMPLATE", help="The file that each row names."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -53,6 +58,7 @@ class ReaderCall:
     format: str | None
     options: dict[str, Any]
     storage_options: dict[str, str]
+    attach: dict[str, str]  # Templates by column.
 
     @staticmethod
     def parse(
@@ -60,12 +66,38 @@ class ReaderCall:
         format: str | None,
         options: list[str] | None,
         storage_options: list[str] | None,
+        attach: list[str] | None = None,
     ) -> "ReaderCall":
         from forebay.storage.listing.sources import absolute
 
         given = {name: _value(name, text) for name, text in pairs(options, "--option").items()}
         stored = pairs(storage_options, "--storage-option")
-        return ReaderCall(tuple(sources), absolute(sources), format, given, stored)
+        return ReaderCall(
+            tuple(sources), absolute(sources), format, given, stored, pairs(attach, "--attach")
+        )
+
+    def shown_sources(self) -> list[str]:
+        """As they were typed, but a URL may hold a password or a signature."""
+        return [_without_secrets(typed) for typed in self.typed]
+
+    def shown_attach(self) -> dict[str, str]:
+        return {name: _without_secrets(template) for name, template in self.attach.items()}
+
+    def arguments(self) -> list[str]:
+        """The reader's arguments as Python, with no secret in them."""
+        sources = list(map(literal, self.shown_sources()))
+        options = dict(self.options)
+        if isinstance(options.get("index"), str):
+            options["index"] = redact(options["index"])
+        return [
+            sources[0] if len(sources) == 1 else f"[{', '.join(sources)}]",
+            *(f"{name}={literal(value)}" for name, value in options.items()),
+            *self.hidden_storage_options(),
+        ]
+
+    def hidden_storage_options(self) -> list[str]:
+        hidden = ", ".join(f"{literal(name)}: ..." for name in self.storage_options)
+        return [f"storage_options={{{hidden}}}"] if hidden else []
 
     def open(self, **defaults: Any) -> tuple[str, "Dataset"]:
         """The format and the dataset. Of `defaults`, a reader gets those that it knows."""
@@ -87,6 +119,14 @@ class ReaderCall:
             problem = redact_message(f"{self.options}: {error}")
             raise UsageError(f"{reader.__name__} cannot take {problem}") from None
         return format, dataset
+
+
+def _without_secrets(typed: str) -> str:
+    from forebay.storage.listing.sources import absolute, describe
+    from forebay.storage.places import URL
+
+    source = absolute([typed])
+    return describe(source) if URL.match(source[0]) else typed
 
 
 def pairs(texts: list[str] | None, option: str) -> dict[str, str]:

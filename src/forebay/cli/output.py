@@ -24,3 +24,9 @@ def table(rows: Iterable[Sequence[object]], indent: int = 0) -> list[str]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def literal(value: Any) -> str:
+    """A value as Python, with text in double quotes."""
+    plain = isinstance(value, str) and value.isprintable()
+    return json.dumps(value, ensure_ascii=False) if plain else repr(value)

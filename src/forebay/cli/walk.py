@@ -17,6 +17,7 @@ from forebay.blocks.source import Reader
 from forebay.blocks.table.reader import TableReader
 from forebay.blocks.table.source import TableSource
 from forebay.dataset.dataset import Dataset
+from forebay.dataset.history import histories
 from forebay.fetch.client import Session
 from forebay.order.addresses import ROW_BITS
 from forebay.order.hashing import Indices
@@ -48,8 +49,9 @@ Work: TypeAlias = Callable[[Samples, list[Span]], list[Problem]]
 
 
 def source_of(dataset: Dataset) -> FileSource | TableSource:
-    assert isinstance(dataset._source, FileSource | TableSource)
-    return dataset._source
+    source = histories(dataset._pipeline)[0].source
+    assert isinstance(source, FileSource | TableSource)
+    return source
 
 
 def walk(dataset: Dataset, session: Session, work: Work) -> Iterator[tuple[int, list[Problem]]]:

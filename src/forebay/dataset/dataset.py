@@ -5,27 +5,36 @@ import operator
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+
 from forebay._errors import UsageError
 from forebay._memo import Memo
+from forebay.blocks.frames import source_of_object
 from forebay.blocks.joined import JoinedSource, Pipeline
 from forebay.blocks.routes import Route, file_route, route
 from forebay.blocks.selections.filtering import Filter
+from forebay.blocks.selections.picking import picked
 from forebay.blocks.selections.rule import Rule, Take
 from forebay.blocks.selections.selection import Selection
 from forebay.blocks.selections.splitting import LeakCheck, Share, Split
+from forebay.blocks.selections.strata import Strata, Stratified
 from forebay.blocks.selections.values import Values
-from forebay.blocks.sequences import SequenceSource
 from forebay.blocks.source import Reader, Source
+from forebay.dataset.fitting import categorizing, standardizing
+from forebay.dataset.history import histories, options_for
 from forebay.decoders.picture import MAX_PIXELS
 from forebay.fetch.client import Session
 from forebay.plan.plan import Plan, make_plan
 from forebay.plan.samplers import checked_weights, whole_number
 from forebay.samples.samples import Context
+from forebay.steps.attach.attach import Attach
+from forebay.steps.attach.template import Template
 from forebay.steps.columns import Select, Stack
+from forebay.steps.features.standardize import Standardize
 from forebay.steps.functions import Map, MapBatches
 from forebay.steps.step import Step, steps_that_make
 
@@ -67,10 +76,13 @@ class Dataset:
     def __bool__(self) -> bool:
         return True  # Otherwise `if ds:` would count the samples.
 
-    def __getitem__(self, index: int) -> Any:
-        if not hasattr(index, "__index__"):
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return self._sliced(index)
+        if not hasattr(index, "__index__") or np.ndim(index):
             raise TypeError(
-                f"a dataset is indexed by a number, not {index!r}. See take and select."
+                f"a dataset is indexed by a number or a slice, not {index!r:.60}. See take, "
+                "select and column."
             )
         if self._source.weighted and _called_by_dataloader():
             raise UsageError(
@@ -101,24 +113,51 @@ class Dataset:
         return list(columns)
 
     @property
-    def classes(self) -> list[str] | None:
+    def classes(self) -> list[Any] | None:
         """The name of each `label`, or None if there are none."""
-        return None if (classes := self._source.classes()) is None else list(classes)
+        return None if (classes := self._pipeline.classes()) is None else list(classes)
+
+    @property
+    def categories(self) -> dict[str, list[Any]]:
+        """For each column that `categorize` or the reader has numbered, the values in order."""
+        return {name: list(values) for name, values in self._pipeline.categories().items()}
+
+    @property
+    def scales(self) -> dict[str, dict[str, Any]]:
+        """The "mean" and "std" of each column that `standardize` has scaled."""
+        steps = histories(self._pipeline)[0].steps
+        scales = [step.scales for step in steps if isinstance(step, Standardize)]
+        return {name: dict(scale) for each in scales for name, scale in each.items()}
+
+    def column(self, name: str) -> Any:
+        """One column of all samples, in file order: an array of numbers, or else a list.
+
+        weights = 1 / np.bincount(ds.column("label"))
+        """
+        return self._values("column").whole(name)
 
     def count(self) -> int:
         """The number of samples, however much must be read to know. The cache remembers it."""
         return self._source.count()
 
-    def take(self, n: int) -> "Dataset":
-        """The first `n` samples in file order, or all if there are fewer. A mix's go by weight."""
+    def take(self, n: int | Sequence[int]) -> "Dataset":
+        """The first `n` samples in file order, or all if there are fewer. A mix's go by weight.
+
+        Given a list of indices, or a boolean for each sample, it takes those samples in that order.
+
+            fold = ds.take(train_indices)
+        """
+        if isinstance(n, Sized) and not isinstance(n, str) and np.ndim(n):
+            return Dataset(picked(self._source, n), self._steps)
         return self._keeping(Take(self._source, whole_number(n, "n")))
 
     def split(
-        self, *fractions: float, seed: int = 0, by: str | None = None
+        self, *fractions: float, seed: int = 0, by: str | None = None, stratify: str | None = None
     ) -> tuple["Dataset", ...]:
         """Parts of about these sizes. A sample stays in its part as files are added.
 
-        With `by`, all samples with one value in that column are in one part.
+        With `by`, all samples with one value in that column are in one part. With `stratify`, the
+        samples of each value in that column are divided in these fractions.
 
             train, validation = ds.split(0.9, 0.1, by="patient")
         """
@@ -128,6 +167,9 @@ class Dataset:
         seed = operator.index(seed)
         earlier = 0 if by is None else self._source.splits_by(by, seed)
         shares = [Share(*ends, seed, by, earlier) for ends in pairwise(edges)]
+        if stratify is not None:
+            strata = Strata(self._values("split"), _names([stratify], "stratify")[0])
+            return tuple(self._keeping(Stratified(self._source, each, strata)) for each in shares)
         parts = [self._keeping(Split(self._source, share, self._steps)) for share in shares]
         if by is None or not steps_that_make(self._steps, [by]):
             return tuple(parts)
@@ -143,15 +185,69 @@ class Dataset:
 
     def select(self, *columns: str) -> "Dataset":
         """Only these columns. Where the format allows, the others are not even fetched."""
-        listed = len(columns) == 1 and not isinstance(columns[0], str)
-        return self._then(Select(_names(columns[0] if listed else columns, "select")))
+        return self._then(Select(_listed(columns, "select")))
 
-    def stack(self, **matrices: Sequence[str]) -> "Dataset":
-        """Replace each list of numeric columns with one float32 matrix.
+    def stack(self, *, dtype: Any = "float32", **matrices: Sequence[str]) -> "Dataset":
+        """Replace each list of numeric columns with one matrix.
 
-        ds.stack(x=["age", "height", "weight"])
+        ds.stack(x=["age", "height", "weight"]).stack(ids=["city", "job"], dtype="int64")
         """
-        return self._then(Stack({name: _names(of, "stack") for name, of in matrices.items()}))
+        named = {name: _names(of, "stack") for name, of in matrices.items()}
+        return self._then(Stack(named, dtype))
+
+    def categorize(self, *, like: Any = None, **named: str | Sequence[str]) -> "Dataset":
+        """Add columns that number the sorted values of others. It reads those columns now.
+
+        A column of lists, or a list of columns, gives a multi-hot vector. `like` is a dataset, or
+        its `categories`, whose numbers to use. A null or unseen value gets the number of values.
+
+            train = train.categorize(label="species", city="city")
+            test = test.categorize(label="species", city="city", like=train)
+        """
+        _names(list(named), "categorize")
+        sources = {name: _names(of, "categorize") for name, of in named.items()}
+        known = like.categories if isinstance(like, Dataset) else like
+        return self._then(*categorizing(self._values("categorize"), sources, known))
+
+    def standardize(self, *columns: str, like: Any = None) -> "Dataset":
+        """Scale these columns to a mean of 0 and a deviation of 1. It reads them now.
+
+        `like` is a dataset, or its `scales`, whose means and deviations to use.
+
+            train = train.standardize("age", "income")
+            test = test.standardize("age", "income", like=train)
+        """
+        known = like.scales if isinstance(like, Dataset) else like
+        names = _listed(columns or [*(known or ())], "standardize")
+        return self._then(standardizing(self._values("standardize"), names, known))
+
+    def attach(
+        self,
+        templates: Mapping[str, Any] | None = None,
+        /,
+        *,
+        on_missing: str = "error",
+        storage_options: Mapping[str, Any] | None = None,
+        **named: Any,
+    ) -> "Dataset":
+        """Add a column with the bytes of the file that each sample names, for `decode` or `map`.
+
+        A template has columns in braces, and `{folder}`, `{name}` and `{stem}` of a `path`. A
+        sample whose file is absent is a bad one, or with `on_missing="keep"` gets None.
+
+            fb.read_csv("s3://birds/train.csv").attach(image="s3://birds/images/{id:05d}.jpg")
+        """
+        given = {**(templates or {}), **named} if isinstance(templates, Mapping | None) else {}
+        if not given:
+            raise UsageError('attach needs a column, as in attach(image="images/{id}.jpg").')
+        steps = []
+        for column, text in given.items():
+            template = Template.parse(text)
+            options = storage_options
+            if options is None:
+                options = options_for(self._pipeline, template.folder)
+            steps.append(Attach(column, template, on_missing, options))
+        return self._then(*steps)
 
     def decode(
         self,
@@ -169,18 +265,41 @@ class Dataset:
 
         A dict names columns that cannot be keywords, such as `seg.png`. Columns are cropped and
         flipped alike. `mode` and `exif` may be dicts, by column. `layout` is that of stored arrays.
-        `fuse=False` runs torchvision's transforms as they are.
+        `fuse=False` runs torchvision's transforms as they are. A column that is given `fb.Mask()`
+        or `fb.Boxes()` moves with the image.
 
             ds.decode(image=fb.RandomResizedCrop(224, flip=True))
         """
-        from forebay.steps.decode.decode import Decode
+        from forebay.dataset.decoding import decoded
 
         if not isinstance(transforms, Mapping | None):
             raise UsageError("decode needs a column, as in decode(image=fb.Resize(256)).")
-        columns = {**(transforms or {}), **named}
-        return self._then(
-            Decode(columns, mode=mode, exif=exif, max_pixels=max_pixels, layout=layout, fuse=fuse)
-        )
+        options: dict[str, Any] = {"mode": mode, "exif": exif, "max_pixels": max_pixels}
+        options |= {"layout": layout, "fuse": fuse}
+        return Dataset(*decoded(self._pipeline, {**(transforms or {}), **named}, options))
+
+    def views(self, column: str, /, *, mode: Any = "RGB", **transforms: Any) -> "Dataset":
+        """Replace a column of images with one for each transform, for one fetch. Each draws apart.
+
+        ds.views("image", big=fb.RandomResizedCrop(224), small=fb.RandomResizedCrop(96, crops=8))
+        """
+        from forebay.dataset.decoding import viewed
+
+        return Dataset(*viewed(self._pipeline, column, transforms, mode))
+
+    def augment(
+        self, fn: Callable[..., Any], columns: Sequence[str] | Mapping[str, Any]
+    ) -> "Dataset":
+        """Call a transform of albumentations or torchvision's v2 on an image and its annotations.
+
+        The first column is the image, and the names of the others tell masks, boxes and the boxes'
+        labels apart. A dict states them, as `decode` takes them.
+
+            ds.augment(v2.RandomRotation(30), ["image", "mask"])
+        """
+        from forebay.dataset.decoding import augmented
+
+        return Dataset(*augmented(self._pipeline, fn, columns))
 
     def with_transform(self, transform: Any) -> "Dataset":
         """The same samples, with this transform in the place of the last one that decodes them.
@@ -188,13 +307,10 @@ class Dataset:
         train, validation = fb.read_images("pets", transform=augment).split(0.9, 0.1)
         validation = validation.with_transform([fb.Resize(256), fb.CenterCrop(224)])
         """
-        from forebay.steps.decode.decode import Decode
+        from forebay.dataset.decoding import with_transform
 
-        steps = list(self._steps)
-        for at, step in reversed(list(enumerate(steps))):
-            if isinstance(step, Decode):
-                steps[at] = step.with_transform(transform)
-                return Dataset(self._source, steps)
+        if (steps := with_transform(self._steps, transform)) is not None:
+            return Dataset(self._source, steps)
         raise UsageError(
             f"{self!r} has no transform of its own to replace. Call with_transform before cache, "
             "concat or mix, or add a transform with decode."
@@ -205,14 +321,14 @@ class Dataset:
 
         ds.map(lambda sample: (sample["image"] / 255, sample["label"]))
         """
-        return self._then(Map(fn, self._next_salt()))
+        return self._then(Map(fn, self._pipeline.next_salt()))
 
     def map_batches(self, fn: Callable[[Any], Any]) -> "Dataset":
         """Call `fn` on each batch, a dict of NumPy arrays and lists. It keeps the batch's length.
 
         ds.map_batches(lambda batch: {**batch, "price": np.log1p(batch["price"])})
         """
-        return self._then(MapBatches(fn, self._next_salt()))
+        return self._then(MapBatches(fn, self._pipeline.next_salt()))
 
     def cache(self, name: str | None = None) -> "Dataset":
         """Keep the result of the steps so far in the machine's cache, for all jobs and epochs.
@@ -226,12 +342,15 @@ class Dataset:
 
         return Dataset(self._source, (Cached(self._steps, name),))
 
-    def _then(self, step: Step) -> "Dataset":
-        return Dataset(self._source, (*self._steps, step))
+    def _then(self, *steps: Step) -> "Dataset":
+        return Dataset(self._source, (*self._steps, *steps))
 
-    def _next_salt(self) -> int:
-        """A function's draws depend on its place among the user's steps."""
-        return sum(not isinstance(step, LeakCheck) for step in self._steps) + 1
+    def _sliced(self, index: slice) -> "Dataset":
+        """The first samples can be had with no count."""
+        is_start = not index.start and index.step in (None, 1) and (index.stop or 0) > 0
+        if is_start and not self._source.weighted:
+            return self.take(index.stop)
+        return Dataset(picked(self._source, np.arange(*index.indices(self.count()))), self._steps)
 
     def _keeping(self, rule: Rule) -> "Dataset":
         return Dataset(Selection(self._source, rule), self._steps)
@@ -282,7 +401,7 @@ def _parts(datasets: Sequence[Any]) -> list[Pipeline]:
     if not isinstance(datasets, list | tuple) or not datasets:
         raise UsageError("give a list of one or more datasets.")
     return [
-        each._pipeline if isinstance(each, Dataset) else Pipeline(SequenceSource(each), ())
+        each._pipeline if isinstance(each, Dataset) else Pipeline(source_of_object(each), ())
         for each in datasets
     ]
 
@@ -290,6 +409,12 @@ def _parts(datasets: Sequence[Any]) -> list[Pipeline]:
 def _called_by_dataloader() -> bool:
     frames = traceback.walk_stack(sys._getframe())
     return any(f.f_globals.get("__name__") == "torch.utils.data._utils.fetch" for f, _ in frames)
+
+
+def _listed(columns: Sequence[Any], user: str) -> tuple[str, ...]:
+    """From names that are given one by one, or as one list."""
+    is_list = len(columns) == 1 and not isinstance(columns[0], str)
+    return _names(columns[0] if is_list else columns, user)
 
 
 def _names(columns: Sequence[str], user: str) -> tuple[str, ...]:

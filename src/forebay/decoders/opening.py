@@ -16,8 +16,8 @@ EXTENSIONS = (
 )
 TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 COORDINATES_ADVICE = (
-    "decode moves only pixels: decode the image with no crop, and transform it and its "
-    "coordinates together in a map()."
+    "Give boxes fb.Boxes(). For other coordinates, decode the image with no crop, and transform "
+    "both together in a map()."
 )
 _COORDINATE_TYPES = ("BoundingBoxes", "KeyPoints")  # Of torchvision.
 

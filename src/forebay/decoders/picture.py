@@ -82,6 +82,7 @@ class ImageOptions:
 
 
 AS_STORED = ImageOptions(mode=None, exif=False)
+MASK_OPTIONS = ImageOptions(mode=None, resizes=False)
 
 
 class Picture:

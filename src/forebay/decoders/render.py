@@ -56,6 +56,12 @@ def render(
         out = kernel_jobs(picture, plan, allocate, jobs)
         if picture.note_results(run_jobs(jobs)):
             return out
+    if picture.kernel_bands and len(plans) == 1 and len(plans[0]) > 1:
+        first, *later = plans[0]  # The kernel can still make the first pass.
+        pixels = _run_all(render(picture, [[first]])[0], later)
+        out = allocate((1, *pixels.shape), pixels.dtype)
+        copy_into(out[0], pixels, later[-1].flip)
+        return out
     return _render_in_steps(picture, plans, allocate)
 
 
@@ -95,18 +101,25 @@ def _render_in_steps(
             pixels = upright(pixels, picture.orientation)
         if step.resizes:
             pixels = resize(pixels, areas[at], step.window[2:], step.interpolation)
-        for following in later:
-            pixels = _run(pixels[:, ::-1] if step.flip else pixels, step := following)
+        if later:
+            pixels = _run_all(pixels[:, ::-1] if step.flip else pixels, later)
         if not at:
             out = allocate((len(plans), *pixels.shape), pixels.dtype)
-        copy_into(out[at], pixels, step.flip)
+        copy_into(out[at], pixels, plans[at][-1].flip)
     return out
 
 
+def _run_all(pixels: Pixels, passes: Sequence[Pass]) -> Pixels:
+    """The last pass's flip is left to the copy that follows."""
+    for step in passes[:-1]:
+        pixels = _run(pixels, step)[:, :: -1 if step.flip else 1]
+    return _run(pixels, passes[-1])
+
+
 def _run(pixels: Pixels, step: Pass) -> Pixels:
-    pixels = cut_padded(pixels, step.source)
+    pixels = cut_padded(pixels, step.source, step.fill)
     if not step.resizes:
-        return pixels
+        return pixels[::-1] if step.invert else pixels
     across = step.source[2] / step.size[0]
     down = step.source[3] / step.size[1]
     left, top, width, height = step.window

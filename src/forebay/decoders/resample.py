@@ -82,12 +82,12 @@ def _reds() -> Pixels:
     return np.tile(np.array([255, 0, 0], np.uint8), MIRROR_PIXELS)
 
 
-def cut_padded(pixels: Pixels, box: Box) -> Pixels:
+def cut_padded(pixels: Pixels, box: Box, fill: int = 0) -> Pixels:
     left, top, width, height = box
     inside = pixels[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
     if inside.shape[:2] == (height, width):
         return inside
-    padded = np.zeros((height, width, pixels.shape[2]), pixels.dtype)
+    padded = np.full((height, width, pixels.shape[2]), fill, pixels.dtype)
     padded[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
     return padded
 

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from forebay._errors import UsageError
+from forebay.display.annotations import with_boxes, with_mask
 from forebay.display.preview import as_array, cell, class_name, thumbnail
 from forebay.samples.collate import is_tensor
 
@@ -17,6 +18,7 @@ LINE = 15
 FONT_SIZE = 12
 ACROSS = 8
 MOST_IMAGES = 64
+_MASKS = ("masks", "mask")
 PAPER, BLANK, INK = "white", "#e8e8e8", "#202020"
 
 
@@ -27,7 +29,7 @@ def grid(
 
     `batch` is a loader's batch, or just its images. `column` picks the images where it has
     several kinds. Normalised values are stretched to the range of a screen. A `PerLabel` batch
-    gets a row for each label.
+    gets a row for each label. The columns `boxes` and `mask` or `masks` are drawn over the images.
 
         fb.grid(next(iter(loader)), classes=ds.classes)
     """
@@ -49,6 +51,9 @@ def grid(
         across = ACROSS
         pictures = list(map(_picture, images[:MOST_IMAGES]))
         places = list(np.ndindex(len(pictures), 1))
+        if column not in _MASKS:
+            each = enumerate(pictures)
+            pictures = [_annotated(one, images[at], parts, at, classes) for at, one in each]
     labels = next((parts[name] for name in ("label", "cls", 1) if name in parts), None)
     captions = [[_caption(labels, at, k, classes)] for at, k in places]
     return sheet(pictures, captions, across)
@@ -100,6 +105,26 @@ def _picture(value: Any) -> Image.Image | None:
     if isinstance(value, np.ndarray) or is_tensor(value):
         return thumbnail(as_array(value), SIDE)
     return cell(value, SIDE).picture
+
+
+def _annotated(
+    picture: Image.Image | None,
+    image: Any,
+    parts: Mapping[Any, Any],
+    at: int,
+    classes: Sequence[str] | None,
+) -> Image.Image | None:
+    if picture is None or getattr(image, "ndim", 0) < 2:
+        return picture
+    own = {name: parts[name][at] for name in (*_MASKS, "boxes", "labels") if name in parts}
+    for mask in map(own.get, _MASKS):
+        if getattr(mask, "ndim", 0) > 1 and mask.shape[-2:] == image.shape[-2:]:  # type: ignore[union-attr]
+            picture = with_mask(picture, mask)
+            break
+    if getattr(boxes := own.get("boxes"), "shape", ())[-1:] == (4,):
+        scale = picture.width / image.shape[-1]
+        picture = with_boxes(picture, scale, boxes, own.get("labels"), classes)
+    return picture
 
 
 def _caption(labels: Any, at: int, k: int, classes: Sequence[str] | None) -> str:

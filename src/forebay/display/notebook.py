@@ -6,7 +6,6 @@ import time
 from html import escape
 
 from forebay.blocks.joined import Pipeline
-from forebay.blocks.source import Source
 from forebay.display.preview import Cell, PreviewRow, rows
 from forebay.plan.plan import make_plan
 
@@ -29,7 +28,7 @@ def as_html(pipeline: Pipeline, title: str) -> str:
                 found.append(row)
                 if time.monotonic() > deadline:
                     break
-            notes += _facts(pipeline.source)
+            notes += _facts(pipeline)
     except Exception as error:  # Showing a value must not fail, even if a user's function does.
         notes.append(f"{type(error).__name__}: {error}")
     names = list(dict.fromkeys(name for row in found for name in row.cells))
@@ -44,9 +43,10 @@ def as_html(pipeline: Pipeline, title: str) -> str:
     )
 
 
-def _facts(source: Source) -> list[str]:
+def _facts(pipeline: Pipeline) -> list[str]:
+    source = pipeline.source
     facts = [f"{source.count():,} samples."] if source.is_counted() else []
-    if classes := source.classes():
+    if classes := pipeline.classes():
         some = ", ".join(map(str, classes[:MOST_CLASSES])) + ", ..." * (len(classes) > MOST_CLASSES)
         facts.append(f"{len(classes):,} classes: {some}")
     return [" ".join(facts)] if facts else []

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from forebay._errors import SampleError
+from forebay.blocks.joined import Pipeline
 from forebay.decoders.colour import SCALE_ADVICE, UnknownScale
 from forebay.decoders.opening import open_picture
 from forebay.decoders.picture import ImageOptions, Picture
@@ -53,7 +54,7 @@ class PreviewRow(NamedTuple):
 def rows(plan: Plan, numbers: Iterable[int], side: int) -> Iterator[PreviewRow]:
     """Those of these samples that there are, with pictures that fit a square of `side`."""
     source = plan.source
-    classes = source.classes()
+    classes = Pipeline(*plan).classes()
     with Session() as session, source.reader(session) as reader:
         for number in numbers:
             if source.count_up_to(number + 1) <= number:

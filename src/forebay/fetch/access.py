@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -79,15 +79,17 @@ class Access:
             return map(get, spans)
         return in_order((partial(get, span) for span in spans), CHUNKS_AHEAD, gradually=True)
 
-    def derived(self, file: File, name: str, make: Callable[[], bytes | memoryview]) -> Buffer:
+    def derived(
+        self, file: File, name: str, make: Callable[[], bytes | memoryview | list[Any]]
+    ) -> Buffer:
         """Bytes that are made from a file once a machine, and mapped from the cache.
 
-        Put a format version in `name`.
+        `make` may give them in a list of parts. Put a format version in `name`.
         """
 
         def fill() -> Parts:
             with self.unchanged(file):
-                return [make()]
+                return made if isinstance(made := make(), list) else [made]
 
         known = self.session.cache.get_or_fill(f"{file.id}-{name}", fill, file.size, waiting)
         assert known is not None

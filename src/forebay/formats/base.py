@@ -1,7 +1,8 @@
 """What a format of many samples a file must offer. It reads only through an `Access`."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
@@ -70,6 +71,8 @@ class Format:
     columns: list[str]
     signature: str = ""  # Names the options and the schema, which decide what a block decodes to.
     classes: list[str] | None = None  # The names of a stored `label` column's values.
+    categories: Mapping[str, Sequence[Any]] = MappingProxyType({})  # The same, for other columns.
+    always_decodes = False  # Whether every block comes as a table, and no file has an `index`.
     skims = False  # Whether `count` reads only headers, and so is quick on a local disk.
     random_access = False  # Whether `index` serves every file, so that lanes are never used.
     # For a column's name, this gives the function that turns a stored value into a sample's, or
@@ -107,6 +110,10 @@ class Format:
         narrow = copy.copy(self)
         narrow.columns = [name for name in self.columns if name in columns]
         return narrow
+
+    def files_behind(self, file: File) -> Collection[File]:
+        """The files that its rows are views of, which have to be checked for changes."""
+        return (file,)
 
     def file(self, number: int) -> File:
         return self.listing.file(number)

@@ -40,6 +40,7 @@ class ParquetFormat(SchemaFormat):
     """Parquet files, whose footers have all been read and agree on one schema."""
 
     stored_name = "Parquet"
+    always_decodes = True
     cuts: list[Cut]
     footers: Kept  # Parsed footers by file, since parsing takes time for every row group.
 

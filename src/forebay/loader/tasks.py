@@ -10,7 +10,7 @@ from forebay.loader.engine import Engine
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Run, Schedule
 from forebay.samples.samples import Context, Samples
-from forebay.steps.step import spans_needed
+from forebay.steps.step import located, spans_needed
 from forebay.storage.files import total_size
 
 # A run is long enough that Python's cost for each one vanishes, and small enough to stay in cache.
@@ -106,6 +106,7 @@ class Tasks:
                 yield Task(None, [], [])
                 continue
             samples = self._reader.take(run.addresses, run.keys, held)
+            samples = located(program.steps, samples, self._context)
             whole = Task(samples, run.sizes, run.positions, run.cursor, gathered=samples.nbytes())
             together = program.bulk and not spans_needed(program.steps, samples, self._context)
             for task in [whole] if together else map(self._fetching, whole.split()):

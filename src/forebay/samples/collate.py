@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError, UsageError
-from forebay.samples.samples import Loose, Origins, Samples
+from forebay.samples.samples import Loose, Origins, Ragged, Samples
 
 
 def collate(samples: Samples) -> Any:
@@ -27,6 +27,8 @@ def is_tensor(value: object) -> bool:
 
 
 def _column(column: Any, key: str, origins: Origins) -> Any:
+    if isinstance(column, Ragged):
+        return column
     if isinstance(column, list):
         return _join(column, key, origins) if isinstance(column, Loose) else list(column)
     if isinstance(column, np.ma.MaskedArray):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -21,6 +21,10 @@ WEIGHED = 16  # How many of a list's items stand for all when its size is estima
 
 class Loose(list[Any]):
     """Values made one sample at a time. Unlike a plain list, they are stacked when collated."""
+
+
+class Ragged(list[Any]):
+    """An array for each sample, such as its boxes. A batch has them as a list of tensors."""
 
 
 class Origin(NamedTuple):
@@ -79,6 +83,8 @@ class Samples:
     keys: Keys  # The seed of each sample's random steps.
     places: Indices  # Each one's number among those that were asked for. Skipping leaves gaps.
     origins: Origins
+    # What a step tells later ones about each sample. Users' functions and batches see none of it.
+    notes: Mapping[str, list[Any]] = field(default_factory=dict, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -109,6 +115,12 @@ class Samples:
     def holding(self, values: Columns | Loose) -> "Samples":
         return replace(self, values=values)
 
+    def noting(self, notes: Mapping[str, list[Any]]) -> "Samples":
+        return replace(self, notes={**self.notes, **notes})
+
+    def notes_at(self, index: Indices | slice) -> dict[str, Any]:
+        return {name: take(note, index) for name, note in self.notes.items()}
+
     def with_columns(self, columns: Columns) -> "Samples":
         """With these columns added or replaced. Samples that are `Loose` stay so."""
         if not isinstance(self.values, Loose):
@@ -122,7 +134,9 @@ class Samples:
             values = Loose(take(values, index))
         else:
             values = {name: take(column, index) for name, column in values.items()}
-        return Samples(values, self.keys[index], self.places[index], self.origins.take(index))
+        origins = self.origins.take(index)
+        notes = self.notes_at(index)
+        return Samples(values, self.keys[index], self.places[index], origins, notes=notes)
 
     def nbytes(self) -> int:
         """About how much memory the values take."""

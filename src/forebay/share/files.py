@@ -9,9 +9,10 @@ from urllib.parse import unquote
 
 from forebay._errors import UsageError
 from forebay.cache.copies import copy_of
+from forebay.share.folders import local_folder
 from forebay.share.lookup import NotOneFile, file_lookup
 from forebay.share.reading import CachingReader
-from forebay.storage.archives.contents import bare
+from forebay.storage.archives.contents import bare, suffix
 from forebay.storage.files import WEB
 from forebay.storage.listing.sources import absolute
 from forebay.storage.places import Places
@@ -54,18 +55,22 @@ def local_path(
     """The path of a read-only copy in the machine's cache, or of the file itself if it is local.
 
     The path ends in the file's own name. Use it soon, and ask again rather than store it.
+    A folder gives a real folder, which lasts while this process does. So does an archive whose name
+    is followed by a slash.
 
         video = cv2.VideoCapture(fb.local_path("gs://clips/0001.mp4"))
     """
     lookup = file_lookup()
     source = absolute([url])[0]
+    place, key = Places({}, b"").locate(source)
     try:
+        if os.fspath(url).endswith("/") and suffix(place, key):
+            raise NotOneFile
         file = lookup.find(source, storage_options or {})
     except NotOneFile:
-        place, key = Places({}, b"").locate(source)
         if place.local and os.path.isdir(key):
             return key
-        raise
+        return local_folder(lookup, source, storage_options or {})
     if file.place.local and file.member is None:
         return file.key
     name = file.key if file.member else bare(file.place, file.key)

@@ -42,6 +42,7 @@ class FileLookup:
         self.session = Session(settings)
         self._archives = Kept(MOST_LEASES)  # Each one's listing, its members' numbers and a lease.
         self._leases = Kept(MOST_LEASES)
+        self._held: dict[bytes, object] = {}
 
     def find(self, source: str, options: Mapping[str, Any]) -> File:
         place, key = Places(options, b"").locate(source)
@@ -70,6 +71,11 @@ class FileLookup:
             lease = self.session.cache.lease(folder, xxhash.xxh3_128_digest(encode(folder)))
             self._leases.put(folder, lease, 1)
         return lambda: None if lease is None else lease.add(bytes.fromhex(file.id))
+
+    def hold(self, label: str, id: bytes) -> None:
+        """Keep the entries with this id in the cache for as long as the process lives."""
+        if id not in self._held:
+            self._held[id] = self.session.cache.lease(label, id)
 
     def _member(
         self, archive: File, url: str, name: str, options: Mapping[str, Any]
@@ -134,5 +140,5 @@ def _stat(place: Place, key: str, folder_ok: bool = False) -> File | None:
 def _folder(place: Place, key: str) -> NotOneFile:
     return NotOneFile(
         f"{place.url(key)} is not one file. Name a file in it, or see it as a folder with "
-        "`forebay mount`."
+        "fb.local_path or `forebay mount`."
     )

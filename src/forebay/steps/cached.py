@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -9,12 +10,23 @@ import xxhash
 from forebay._errors import UsageError
 from forebay.cache.cache import EntryKey, Parts
 from forebay.cache.packs import NEIGHBOURS
-from forebay.formats.base import Columns, Stored
+from forebay.formats.base import Stored
 from forebay.samples.samples import Context, Loose, Samples, items
-from forebay.steps.cached_values import join_values, pack_values, unpack_values
+from forebay.steps.cached_values import CachedSample, join_values, pack_values, unpack_values
 from forebay.steps.randomness import RepeatCheck
 from forebay.steps.signatures import Digest, describe
-from forebay.steps.step import Step, columns_after, expanded, run_steps, spans_needed
+from forebay.steps.step import (
+    Step,
+    any_attaches,
+    categories_after,
+    columns_after,
+    expanded,
+    file_versions,
+    located,
+    run_steps,
+    spans_needed,
+    untouched_by,
+)
 from forebay.storage.files import ID_BYTES, Span, total_size
 from forebay.usercode.fingerprints import Fingerprint
 
@@ -31,6 +43,7 @@ class Cached(Step):
 
     stored_name = "Cached"
     keeps_results = True
+    loads_all = True
 
     def __init__(self, steps: Sequence[Step], name: str | None = None) -> None:
         if name is not None and not (isinstance(name, str) and name):
@@ -84,8 +97,33 @@ class Cached(Step):
     def columns(self, before: list[str]) -> list[str] | None:
         return columns_after(self._steps, before)
 
+    @property
+    def inner(self) -> tuple[Step, ...]:
+        return self._steps
+
+    def around(self, steps: Sequence[Step]) -> "Cached":
+        return Cached(steps, self._name)
+
+    @property
+    def categories(self) -> dict[str, Sequence[Any]]:
+        return categories_after(self._steps, {})
+
+    @property
+    def attaches(self) -> bool:  # type: ignore[override]
+        return any_attaches(self._steps)
+
+    def located(self, samples: Samples, context: Context) -> Samples:
+        return located(self._steps, samples, context)
+
+    def file_versions(self, samples: Samples) -> list[str]:
+        return file_versions(self._steps, samples)
+
+    def untouched(self, samples: Samples) -> Samples | None:
+        left = untouched_by(self._steps, samples)
+        return left and replace(left, keys=samples.keys)
+
     def spans_to_fetch(self, samples: Samples, context: Context) -> list[Span]:
-        if all(span.file.place.local for span in _spans(samples)):
+        if not self.attaches and all(span.file.place.local for span in _spans(samples)):
             return []
         entries, _ = self._identify(samples, self._fingerprint.latest)
         if not (missing := context.session.cache.lacking(entries)):
@@ -94,23 +132,29 @@ class Cached(Step):
         return spans_needed(expanded(self._steps), lacking, context)
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
+        samples = self.located(samples, context)
         entries, keys = self._identify(samples, self._fingerprint.of)
         # The steps get seeds of the samples' own, so that any epoch or job makes the same entry.
         fresh = replace(samples, keys=np.array(keys, np.uint64), places=np.arange(len(samples)))
 
-        def fill(missing: list[int]) -> Iterator[tuple[int, Columns | Loose, Parts]]:
+        def fill(missing: list[int]) -> Iterator[tuple[int, CachedSample, Parts]]:
             made = self._make(fresh.take(np.array(missing, np.int64)), context)
             for number, at in enumerate(made.places.tolist()):
-                values = made.take(slice(number, number + 1)).values
-                yield at, values, pack_values(values, fresh.origins.name(at))
+                one = made.take(slice(number, number + 1))
+                notes = {name: one.notes[name][0] for name in one.notes.keys() - fresh.notes.keys()}
+                kept = CachedSample(one.values, notes)
+                yield at, kept, pack_values(kept, fresh.origins.name(at))
 
         found = context.session.cache.get_or_fill_many(
             entries, unpack_values, fill, lambda: total_size(_spans(fresh))
         )
         if len(found) < len(samples):
             samples = samples.take(np.array(sorted(found), np.int64))
-        values = join_values([found[at] for at in sorted(found)]) if found else Loose()
-        return Samples(values, samples.keys, samples.places, samples.origins)
+        each = [found[at] for at in sorted(found)]
+        values = join_values([one.values for one in each]) if found else Loose()
+        names = {name for one in each for name in one.notes}
+        notes = {**samples.notes, **{name: [one.notes.get(name) for one in each] for name in names}}
+        return Samples(values, samples.keys, samples.places, samples.origins, notes=notes)
 
     def _identify(
         self, samples: Samples, fingerprint: Callable[[object], str]
@@ -127,13 +171,16 @@ class Cached(Step):
         entries = []
         keys = []
         rows = [-1] * len(samples) if origins.rows is None else origins.rows.tolist()
-        each = zip(origins.which.tolist(), rows, _inputs(samples), strict=True)
-        for which, row, (values, spans) in each:
+        attached = self.file_versions(samples)
+        each = zip(origins.which.tolist(), rows, _inputs(samples), attached, strict=True)
+        for which, row, (values, spans), versions in each:
             digest.hash.reset()
             digest.dump((row, values))
             keys.append(digest.hash.intdigest() >> 64)
             origin = origins.all[which]
             digest.dump((signature, origin.entry, spans))
+            if versions:
+                digest.dump(versions)
             file = origin.text.lower()
             if not file.endswith(_EIGHT_BITS):
                 digest.dump("one scale")

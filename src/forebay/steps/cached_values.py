@@ -3,18 +3,25 @@
 import io
 import pickle
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from forebay._errors import UsageError
 from forebay.formats.base import Column, Columns
-from forebay.samples.samples import Loose, items
+from forebay.samples.samples import Loose, Ragged, items
 
 # The module and class that earlier entries name. This is stored text, and must not follow a move.
 _EARLIER_LOOSE = ("forebay", "dataset", "samples", "Loose")
 _ALIGNMENT = 16
 _COUNT = struct.Struct("<Q")
+
+
+class CachedSample(NamedTuple):
+    """One sample's values, as columns of one, and the notes that steps have made of it."""
+
+    values: Columns | Loose
+    notes: dict[str, Any]
 
 
 def join_values(parts: list[Columns | Loose]) -> Columns | Loose:
@@ -31,6 +38,8 @@ def join_values(parts: list[Columns | Loose]) -> Columns | Loose:
 def _join_column(parts: list[Column]) -> Column:
     if all(type(part) is list for part in parts):
         return [part[0] for part in parts]
+    if any(isinstance(part, Ragged) for part in parts):
+        return Ragged(part[0] for part in parts)
     arrays = [part for part in parts if isinstance(part, np.ndarray)]
     if len(arrays) < len(parts) or len({(part.shape, part.dtype) for part in arrays}) > 1:
         return Loose(items(part)[0] for part in parts)
@@ -55,12 +64,12 @@ class _ValuePickler(pickle.Pickler):
         return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(memory), 0, strides)
 
 
-def pack_values(values: Columns | Loose, name: str) -> list[memoryview]:
+def pack_values(sample: CachedSample, name: str) -> list[memoryview]:
     """An entry: the number of parts and their sizes, then a pickle and its arrays' memory."""
     stream = io.BytesIO()
     buffers = list[pickle.PickleBuffer]()
     try:
-        _ValuePickler(stream, 5, buffer_callback=buffers.append).dump(_without_our_types(values))
+        _ValuePickler(stream, 5, buffer_callback=buffers.append).dump(_without_our_types(sample))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UsageError(
             f"cache() cannot store {name}: {error}. Return arrays and plain values before it."
@@ -72,7 +81,7 @@ def pack_values(values: Columns | Loose, name: str) -> list[memoryview]:
     return [piece for pair in padded for piece in pair]
 
 
-def unpack_values(memory: memoryview) -> Columns | Loose:
+def unpack_values(memory: memoryview) -> CachedSample:
     (count,) = _COUNT.unpack_from(memory)
     parts = []
     end = _COUNT.size * (count + 1)
@@ -82,19 +91,29 @@ def unpack_values(memory: memoryview) -> Columns | Loose:
         parts.append(memory[start:end])
     stored = _ValueUnpickler(io.BytesIO(parts[0]), buffers=parts[1:]).load()
     if not isinstance(stored, tuple):  # Earlier entries hold the values as they are.
-        return stored  # type: ignore[no-any-return]
-    columns, one_by_one = stored
+        return CachedSample(stored, {})
+    columns, one_by_one, ragged, notes = stored if len(stored) > 2 else (*stored, [], {})
     if one_by_one is None:
-        return Loose(columns)
-    return {name: Loose(each) if name in one_by_one else each for name, each in columns.items()}
+        return CachedSample(Loose(columns), notes)
+    kinds = dict.fromkeys(one_by_one, Loose) | dict.fromkeys(ragged, Ragged)
+    return CachedSample(
+        columns | {name: kind(columns[name]) for name, kind in kinds.items()}, notes
+    )
 
 
-def _without_our_types(values: Columns | Loose) -> tuple[Any, list[str] | None]:
-    """Plain lists and dicts, and the names of the columns that were `Loose`, or None for all."""
-    if isinstance(values, Loose):
-        return list(values), None
-    one_by_one = [name for name, column in values.items() if isinstance(column, Loose)]
-    return values | {name: list(values[name]) for name in one_by_one}, one_by_one
+def _without_our_types(sample: CachedSample) -> tuple[Any, ...]:
+    """Plain lists and dicts, and the names of the columns that were `Loose`, or None for all.
+
+    The names of the `Ragged` columns and the notes follow, if there are any.
+    """
+    values, notes = sample
+    ragged = []
+    stored: tuple[Any, ...] = list(values), None
+    if not isinstance(values, Loose):
+        one_by_one = [name for name, column in values.items() if isinstance(column, Loose)]
+        ragged = [name for name, column in values.items() if isinstance(column, Ragged)]
+        stored = values | {name: list(values[name]) for name in one_by_one + ragged}, one_by_one
+    return (*stored, ragged, notes) if ragged or notes else stored
 
 
 class _ValueUnpickler(pickle.Unpickler):

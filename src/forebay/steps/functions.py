@@ -14,7 +14,7 @@ from forebay._errors import ForebayError, SampleError, UsageError
 from forebay.formats.base import Column, Columns
 from forebay.order.hashing import derive
 from forebay.samples.collate import collate, is_tensor
-from forebay.samples.samples import Context, Loose, Samples
+from forebay.samples.samples import Context, Loose, Ragged, Samples
 from forebay.steps.step import SKIP_ADVICE, Step
 from forebay.usercode.copies import own_copy, with_own_items
 from forebay.usercode.seeding import Seeded
@@ -120,7 +120,8 @@ class Map(_Calling):
         for key in results[0]:
             # A column that was only passed on keeps its type, and stays a list if it was one.
             kept = key in samples.values and all(key in passed for passed, _ in pairs)
-            values = Loose(map(operator.itemgetter(key), results))
+            kind = Ragged if isinstance(samples.values.get(key), Ragged) else Loose
+            values = kind(map(operator.itemgetter(key), results))
             columns[key] = samples.values[key] if kept else values
         return samples.holding(columns)
 

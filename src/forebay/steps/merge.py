@@ -9,7 +9,15 @@ from forebay.formats.base import Columns
 from forebay.order.hashing import NO_INDICES, Indices
 from forebay.samples.gather import bundled, merge
 from forebay.samples.samples import Context, Loose, Samples, items
-from forebay.steps.step import Step, run_steps, spans_needed
+from forebay.steps.step import (
+    Step,
+    any_attaches,
+    file_versions,
+    located,
+    run_steps,
+    spans_needed,
+    untouched_by,
+)
 from forebay.storage.files import Span
 
 
@@ -29,7 +37,8 @@ class SamplesByPart(Samples):
                 places = moved[samples.places[kept]]
                 parts.append((part, replace(samples.take(kept), places=places)))
         origins = self.origins.take(index)
-        return SamplesByPart({}, self.keys[index], self.places[index], origins, parts)
+        notes = self.notes_at(index)
+        return SamplesByPart({}, self.keys[index], self.places[index], origins, parts, notes=notes)
 
     def nbytes(self) -> int:
         return sum(samples.nbytes() for _, samples in self.parts)
@@ -41,6 +50,7 @@ class Merge(Step):
 
     parts: tuple[tuple[Step, ...], ...]
     stored_name = "Merge"
+    loads_all = True
 
     def __post_init__(self) -> None:
         steps = [step for part in self.parts for step in part]
@@ -48,6 +58,32 @@ class Merge(Step):
         object.__setattr__(self, "random", any(step.random for step in steps))
         if any(step.stage == "function" for step in steps):
             object.__setattr__(self, "stage", "function")
+
+    @property
+    def attaches(self) -> bool:  # type: ignore[override]
+        return any(map(any_attaches, self.parts))
+
+    def located(self, samples: Samples, context: Context) -> Samples:
+        assert isinstance(samples, SamplesByPart)
+        parts = [(n, located(self.parts[n], part, context)) for n, part in samples.parts]
+        return replace(samples, parts=parts)
+
+    def file_versions(self, samples: Samples) -> list[str]:
+        assert isinstance(samples, SamplesByPart)
+        each = [(p.places, {"": file_versions(self.parts[n], p)}) for n, p in samples.parts]
+        return list(merge(each, len(samples))[""])  # type: ignore[arg-type]
+
+    def untouched(self, samples: Samples) -> Samples | None:
+        assert isinstance(samples, SamplesByPart)
+        each = []
+        for number, part in samples.parts:
+            if (left := untouched_by(self.parts[number], part)) is None:
+                return None
+            each.append((part.places, left.columns("concat")))
+        shared = set.intersection(*(set(columns) for _, columns in each))
+        lists = [(at, {name: items(columns[name]) for name in shared}) for at, columns in each]
+        values = merge(lists, len(samples))  # type: ignore[arg-type]
+        return Samples(values, samples.keys, samples.places, samples.origins, notes=samples.notes)
 
     def spans_to_fetch(self, samples: Samples, context: Context) -> list[Span]:
         assert isinstance(samples, SamplesByPart)
@@ -61,11 +97,14 @@ class Merge(Step):
         ]
         done = [part.loaded(context) for part in done if len(part)]
         places = [part.places for part in done]
-        merged = Samples({}, samples.keys, samples.places, samples.origins)
+        merged = Samples({}, samples.keys, samples.places, samples.origins, notes=samples.notes)
         if sum(map(len, done)) < len(samples):  # Some were skipped.
             kept = np.sort(np.concatenate([NO_INDICES, *places]))
             places = [np.searchsorted(kept, own) for own in places]
             merged = merged.take(kept)
+        if any(part.notes for part in done):
+            notes = [(at, dict(part.notes)) for at, part in zip(places, done, strict=True)]
+            merged = merged.noting(merge(notes, len(merged)))  # type: ignore[arg-type]
         if any(isinstance(part.values, Loose) for part in done):
             whole: list[Columns] = [{"": Loose(part)} for part in done]
             return merged.holding(Loose(merge(zip(places, whole, strict=True), len(merged))[""]))

@@ -14,7 +14,7 @@ from forebay.samples.collate import is_tensor
 from forebay.steps.lookup import Lookup
 from forebay.steps.step import Step
 from forebay.transforms.base import BuiltIn
-from forebay.transforms.crops import CenterCrop, Resize
+from forebay.transforms.crops import CenterCrop, Letterbox, Resize
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _RANDOM_TRANSFORM = re.compile(r"\b(Random[A-Z]\w*|ColorJitter|\w*Augment\w*|AugMix)\(")
@@ -23,6 +23,7 @@ _RANDOM_TRANSFORM = re.compile(r"\b(Random[A-Z]\w*|ColorJitter|\w*Augment\w*|Aug
 _STORED_TRANSFORMS: dict[type, str] = {
     Resize: "Resize(size={0.size!r}, flip={0.flip!r}, interpolation={0.interpolation!r})",
     CenterCrop: "CenterCrop(size={0.size!r}, flip={0.flip!r})",
+    Letterbox: "Letterbox({0.size!r}, {0.flip!r}, {0.fill!r}, {0.interpolation!r})",
 }
 # The text of a step that has no fields. It is stored, and must not follow a move.
 _STORED_STEPS = {"NextKeys": "<forebay.steps.decode.decode.NextKeys object>"}

@@ -193,6 +193,53 @@ class RandomResizedCrop(RandomTransform):
         plan.resize(*self._shape, self.interpolation)
 
 
+@dataclass(frozen=True)
+class Letterbox(Transform):
+    """Scale an image to fit `size` or `(height, width)` whole, and pad it evenly with `fill`.
+
+    fb.read_images("photos", transform=fb.Letterbox(640, fill=114))
+    """
+
+    _: KW_ONLY
+    fill: int = 0
+    interpolation: Any = "bilinear"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (hasattr(self.fill, "__index__") and 0 <= self.fill <= 255):
+            raise UsageError(f"fill is {self.fill!r}. Give a whole number from 0 to 255.")
+
+    def _apply(self, plan: PassBuilder, draw: Draw) -> None:
+        width, height = self._shape
+        scale = min(width / plan.width, height / plan.height)
+        fitted = max(1, round(plan.width * scale)), max(1, round(plan.height * scale))
+        plan.resize(*fitted, self.interpolation)
+        left = (width - plan.width) // 2
+        top = (height - plan.height) // 2
+        plan.crop(-left, -top, width, height, self.fill)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flip(Transform):
+    """A flip with the probability `p` as a pass, which masks and boxes can follow."""
+
+    size: Size = 1
+    p: float
+    vertical: bool
+
+    @property
+    def _random(self) -> bool:
+        return True
+
+    @property
+    def _fixes_size(self) -> bool:
+        return False
+
+    def _apply(self, plan: PassBuilder, draw: Draw) -> None:
+        if draw() < self.p:
+            (plan.invert if self.vertical else plan.flip)()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Magnified(Transform):
     """Cut the area that `crop` cuts from a copy of the image that is `factor` times smaller."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from forebay.samples.collate import is_tensor
-from forebay.samples.samples import Loose, Samples
+from forebay.samples.samples import Loose, Ragged, Samples
 from forebay.usercode.reach import ATOMS
 
 # A larger map of a file is there to be sliced, so it is made read-only instead of being read.
@@ -41,7 +41,7 @@ def _copy(value: Any, kept: dict[int, Any]) -> Any:
         return value
     if kind is dict:
         return {key: _copy(item, kept) for key, item in value.items()}
-    if kind in (list, tuple, Loose):
+    if kind in (list, tuple, Loose, Ragged):
         plain = ATOMS.issuperset(map(type, value))
         return kind(value if plain else [_copy(item, kept) for item in value])
     if isinstance(value, np.memmap) and value.nbytes > MOST_MAPPED_BYTES:

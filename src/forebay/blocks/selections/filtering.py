@@ -38,9 +38,16 @@ class Filter(Rule):
     def keep(self, addresses: Indices, readers: Readers) -> Indices:
         if self.columns is not None:
             return self._passing(self.view(), addresses, readers)
-        if (written := self._written()) is not None:
-            with suppress(_NeedsSteps):
-                return self._passing(self.view(), addresses, readers, written)
+        written = self._written()
+        asked = self.memo.get("asked", set[str])  # The written columns that the function looks at.
+        while written is not None:
+            made = frozenset(asked)
+            try:
+                return self._passing(self._making(made), addresses, readers, written - made)
+            except _NeedsSteps as need:
+                if not need.args:
+                    break
+                asked.update(need.args)
         values = self._with(self.steps)
         try:
             return self._passing(values, addresses, readers)
@@ -59,6 +66,15 @@ class Filter(Rule):
             return self._with(self.steps)
         others = [name for name in self.whole.columns() or () if name not in written]
         return Values(self.whole.only(others) if written and others else self.whole, (), "filter")
+
+    def _making(self, columns: frozenset[str]) -> Values:
+        """With only the steps that give these columns, and the stored ones that no step writes."""
+        if not columns:
+            return self.view()
+        written = self._written() or ()
+        others = [name for name in self.whole.columns() or () if name not in written]
+        wanted = [*others, *sorted(columns)]
+        return self.memo.get(repr(wanted), lambda: self._with(self.steps).behind(wanted))
 
     def _with(self, steps: tuple[Step, ...]) -> Values:
         return self.memo.get(f"{len(steps)} steps", lambda: Values(self.whole, steps, "filter"))
@@ -115,7 +131,7 @@ class Filter(Rule):
 
 
 class _NeedsSteps(BaseException):
-    """The function has asked for a column that a step makes. No `except Exception` stops it."""
+    """The function has asked for this column, or for all. No `except Exception` stops it."""
 
 
 class _Unmade(Mapping[str, Any]):
@@ -127,7 +143,7 @@ class _Unmade(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name in self._unmade:
-            raise _NeedsSteps
+            raise _NeedsSteps(name)
         return self._sample[name]
 
     def __iter__(self) -> Iterator[str]:

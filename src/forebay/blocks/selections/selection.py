@@ -87,8 +87,8 @@ class Selection(Source):
     def columns(self) -> list[str] | None:
         return self.rule.whole.columns()
 
-    def classes(self) -> list[str] | None:
-        return self.whole.classes()
+    def categories(self) -> dict[str, Sequence[Any]]:
+        return self.whole.categories()
 
     def outline(self) -> Outline:
         def mark() -> Outline:
@@ -161,6 +161,10 @@ class Selection(Source):
 
     def only(self, columns: Sequence[str]) -> Source:
         return replace(self, whole=self.whole.only(columns))
+
+    def coded(self, column: str, vocabulary: Sequence[str]) -> Source | None:
+        whole = self.whole.coded(column, vocabulary)
+        return whole and replace(self, whole=whole)
 
     def pruned(self) -> Source:
         return replace(self, whole=self.whole.pruned())

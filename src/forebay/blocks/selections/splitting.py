@@ -37,15 +37,25 @@ class Share:
 
     def holds(self, values: Sequence[str]) -> NDArray[np.bool_]:
         """Whether each of these values of `by` is in this part."""
+        return self.inside(self.identities_of(values))
+
+    def identities_of(self, values: Sequence[str]) -> Keys:
         hashes = [xxhash.xxh3_64_intdigest(encode(value)) for value in values]
         identities = np.array(hashes, np.uint64)
         for _ in range(self.earlier):
             identities = hash_each(identities, derive("again"))
-        return self.inside(identities)
+        return identities
+
+    def draws(self, identities: Keys) -> NDArray[np.float64]:
+        return (hash_each(identities, derive("split", self.seed)) >> 11) / (1 << 53)
 
     def inside(self, identities: Keys) -> NDArray[np.bool_]:
-        draws = (hash_each(identities, derive("split", self.seed)) >> 11) / (1 << 53)
+        draws = self.draws(identities)
         return (self.low <= draws) & (draws < self.high)
+
+    def goes_by(self, column: str | None, seed: int) -> bool:
+        """A loose file's identity is its path, so those two count as one."""
+        return self.seed == seed and (self.by == column or {self.by, column} == {None, "path"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +86,7 @@ class Split(Rule):
             outline["needs_row_offset"] = outline["same_file"] & (outline["rows"] < 0)
 
     def went_by(self, column: str | None, seed: int) -> bool:
-        by = self.share.by  # A loose file's identity is its path.
-        return self.share.seed == seed and (by == column or {by, column} == {None, "path"})
+        return self.share.goes_by(column, seed)
 
     def starts_quickly(self) -> bool:
         return self.share.by is None and self.whole.is_counted()
@@ -99,6 +108,7 @@ class LeakCheck(Step):
     stored_name = "LeakCheck"
     bulk = True
     writes = ()
+    stands_for = 0
 
     def __repr__(self) -> str:
         return f"check({self.share.by!r})"
@@ -113,6 +123,9 @@ class LeakCheck(Step):
 
     def narrowed_to(self, wanted: Any) -> Step:
         return self
+
+    def untouched(self, samples: Samples) -> Samples:
+        return samples
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
         by = str(self.share.by)

@@ -17,12 +17,14 @@ from forebay.blocks.routes import Route, file_route
 from forebay.blocks.scan import FIRST_CHUNK, MOST_CHUNK, scan
 from forebay.blocks.source import Reader, Source
 from forebay.fetch.client import Session
+from forebay.formats.base import Column
 from forebay.order.addresses import blocks_among
 from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.order.orders import Given
 from forebay.order.permutation import shuffled
 from forebay.samples.samples import Context, Loose, Samples, check_columns, items
-from forebay.steps.step import Step, run_steps, spans_needed, steps_that_make
+from forebay.steps.columns import Select
+from forebay.steps.step import Step, expanded, pruned, run_steps, spans_needed, steps_that_make
 from forebay.storage.files import total_size
 
 TRIED_TWICE = 64  # Samples that go through the steps with two seeds, to see if a choice is random.
@@ -95,7 +97,12 @@ class Values:
 
     @property
     def all_steps(self) -> tuple[Step, ...]:
-        return (*self.source.steps, *self.steps)
+        return (*self.source.steps, *self.own_steps)
+
+    @property
+    def own_steps(self) -> list[Step]:
+        """The user's steps, as a plan runs them."""
+        return self.memo.get("steps", lambda: expanded(self.steps))
 
     @property
     def runs_functions(self) -> bool:
@@ -103,7 +110,11 @@ class Values:
 
     def behind(self, columns: Sequence[str]) -> "Values":
         """With only the steps that give these columns. One that they drop is read as stored."""
-        needed = replace(self, steps=steps_that_make(self.steps, columns))
+        steps, wanted = pruned((*steps_that_make(self.steps, columns), Select(tuple(columns))))
+        needed = replace(self, steps=steps[:-1])
+        if needed.steps and wanted is not None and (stored := self.source.columns()):
+            used = [name for name in stored if name in wanted or name in columns]
+            needed = replace(needed, source=self.source.only(used))
         if needed.steps:
             made = needed.first()
             if not isinstance(made, Mapping) or not any(name in made for name in columns):
@@ -145,7 +156,7 @@ class Values:
     def giving(self, name: str) -> "Values":
         """With only what it takes to give one column of numbers or text."""
         needed = self._behind_one(name)
-        if needed.steps:
+        if needed.steps and needed.runs_functions:
             with suppress(UsageError):  # The steps may make the column, or mend its nulls.
                 stored = replace(self, steps=()).behind([name])
                 tried = self.source.addresses(_one_of_each(stored.column(name)))
@@ -154,9 +165,9 @@ class Values:
                         return stored
         return needed
 
-    def column(self, name: str) -> NDArray[Any]:
-        """One column of numbers or text, whole."""
-        needed = self.giving(name)
+    def column(self, name: str, probing: bool = True) -> NDArray[Any]:
+        """One column of numbers or text, whole. Without `probing`, the steps run on all of it."""
+        needed = self.giving(name) if probing else self.behind([name])
         needed._check_not_random(lambda stages: stages.column(name, self.asker), False)
         parts = []
         with Progress(f"Reading the column {name!r}", "samples") as progress:
@@ -164,6 +175,19 @@ class Values:
                 parts.append(stages.column(name, self.asker))
                 progress.add(stages.length)
         return np.concatenate(parts) if parts else np.empty(0)
+
+    def whole(self, name: str) -> Column:
+        """One column of any values: an array where every run gives a like one, or else a list."""
+        parts = [
+            s.made.columns(self.asker, [name])[name] for s in self.behind([name]).stages(False)
+        ]
+        arrays = [part for part in parts if isinstance(part, np.ndarray)]
+        if parts and len(arrays) == len(parts) and len({each.shape[1:] for each in arrays}) == 1:
+            join: Any = np.ma.concatenate if any(map(np.ma.is_masked, arrays)) else np.concatenate
+            return join(arrays)  # type: ignore[no-any-return]
+        values = [value for part in parts for value in items(part)]
+        are_numbers = all(isinstance(value, int | float | np.number) for value in values)
+        return np.array(values) if are_numbers else values
 
     def relabels(self, name: str, session: Session) -> bool:
         """Whether the steps change a column that has one value a file, such as a folder's label.
@@ -201,7 +225,7 @@ class Values:
             spent += samples.nbytes() + total_size(spans)
             stored = run_steps(self.source.steps, samples, context)
             before = dict(zip(stored.places.tolist(), column_texts(stored, name), strict=True))
-            made = run_steps(self.steps, stored, context)
+            made = run_steps(self.own_steps, stored, context)
             if [before[at] for at in made.places.tolist()] != column_texts(made, name):
                 return True
             start += len(some)
@@ -227,7 +251,7 @@ class Values:
         keys = partial(hash_each, key=derive("choosing", seed))
         for samples in scan(route, self.all_steps, context, at_once, keys, first):
             stored = run_steps(self.source.steps, samples, context)
-            made = run_steps(self.steps, stored, context).loaded(context)
+            made = run_steps(self.own_steps, stored, context).loaded(context)
             yield Stages(len(samples), stored, made, context)
             context.skipped.clear()
 

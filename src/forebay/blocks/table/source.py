@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from forebay._errors import FormatError, UsageError
 from forebay._memo import Memo
-from forebay.blocks.source import BLOCK, EVERYTHING, Outline, Reader, Source
+from forebay.blocks.source import BLOCK, EVERYTHING, Outline, Reader, Source, as_categories
 from forebay.blocks.table.counting import RowCounter
 from forebay.blocks.table.groups import FolderGroups
 from forebay.blocks.table.reader import TableReader
@@ -23,12 +23,13 @@ from forebay.catalog.table_files import table_files
 from forebay.fetch.access import Access
 from forebay.fetch.client import Session
 from forebay.formats.base import Format, Opener
+from forebay.formats.columns.codes import Coding
 from forebay.formats.hive import partitions
 from forebay.formats.layout import BlockLayout
 from forebay.order.addresses import blocks_among
 from forebay.order.draws import Groups
 from forebay.order.hashing import Indices, Keys, hash_each
-from forebay.samples.gather import check_fill
+from forebay.samples.gather import check_fill, fill_nulls
 from forebay.samples.samples import check_columns
 from forebay.steps.parse import Parse
 from forebay.steps.step import Step
@@ -54,6 +55,7 @@ class TableSource(Source):
     fill_null: Any = None
     narrowed: tuple[str, ...] | None = None  # Unlike `wanted`, this has no say in the order.
     memo: Memo = field(default_factory=Memo)
+    coding: Coding | None = None
 
     def __repr__(self) -> str:
         return f"{self.opener.name}({self.files.summary()})"
@@ -68,8 +70,8 @@ class TableSource(Source):
     def columns(self) -> list[str]:
         return self.opened.columns
 
-    def classes(self) -> list[str] | None:
-        return self.opened.classes
+    def categories(self) -> dict[str, Sequence[Any]]:
+        return as_categories(self.opened.classes) | dict(self.opened.format.categories)
 
     def outline(self) -> Outline:
         return self.memo.get("outline", self._outline)
@@ -104,6 +106,19 @@ class TableSource(Source):
     def only(self, columns: Sequence[str]) -> "TableSource":
         return replace(self, narrowed=tuple(columns))
 
+    def coded(self, column: str, vocabulary: Sequence[str]) -> "TableSource | None":
+        format = self.opened.format
+        if not format.always_decodes or column not in format.columns:
+            return None
+        (fill,) = fill_nulls({column: [None]}, {} if self.fill_null is None else self.fill_null)[
+            column
+        ]
+        if not isinstance(fill, str | None):
+            return None
+        before = self.coding or Coding({}, {})
+        coding = Coding({**before.vocabularies, column: vocabulary}, {**before.fills, column: fill})
+        return replace(self, coding=coding)
+
     def reader(self, session: Session) -> TableReader:
         return TableReader(self._table(session))
 
@@ -128,7 +143,7 @@ class TableSource(Source):
 
     @property
     def counter(self) -> RowCounter:
-        whole = replace(self, narrowed=None)
+        whole = replace(self, narrowed=None, coding=None)
         return self.memo.here("table", lambda: whole._table(self.files.session)).counter
 
     @property
@@ -190,7 +205,7 @@ class TableSource(Source):
         closed = self.wanted is not None or self.narrowed is not None
         return Table(
             format, lambda: self.layout, Access(session), str(self.files), columns, constants,
-            self.fill_null, closed,
+            self.fill_null, closed, self.coding,
         )  # fmt: skip
 
     def _open(self) -> OpenedTable:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from forebay.blocks.table.counting import RowCounter
 from forebay.blocks.table.opening import BlockOpener
 from forebay.fetch.access import Access
 from forebay.formats.base import Columns, Format, Rows
+from forebay.formats.columns.codes import Coding
 from forebay.formats.layout import BlockLayout
 from forebay.order.hashing import Indices, Keys
 from forebay.samples.gather import fill_nulls, merge, unpacked
@@ -42,6 +44,7 @@ class Table:
     constants: dict[str, NDArray[Any]]  # Columns with one value a file.
     fill_null: Any
     closed: bool  # Whether columns besides `columns` are left out.
+    coding: Coding | None
 
     def __post_init__(self) -> None:
         session = self.access.session
@@ -75,14 +78,14 @@ class Table:
         first = parts[0].rows
         if first.kind is not None and all(part.rows.kind is first.kind for part in parts):
             files = {part.file.id: part.file for part in parts}.values()
-            with self.access.unchanged(*files):
+            with self.access.unchanged(*chain.from_iterable(map(self.format.files_behind, files))):
                 found = first.gather([part[:2] for part in parts], which, rows)
             if found is not None:
                 return unpacked(found)
         return merge((self.take(part, rows) for part in parts), len(rows))
 
     def take(self, part: OpenRows, rows: Indices) -> tuple[Indices, Columns]:
-        with self.access.unchanged(part.file):
+        with self.access.unchanged(*self.format.files_behind(part.file)):
             try:
                 return part.places, part.rows.take(rows[part.places])
             except FormatError as error:
@@ -113,10 +116,12 @@ class Table:
         openers = self.access.session.memo.get("openers", list[BlockOpener])
         for opener in openers:
             enough = opener.columns is None or (columns is not None and columns <= opener.columns)
-            if opener.layout is self.layout and opener.users and enough:
+            alike = opener.layout is self.layout and opener.coding == self.coding
+            if alike and opener.users and enough:
                 break
         else:
             openers[:] = [opener for opener in openers if opener.users]
-            openers.append(opener := BlockOpener(self.format, self.layout, self.access, columns))
+            opener = BlockOpener(self.format, self.layout, self.access, columns, self.coding)
+            openers.append(opener)
         opener.users.add(id(self))
         return opener

@@ -44,6 +44,18 @@ class ColumnarOpener(Opener):
         return open_numpy(listing, columns, self.types, self.allow_pickle, access)
 
 
+@dataclass(frozen=True)
+class NamedArrays(ColumnarOpener):
+    """The options of `read_numpy` where each source is one column."""
+
+    named: tuple[str, ...] = ()
+
+    def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
+        from forebay.formats.numpy.format import open_numpy
+
+        return open_numpy(listing, columns, self.types, self.allow_pickle, access, self.named)
+
+
 @reader
 def read_parquet(
     source: SourceLike,
@@ -85,7 +97,7 @@ def read_arrow(
 
 @reader
 def read_numpy(
-    source: SourceLike,
+    source: SourceLike | Mapping[str, Any],
     columns: Sequence[str] | None = None,
     *,
     types: Mapping[str, Any] | None = None,
@@ -95,9 +107,13 @@ def read_numpy(
     """Rows of the first axis of npy files, as `data`, or of npz files, under the arrays' names.
 
         ds = fb.read_numpy("mnist.npz", columns=["x_train", "y_train"])
+        ds = fb.read_numpy({"x": "X.npy", "y": "y.npy"})
 
     Uncompressed local files are read in place. An array of objects is a pickle, which can run any
     code, so it needs `allow_pickle=True`.
     """
     opener = ColumnarOpener("read_numpy", NUMPY, dict(types or {}), allow_pickle)
+    if isinstance(source, Mapping):
+        opener = NamedArrays("read_numpy", NUMPY, opener.types, allow_pickle, tuple(source))
+        source = list(source.values())
     return read_table(source, opener, columns, options)

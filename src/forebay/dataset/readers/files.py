@@ -3,7 +3,7 @@
 from typing import Any, Unpack
 
 from forebay.blocks.files import FileSource
-from forebay.blocks.sequences import SequenceSource
+from forebay.blocks.frames import source_of_object
 from forebay.catalog.files import Files
 from forebay.catalog.labels import Labelling
 from forebay.dataset.dataset import Dataset
@@ -27,6 +27,8 @@ def read_files(
 def from_sequence(obj: Any) -> Dataset:
     """Any object with `len` and indexing. It is pickled to the workers, and does its own reading.
 
+    A pandas or Polars frame, or an Arrow table, gives its rows. Workers get no copy of it.
+
     fb.from_sequence(torchvision.datasets.MNIST("data", transform=ToTensor()))
     """
-    return obj if isinstance(obj, Dataset) else Dataset(SequenceSource(obj))
+    return obj if isinstance(obj, Dataset) else Dataset(source_of_object(obj))

@@ -8,6 +8,7 @@ Narrow numeric columns are stored row by row, so that a row is one memory access
 """
 
 import json
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -71,7 +72,8 @@ def pack(table: "pa.Table") -> list[memoryview]:
 class PackedRows(DenseRows):
     """The rows of a block that `pack` laid out, read in place."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: Buffer, wanted: Container[str] | None = None) -> None:
+        """With `wanted`, other columns of text and lists are left out."""
         at = 8 + int.from_bytes(buffer[:8].tobytes(), "little")
         header = json.loads(buffer[8:at].tobytes())
         self.length = header["rows"]
@@ -90,7 +92,8 @@ class PackedRows(DenseRows):
             import pyarrow as pa
 
             batch = pa.ipc.open_stream(pa.py_buffer(sections[-1])).read_next_batch()
-            self._others = dict(zip(batch.schema.names, batch.columns, strict=True))
+            others = zip(batch.schema.names, batch.columns, strict=True)
+            self._others = {name: each for name, each in others if wanted is None or name in wanted}
         else:
             self.offer(self._arrays)
 

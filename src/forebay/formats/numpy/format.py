@@ -1,7 +1,7 @@
 """One schema for many npy or npz files, and their blocks."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ class ChosenArrays(NamedTuple):
     arrays: dict[str, StoredArray]
     rows: int
     step: int  # The rows of a block.
+    files: dict[str, File]  # The file of each array.
 
 
 @dataclass(eq=False)
@@ -43,6 +44,8 @@ class NumpyFormat(Format):
     types: dict[str, np.dtype[Any]]
     contents: list[ChosenArrays]
     signature: str
+    # By a file's id: it, and those that are read side by side with it.
+    beside: Mapping[str, Collection[File]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.columns = list(self.types)
@@ -56,7 +59,7 @@ class NumpyFormat(Format):
 
     def cut(self, access: Access) -> list[Cut]:
         cuts = []
-        for found, rows, step in self.contents:
+        for found, rows, step, _ in self.contents:
             counts = [min(step, rows - start) for start in range(0, max(rows, 1), step)]
             width = sum(array.row_bytes for array in found.values())
             compressed = any(array.start is None for array in found.values())
@@ -65,24 +68,24 @@ class NumpyFormat(Format):
 
     def index(self, file: int, access: Access) -> Rows | None:
         stored = self.file(file)
-        rows = self.contents[file].rows
+        _, rows, _, files = self.contents[file]
         chosen = self._chosen(file)
         if not all(array.in_place for array in chosen.values()):
             return None
-        if stored.place.local:
+        if all(each.place.local for each in files.values()):
             sparse = all(array.row_bytes < SPARSE_ROW_BYTES for array in chosen.values())
             views = {
-                n: _view(stored, array, 0, rows, access, sparse) for n, array in chosen.items()
+                n: _view(files[n], array, 0, rows, access, sparse) for n, array in chosen.items()
             }
             return ArrayRows(stored, views, rows, self.types, sparse)
         if any(array.whole for array in chosen.values()):
             return None
-        return RemoteRows(stored, chosen, rows, self.types, access)
+        return RemoteRows(files, chosen, rows, self.types, access)
 
     def blocks(self, file: int, first: int, access: Access) -> Iterator["pa.Table | Rows"]:
         stored = self.file(file)
         chosen = self._chosen(file)
-        _, rows, step = self.contents[file]
+        _, rows, step, files = self.contents[file]
         streams: dict[str, IO[bytes]] = {}
         for start in range(first * step, max(rows, 1), step):
             stop = min(start + step, rows)
@@ -90,13 +93,16 @@ class NumpyFormat(Format):
             with numpy_errors(stored):
                 for name, array in chosen.items():
                     if array.in_place:
-                        found[name] = _view(stored, array, start, stop, access)
+                        found[name] = _view(files[name], array, start, stop, access)
                         continue
                     if name not in streams:
-                        streams[name] = open_array(stored, array.member, access, BLOCK_BYTES)
+                        streams[name] = open_array(files[name], array.member, access, BLOCK_BYTES)
                     found[name] = _decode(streams[name], array, start, stop)
             table = as_table(stored, found, self.types) if streams else None
             yield ArrayRows(stored, found, stop - start, self.types) if table is None else table
+
+    def files_behind(self, file: File) -> Collection[File]:
+        return self.beside.get(file.id) or (file,)
 
     def _chosen(self, file: int) -> dict[str, StoredArray]:
         found = self.contents[file].arrays
@@ -109,11 +115,19 @@ def open_numpy(
     types: Mapping[str, Any],
     allow_pickle: bool,
     access: Access,
+    named: Sequence[str] = (),
 ) -> NumpyFormat:
+    """With `named`, each source is a column of that name, and their files are read side by side."""
+    sides = _sides(listing, named)
+    listing = sides[named[0]] if named else listing
+
     def describe(number: int) -> ChosenArrays:
-        found = arrays(file := listing.file(number), access)
-        chosen = {name: found[name] for name in columns or () if name in found}
-        return _contents(file, chosen or found, allow_pickle)
+        file = listing.file(number)
+        files = {name: side.file(number) for name, side in sides.items()}
+        found = {name: _only_array(each, access) for name, each in files.items()}
+        found = found or arrays(file, access)
+        chosen = {name: found[name] for name in columns or () if name in found} or found
+        return _contents({name: files.get(name, file) for name in chosen}, chosen, allow_pickle)
 
     contents = list(access.each(describe, range(len(listing))))
     # A file with no rows is ignored when the types are settled.
@@ -131,14 +145,42 @@ def open_numpy(
                     "Leave it out with columns=."
                 )
             seen.setdefault((array.dtype, array.shape[1:]), number)
-        found = [(listing.file(number), *key) for key, number in seen.items()]
+        found = [(contents[number].files[name], *key) for key, number in seen.items()]
         settled[name] = _agree(name, found, types.get(name))
     signature = xxhash.xxh3_64_hexdigest(repr(("numpy-1", BLOCK_BYTES, settled)).encode())
-    return NumpyFormat(listing, settled, contents, signature)
+    beside = {}
+    if named:
+        signature += xxhash.xxh3_64_hexdigest(b"".join(side.cache_ids for side in sides.values()))
+        beside = {listing.file(n).id: each.files.values() for n, each in enumerate(contents)}
+    return NumpyFormat(listing, settled, contents, signature, beside)
 
 
-def _contents(file: File, chosen: dict[str, StoredArray], allow_pickle: bool) -> ChosenArrays:
+def _sides(listing: Listing, named: Sequence[str]) -> dict[str, Listing]:
+    sides = {n: listing.subset(np.flatnonzero(listing.origins == at)) for at, n in enumerate(named)}
+    if named and (len(listing.places) > len(named) or len(set(map(len, sides.values()))) > 1):
+        counts = ", ".join(f"{name!r} has {len(side):,}" for name, side in sides.items())
+        raise FormatError(
+            f"the columns of read_numpy have different numbers of files: {counts}. Files are "
+            "paired in order, so give each column as many."
+        )
+    return sides
+
+
+def _only_array(file: File, access: Access) -> StoredArray:
+    first, *others = (found := arrays(file, access)).values()
+    if others:
+        raise FormatError(
+            f"{file.url} has the arrays {list(found)}, so it cannot be one column. Read it by "
+            "itself, and choose among them with columns=."
+        )
+    return first
+
+
+def _contents(
+    files: dict[str, File], chosen: dict[str, StoredArray], allow_pickle: bool
+) -> ChosenArrays:
     for name, array in chosen.items():
+        file = files[name]
         mend = "Leave it out with columns=." if array.member else "Save it with a first axis."
         if not array.shape:
             raise FormatError(f"array {name!r} of {file.url} is one value, with no rows. {mend}")
@@ -147,18 +189,22 @@ def _contents(file: File, chosen: dict[str, StoredArray], allow_pickle: bool) ->
                 f"array {name!r} of {file.url} holds pickled objects, which can run any code when "
                 "read. If you trust the file, pass allow_pickle=True."
             )
-    check_expansion(file.url, file.size, sum(array.size for array in chosen.values()))
+    distinct = set(files.values())
+    where = " and ".join(sorted(file.url for file in distinct))
+    check_expansion(
+        where, sum(file.size for file in distinct), sum(array.size for array in chosen.values())
+    )
     rows, *others = {array.shape[0] for array in chosen.values()}
     if others:
         lengths = ", ".join(f"{name!r} has {array.shape[0]}" for name, array in chosen.items())
         raise FormatError(
-            f"the arrays of {file.url} have different numbers of rows: {lengths}. "
+            f"the arrays of {where} have different numbers of rows: {lengths}. "
             "Choose those that belong together with columns=."
         )
     step = BLOCK_BYTES // max(1, sum(array.row_bytes for array in chosen.values()))
     if any(array.whole and not array.in_place for array in chosen.values()):
         step = rows
-    return ChosenArrays(chosen, rows, max(1, step))
+    return ChosenArrays(chosen, rows, max(1, step), files)
 
 
 def _agree(

@@ -47,9 +47,9 @@ class ArrayRows(DenseRows):
 
 @dataclass(eq=False)
 class RemoteRows(Rows):
-    """A remote file, of which only the rows that are taken are fetched."""
+    """Arrays in remote files, of which only the rows that are taken are fetched."""
 
-    file: File
+    files: Mapping[str, File]  # The file of each array.
     arrays: Mapping[str, StoredArray]
     length: int
     types: Types
@@ -59,18 +59,24 @@ class RemoteRows(Rows):
         return self.length
 
     def take(self, rows: Indices) -> Columns:
-        arrays = self.arrays
+        columns: Columns = {}
+        for file in dict.fromkeys(map(self.files.__getitem__, self.arrays)):
+            own = {name: each for name, each in self.arrays.items() if self.files[name] == file}
+            columns |= self._take(file, own, rows)
+        return columns
+
+    def _take(self, file: File, arrays: Mapping[str, StoredArray], rows: Indices) -> Columns:
         starts = {name: (each.start or 0) + rows * each.row_bytes for name, each in arrays.items()}
         stops = [starts[name] + each.row_bytes for name, each in arrays.items()]
         begins, ends = (np.concatenate([rows[:0], *each]) for each in (starts.values(), stops))
-        fetched = MergedRanges(self.access, self.file, begins, ends)
+        fetched = MergedRanges(self.access, file, begins, ends)
         columns = {}
         for name, array in arrays.items():
             found = np.empty(0, array.dtype)
             if len(rows) and array.row_bytes:
                 found = records(fetched.data, array.row_bytes)[fetched.find(starts[name])]
             found = found.view(array.dtype).reshape(len(rows), *array.shape[1:])
-            columns[name] = _column(_cast(self.file, name, found, self.types))
+            columns[name] = _column(_cast(file, name, found, self.types))
         return columns
 
 

@@ -56,6 +56,7 @@ class TextFormat(Format):
     usual: TextDialect  # The first file's dialect, which most likely is every file's.
     above = 0  # So many lines are known to come before a header.
     multiline = False
+    always_decodes = True
 
     def __init__(self, listing: Listing, encoding: str, sample: Sequence[Excerpt]) -> None:
         self.listing = listing

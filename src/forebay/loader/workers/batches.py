@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from forebay.samples.collate import is_tensor
+from forebay.samples.samples import Ragged
 
 
 def each_value(batch: Any, change: Callable[[Any], Any], parts: type = tuple) -> Any:
@@ -24,7 +25,8 @@ def grouped(batch: Any, k: int) -> Any:
 
     def split(values: Any) -> Any:
         if isinstance(values, list):
-            return [values[at : at + k] for at in range(0, len(values), k)]
+            kind = type(values)
+            return kind(kind(values[at : at + k]) for at in range(0, len(values), k))
         return values.reshape(len(values) // k, k, *values.shape[1:])
 
     return each_value(batch, split)
@@ -36,7 +38,17 @@ def without_tensors(batch: Any) -> Any:
 
 def as_output(batch: Any, output: str) -> Any:
     """Make arrays tensors if `output` says so, and tuples lists as `default_collate` does."""
-    return each_value(batch, _tensor if output == "torch" else lambda value: value, list)
+    convert = _tensor if output == "torch" else lambda value: value
+
+    def change(value: Any) -> Any:
+        return _each_array(value, convert) if isinstance(value, Ragged) else convert(value)
+
+    return each_value(batch, change, list)
+
+
+def _each_array(values: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
+    """Under `PerLabel`, each item is a label's list of arrays."""
+    return [_each_array(v, convert) if isinstance(v, Ragged) else convert(v) for v in values]
 
 
 def _tensor(value: Any) -> Any:

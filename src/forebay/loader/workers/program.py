@@ -3,8 +3,8 @@
 import os
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from forebay.loader.workers.batches import each_value, grouped, without_tensors
 from forebay.loader.workers.skipping import fillers
 from forebay.order.hashing import derive
 from forebay.samples.collate import collate
-from forebay.samples.samples import Context, Samples
+from forebay.samples.samples import Context, Samples, take
 from forebay.steps.decode.convert import Convert
 from forebay.steps.step import Step, run_steps
 from forebay.usercode.copies import own_copy, with_own_items
@@ -87,7 +87,7 @@ class Program:
         batches = [whole]
         if len(sizes) > 1:
             edges = pairwise(accumulate(sizes, initial=0))
-            batches = [each_value(whole, itemgetter(slice(*ends))) for ends in edges]
+            batches = [each_value(whole, partial(take, index=slice(*ends))) for ends in edges]
         return batches if self.k is None else [grouped(batch, self.k) for batch in batches]
 
     @staticmethod

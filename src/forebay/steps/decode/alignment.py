@@ -16,7 +16,7 @@ from forebay.steps.decode.recipes import Recipe
 from forebay.steps.decode.shared_draws import flatten
 from forebay.transforms.crops import Magnified, Resize, Transform
 
-_MASK_NAME = re.compile(
+MASK_NAME = re.compile(
     r"mask|(?<![a-z])(seg|segmentation|label|annotation|depth|trimap|matte|gt)s?(map)?(?![a-z])",
     re.IGNORECASE,
 )
@@ -43,7 +43,7 @@ def find_masks(recipes: Mapping[str, Recipe]) -> list[str]:
     def signs(name: str) -> tuple[bool, bool, bool]:
         recipe = recipes[name]
         filters = (_interpolation(link.transform) for link in flatten(recipe.transforms))
-        return bool(_MASK_NAME.search(name)), "nearest" in filters, recipe.options.mode is None
+        return bool(MASK_NAME.search(name)), "nearest" in filters, recipe.options.mode is None
 
     fewest = min(map(signs, recipes))
     return [name for name in recipes if signs(name) > fewest]
@@ -92,7 +92,7 @@ class Alignment:
 
         def distance(name: str) -> tuple[bool, bool]:
             other = sorted(pictures[name].upright_size)
-            return other != size, not _same_shape(other, size)
+            return other != size, not same_shape(other, size)
 
         return min(self._images, key=distance)
 
@@ -103,7 +103,7 @@ class Alignment:
         if name in self._exif or image.orientation == 1 or mask.orientation != 1:
             return
         stored = (image.width, image.height)
-        fits = operator.eq if mask.upright_size in (stored, image.upright_size) else _same_shape
+        fits = operator.eq if mask.upright_size in (stored, image.upright_size) else same_shape
         fits_stored = fits(mask.upright_size, stored)
         fits_upright = fits(mask.upright_size, image.upright_size)
         if fits_stored == fits_upright:
@@ -138,7 +138,7 @@ class Alignment:
             return
         if crop.name != image_crop.name:
             return
-        if not _same_shape(size, (width, height)):
+        if not same_shape(size, (width, height)):
             raise Misaligned(
                 f"{name!r} is {size[0]} x {size[1]} pixels and {image_name!r} is {width} x "
                 f"{height}, so one crop cannot fit both. Begin both lists with fb.Resize((height, "
@@ -240,6 +240,6 @@ def _interpolation(transform: Any) -> str | None:
     return "nearest" if found == 0 or "nearest" in str(found).lower() else "bilinear"
 
 
-def _same_shape(size: Sequence[int], other: Sequence[int]) -> bool:
+def same_shape(size: Sequence[int], other: Sequence[int]) -> bool:
     """Whether one is a scaled copy of the other, to within the rounding of a pixel."""
     return abs(size[0] * other[1] - size[1] * other[0]) <= max(*size, *other)

@@ -153,13 +153,13 @@ class Convert(Step):
 def for_batches(steps: Sequence[Step], on_device: bool, in_merge: bool = False) -> tuple[Step, ...]:
     """The steps of a loader with no `collate_fn`. Conversions that nothing sees go last."""
     first = list(steps)
-    selects: list[Select] = []
+    passed: list[Step] = []  # The last steps that look at no image.
     conversions: list[Step] = []
-    while first and isinstance(step := first[-1], Select | Convert):
+    while first and (isinstance(step := first[-1], Select | Convert) or step.follows_images):
         first.pop()
         if not isinstance(step, Convert):
-            selects.insert(0, step)
-        elif all(step.column in select.names for select in selects):
+            passed.insert(0, step)
+        elif all(step.column in each.names for each in passed if isinstance(each, Select)):
             movable = step.normalize and all(each.value != "random" for each in step.erasings)
             for_batch = not (in_merge and step.is_bfloat16)  # Nothing finishes a part's batch.
             conversions.insert(
@@ -167,7 +167,7 @@ def for_batches(steps: Sequence[Step], on_device: bool, in_merge: bool = False) 
             )
     if first and isinstance(merge := first[-1], Merge):
         first[-1] = Merge(tuple(for_batches(part, False, True) for part in merge.parts))
-    return (*first, *selects, *conversions)
+    return (*first, *passed, *conversions)
 
 
 def _draws(keys: list[int], images: int) -> list[Draws]:

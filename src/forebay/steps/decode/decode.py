@@ -1,10 +1,10 @@
 """The step that decodes columns of images, fused with their transforms."""
 
-import functools
-import itertools
-from collections.abc import Mapping, Set
+import copy
+from collections.abc import Iterable, Mapping, Set
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,9 +14,8 @@ from forebay.decoders.colour import SCALE_ADVICE, UnknownScale
 from forebay.decoders.opening import EXTENSIONS, open_picture
 from forebay.decoders.picture import MAX_PIXELS, ImageOptions, Picture
 from forebay.decoders.render import render
-from forebay.decoders.stored import open_stored, read_by_tiles, tile_spans
-from forebay.fetch.access import Access
-from forebay.formats.base import Column, Stored
+from forebay.decoders.stored import open_stored
+from forebay.formats.base import Column
 from forebay.order.hashing import derive, hash_each
 from forebay.samples.samples import Context, Loose, Samples, check_columns, items
 from forebay.steps.decode.alignment import Alignment, Misaligned
@@ -25,15 +24,19 @@ from forebay.steps.decode.batch import ImageBatch
 from forebay.steps.decode.checks import ViewCheck, check_is_image, other_formats
 from forebay.steps.decode.entry_points import use_entry_points
 from forebay.steps.decode.fusing import Fusion, split_transforms
+from forebay.steps.decode.moves import note_name, with_move
 from forebay.steps.decode.recipes import Recipe, Transforms
 from forebay.steps.decode.shared_draws import share_draws
 from forebay.steps.decode.small_crops import crop_column
-from forebay.steps.step import SKIP_ADVICE, Step
+from forebay.steps.decode.tiles import with_tiles
+from forebay.steps.step import SKIP_ADVICE, Step, name_value, never_skipped
 from forebay.storage.files import Span
+from forebay.transforms.annotations import Mask
 
 Mode: TypeAlias = str | tuple[str, float, float] | None
 
 TRIAL_SEEDS = 12  # To see whether a function draws: a flip looks fixed once in 2,048 trials.
+DEFAULTS = {"mode": "RGB", "exif": True, "max_pixels": MAX_PIXELS, "layout": "CHW", "fuse": True}
 _NEXT_KEYS = derive("decode")
 
 
@@ -63,6 +66,9 @@ class Decode(Step):
 
     stored_name = "Decode"
     fusion: Fusion | None = None  # Only a step that `expanded` has made has one.
+    # The column whose moves it notes, if any, and the columns of masks that will follow it.
+    noted: str | None = None
+    masks: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -123,7 +129,31 @@ class Decode(Step):
                 "with_transform is for a decode of one column. Split the dataset before "
                 f"{self!r}, and decode each part."
             )
-        return Decode({self._keys[0]: transform}, **self._arguments)
+        return self._with({self._keys[0]: transform})
+
+    def _with(self, transforms: Mapping[Any, Transforms]) -> "Decode":
+        own = {name: getattr(self, name) for name in ("noted", "masks", "stands_for")}
+        return Decode(transforms, **self._arguments).changed(**own)
+
+    def changed(self, **attributes: Any) -> "Decode":
+        """A copy. Defaults are not set, since the names of cache entries go by its attributes."""
+        step = copy.copy(self)
+        vars(step).update({k: v for k, v in attributes.items() if v != getattr(self, k)})
+        return step
+
+    def noting_moves(self, column: str, followers: Mapping[str, Any]) -> "Decode":
+        masks = [name for name, each in followers.items() if isinstance(each.kind, Mask)]
+        if not self.options(column).exif and any(
+            each.kind.drawn_on == "upright" for each in followers.values()
+        ):
+            raise UsageError('drawn_on="upright" needs the image upright. Leave exif=False out.')
+        step = self.changed(noted=column, masks=tuple(masks))
+        step.expanded()  # It raises for a transform that cannot be followed.
+        return step
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        return self._arguments
 
     def expanded(self) -> tuple[Step, ...]:
         alone = len(self._recipes) == 1
@@ -132,14 +162,14 @@ class Decode(Step):
         fusion = None
         for name, recipe in self._recipes.items():
             fuse = self._fuses and alone and recipe.options.mode is not None
-            fronts[name], steps, fusion = split_transforms(name, recipe.transforms, fuse, alone)
+            fronts[name], steps, fusion = split_transforms(
+                name, recipe.transforms, fuse, alone, self.noted is not None
+            )
             later += steps
-        if not later and fusion is None:
+        if not later and fusion is None and self.noted is None:
             return (self,)
         firsts = ((key if isinstance(key, str) else key[0]).partition(";")[0] for key in self._keys)
-        first = Decode(
-            dict(zip(self._keys, map(fronts.get, firsts), strict=True)), **self._arguments
-        )
+        first = self._with(dict(zip(self._keys, map(fronts.get, firsts), strict=True)))
         first.fusion = fusion
         first._draws = self._draws  # So later steps get the same seeds, however this one is run.
         return first, *later
@@ -165,6 +195,7 @@ class Decode(Step):
         columns = repr([(name, recipe.signature) for name, recipe in recipes.items()])
         columns += f" or {self._fallbacks}" if self._fallbacks else ""
         columns += " from HWC" if self._bands_last else ""
+        columns += f" noting {self.noted}" if self.noted else ""
         # Entries whose names lack the suffix were made with no regard to the other columns.
         aligns = self._alignment is not None and self._alignment.matters
         return f"{columns} aligned {self._exif}" if aligns else columns
@@ -190,7 +221,7 @@ class Decode(Step):
 
     def only_opens(self, column: str) -> bool:
         """Whether all that it does is to decode this column, with no transform."""
-        return list(self._recipes) == [column] and not self._recipes[column].transforms
+        return self._keys == [column] and not self._recipes[column].transforms
 
     def options(self, column: str) -> ImageOptions:
         return self._recipes[column].options
@@ -211,29 +242,11 @@ class Decode(Step):
         return NextKeys().untouched(samples) if self._draws else samples
 
     def spans_to_fetch(self, samples: Samples, context: Context) -> list[Span]:
-        columns = {} if isinstance(samples.values, Loose) else samples.values
-        large = [
-            (span, recipe, key)
-            for name, recipe in self._recipes.items()
-            if isinstance(column := columns.get(name), Stored)
-            for span, key in zip(column, samples.keys.tolist(), strict=True)
-            if isinstance(span, Span) and not span.file.place.local and read_by_tiles(span)
-        ]
         spans = samples.spans(None if self._fallbacks else self._recipes)
-        if not large:
-            return spans
-        access = Access(context.session)
-
-        def tiles(wanted: tuple[Span, Recipe, int]) -> list[Span]:
-            span, recipe, key = wanted
-            with suppress(ValueError, ForebayError):  # Whoever decodes it will say what is wrong.
-                plans = functools.partial(recipe.plans, draws=recipe.draws(key))
-                return tile_spans(span, access.read, recipe.options, plans)
-            return []
-
-        whole = {span for span, _, _ in large}
-        rest = [span for span in spans if span not in whole]
-        return [*itertools.chain.from_iterable(access.each(tiles, large)), *rest]
+        recipes = dict(self._recipes)
+        if self.noted is not None:  # A mask's tiles are those under the image's crops.
+            recipes |= dict.fromkeys(self.masks, self._recipes[self.noted])
+        return with_tiles(spans, samples, recipes, self.masks, context)
 
     def _decode(self, samples: Samples, context: Context) -> Samples:
         recipes = self._recipes
@@ -244,7 +257,8 @@ class Decode(Step):
             for name in recipes
         }
         (only, first), *others = recipes.items()
-        if not others and (cropped := crop_column(given[only], first, samples.keys)) is not None:
+        together = not others and self.noted is None
+        if together and (cropped := crop_column(given[only], first, samples.keys)) is not None:
             return samples.with_columns({only: cropped})
         values = {name: list(items(given[name])) for name in recipes}
         keys = samples.keys.tolist()
@@ -258,8 +272,10 @@ class Decode(Step):
 
         self._views.check(values, context.session.read_samples, is_random)
 
+        note = note_name(self.noted or "")
+        moves = list(samples.notes.get(note) or [None] * len(samples))
         ready = {}
-        if first.fixes_size and not others:
+        if first.fixes_size and together:
             ready = AtOnce(only, first, samples, values[only], batches[only], context).decode()
             whole = batches[only].column(list(range(len(samples))), first.crops is not None)
             if len(ready) == len(samples) and whole is not None:
@@ -284,19 +300,22 @@ class Decode(Step):
                     draws = recipe.draws(keys[at])
                     plans = recipe.plans(picture, draws, fused.get(name))
                     use_entry_points({at: picture}, samples.origins, name, context.session.cache)
-                    allocate = functools.partial(batches[name].place, at)
+                    allocate = partial(batches[name].place, at)
                     crops = render(picture, plans, allocate)
-                    results[name] = recipe.finish(crops, picture.indexed, keys[at], draws, where)
+                    results[name] = recipe.finish(
+                        crops, picture.indexed, keys[at], draws, where, plans
+                    )
+                    if name == self.noted:
+                        has_crops = recipe.crops is not None
+                        moves[at] = with_move(moves[at], picture, plans, has_crops, self.writes)
             except ForebayError:
                 raise
             except Misaligned as error:
-                raise _never_skipped(f"cannot decode {where}: {error}") from None
+                raise never_skipped(f"cannot decode {where}: {error}") from None
             except ValueError as error:
-                problem = (
-                    f"cannot decode {_name_image(samples, name, at)}: {str(error).rstrip('.')}"
-                )
+                problem = f"cannot decode {name_value(samples, name, at)}: {str(error).rstrip('.')}"
                 if isinstance(error, UnknownScale):
-                    raise _never_skipped(f"{problem}. {SCALE_ADVICE}") from None
+                    raise never_skipped(f"{problem}. {SCALE_ADVICE}") from None
                 raise SampleError(f"{problem}.\n{SKIP_ADVICE}") from error
             return at, results
 
@@ -306,7 +325,8 @@ class Decode(Step):
         for name, recipe in recipes.items():
             stacked = batches[name].column(places, recipe.crops is not None)
             decoded[name] = Loose(each[name] for _, each in done) if stacked is None else stacked
-        return kept.with_columns(decoded)
+        kept = kept.with_columns(decoded)
+        return kept if self.noted is None else kept.noting({note: [moves[at] for at in places]})
 
     def _with_fallbacks(self, samples: Samples) -> Samples:
         for name, others in self._fallbacks.items():
@@ -322,8 +342,8 @@ class Decode(Step):
         columns = samples.columns("decode")
         for other in other_formats(name, columns):
             if other not in self._recipes and items(columns[other])[at] is not None:
-                raise _never_skipped(
-                    f"cannot decode {_name_image(samples, name, at)}: the sample has no {name!r}, "
+                raise never_skipped(
+                    f"cannot decode {name_value(samples, name, at)}: the sample has no {name!r}, "
                     f"but it has a {other!r}. If either may be the image, write decode("
                     f'{{"{name};{other}": ...}}). If not, leave {other!r} out with columns=.'
                 )
@@ -357,23 +377,14 @@ class Decode(Step):
         return False
 
 
+def first_names(keys: Iterable[Any]) -> list[str]:
+    """The columns that a `decode` with these keys writes."""
+    groups = (key if isinstance(key, tuple) else (key,) for key in keys)
+    return [name.partition(";")[0] for group in groups for name in group]
+
+
 def _bands_first(column: Column) -> Column:
     """With each array that is shaped (H, W, C) as (C, H, W)."""
     if not isinstance(column, list):
         return np.moveaxis(column, -1, 1) if column.ndim == 4 else column
     return [np.moveaxis(np.asarray(v), -1, 0) if getattr(v, "ndim", 0) == 3 else v for v in column]
-
-
-def _name_image(samples: Samples, column: str, at: int) -> str:
-    where = samples.origins.name(at)
-    columns = samples.columns("decode")
-    if "__key__" in columns:  # A member of a WebDataset shard.
-        return f"{columns['__key__'][at]}.{column} in {where}"
-    return where if column == "image" else f"{column!r} of {where}"
-
-
-def _never_skipped(message: str) -> SampleError:
-    """For a sound file that needs an option. Skipping all such files would bias the data."""
-    error = SampleError(message)
-    error.skippable = False  # type: ignore[attr-defined]
-    return error

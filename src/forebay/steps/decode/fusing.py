@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from forebay.steps.decode.augment import Augment
 from forebay.steps.decode.convert import Convert
+from forebay.steps.decode.moves import followable
 from forebay.steps.functions import name_of
 from forebay.steps.step import Step
 from forebay.transforms.augmentations import RandomErasing
@@ -21,12 +22,12 @@ class Fusion(NamedTuple):
 
 
 def split_transforms(
-    column: str, transforms: Sequence[Any], fuse: bool, alone: bool
+    column: str, transforms: Sequence[Any], fuse: bool, alone: bool, followed: bool
 ) -> tuple[list[Any], list[Step], Fusion | None]:
     """The transforms that are left for `Decode`, and the steps that run the others after it.
 
     `alone` says that it is the only column. Several columns have to draw alike, which only `Decode`
-    sees to.
+    sees to. `followed` says that masks or boxes repeat its moves.
     """
     front = list(transforms)
     convert = None
@@ -50,6 +51,8 @@ def split_transforms(
         key = [each if isinstance(each, BuiltIn) else id(each) for each in front], convert
         fusion = Fusion(note, key)
     convert = convert or _take_conversion(column, front)
+    if followed:
+        front = followable(column, front)
     tail: list[PixelStep] = []
     while alone and front and _may_follow_decoding(front):
         tail.insert(0, front.pop())

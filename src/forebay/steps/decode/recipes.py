@@ -16,6 +16,7 @@ from forebay.order.hashing import Draws, derive
 from forebay.steps.decode.shared_draws import Condition, Link, is_called
 from forebay.steps.functions import Caller, name_of
 from forebay.steps.signatures import describe, looks_random
+from forebay.transforms.annotations import Boxes, Mask
 from forebay.transforms.base import BuiltIn
 from forebay.transforms.crops import RandomTransform, Transform, picture_passes
 
@@ -49,6 +50,11 @@ class Recipe:
         listed = transforms if isinstance(transforms, list | tuple) else [transforms]
         self.transforms: list[Any] = [] if transforms is None else list(listed)
         for one in self.transforms:
+            if isinstance(one, Mask | Boxes):
+                raise UsageError(
+                    f"{type(one).__name__} stands alone for its column, as in "
+                    "decode(image=fb.RandomCrop(512), mask=fb.Mask())."
+                )
             if isinstance(one, type) or not callable(one):
                 raise UsageError(
                     f"{one!r} is not a transform. Give one such as fb.Resize(256), a function of "
@@ -116,8 +122,19 @@ class Recipe:
         transforms = self.fused if fused is None else fused
         return [picture_passes(transforms, picture, draw) for draw in draws]
 
-    def finish(self, crops: Pixels, indexed: bool, key: int, draws: list[Draws], name: str) -> Any:
-        """The sample's value, from what the fused transforms gave. `indexed`: a palette image."""
+    def finish(
+        self,
+        crops: Pixels,
+        indexed: bool,
+        key: int,
+        draws: list[Draws],
+        name: str,
+        plans: list[list[Pass]] | None = None,
+    ) -> Any:
+        """The sample's value, from what the fused transforms gave. `indexed`: a palette image.
+
+        The passes of later built-in transforms are added to each crop's list in `plans`.
+        """
         if not self._later:
             return crops.transpose(0, 3, 1, 2) if self.crops else crops[0].transpose(2, 0, 1)
         from forebay.decoders.pillow import from_pillow, to_pillow
@@ -131,7 +148,10 @@ class Recipe:
                     value = step.caller(value, crop_key, name) if step.is_made(crop_key) else value
                     continue
                 picture = open_picture(value, AS_STORED)
-                pixels = render(picture, [picture_passes(step, picture, draw)])[0]
+                passes = picture_passes(step, picture, draw)
+                pixels = render(picture, [passes])[0]
+                if plans is not None:
+                    plans[number] += passes
                 value = (
                     to_pillow(pixels, picture.indexed)
                     if is_pillow(value)
@@ -155,14 +175,12 @@ class _Chain:
     def __call__(self, value: Any) -> Any:
         for function in self._functions:
             value = (
-                _albumentations(function, value)
-                if _is_albumentations(function)
-                else function(value)
+                _albumentations(function, value) if is_albumentations(function) else function(value)
             )
         return value
 
 
-def _is_albumentations(function: Function) -> bool:
+def is_albumentations(function: Function) -> bool:
     return any(kind.__module__.startswith("albumentations.") for kind in type(function).__mro__)
 
 

@@ -1,5 +1,6 @@
 """Which files are archives, and which of an archive's members belong to a source."""
 
+import os
 import posixpath
 import re
 from array import array
@@ -79,6 +80,14 @@ def suffix(place: Place, key: str) -> str | None:
 def is_named_as_compressed(tar: File) -> bool:
     """Whether a tar's name says that it is compressed. Only its first bytes tell for certain."""
     return bare(tar.place, tar.key).lower().endswith((*SUFFIXES, *_SHORT_SUFFIXES))
+
+
+def common_folder(names: Iterable[str]) -> str:
+    """The folder that all of these files lie under: "" or ending in "/"."""
+    shared = os.path.commonpath(
+        list({f"/{name}".rpartition("/")[0] or "/" for name in names}) or ["/"]
+    )
+    return f"{shared}/".lstrip("/")
 
 
 def archives_above(place: Place, key: str) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,1 @@
+"""Keep masks and boxes on top of their image as it is cropped, resized and flipped."""

@@ -1,0 +1,1 @@
+"""Add to each row the file that it names."""
