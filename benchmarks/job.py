@@ -91,7 +91,7 @@ def measure(
     job: Job,
     build: Callable[[], Iterable[Any]],
     unpack: Callable[[Any], tuple[Any, Any]],
-    ids: list[range],
+    ids: list[range] | list[np.ndarray],
     *,
     epochs: int,
     step: Callable[[Any], object] | None = None,
@@ -101,7 +101,10 @@ def measure(
     `unpack` gives a batch's values and its samples' ids, which must add up to `ids` every epoch.
     `step` stands for the training step.
     """
-    expected = sum(fingerprint(np.arange(part.start, part.stop)) for part in ids)
+    expected = sum(
+        fingerprint(np.arange(part.start, part.stop) if isinstance(part, range) else part)
+        for part in ids
+    )
     data_bytes = workloads.size(job.folder)
     job.wait_for_the_others()
     traffic = disk_traffic()

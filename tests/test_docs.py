@@ -2,14 +2,17 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import forebay as fb
-from tests.data import finish, photos, start
+from tests.data import finish, jpeg, photos, start
 from tests.decoders.pictures import encode
+from tests.formats.detection.layouts import coco
 from tests.servers import write
+from tests.steps.annotations.scenes import scene
 
 PROJECT = Path(__file__).parent.parent
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
@@ -36,7 +39,7 @@ def test_the_manuals_code_runs(tmp_path, monkeypatch):
     photos(tmp_path / "pets" / "validation", 6)
     (tmp_path / "visits").mkdir()
     pq.write_table(pa.table({"age": range(90), "patient": range(90)}), "visits/all.parquet")
-    pages = ["loader", "choosing", "moving", "diagnosis", "order", "cache"]
+    pages = ["loader", "choosing", "moving", "diagnosis", "order", "cache", "features"]
     printed, _ = finish(start("\n".join(code_of(f"docs/{page}.md") for page in pages)))
     assert "3 batches" in printed or "1 batch" in printed
 
@@ -54,6 +57,24 @@ def test_the_tutorial_learns_and_resumes(tmp_path, monkeypatch):
     printed, _ = finish(start(code + straight + same))
     assert int(re.search(r"Accuracy: (\d+)%", printed)[1]) >= 80 and printed.endswith("5 True\n")
     assert "Fused for 'image': RandomResizedCrop, RandomHorizontalFlip, RandAugment" in printed
+
+
+def test_the_recipes_run_and_the_tabular_model_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = "".join(f"b{n},{'ab'[n % 2]}\n" for n in range(20))
+    write(tmp_path / "birds", {f"images/b{n}.jpg": jpeg(n) for n in range(20)})
+    write(tmp_path / "birds", {"train.csv": f"id,species\n{rows}"})
+    image, mask = map(encode, scene(size=(160, 130)))
+    write(tmp_path / "roads", {"images/a.png": image, "masks/a.png": mask})
+    coco(tmp_path / "coco")
+    rng = np.random.default_rng(0)
+    loans = {"age": rng.integers(18, 80, 999), "income": rng.normal(5e4, 1e4, 999)}
+    loans["city"] = rng.choice(["Oslo", "Lima"], 999)
+    loans["repaid"] = loans["income"] + 2e4 * (loans["city"] == "Oslo") > 6e4
+    pd.DataFrame(loans).to_csv("loans.csv", index=False)
+    printed, _ = finish(start(code_of("docs/guides/recipes.md")))
+    assert "[4, 8, 3, 96, 96]" in printed and (tmp_path / "boxes.png").exists()
+    assert int(re.search(r"Accuracy: (\d+)%", printed)[1]) >= 90
 
 
 def anchors(page):

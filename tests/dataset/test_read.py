@@ -109,9 +109,11 @@ def test_one_image_is_the_data_if_the_metadata_beside_it_has_its_row(tmp_path, t
 @pytest.mark.parametrize("name", [name for name in fb.__all__ if name.startswith("read_")])
 def test_every_reader_documents_the_common_options_and_refuses_others(tmp_path, name):
     reader = getattr(fb, name)
-    assert READERS[name.removeprefix("read_")] is reader
+    is_layout = name in ("read_coco", "read_yolo")  # `fb.read` picks among kinds of file.
+    assert READERS.get(name.removeprefix("read_")) is (None if is_layout else reader)
     assert pickle.loads(pickle.dumps(reader)) is reader
     assert f"fb.{name}(" in reader.__doc__
     assert "storage_options: " in reader.__doc__
-    with pytest.raises(TypeError, match=f"{name} has no option 'clases'. It has .*classes"):
+    known = "masks" if name == "read_coco" else "classes"
+    with pytest.raises(TypeError, match=f"{name} has no option 'clases'. It has .*{known}"):
         reader(tmp_path, clases=["cat"])

@@ -24,6 +24,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
+import torchvision
 from PIL import Image
 from ray import tune
 from ray.cluster_utils import Cluster
@@ -208,6 +209,23 @@ def test_trials_that_take_every_cpu_finish_and_share_their_nodes_cache(shared, t
     assert [(r.metrics["right"], r.metrics["workers"]) for r in results] == [(True, 1)] * 4
     assert len({result.metrics["cache"] for result in results}) == 2
     assert 2 * SIZE <= shared.sent - before <= 2.2 * SIZE
+
+
+def test_the_guides_trials_get_a_real_folder_that_each_node_fills_once(shared, tmp_path):
+    Image.new("RGB", (8, 8)).save(picture := io.BytesIO(), "PNG")
+    write_zip(
+        shared.folder / "pets.zip",
+        {"a/1.png": picture.getvalue()} | {f"a/{name}": data for name, data in FILES.items()},
+    )
+    guide = (EXAMPLES.parent / "docs/guides/cluster.md").read_text()
+    code = re.findall(r"```python\n(.*?)```", guide, re.S)[-1]
+    code = code.replace('forebay.ray.share("/data/pets.zip")', repr(f"{shared.url}/pets.zip"))
+    settings = f"run_config=tune.RunConfig(storage_path={str(tmp_path)!r}, verbose=0)"
+    code = code.replace("}).fit()", f"}}, {settings}).fit()").replace("0.01]", "0.01, 1, 2]")
+    before = shared.sent
+    exec(code, names := {"fb": fb, "tune": tune, "torchvision": torchvision})
+    assert [result.metrics["images"] for result in names["results"]] == [1] * 4
+    assert SIZE <= shared.sent - before <= 2.2 * SIZE
 
 
 def test_train_workers_shard_a_loader_and_a_ray_dataset(shared, tmp_path):

@@ -45,13 +45,13 @@ SHEET_MARK = "forebay inspect"
 def inspect(wanted: ReaderCall, check: bool, sheet: Path | None, label: str | None) -> Report:
     if sheet is not None:
         _check_sheet(sheet)
-    notes: list[str] = []
     if (layout := find_layout(wanted)) is None:
         wanted, format, dataset, notes = _open_one_split(wanted)
     else:
         format = layout.format
         dataset = layout.dataset
         label = label or layout.label
+        notes = layout.notes
     files = source_of(dataset).files
     dataset, problems = checking.opened(dataset) if check else (dataset, [])
     size = files.listing.total_size

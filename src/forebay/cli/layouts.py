@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import forebay as fb
-from forebay._errors import ForebayError
+from forebay._errors import ForebayError, SampleError
 from forebay.catalog.files import Files
 from forebay.catalog.split_folders import is_split_name
 from forebay.catalog.yolo_folders import YAML, YoloFolders
@@ -38,6 +38,7 @@ class Layout:
     arguments: list[str]  # Of the reader.
     calls: list[str] = field(default_factory=list)  # The methods that follow it.
     label: str | None = None  # The stored column with the classes.
+    notes: list[str] = field(default_factory=list)  # On the splits that it leaves out.
 
 
 def find_layout(wanted: ReaderCall) -> Layout | None:
@@ -115,7 +116,8 @@ class _Folder:
         split = self._wanted.options.get("split") or (_likeliest(splits)[0] if splits[1:] else None)
         dataset = fb.read_yolo(self._source, split, storage_options=self._options)
         arguments = [literal(self._shown), *([f"split={literal(split)}"] if split else [])]
-        return Layout("yolo", dataset, self._with_options(arguments), [_DETECTION])
+        notes = [f"It has the splits {', '.join(splits)}."] * bool(split)
+        return Layout("yolo", dataset, self._with_options(arguments), [_DETECTION], notes=notes)
 
     def coco(self, name: str) -> Layout | None:
         url = f"{self._source}/{name}"
@@ -216,7 +218,10 @@ class _Folder:
                         "decode(image=fb.RandomResizedCrop(512, flip=True), mask=fb.Mask())",
                     ]
                     dataset = dataset.decode(mask=fb.Mask())
-                    return Layout("images", dataset, self._with_options(arguments), calls)
+                    layout = Layout("images", dataset, self._with_options(arguments), calls)
+                    layout.notes = ["It has other folders of images."] * (len(folders) > 2)
+                    with suppress(SampleError):  # They are no masks, or need an option.
+                        return layout if dataset[0] else None
         return None
 
     def _with_options(self, arguments: list[str]) -> list[str]:

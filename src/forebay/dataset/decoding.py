@@ -165,7 +165,7 @@ def _carried(before: Follower, replaces: bool) -> Follower:
     if replaces:
         return before
     if isinstance(before.kind, Mask):
-        return Follower(replace(before.kind, drawn_on=None), False)
+        return Follower(replace(before.kind, colors=None, drawn_on=None), False)
     return Follower(Boxes(), False, before.along)
 
 

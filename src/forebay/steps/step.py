@@ -95,7 +95,7 @@ def name_value(samples: Samples, column: str, at: int) -> str:
     where = samples.origins.name(at)
     columns = samples.columns("decode")
     span = columns[column][at] if isinstance(columns.get(column), Stored) else None
-    if span is not None and span.size == span.file.size and span.file.url not in where:
+    if isinstance(span, Span) and span.size == span.file.size and span.file.url not in where:
         return f"{span.file.url}, the {column!r} of {where}"
     if "__key__" in columns:  # A member of a WebDataset shard.
         return f"{columns['__key__'][at]}.{column} in {where}"

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import numpy as np
+
 from forebay._errors import UsageError
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
@@ -16,6 +18,7 @@ class Mask:
 
     Each comes out as (H, W) int64 with its own values, and `fill` where the image is padded. With
     `instances`, a sample has a mask for each object: (N, H, W), of the type that they had.
+    `colors` lists the (red, green, blue) of each value, for masks that are stored in colour.
     `drawn_on` is as for `Boxes`, and is needed only where a mask's size does not tell.
 
         pairs.decode(image=fb.RandomCrop(512, flip=True), mask=fb.Mask())
@@ -24,6 +27,7 @@ class Mask:
     _: KW_ONLY
     fill: int = 0
     instances: bool = False
+    colors: Sequence[Sequence[int]] | None = None
     drawn_on: str | None = None
     stored_name = "Mask"
 
@@ -31,6 +35,10 @@ class Mask:
         _check_frame(self.drawn_on)
         if not hasattr(self.fill, "__index__"):
             raise UsageError(f"fill is {self.fill!r}. Give a whole number, such as 255.")
+        if self.colors is not None:
+            if np.shape(np.array(self.colors, object))[1:] != (3,):
+                raise UsageError(f"colors is {self.colors!r:.60}. List (red, green, blue) triples.")
+            vars(self)["colors"] = tuple(tuple(map(int, colour)) for colour in self.colors)
 
 
 @dataclass(frozen=True)

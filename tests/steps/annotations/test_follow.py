@@ -200,6 +200,15 @@ def test_a_mask_keeps_its_values_in_any_form(form):
     assert np.array_equal(sample["mask"][5:85], mask[:, 15:105]) and sample["mask"][0, 0] == -100
 
 
+def test_a_mask_in_colour_gets_the_places_of_its_colours():
+    image, mask = scene()
+    colours = [(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255)]
+    dataset = samples(1, mask=encode(image))
+    assert np.array_equal(dataset.decode(mask=fb.Mask(colors=colours))[0]["mask"], mask)
+    with pytest.raises(fb.SampleError, match=r"\(0, 0, 255\), which is not in colors="):
+        dataset.decode(mask=fb.Mask(colors=colours[:3]))[0]
+
+
 def test_each_crop_has_its_mask_and_an_absent_mask_stays_none():
     batch = one_batch(samples(2).decode(image=fb.RandomCrop(48, crops=5), mask=fb.Mask()))
     assert_aligned({"image": batch["image"][0], "mask": batch["mask"][0]})

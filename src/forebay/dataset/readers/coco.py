@@ -1,12 +1,12 @@
 """The reader of COCO's annotation files."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from typing import Unpack
 
 from forebay.blocks.joined import Pipeline
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.history import options_for
+from forebay.dataset.readers.options import StoreOptions, reader
 from forebay.dataset.readers.tables import read_table
 from forebay.formats.coco.format import Coco
 from forebay.steps.annotations.follow import Follow, Follower
@@ -21,12 +21,12 @@ from forebay.transforms.annotations import Boxes, Mask
 _FOR_EACH_BOX = ("labels", "category_id", "iscrowd")
 
 
+@reader
 def read_coco(
     annotations: str | os.PathLike[str],
     images: str | os.PathLike[str] | None = None,
     masks: bool = False,
-    *,
-    storage_options: Mapping[str, Any] | None = None,
+    **options: Unpack[StoreOptions],
 ) -> Dataset:
     """One sample an image of a COCO file: `image`, `path`, `boxes` as xyxy, and `labels`.
 
@@ -38,10 +38,10 @@ def read_coco(
         coco = coco.decode(image=fb.Letterbox(640, flip=True), boxes=fb.Boxes(along=["labels"]))
     """
     (source,) = absolute([annotations])
-    table = read_table(source, Coco(bool(masks)), None, {"storage_options": storage_options})
+    table = read_table(source, Coco(bool(masks)), None, options)
     folder = source.rpartition("/")[0] if images is None else absolute([images])[0].rstrip("/")
-    options = options_for(Pipeline(table._source, ()), folder)
-    attach = Attach("image", Template(folder, (Field("", "path"),)), "error", options)
+    access = options_for(Pipeline(table._source, ()), folder)
+    attach = Attach("image", Template(folder, (Field("", "path"),)), "error", access)
     along = (*_FOR_EACH_BOX, "masks") if masks else _FOR_EACH_BOX
     followers = {"boxes": Follower(Boxes(), False, known_along=along, sized_by=("width", "height"))}
     steps: list[Step] = [AsRagged(("boxes", *_FOR_EACH_BOX)), attach]

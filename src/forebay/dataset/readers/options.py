@@ -27,10 +27,15 @@ class _LabelOptions(TypedDict, total=False):
     classes: Annotated[Sequence[str] | None, "The class folders' names, in label order."]
 
 
-class SourceOptions(TypedDict, total=False):
-    """How the files are found and reached."""
+class StoreOptions(TypedDict, total=False):
+    """How the files are reached."""
 
     storage_options: Annotated[Mapping[str, Any] | None, "The store's settings and credentials."]
+
+
+class SourceOptions(StoreOptions, total=False):
+    """How the files are found and reached."""
+
     index: Annotated[str | os.PathLike[str] | None, "A file that `forebay index` wrote."]
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from forebay.blocks.files import FileSource
 from forebay.catalog.files import Files
@@ -10,6 +10,7 @@ from forebay.catalog.labels import Labelling
 from forebay.catalog.yolo_folders import Part, YoloFolders
 from forebay.dataset.dataset import Dataset, concat
 from forebay.dataset.readers.coco import upright_steps
+from forebay.dataset.readers.options import StoreOptions, reader
 from forebay.decoders.opening import EXTENSIONS
 from forebay.steps.annotations.follow import Follower
 from forebay.steps.annotations.stored import YoloLabels
@@ -18,12 +19,13 @@ from forebay.steps.attach.template import Field, Template
 from forebay.transforms.annotations import Boxes
 
 
+@reader
 def read_yolo(
     source: str | os.PathLike[str],
     split: str | None = None,
     *,
     classes: Sequence[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    **options: Unpack[StoreOptions],
 ) -> Dataset:
     """One sample an image of a YOLO dataset: `image`, `path`, `boxes` as xyxy, and `labels`.
 
@@ -33,11 +35,11 @@ def read_yolo(
 
         ds = fb.read_yolo("s3://signs/data.yaml", split="train").decode(image=fb.Letterbox(640))
     """
-    options = dict(storage_options or {})
-    folders = YoloFolders(source, EXTENSIONS, options)
+    access = dict(options.get("storage_options") or {})
+    folders = YoloFolders(source, EXTENSIONS, access)
     names = folders.classes() if classes is None else classes
     labels = YoloLabels(names if names is None else tuple(names), "kpt_shape" in folders.settings)
-    parts = [_read_part(part, labels, options) for part in folders.parts(split)]
+    parts = [_read_part(part, labels, access) for part in folders.parts(split)]
     return parts[0] if len(parts) == 1 else concat(parts)
 
 

@@ -187,7 +187,7 @@ class Follow(Step):
             mask.orientation = moves[0].orientation
         earlier = [step for move in moves[:-1] for step in move.passes()]
         plans = list(map(moves[-1].passes, range(len(moves[-1].plans)))) if moves else [[]]
-        results = [masks.moved(mask, size, [*earlier, *passes], kind.fill) for passes in plans]
+        results = [masks.moved(mask, size, [*earlier, *passes], kind) for passes in plans]
         if not is_stack:
             results = [masks.one_band(each, not hasattr(value, "ndim")) for each in results]
         return np.stack(results) if moves and moves[-1].has_crops else results[0]

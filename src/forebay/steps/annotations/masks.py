@@ -13,6 +13,7 @@ from forebay.decoders.stored import open_stored
 from forebay.order.hashing import Indices
 from forebay.storage.files import Span
 from forebay.storage.ranges import ReadSpans
+from forebay.transforms.annotations import Mask
 
 PADDING = -1  # In the place of a row's or a column's number.
 MOST_BANDS = 4
@@ -34,7 +35,7 @@ def open_mask(value: Any, instances: bool, read: ReadSpans) -> Picture:
     )
 
 
-def moved(mask: Picture, size: tuple[int, int], passes: Sequence[Pass], fill: int) -> Pixels:
+def moved(mask: Picture, size: tuple[int, int], passes: Sequence[Pass], kind: Mask) -> Pixels:
     """(bands, H, W), after the passes of an image whose upright size is `size`."""
     columns = _nearest(np.arange(mask.upright_size[0]), size[0])
     rows = _nearest(np.arange(mask.upright_size[1]), size[1])
@@ -50,6 +51,9 @@ def moved(mask: Picture, size: tuple[int, int], passes: Sequence[Pass], fill: in
         pixels = render(mask, [[Pass.over((left, top, width, height))]])[0]
     bands = pixels.transpose(2, 0, 1)
     result = bands.take(rows - top, 1, mode="clip").take(columns - left, 2, mode="clip")
+    if kind.colors is not None and len(result) in (3, 4):
+        result = _numbered(result, kind.colors)
+    fill = kind.fill
     if fill and not np.can_cast(np.min_scalar_type(fill), result.dtype):
         result = result.astype(np.result_type(result, np.int64))
     result[:, rows == PADDING] = fill
@@ -62,8 +66,8 @@ def one_band(bands: Pixels, is_file: bool) -> Pixels:
     colours = bands[: len(bands) - 1] if is_file and len(bands) in (2, 4) else bands
     if not len(colours) or any((band != colours[0]).any() for band in colours[1:]):
         raise ValueError(
-            f"it has {len(bands)} bands that differ, and a mask has one. Turn colours into numbers "
-            "in a map() before this, or pass instances=True if each band is an object"
+            f"it has {len(bands)} bands that differ, and a mask has one. List each value's colour "
+            "in colors=, or pass instances=True if each band is an object"
         )
     mask: Pixels = colours[0]
     if mask.dtype.kind == "f" and (mask != np.rint(mask)).any():
@@ -72,6 +76,19 @@ def one_band(bands: Pixels, is_file: bool) -> Pixels:
             "image's transform and mode=None"
         )
     return mask
+
+
+def _numbered(bands: Pixels, colours: Sequence[Sequence[int]]) -> Pixels:
+    """One band, with each pixel's place among the colours."""
+    weights = np.array([1 << 16, 1 << 8, 1])
+    known = np.array(colours) @ weights
+    order = known.argsort(stable=True)
+    codes = np.tensordot(weights, bands[:3], 1)
+    places: Pixels = order.take(known.searchsorted(codes, sorter=order), mode="clip")
+    if (unknown := known[places] != codes).any():
+        colour = tuple(bands[:3, unknown][:, 0].tolist())
+        raise ValueError(f"it has the colour {colour}, which is not in colors=. Add it there")
+    return places[None]
 
 
 def _along(places: Indices, step: Pass, axis: int) -> Indices:
