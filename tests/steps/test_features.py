@@ -118,6 +118,14 @@ def test_standardize_equals_numpy_whatever_the_mean(tmp_path, seed):
     assert np.allclose(batch["x"], (matrix - matrix.mean(0)) / deviations, atol=1e-4)
 
 
+def test_scaled_values_are_the_same_wherever_they_are_worked_out(table):
+    scaled = table.standardize("age", "id")
+    late = table.map(dict).standardize("age", "id", like=scaled)
+    for name in "age", "id":
+        assert np.array_equal(values(scaled, name), values(late, name), equal_nan=True)
+    assert np.isnan(scaled[4]["age"]) and scaled.filter(lambda row: row["id"] > 0).count() == 3
+
+
 def test_text_cannot_be_standardized(table):
     with pytest.raises(fb.UsageError, match="cannot standardize 'city'"):
         table.standardize("city")

@@ -14,7 +14,6 @@ from forebay.order.addresses import ROW_BITS, by_value, parts_at
 from forebay.order.hashing import Indices, Keys
 from forebay.samples.samples import Origin, Origins, Samples
 from forebay.steps.columns import Select
-from forebay.steps.features.categorize import Categorize
 from forebay.steps.merge import Merge, SamplesByPart, check_same_columns
 from forebay.steps.step import Step, categories_after, chain, columns_after, pruned
 
@@ -43,21 +42,22 @@ class Pipeline(NamedTuple):
         categories = self.categories()
         return categories.get("label", categories.get("labels"))
 
-    def coded(self) -> "Pipeline":
-        """With the table itself replacing the text that only `categorize` looks at."""
+    def recoded(self) -> "Pipeline":
+        """With the table itself making the changes that it can, once for all epochs."""
         source = self.source
-        steps = list(self.steps)
+        steps: list[Step] = []
         for at, step in enumerate(self.steps):
-            if not isinstance(step, Categorize) or not step.is_text or step.coded:
-                continue
-            (text,) = step.sources
-            if any(each.touches(text) for each in steps[:at]):
-                continue
-            later = pruned(self.steps[at + 1 :])[1]
-            is_last_use = step.name == text or (later is not None and text not in later)
-            if is_last_use and (quicker := source.coded(text, step.vocabulary)):
-                source = quicker
-                steps[at] = step.as_coded()
+            taken = []
+            for column, change in step.recodings().items():
+                if any(each.touches(column) for each in steps):
+                    continue
+                wanted_later = pruned(self.steps[at + 1 :])[1]
+                is_last_use = wanted_later is not None and column not in wanted_later
+                may_change = is_last_use or column in (step.writes or ())
+                if may_change and (quicker := source.recoded(column, change)):
+                    source = quicker
+                    taken.append(column)
+            steps += step.after_recoding(taken) if taken else [step]
         return Pipeline(source, tuple(steps))
 
     def pruned(self) -> "Pipeline":
@@ -178,10 +178,10 @@ class JoinedSource(Source):
     def only(self, columns: Sequence[str]) -> Source:
         select = Select(tuple(columns))
         narrowed = [Pipeline(source, (*steps, select)).pruned() for source, steps in self.pipelines]
-        return replace(self, pipelines=[each.coded() for each in narrowed])
+        return replace(self, pipelines=[each.recoded() for each in narrowed])
 
     def pruned(self) -> Source:
-        return replace(self, pipelines=[each.pruned().coded() for each in self.pipelines])
+        return replace(self, pipelines=[each.pruned().recoded() for each in self.pipelines])
 
     def reader(self, session: Session) -> Reader:
         self.categories()

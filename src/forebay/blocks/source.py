@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay.fetch.client import Session
+from forebay.formats.columns.recoding import Numbering, Scaling
 from forebay.order.addresses import BLOCK_ROWS, ROW_BITS, locate, ranges
 from forebay.order.draws import Groups
 from forebay.order.hashing import Indices, Keys
@@ -171,8 +172,8 @@ class Source:
         """The same samples at the same addresses. Other columns may be left out."""
         return self
 
-    def coded(self, column: str, vocabulary: Sequence[str]) -> "Source | None":
-        """The same samples with places in the vocabulary for this text, if that is quicker."""
+    def recoded(self, column: str, change: Numbering | Scaling) -> "Source | None":
+        """The same samples with this column changed. None unless that is quicker than a step."""
         return None
 
     def pruned(self) -> "Source":

@@ -47,14 +47,19 @@ def categorizing(
 def standardizing(
     values: Values, names: Sequence[str], like: Mapping[str, Any] | None
 ) -> Standardize:
-    if like is not None:
-        return Standardize({name: _given_scale(like, name) for name in names})
+    given = None if like is None else {name: _given_scale(like, name) for name in names}
     # For each column: how many values are known, their mean, and their squared distances from it.
     moments: dict[str, Any] = dict.fromkeys(names, (0, 0.0, 0.0))
     for columns in _runs(values, names):
         for name in names:
             array = as_numbers(name, columns[name], "standardize").astype(float)
             moments[name] = _with_run(moments[name], array)
+            if given and np.shape(given[name]["mean"]) != array.shape[1:]:
+                raise UsageError(f"like= has scales of another shape than {name!r} has.")
+        if given:
+            break  # Only the columns' kinds were in question.
+    if given:
+        return Standardize(given)
     scales = {}
     for name, (count, mean, squares) in moments.items():
         if not np.all(count):
@@ -86,8 +91,9 @@ def _runs(values: Values, names: Sequence[str]) -> Iterator[Columns]:
 def _with_run(moments: Any, array: Any) -> tuple[Any, Any, Any]:
     """Add a run's moments to those so far, which loses no precision to a large mean."""
     count, mean, squares = moments
-    known = np.isfinite(array)
-    added = known.sum(0)
+    finite = np.isfinite(array)
+    known: Any = bool(finite.all()) or finite  # Sums with a mask take several times as long.
+    added = finite.sum(0)
     own_mean = array.sum(0, where=known) / np.maximum(added, 1)
     own_squares = np.square(array - own_mean).sum(0, where=known)
     share = added / np.maximum(count + added, 1)

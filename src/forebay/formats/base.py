@@ -44,12 +44,10 @@ class Rows:
         """Copies of these rows, with the same types from every block of the dataset."""
         raise NotImplementedError
 
-    def gather(
-        self, parts: Sequence[tuple[Any, Indices]], which: Indices, rows: Indices
-    ) -> Columns | None:
+    def gather(self, parts: Sequence[Any], which: Indices, rows: Indices) -> Columns | None:
         """Rows from several blocks of this `kind`. None means that each block must `take` its own.
 
-        A part is a block and its positions in `rows`. `which` gives each position's part.
+        `which` gives the number of each row's block among `parts`.
         """
         raise NotImplementedError
 

@@ -58,6 +58,16 @@ def known_ends(counts: Indices) -> Indices:
     return np.cumsum(counts[: np.argmax(np.append(counts, -1) < 0)])
 
 
+def numbered(values: Indices) -> tuple[list[int], Indices]:
+    """The different values, rising, and for each place the number of its value among them."""
+    if values.max(initial=0) > 4 * len(values):
+        distinct, which = np.unique(values, return_inverse=True)
+        return distinct.tolist(), which
+    present = np.zeros(values.max(initial=0) + 1, bool)
+    present[values] = True
+    return np.flatnonzero(present).tolist(), (np.cumsum(present) - 1).take(values)
+
+
 def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:
     """Each different value, rising, with the places where it stands."""
     bits = len(values).bit_length()

@@ -54,7 +54,7 @@ class Plan(NamedTuple):
 
 def make_plan(pipeline: Pipeline) -> Plan:
     """Leave out the steps and columns that nothing uses, and put the source's own steps first."""
-    source, steps = pipeline.pruned().coded()
+    source, steps = pipeline.pruned().recoded()
     return Plan(source, chain(source.steps, steps))
 
 

@@ -1,11 +1,12 @@
 """What a step is, and the one function that runs steps, in any thread or process."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from forebay._errors import SampleError
 from forebay.formats.base import Stored
+from forebay.formats.columns.recoding import Numbering, Scaling
 from forebay.samples.samples import Context, Samples
 from forebay.storage.files import Span
 
@@ -73,6 +74,14 @@ class Step:
         if self.reads is None or self.writes is None:
             return None
         return samples.without([*self.reads, *self.writes])
+
+    def recodings(self) -> Mapping[str, Numbering | Scaling]:
+        """The changes to stored columns that a table could make for it, as blocks are decoded."""
+        return {}
+
+    def after_recoding(self, columns: Sequence[str]) -> Sequence["Step"]:
+        """What is left to run once the table has changed these columns."""
+        raise NotImplementedError
 
     def expanded(self) -> tuple["Step", ...]:
         """The steps that a plan runs for it. They may depend on what the user has changed."""

@@ -19,6 +19,7 @@ from forebay.blocks.selections.rule import Rule
 from forebay.blocks.selections.values import Readers
 from forebay.blocks.source import EVERYTHING, JoinedParts, Outline, Reader, Source
 from forebay.fetch.client import Session
+from forebay.formats.columns.recoding import Numbering, Scaling
 from forebay.order.addresses import ROW_BITS, blocks_and_rows, known_ends
 from forebay.order.hashing import NO_INDICES, Indices, Keys, derive, hash_each
 from forebay.samples.samples import Samples
@@ -162,8 +163,8 @@ class Selection(Source):
     def only(self, columns: Sequence[str]) -> Source:
         return replace(self, whole=self.whole.only(columns))
 
-    def coded(self, column: str, vocabulary: Sequence[str]) -> Source | None:
-        whole = self.whole.coded(column, vocabulary)
+    def recoded(self, column: str, change: Numbering | Scaling) -> Source | None:
+        whole = self.whole.recoded(column, change)
         return whole and replace(self, whole=whole)
 
     def pruned(self) -> Source:

@@ -17,7 +17,7 @@ from forebay.fetch.access import Access
 from forebay.fetch.threads import THREADS, shared_pool, waiting, working
 from forebay.formats.base import Format, Rows
 from forebay.formats.columns import packed
-from forebay.formats.columns.codes import Coding
+from forebay.formats.columns.recoding import Recoding
 from forebay.formats.layout import BlockLayout
 from forebay.samples.samples import Origin
 from forebay.storage.files import File
@@ -77,13 +77,13 @@ class BlockOpener:
         layout: BlockLayout,
         access: Access,
         columns: Set[str] | None,
-        coding: Coding | None,
+        recoding: Recoding | None,
     ) -> None:
         self.format = format
         self.layout = layout
         self.access = access
         self.columns = columns
-        self.coding = coding
+        self.recoding = recoding
         self.users: set[int] = set()
         self.hits = 0
         self._prefixes: dict[int, tuple[File, str]] = {}
@@ -237,7 +237,7 @@ class BlockOpener:
 
         def pack(table: "pa.Table") -> Parts:
             with self.access.unchanged(stored):
-                return packed.pack(table if self.coding is None else self.coding(table))
+                return packed.pack(table if self.recoding is None else self.recoding(table))
 
         def decode_in_turn(decode: Callable[[], "pa.Table"]) -> Parts:
             if self._closed:
@@ -259,7 +259,7 @@ class BlockOpener:
                 return decoders.submit(decode_in_turn, found).result()
 
         entry = f"{prefix}-{at}{self.format.revision(stored, at)}"
-        entry += "" if self.coding is None else self.coding.suffix
+        entry += "" if self.recoding is None else self.recoding.suffix
         buffer = self.access.session.cache.get_or_fill(entry, fill, block.size, waiting)
         self.hits += not decoded
         if buffer is None:

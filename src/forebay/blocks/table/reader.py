@@ -12,7 +12,14 @@ from forebay.blocks.source import Reader
 from forebay.blocks.table.opening import Block
 from forebay.blocks.table.table import OpenRows, Table
 from forebay.formats.base import Columns, Rows
-from forebay.order.addresses import blocks_and_rows, by_value, locate
+from forebay.order.addresses import (
+    BLOCK_ROWS,
+    ROW_BITS,
+    blocks_and_rows,
+    by_value,
+    locate,
+    numbered,
+)
 from forebay.order.hashing import Indices, Keys
 from forebay.samples.gather import merge
 from forebay.samples.samples import Origin, Origins, Samples
@@ -72,11 +79,11 @@ class TableReader(Reader):
         numbers = blocks.tolist() if self.in_turn and self.table.stored else []
         return [self.table.blocks.open(number, soon) for number in numbers]
 
-    def hold(self, addresses: Indices) -> tuple[list[tuple[int, Indices]], list[Block]] | None:
+    def hold(self, addresses: Indices) -> tuple[list[int], Indices, list[Block]] | None:
         if not self.in_turn:
             return None
-        parts = list(by_value(blocks_and_rows(addresses)[0]))
-        return parts, self.open(np.array([number for number, _ in parts]), True)
+        numbers, which = numbered(addresses >> ROW_BITS)
+        return numbers, which, self.open(np.array(numbers), True)
 
     def take(self, addresses: Indices, keys: Keys, held: Any = None) -> Samples:
         if self.in_turn:
@@ -84,9 +91,16 @@ class TableReader(Reader):
         table = self.table
         split = blocks_and_rows if self._whole_files else table.layout.in_files
         files, rows = split(addresses)
-        which = _which(parts := list(by_value(files)), len(keys))
-        opened = self._open_files([file for file, _ in parts], table.stored)
-        found = self._from_files(parts, opened, which, rows) if table.stored and parts else {}
+        numbers, which = numbered(files)
+        opened = self._open_files(numbers, table.stored)
+        if not (table.stored and numbers):
+            found = {}
+        elif table.format.always_decodes and not self._whole_files and table.fits:
+            blocks, inner = blocks_and_rows(addresses)
+            wanted, of_blocks = numbered(blocks)
+            found = table.gather(list(self._scattered(wanted)), of_blocks, inner)
+        else:
+            found = self._from_files(list(by_value(files)), opened, which, rows)
         origins = Origins([each.origin for each in opened], which, rows)
         return table.samples(found, lambda: files, keys, origins)
 
@@ -107,18 +121,17 @@ class TableReader(Reader):
 
     def _from_blocks(self, addresses: Indices, keys: Keys, held: Any) -> Samples:
         table = self.table
-        numbers, rows = blocks_and_rows(addresses)
-        parts, blocks = held
-        which = _which(parts, len(keys))
-        origins = [table.blocks.origin(number) for number, _ in parts]
-        opened = []
-        for (number, places), block in zip(parts, blocks, strict=False):
-            opened.append(OpenRows(block.result(), places, block.file))
-            if table.fits and not block.private:  # A block that is kept is not verified again.
-                table.kept.put((self._own, number), block, 0)
+        numbers, which, blocks = held
+        rows = addresses & BLOCK_ROWS - 1
+        origins = Origins(list(map(table.blocks.origin, numbers)), which, rows)
+        opened = [OpenRows(block.result(), block.file) for block in blocks]
+        for block in blocks if table.fits else ():
+            if not block.private:  # A block that is kept is not verified again.
+                table.kept.put((self._own, block.number), block, 0)
         found = table.gather(opened, which, rows) if opened else {}
-        origin = Origins(origins, which, rows)
-        return table.samples(found, lambda: table.layout.files[numbers], keys, origin)
+        return table.samples(
+            found, lambda: table.layout.files[addresses >> ROW_BITS], keys, origins
+        )
 
     def _open_files(self, numbers: list[int], indexed: bool) -> list[_OpenFile]:
         table = self.table
@@ -155,49 +168,44 @@ class TableReader(Reader):
         rows: Indices,
     ) -> Columns:
         table = self.table
-        indexed = []
-        wanted: list[tuple[int, Indices]] = []  # Blocks, with their rows' places.
+        indexed: list[tuple[OpenRows, Indices]] = []
+        wanted: dict[int, Indices] = {}  # Blocks, with their rows' places.
         inner = rows.copy()
         for (number, places), (file, _, index) in zip(parts, opened, strict=True):
             if index is not None:
-                indexed.append(OpenRows(index, places, file))
+                indexed.append((OpenRows(index, file), places))
                 continue
             ends = np.cumsum(np.maximum(table.layout.rows_of(number), 0))
             blocks, inner[places] = blocks_and_rows(locate(rows[places], ends))
             first = int(table.layout.firsts[number])
-            wanted += [(first + at, places[inside]) for at, inside in by_value(blocks)]
+            wanted |= {first + at: places[inside] for at, inside in by_value(blocks)}
         remote = table.format.listing.remote
         if not (wanted or remote):
-            return table.gather(indexed, which, inner)
+            return table.gather([part for part, _ in indexed], which, inner)
         if not indexed and table.fits:
-            return table.gather(list(self._scattered(wanted)), _which(wanted, len(rows)), inner)
+            of_blocks = np.empty_like(which)
+            for at, places in enumerate(wanted.values()):
+                of_blocks[places] = at
+            return table.gather(list(self._scattered(list(wanted))), of_blocks, inner)
 
-        def take(part: OpenRows) -> tuple[Indices, Columns]:
-            return table.take(part, inner)
+        def take(part: tuple[OpenRows, Indices]) -> tuple[Indices, Columns]:
+            return table.take(*part, inner)
 
         each = table.access.each if remote and len(indexed) > 1 else map
-        return merge(chain(each(take, indexed), map(take, self._scattered(wanted))), len(rows))
+        scattered = zip(self._scattered(list(wanted)), wanted.values(), strict=True)
+        return merge(chain(each(take, indexed), map(take, scattered)), len(rows))
 
-    def _scattered(self, wanted: list[tuple[int, Indices]]) -> Iterator[OpenRows]:
+    def _scattered(self, wanted: list[int]) -> Iterator[OpenRows]:
         """Open these blocks a few at a time, and keep those that the budget has room for."""
         if not wanted:  # Finding the layout would open every file.
             return
         table = self.table
         opening = list[Block]()
-        largest = int(table.layout.sizes[[number for number, _ in wanted]].max(initial=1))
+        largest = int(table.layout.sizes[wanted].max(initial=1))
         ahead = min(max(table.access.session.budget.opening // largest, 1), BLOCKS_AHEAD)
-        for at, (number, places) in enumerate(wanted):
-            for coming, _ in wanted[at + len(opening) : at + ahead]:
-                opening.append(table.blocks.open(coming))
+        for at, number in enumerate(wanted):
+            opening += map(table.blocks.open, wanted[at + len(opening) : at + ahead])
             block = opening.pop(0)
-            yield OpenRows(block.result(), places, block.file)
+            rows = OpenRows(block.result(), block.file)
             table.kept.put((self._own, number), block, block.private)
-
-
-def _which(parts: list[tuple[int, Indices]], length: int) -> Indices:
-    """The number of the part at each place."""
-    which = np.empty(length, np.int64)
-    places = [places for _, places in parts]
-    if places:
-        which[np.concatenate(places)] = np.repeat(np.arange(len(parts)), list(map(len, places)))
-    return which
+            yield rows

@@ -23,7 +23,7 @@ from forebay.catalog.table_files import table_files
 from forebay.fetch.access import Access
 from forebay.fetch.client import Session
 from forebay.formats.base import Format, Opener
-from forebay.formats.columns.codes import Coding
+from forebay.formats.columns.recoding import Numbering, Recoding, Scaling
 from forebay.formats.hive import partitions
 from forebay.formats.layout import BlockLayout
 from forebay.order.addresses import blocks_among
@@ -55,7 +55,7 @@ class TableSource(Source):
     fill_null: Any = None
     narrowed: tuple[str, ...] | None = None  # Unlike `wanted`, this has no say in the order.
     memo: Memo = field(default_factory=Memo)
-    coding: Coding | None = None
+    recoding: Recoding | None = None
 
     def __repr__(self) -> str:
         return f"{self.opener.name}({self.files.summary()})"
@@ -106,18 +106,17 @@ class TableSource(Source):
     def only(self, columns: Sequence[str]) -> "TableSource":
         return replace(self, narrowed=tuple(columns))
 
-    def coded(self, column: str, vocabulary: Sequence[str]) -> "TableSource | None":
+    def recoded(self, column: str, change: Numbering | Scaling) -> "TableSource | None":
         format = self.opened.format
-        if not format.always_decodes or column not in format.columns:
+        before = self.recoding.changes if self.recoding else {}
+        if not format.always_decodes or column not in format.columns or column in before:
             return None
-        (fill,) = fill_nulls({column: [None]}, {} if self.fill_null is None else self.fill_null)[
-            column
-        ]
-        if not isinstance(fill, str | None):
-            return None
-        before = self.coding or Coding({}, {})
-        coding = Coding({**before.vocabularies, column: vocabulary}, {**before.fills, column: fill})
-        return replace(self, coding=coding)
+        if self.fill_null is not None:
+            (fill,) = fill_nulls({column: [None]}, self.fill_null)[column]
+            if isinstance(change, Scaling) or not isinstance(fill, str | None):
+                return None
+            change = change._replace(fill=fill)
+        return replace(self, recoding=Recoding({**before, column: change}))
 
     def reader(self, session: Session) -> TableReader:
         return TableReader(self._table(session))
@@ -143,7 +142,7 @@ class TableSource(Source):
 
     @property
     def counter(self) -> RowCounter:
-        whole = replace(self, narrowed=None, coding=None)
+        whole = replace(self, narrowed=None, recoding=None)
         return self.memo.here("table", lambda: whole._table(self.files.session)).counter
 
     @property
@@ -205,7 +204,7 @@ class TableSource(Source):
         closed = self.wanted is not None or self.narrowed is not None
         return Table(
             format, lambda: self.layout, Access(session), str(self.files), columns, constants,
-            self.fill_null, closed, self.coding,
+            self.fill_null, closed, self.recoding,
         )  # fmt: skip
 
     def _open(self) -> OpenedTable:

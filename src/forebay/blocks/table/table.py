@@ -16,8 +16,9 @@ from forebay.blocks.table.counting import RowCounter
 from forebay.blocks.table.opening import BlockOpener
 from forebay.fetch.access import Access
 from forebay.formats.base import Columns, Format, Rows
-from forebay.formats.columns.codes import Coding
+from forebay.formats.columns.recoding import Recoding
 from forebay.formats.layout import BlockLayout
+from forebay.order.addresses import by_value
 from forebay.order.hashing import Indices, Keys
 from forebay.samples.gather import fill_nulls, merge, unpacked
 from forebay.samples.samples import Origins, Samples
@@ -25,10 +26,9 @@ from forebay.storage.files import File
 
 
 class OpenRows(NamedTuple):
-    """An open block or file, and the places in a batch that it fills."""
+    """An open block or file."""
 
     rows: Rows
-    places: Indices
     file: File
 
 
@@ -44,7 +44,7 @@ class Table:
     constants: dict[str, NDArray[Any]]  # Columns with one value a file.
     fill_null: Any
     closed: bool  # Whether columns besides `columns` are left out.
-    coding: Coding | None
+    recoding: Recoding | None
 
     def __post_init__(self) -> None:
         session = self.access.session
@@ -79,15 +79,16 @@ class Table:
         if first.kind is not None and all(part.rows.kind is first.kind for part in parts):
             files = {part.file.id: part.file for part in parts}.values()
             with self.access.unchanged(*chain.from_iterable(map(self.format.files_behind, files))):
-                found = first.gather([part[:2] for part in parts], which, rows)
+                found = first.gather([part.rows for part in parts], which, rows)
             if found is not None:
                 return unpacked(found)
-        return merge((self.take(part, rows) for part in parts), len(rows))
+        each = (self.take(parts[at], places, rows) for at, places in by_value(which))
+        return merge(each, len(rows))
 
-    def take(self, part: OpenRows, rows: Indices) -> tuple[Indices, Columns]:
+    def take(self, part: OpenRows, places: Indices, rows: Indices) -> tuple[Indices, Columns]:
         with self.access.unchanged(*self.format.files_behind(part.file)):
             try:
-                return part.places, part.rows.take(rows[part.places])
+                return places, part.rows.take(rows[places])
             except FormatError as error:
                 if part.file.url in str(error):
                     raise
@@ -116,12 +117,12 @@ class Table:
         openers = self.access.session.memo.get("openers", list[BlockOpener])
         for opener in openers:
             enough = opener.columns is None or (columns is not None and columns <= opener.columns)
-            alike = opener.layout is self.layout and opener.coding == self.coding
+            alike = opener.layout is self.layout and opener.recoding == self.recoding
             if alike and opener.users and enough:
                 break
         else:
             openers[:] = [opener for opener in openers if opener.users]
-            opener = BlockOpener(self.format, self.layout, self.access, columns, self.coding)
+            opener = BlockOpener(self.format, self.layout, self.access, columns, self.recoding)
             openers.append(opener)
         opener.users.add(id(self))
         return opener

@@ -21,7 +21,7 @@ from forebay.formats.base import Column, Columns, Rows, Stored
 from forebay.formats.columns.pages import copies, mapped_records, shared, spanning
 from forebay.formats.columns.rows import TableRows
 from forebay.formats.columns.schema import BYTES, TEXT, is_media, numpy_type, plain, widest
-from forebay.order.addresses import starts_of
+from forebay.order.addresses import by_value, starts_of
 from forebay.order.hashing import Indices
 from forebay.storage.files import Span
 
@@ -93,16 +93,17 @@ class ArrowIndex(Rows):
         return columns | self._opened(rows, batch) if self._rest.types else columns
 
     def gather(
-        self, parts: Sequence[tuple["ArrowIndex", Indices]], which: Indices, rows: Indices
+        self, parts: Sequence["ArrowIndex"], which: Indices, rows: Indices
     ) -> Columns | None:
+        groups = [(parts[number], at) for number, at in by_value(which)]
         by_part = [
             index._places.take(index._ends.searchsorted(rows[at], "right"), 0)
-            for index, at in parts
+            for index, at in groups
         ]
         back = np.empty_like(rows)
-        back[np.concatenate([at for _, at in parts])] = np.arange(len(rows))
+        back[np.concatenate([at for _, at in groups])] = np.arange(len(rows))
         places = np.concatenate(by_part).take(back, 0)
-        addresses, sizes = np.array([index._extent for index, _ in parts]).T
+        addresses, sizes = np.array([index._extent for index in parts]).T
         memory, low = spanning(addresses, sizes, parts)
         places[:, :, :2] += (addresses - low)[which, None, None]
         try:

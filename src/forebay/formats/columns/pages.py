@@ -41,12 +41,10 @@ class DenseRows(Rows):
             self.kind = shared(tuple((name, a.dtype, a.shape[1:]) for name, a in arrays.items()))
             self._sparse = sparse
 
-    def gather(
-        self, parts: Sequence[tuple["DenseRows", Indices]], which: Indices, rows: Indices
-    ) -> Columns:
-        if (rows >= np.array([len(part) for part, _ in parts])[which]).any():
+    def gather(self, parts: Sequence["DenseRows"], which: Indices, rows: Indices) -> Columns:
+        if (rows >= np.array([len(part) for part in parts])[which]).any():
             raise IndexError("a row lies outside its block")
-        addresses, sizes = np.array([part._extents for part, _ in parts]).T
+        addresses, sizes = np.array([part._extents for part in parts]).T
         memory, low = spanning(addresses, sizes, parts)
         columns = Columns()
         for (name, array), starts in zip(self._offered.items(), addresses - low, strict=True):

@@ -10,6 +10,7 @@ import numpy as np
 from forebay._errors import UsageError
 from forebay._memo import Memo
 from forebay.formats.base import Column
+from forebay.formats.columns.recoding import Numbering
 from forebay.order.hashing import Indices
 from forebay.samples.samples import Context, Loose, Samples, check_columns, items
 from forebay.steps.step import Step
@@ -47,8 +48,12 @@ class Categorize(Step):
     def categories(self) -> dict[str, Sequence[Any]]:
         return {self.name: self.vocabulary}
 
-    def as_coded(self) -> "Categorize":
-        return replace(self, coded=True)
+    def recodings(self) -> dict[str, Numbering]:
+        is_quick = self.is_text and not self.coded
+        return {self.sources[0]: Numbering(self.vocabulary)} if is_quick else {}
+
+    def after_recoding(self, columns: Sequence[str]) -> list[Step]:
+        return [replace(self, coded=True)]
 
     def columns(self, before: list[str]) -> list[str]:
         check_columns("categorize", self.sources, before)

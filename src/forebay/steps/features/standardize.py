@@ -1,12 +1,13 @@
 """The step that scales numeric columns by their means and deviations."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from forebay.formats.base import Columns
+from forebay.formats.columns.recoding import Scaling
 from forebay.samples.samples import Context, Samples, check_columns
 from forebay.steps.columns import as_numbers, side_by_side
 from forebay.steps.step import Step
@@ -35,6 +36,17 @@ class Standardize(Step):
     def narrowed_to(self, wanted: Set[str]) -> Step | None:
         scales = {name: scale for name, scale in self.scales.items() if name in wanted}
         return Standardize(scales) if scales else None
+
+    def recodings(self) -> dict[str, Scaling]:
+        return {
+            name: Scaling(float(scale["mean"]), 1 / float(scale["std"]))
+            for name, scale in self.scales.items()
+            if not np.ndim(scale["mean"])
+        }
+
+    def after_recoding(self, columns: Sequence[str]) -> list[Step]:
+        rest = self.narrowed_to(self.scales.keys() - columns)
+        return [] if rest is None else [rest]
 
     def __call__(self, samples: Samples, context: Context) -> Samples:
         columns = samples.columns("standardize", list(self.scales))
