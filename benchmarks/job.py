@@ -57,6 +57,17 @@ class Job:
             time.sleep(0.005)
 
 
+def imported_forebay() -> Any:
+    """With torch and its own modules, which it would otherwise import after the clock starts."""
+    import torch  # noqa: F401
+
+    import forebay
+
+    for name in ("Loader", "read_images", "read_webdataset", "read_arrow", "RandomCrop"):
+        getattr(forebay, name)
+    return forebay
+
+
 def touch(values: Any) -> None:
     """Read from every page, as a copy to a GPU would, at a small part of a copy's cost."""
     if isinstance(values, list):

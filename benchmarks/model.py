@@ -49,7 +49,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Scenario:
-    """One table of the report."""
+    """One table of the report. A second table of the same rows has a word after their key."""
 
     title: str
     figures: list[str]  # its columns, from report.HEADINGS or the suite's own headings

@@ -46,7 +46,7 @@ def suite(name: str, described: Suite, results: Results, rounds: int) -> str:
                 *(spread(values(results, f"{row}:{figure}")) for figure in scenario.figures),
             ]
             for row, runs in results.items()
-            if row.partition("/")[0] == key
+            if row.partition("/")[0] == key.partition(" ")[0]
         ]
         if lines:
             header = ["", *(headings[figure] for figure in scenario.figures)]

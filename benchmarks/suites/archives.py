@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workloads
-from benchmarks.job import Job
+from benchmarks.job import Job, imported_forebay
 from benchmarks.model import Figures, Row, Scenario, Suite, Target
 from benchmarks.suites.photos import WEBDATASET
 from benchmarks.suites.photos.contenders import BATCH, SIZE, number, photo_tars, train, webdataset
@@ -35,9 +35,7 @@ def photos_deflated_zip(out: Path, scale: float) -> None:
 
 
 def shards(job: Job) -> Figures:
-    import torch  # noqa: F401  (Forebay imports it late, which would be after the clock starts)
-
-    import forebay as fb
+    fb = imported_forebay()
 
     def build() -> Iterable[Any]:
         dataset = fb.read_webdataset(job.source("s3"))
@@ -51,9 +49,7 @@ def shards(job: Job) -> Figures:
 
 
 def images(job: Job, *, inside: str = "") -> Figures:
-    import torch  # noqa: F401
-
-    import forebay as fb
+    fb = imported_forebay()
 
     fetched = []
 

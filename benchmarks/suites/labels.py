@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.job import Job, measure
+from benchmarks.job import Job, imported_forebay, measure
 from benchmarks.model import CPUS, Figures, Row, Scenario, Suite, Target
 from benchmarks.workloads import labels
 
@@ -51,9 +51,8 @@ def forebay(
     seed: int = 0,
 ) -> Figures:
     import pyarrow  # noqa: F401  (Forebay imports these late, after the clock starts)
-    import torch  # noqa: F401
 
-    import forebay as fb
+    fb = imported_forebay()
 
     def build() -> Iterable[Any]:
         dataset = fb.read_arrow(job.source(scheme), labels="folder")

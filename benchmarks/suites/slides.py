@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import io
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.job import Job, measure
+from benchmarks.job import Job, imported_forebay, measure
 from benchmarks.jpegs import picture
 from benchmarks.model import CPUS, Figures, Row, Scenario, Suite, Target
 
@@ -39,9 +40,7 @@ def ids(job: Job) -> list[range]:
 
 
 def forebay(job: Job, *, epochs: int) -> Figures:
-    import torch  # noqa: F401  (Forebay imports it late, which would be after the clock starts)
-
-    import forebay as fb
+    fb = imported_forebay()
 
     def build() -> Iterable[Any]:
         dataset = fb.read_images(job.source("s3"), transform=fb.RandomCrop(CROP))
@@ -91,9 +90,7 @@ def boto3_tifffile(job: Job, *, workers: int) -> Figures:
 
 
 def whole(job: Job) -> Figures:
-    import torch  # noqa: F401
-
-    import forebay as fb
+    fb = imported_forebay()
 
     def build() -> Iterable[Any]:
         return fb.Loader(fb.read_files(job.source("s3")), 1, shuffle=True)
@@ -101,7 +98,43 @@ def whole(job: Job) -> Figures:
     def unpack(batch: Any) -> tuple[Any, Any]:
         return batch["bytes"], [number(path) for path in batch["path"]]
 
-    figures = measure(job, build, unpack, ids(job), epochs=2)
+    return with_link(job, measure(job, build, unpack, ids(job), epochs=2))
+
+
+def warm(job: Job) -> Figures:
+    """Into the cache only, as `forebay warm` does it."""
+    from forebay.cli.main import app
+
+    def build() -> Iterator[tuple[Any, Any]]:
+        app(["warm", job.source("s3"), "--format", "files"], standalone_mode=False)
+        yield [], ids(job)[0]
+
+    figures = with_link(job, measure(job, build, tuple, ids(job), epochs=1))
+    if workloads.size(job.cache) < workloads.size(job.folder):
+        raise SystemExit("The cache does not hold every file.")
+    return figures
+
+
+def obstore_to_disk(job: Job, *, threads: int) -> Figures:
+    """One stream a file. It neither verifies the files nor reads them back."""
+    import obstore
+    from obstore.store import S3Store
+
+    store = S3Store(job.folder.name, endpoint=job.store, client_options={"allow_http": True})
+
+    def download(key: str) -> tuple[Any, Any]:
+        with (job.cache / Path(key).name).open("wb") as file:
+            file.writelines(obstore.get(store, key).stream(1 << 20))
+        return [], [number(key)]
+
+    def build() -> Iterable[Any]:
+        keys = [entry["path"] for entry in obstore.list(store).collect()]
+        return ThreadPoolExecutor(threads).map(download, keys)
+
+    return with_link(job, measure(job, build, tuple, ids(job), epochs=1))
+
+
+def with_link(job: Job, figures: Figures) -> Figures:
     megabytes = workloads.size(job.folder) / 1e6 / len(ids(job)[0])
     return figures | {"link": 100 * figures["first"] * megabytes / LINK_MB_S}
 
@@ -112,7 +145,7 @@ SCENARIOS = {
         ["first_batch", "first", "later", "overall", "share", "memory"],
     ),
     "whole": Scenario(
-        "Whole files through `read_files`, two epochs",
+        "Whole files: two epochs of `read_files`, or one download",
         ["first_batch", "first", "later", "link", "fetched", "memory"],
     ),
 }
@@ -126,12 +159,16 @@ ROWS = [
     Row("crops/forebay", forebay, slides, {"epochs": 10}),
     Row("crops/boto3", boto3_tifffile, slides, {"workers": CPUS + 1}),
     Row("whole/forebay", whole, slides),
+    Row("whole/warm", warm, slides),
+    Row("whole/obstore", obstore_to_disk, slides, {"threads": SLIDES}),
 ]
 TARGETS = [
     Target("Crops: fetched an epoch, %", "crops/forebay:share", at_most=4),
     Target("Crops, over boto3", "crops/forebay:overall", "crops/boto3:overall", at_least=20),
+    Target("The same, first epoch", "crops/forebay:first", "crops/boto3:first", at_least=20),
     Target("Crops: peak memory, GB", "crops/forebay:memory", at_most=1),
-    Target("Whole files, cold, % of the link", "whole/forebay:link", at_least=70),
+    Target("Whole files, over obstore", "whole/forebay:first", "whole/obstore:first", at_least=0.9),
+    Target("The same, only cached", "whole/warm:first", "whole/obstore:first", at_least=0.9),
     Target("Whole files: fetched in two epochs, x the data", "whole/forebay:fetched", at_most=1.05),
 ]
 

@@ -1,10 +1,12 @@
 """Memory maps that hold no file descriptor, so that thousands fit under `ulimit -n 256`."""
 
 import ctypes
+import functools
+import io
 import mmap
 import os
 import weakref
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,3 +49,33 @@ def map_file(descriptor: int, size: int, *, writable: bool = False, sparse: bool
     memory = Memory(address, size, writable)
     weakref.finalize(memory, libc.munmap, address, size).atexit = False  # Threads may be reading.
     return np.asarray(memory)
+
+
+class _IntoHugePages(io.RawIOBase):
+    """A file that asks for huge pages under the memory that it is read into."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        address = np.frombuffer(buffer, np.uint8).ctypes.data
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            libc.madvise(address & -mmap.PAGESIZE, len(buffer), mmap.MADV_HUGEPAGE)
+        return os.readv(self._descriptor, [buffer])
+
+
+def read_large(descriptor: int, size: int) -> bytes:
+    """Read on from a file. Faulting new memory in 4 KB at a time would take most of the time."""
+    return io.BufferedReader(_IntoHugePages(descriptor)).read(size)
+
+
+@functools.cache
+def keep_heap() -> None:
+    """Have glibc keep some freed memory, and not fault it in again for each run of batches.
+
+    It keeps twice as much as the largest block of under 32 MiB that it has unmapped.
+    """
+    bytes(31 << 20)

@@ -20,7 +20,7 @@ from typing import Any
 from PIL import Image
 
 from benchmarks import workloads
-from benchmarks.job import Job, measure
+from benchmarks.job import Job, imported_forebay, measure
 from benchmarks.model import Figures
 
 BATCH, SIZE, RESIZED = 64, 224, 256
@@ -113,9 +113,7 @@ def forebay(
     centre: bool = False,
     kernel: str = "1",
 ) -> Figures:
-    import torch  # noqa: F401  (Forebay imports it late, which would be after the clock starts)
-
-    import forebay as fb
+    fb = imported_forebay()
 
     transform = users_transform() if pil else fb.RandomResizedCrop(SIZE, flip=True)
     if centre:
@@ -250,7 +248,7 @@ def quality(job: Job) -> Figures:
     """The PSNR of Forebay's worst photo against torchvision's transforms on Pillow's pixels."""
     from torchvision import transforms
 
-    import forebay as fb
+    fb = imported_forebay()
 
     def worst(ours: Any, theirs: list[Any]) -> float:
         reference, errors = transforms.Compose([*theirs, transforms.PILToTensor()]), []

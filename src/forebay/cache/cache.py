@@ -14,6 +14,7 @@ of this at any time is safe.
 
 import errno
 import functools
+import itertools
 import os
 import struct
 import threading
@@ -37,13 +38,19 @@ if TYPE_CHECKING:
     from forebay._mapping import Buffer
 
 T = TypeVar("T")
-Parts = Sequence[bytes | memoryview]  # An entry's bytes, in pieces.
+Part = bytes | memoryview
+Parts = Sequence[Part]  # An entry's bytes, in pieces.
 Waiting = Callable[[], AbstractContextManager[None]]  # Is entered to wait for another process.
 
 FORMAT = 1
 _MARK = b"forebay%d" % FORMAT
 _TRAILER = struct.Struct("<8sQQ")
 MOST_REMEMBERED = 16384  # Of the verified entries that are read in parts.
+LARGE_ENTRY = 32 << 20  # From this size on, the C library takes new memory for each copy.
+LARGE_PART = 2 << 20
+MOST_PARTS_AT_ONCE = 512  # Systems limit how many one call may write.
+
+_temporaries = itertools.count()
 
 
 class EntryKey(NamedTuple):
@@ -64,6 +71,7 @@ class Cache:
         self._setup = threading.Lock()
         self._claims_descriptor: int | None = None
         self._complained = False
+        self._writer = os.urandom(8).hex()  # Begins the names of this object's temporary files.
         self._sound: dict[str, tuple[int, int, int]] = {}
         self.refused = 0  # The bytes that this process could not store.
 
@@ -159,7 +167,7 @@ class Cache:
         with suppress(OSError):
             self._claims_file()
             if key.pack is None or len(data) > LARGEST_PACKED:
-                self._write(key.name, [data])
+                self._write(key.name, len(data), [data])
             else:
                 whole = data + _trailer(key.name, [data])
                 append_to_pack(self.path(key.pack), {key.name: whole}, self.space)
@@ -184,7 +192,7 @@ class Cache:
 
     def read(self, name: str) -> bytes | None:
         """The entry, or None if it is missing or damaged."""
-        return self._read(name, BufferedReader.read)
+        return self._read(name, _copied)
 
     def read_as(self, name: str, parse: Callable[[bytes], T]) -> T | None:
         """Like `read`, but parsed. What another Python's `marshal` wrote may count as damaged."""
@@ -251,20 +259,26 @@ class Cache:
 
     def write(self, name: str, parts: Parts, warn: bool = True) -> bool:
         """Store an entry if there is room. A cache that fails is no reason to stop training."""
+        return self.write_from(name, sum(map(len, parts)), lambda: parts, warn)
+
+    def write_from(
+        self, name: str, size: int, parts: Callable[[], Iterable[Part]], warn: bool = True
+    ) -> bool:
+        """Like `write`, a part at a time. `parts` may be called twice."""
         stored = False
         try:
             self._claims_file()
             try:
-                stored = self._write(name, parts)
+                stored = self._write(name, size, parts())
             except FileNotFoundError:  # Somebody deleted the folders.
                 self.prepare()
-                stored = self._write(name, parts)
+                stored = self._write(name, size, parts())
         except FileNotFoundError:
             pass
         except OSError as error:
             if warn:
                 self._complain(error)
-        self.refused += 0 if stored else sum(map(len, parts))
+        self.refused += 0 if stored else size
         return stored
 
     def _write_many(self, entries: Mapping[EntryKey, Parts]) -> None:
@@ -283,24 +297,26 @@ class Cache:
             for name, whole in small.items():
                 self.write(name, [whole[: -_TRAILER.size]])
 
-    def _write(self, name: str, parts: Parts) -> bool:
-        size = sum(map(len, parts)) + _TRAILER.size
+    def _write(self, name: str, size: int, parts: Iterable[Part]) -> bool:
+        size += _TRAILER.size
         path = self.path(name)
         if not self.space.reserve(path, size):
             return False
-        temporary = f"{self.root}/tmp/{os.urandom(8).hex()}"
+        temporary = f"{self.root}/tmp/{self._writer}-{next(_temporaries)}"
         try:
-            with open(temporary, "xb", opener=_open_private) as stream:
-                try_lock(stream.fileno())  # The lock tells a sweep that the writer is alive.
-                stream.writelines([*parts, _trailer(name, parts)])
-                stream.flush()
+            descriptor = _open_private(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+            try:
+                try_lock(descriptor)  # The lock tells a sweep that the writer is alive.
+                _write_with_trailer(descriptor, name, parts)
                 try:
                     os.rename(temporary, path)
                 except FileNotFoundError:
                     with suppress(FileExistsError):
                         os.mkdir(os.path.dirname(path))
                     os.rename(temporary, path)
-        except OSError:
+            finally:
+                os.close(descriptor)
+        except Exception:
             self.space.release(size)
             with suppress(OSError):
                 os.unlink(temporary)
@@ -379,6 +395,14 @@ def _map(stream: IO[bytes], size: int) -> "Buffer":
     return map_file(stream.fileno(), size)
 
 
+def _copied(stream: BufferedReader, size: int) -> bytes:
+    if size < LARGE_ENTRY:
+        return stream.read(size)
+    from forebay._mapping import read_large
+
+    return read_large(stream.fileno(), size)
+
+
 def _writable(stream: BufferedReader, size: int) -> memoryview:
     import numpy as np
 
@@ -387,8 +411,35 @@ def _writable(stream: BufferedReader, size: int) -> memoryview:
     return data
 
 
+def _write_with_trailer(descriptor: int, name: str, parts: Iterable[Part]) -> None:
+    """Small parts wait for the next, so that most entries take one system call."""
+    checksum = _checksum(name)
+    size = 0
+    waiting: list[Part] = []
+    for part in parts:
+        checksum.update(part)
+        size += len(part)
+        waiting.append(part)
+        if len(part) >= LARGE_PART or len(waiting) == MOST_PARTS_AT_ONCE:
+            _write_all(descriptor, waiting)
+            waiting = []
+    _write_all(descriptor, [*waiting, _TRAILER.pack(_MARK, size, checksum.intdigest())])
+
+
+def _write_all(descriptor: int, parts: Parts) -> None:
+    written = os.writev(descriptor, parts)
+    for part in parts:  # A disk that fills up takes only some, and tells why at the next write.
+        while written < len(part):
+            written += os.write(descriptor, memoryview(part)[written:])
+        written -= len(part)
+
+
+def _checksum(name: str) -> xxhash.xxh3_64:
+    return xxhash.xxh3_64(name.encode())  # With the name, so that a swapped entry fails too.
+
+
 def _trailer(name: str, parts: Sequence[Any]) -> bytes:
-    checksum = xxhash.xxh3_64(name.encode())  # With the name, so that a swapped entry fails too.
+    checksum = _checksum(name)
     for part in parts:
         checksum.update(part)
     return _TRAILER.pack(_MARK, sum(map(len, parts)), checksum.intdigest())

@@ -72,5 +72,8 @@ def _read(session: Session, samples: Samples, needed: list[Span]) -> list[Proble
     spans = [span for span in needed if not span.file.place.local]
     length = max(1, CHUNK_BYTES // max((span.size + 1 for span in spans), default=1))
     for start in range(0, len(spans), length):
-        session.read(spans[start : start + length])
+        if length > 1:
+            session.read(spans[start : start + length])
+        else:
+            session.view(spans[start])  # This verifies it too, with no copy.
     return []

@@ -43,11 +43,23 @@ def tile_spans(
     return spans_within(span, tiff.ranges(boxes, reduction))
 
 
+def unread_head(span: Span, options: ImageOptions) -> list[Span]:
+    """What `tile_spans` will read first, unless this process knows the file's tags."""
+    from forebay.decoders.tiff import HEADER_BLOCK
+
+    is_known = _layouts.get(_layout_name(span, options)) is not None
+    return [] if is_known else spans_within(span, [(0, HEADER_BLOCK)])
+
+
+def _layout_name(span: Span, options: ImageOptions) -> str:
+    return f"{span.entry} {options.resizes}"
+
+
 def _open_tiff(span: Span, read: ReadSpans, options: ImageOptions) -> "Tiff | None":
     from forebay.decoders.tiff import HEADER_BLOCK, Tiff, TiffTags
 
     source = DirectReader.of_span(span, read)
-    name = f"{span.entry} {options.resizes}"
+    name = _layout_name(span, options)
     if (layout := _layouts.get(name)) is None:
         if not source.fetch([(0, HEADER_BLOCK)])[0].startswith(TIFF_MAGIC):
             return None

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from queue import SimpleQueue
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -18,20 +19,30 @@ T = TypeVar("T")
 THREADS = 64  # Most of them wait for the network.
 
 _process = Memo()
-_thread = threading.local()  # Its `turn` is the semaphore that the thread holds, if any.
+_thread = threading.local()  # Its `turn` is the queue from which the thread has a turn.
 _pools: WeakValueDictionary[tuple[int, str], ThreadPoolExecutor] = WeakValueDictionary()
 
 
 @contextmanager
 def working() -> Iterator[None]:
     """Take a turn on a CPU. More busy threads than CPUs would only starve the training loop."""
-    cpus = _process.here("cpus", lambda: threading.Semaphore(usable_cpus()))
-    with waiting(), cpus:  # A thread that already has a turn does not take a second.
-        _thread.turn = cpus
+    turns = _process.here("turns", _free_turns)
+    with waiting():  # A thread that already has a turn does not take a second.
+        turns.get()
+        _thread.turn = turns
         try:
             yield
         finally:
             _thread.turn = None
+            turns.put(None)
+
+
+def _free_turns() -> SimpleQueue[None]:
+    """A queue is a semaphore that runs no Python."""
+    turns = SimpleQueue[None]()
+    for _ in range(usable_cpus()):
+        turns.put(None)
+    return turns
 
 
 @contextmanager
@@ -46,11 +57,11 @@ def waiting(long: bool = True) -> Iterator[None]:
         yield
         return
     _thread.turn = None
-    turn.release()
+    turn.put(None)
     try:
         yield
     finally:
-        turn.acquire()
+        turn.get()
         _thread.turn = turn
 
 

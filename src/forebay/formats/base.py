@@ -22,6 +22,8 @@ Columns: TypeAlias = dict[str, Column]
 # The name of a structured array that stands for several columns, which are then gathered at once.
 BUNDLE = "\0bundle"
 NULLS = "\0nulls "  # Before a column's name, it names a mask, which blocks with no nulls leave out.
+# A decoded block: a table, or the records of several columns of numbers, aligned and widest first.
+Decoded: TypeAlias = "pa.Table | NDArray[Any]"
 
 
 class Stored(list[Span | None]):
@@ -83,7 +85,7 @@ class Format:
 
     def blocks(
         self, file: int, first: int, access: Access
-    ) -> Iterator["pa.Table | Callable[[], pa.Table] | Rows"]:
+    ) -> Iterator["Decoded | Callable[[], Decoded] | Rows"]:
         """Open the file's blocks in turn. Unless they are sequential, only the first is asked for.
 
         A table is something decoded, and is kept in the cache. `Rows` are a view of stored bytes.

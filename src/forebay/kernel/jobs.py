@@ -15,6 +15,9 @@ except ImportError:
 FILTERS = {"bilinear": 1, "bicubic": 2, "lanczos": 3}  # Each by its radius.
 NO_RESIZE = 0
 SUM_GREYS, SATURATE, TURN_HUE = range(3)  # What `adjust` can do.
+INTEGER = 1  # The kinds of field that `parse_numbers` reads. It passes over those of kind 0.
+FLOAT = 2
+NO_VALUE = 0x7FF8000000000000  # The bits that it gives a missing value, which are NaN's.
 _LOSS = "so JPEGs are decoded whole, which takes two to three times the CPU"
 
 
@@ -79,6 +82,44 @@ def blur(
     out = np.empty_like(pixels)
     weights = across.tobytes(), down.tobytes()
     return out if has_kernel() and _native.blur(pixels, *weights, out, _is_portable()) else None
+
+
+def parse_numbers(
+    text: bytes,
+    marks: tuple[str, str, str | None],
+    fields: NDArray[np.intc],
+    missing: bytes,
+    out: NDArray[np.uint64],
+) -> bool | None:
+    """Fill `out` from CSV rows, and tell whether an integer is missing. None means refused.
+
+    `marks` are the delimiter, the decimal mark and the quote. `fields` has each field's kind and
+    its column in `out`. c/numbers.h tells the rest.
+    """
+    if not has_kernel():
+        return None
+    delimiter, decimal, quote = (ord(mark) if mark else -1 for mark in marks)
+    return _native.parse_numbers(text, delimiter, decimal, quote, fields.tobytes(), missing, out)
+
+
+def gather_records(
+    source: NDArray[np.uint8], offsets: NDArray[np.int64], size: int
+) -> NDArray[np.void] | None:
+    """The `size` bytes at each of these offsets. None means no kernel, or one out of bounds."""
+    if not has_kernel():
+        return None
+    out = np.empty(len(offsets), f"V{size}")
+    return out if _native.gather(source, np.ascontiguousarray(offsets, np.int64), out) else None
+
+
+def copy_ranges(
+    source: NDArray[np.uint8], starts: NDArray[np.int64], stops: NDArray[np.int64]
+) -> list[bytes]:
+    """A copy of each range. Without the kernel, Python makes them."""
+    if has_kernel():
+        return _native.copies(source, np.array([starts, stops], np.int64).tobytes())
+    view = source.data
+    return [view[a:b].tobytes() for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 
 def _is_portable() -> bool:

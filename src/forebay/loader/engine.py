@@ -4,7 +4,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Sized
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 
 from forebay._clock import spent
@@ -28,6 +28,7 @@ from forebay.steps.decode.convert import for_batches
 from forebay.steps.decode.fusing import Fusion
 from forebay.steps.lookup import Lookup
 from forebay.steps.step import all_within
+from forebay.usercode.pickling import dump
 from forebay.usercode.seeding import Seeded
 from forebay.usercode.snapshot import Snapshot
 
@@ -98,7 +99,7 @@ class Engine:
         if self._program is None:
             options = self.options
             if options.collate_fn is not None or not all(s.bulk for s in self._dataset._steps):
-                self._start_pool()  # It boots while the files are listed.
+                self._start_early()
             plan = self._dataset._plan()
             listed = time.perf_counter()
             program = self._make_program(plan)
@@ -169,6 +170,13 @@ class Engine:
         assert self.pool is not None
         self.pool.load(*snapshot.dump())
         self._sent = snapshot
+
+    def _start_early(self) -> None:
+        """Have the workers' parent start, and import the user's libraries, during the listing."""
+        if (pool := self._start_pool()) is not None:
+            with suppress(Exception):  # Sending the whole program will say what is wrong.
+                functions = [step.functions() for step in all_within(self._dataset._steps)]
+                pool.prepare(dump([self.options.collate_fn, functions])[1])
 
     def _start_pool(self) -> Pool | None:
         if self.pool is None and self.options.num_workers != 0:

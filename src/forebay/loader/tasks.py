@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,18 +12,21 @@ from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Run, Schedule
 from forebay.samples.samples import Context, Samples
 from forebay.steps.step import located, spans_needed
-from forebay.storage.files import total_size
+from forebay.storage.files import Span, total_size
 
 # A run is long enough that Python's cost for each one vanishes, and small enough to stay in cache.
 RUN_STEPS = 64
 RUN_SAMPLES = 65536
 RUN_BYTES = 16 << 20
 RUNS_AHEAD = 4
+HEADS_AHEAD = 8  # Runs.
+PLANNING_S = 0.005  # A run that is not planned by then is not waited for, to fetch its heads.
 GATHERED_BYTES = 32 << 20
 MOST_TASKS = 512
 # Fetched ahead. It covers a stall of seconds, and keeps a fast link full.
 LEAST_FETCHED_BYTES = 128 << 20
 FETCHED_BYTES_A_WORKER = 64 << 20
+LEAST_FETCHED_TASKS = 4  # However large, if the budget allows.
 
 
 class Task(NamedTuple):
@@ -100,29 +104,59 @@ class Tasks:
         return max(1, min(RUN_STEPS, RUN_SAMPLES // samples, room))
 
     def _gather(self) -> Iterator[Task]:
+        """Where steps need files' heads to tell what to fetch, later runs' heads come meanwhile."""
+        waiting = deque[Task]()
+        while True:
+            try:
+                run, held = next(self.runs)
+                waiting.append(Task(None, [], []) if run is None else self._whole(run, held))
+            except Exception as error:  # The runs before the end, or before a fault, still count.
+                for whole in waiting:
+                    yield from self._tasks_of(whole)
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            while waiting and not self._takes_another(waiting):
+                yield from self._tasks_of(waiting.popleft())
+
+    def _takes_another(self, waiting: deque[Task]) -> bool:
+        has_heads = waiting[-1].ticket is not None
+        return has_heads and len(waiting) < HEADS_AHEAD and self.runs.wait(PLANNING_S)
+
+    def _whole(self, run: Run, held: object) -> Task:
+        steps = self._program.steps
+        samples = located(steps, self._reader.take(run.addresses, run.keys, held), self._context)
+        ticket = self._hint([head for step in steps for head in step.heads_to_fetch(samples)])
+        return Task(samples, run.sizes, run.positions, run.cursor, ticket, 0, samples.nbytes())
+
+    def _tasks_of(self, whole: Task) -> Iterator[Task]:
+        if whole.samples is None:
+            yield whole
+            return
         program = self._program
-        for run, held in self.runs:
-            if run is None:
-                yield Task(None, [], [])
-                continue
-            samples = self._reader.take(run.addresses, run.keys, held)
-            samples = located(program.steps, samples, self._context)
-            whole = Task(samples, run.sizes, run.positions, run.cursor, gathered=samples.nbytes())
-            together = program.bulk and not spans_needed(program.steps, samples, self._context)
-            for task in [whole] if together else map(self._fetching, whole.split()):
-                self._step_bytes = (task.fetched + task.gathered) // len(task.sizes)
-                yield task
+        together = program.bulk and not spans_needed(program.steps, whole.samples, self._context)
+        for task in [whole] if together else map(self._fetching, whole.split()):
+            self._step_bytes = (task.fetched + task.gathered) // len(task.sizes)
+            yield task
+        self.release(whole)
 
     def _fetching(self, task: Task) -> Task:
         assert task.samples is not None
         spans = spans_needed(self._program.steps, task.samples, self._context)
-        if not spans or self._closed:
+        if (ticket := self._hint(spans)) is None:
             return task
+        return task._replace(ticket=ticket, fetched=total_size(spans))
+
+    def _hint(self, spans: list[Span]) -> int | None:
+        if not spans or self._closed:
+            return None
         self._tickets.add(ticket := self._session.hint(spans))
         if self._closed:
             self._session.release([ticket])
-        return task._replace(ticket=ticket, fetched=total_size(spans))
+        return ticket
 
     def _load(self, task: Task) -> float:
         most = min(MOST_TASKS, 2 * self._workers + 4 + 2 * self.taken)
-        return max(1 / most, task.fetched / self._most_fetched, task.gathered / self._most_gathered)
+        few = min(LEAST_FETCHED_TASKS * task.fetched, self._session.budget.fetched)
+        fetched = task.fetched / max(self._most_fetched, few)
+        return max(1 / most, fetched, task.gathered / self._most_gathered)

@@ -2,14 +2,13 @@
 
 import errno
 import operator
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.error import URLError
 
-from forebay._clock import spent
+from forebay._clock import in_function
 from forebay._errors import ForebayError, SampleError, UsageError
 from forebay.formats.base import Column, Columns
 from forebay.order.hashing import derive
@@ -42,13 +41,11 @@ class Caller:
         self, value: Any, key: int, name: str, take: Callable[[Any], Any] = own_copy
     ) -> Any:
         """`take` copies the result, which may be a value that the function keeps or reuses."""
-        started = time.perf_counter()
         try:
-            return take(self._seeded(value, int(key) ^ self._salt))
+            with in_function():
+                return take(self._seeded(value, int(key) ^ self._salt))
         except Exception as error:
             raise blame(error, f"{name_of(self._seeded.function)} failed on {name}") from error
-        finally:
-            spent.function += time.perf_counter() - started
 
 
 def blame(error: Exception, what: str, in_loader: bool = True) -> ForebayError:
@@ -84,6 +81,9 @@ class _Calling(Step):
         if not callable(self.function):
             raise UsageError(f"give a function, not {self.function!r}.")
         object.__setattr__(self, "caller", Caller(self.function, self.salt))
+
+    def functions(self) -> Sequence[object]:
+        return (self.function,)
 
     def columns(self, before: list[str]) -> None:
         return None

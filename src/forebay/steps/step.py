@@ -61,6 +61,14 @@ class Step:
         """The bytes that it will read of these stored samples. They are only a hint."""
         return samples.spans(self.reads)
 
+    def heads_to_fetch(self, samples: Samples) -> list[Span]:
+        """The bytes that `spans_to_fetch` will itself have to read. They too are only a hint."""
+        return []
+
+    def functions(self) -> Sequence[object]:
+        """The user's code that it calls. Finding that lists no files."""
+        return ()
+
     def located(self, samples: Samples, context: Context) -> Samples:
         """These stored samples, with a note of the files that it will attach to them."""
         return samples

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 from forebay._errors import ForebayError, FormatError
@@ -15,15 +15,12 @@ from forebay._settings import usable_cpus
 from forebay.cache.cache import Parts, is_mapped
 from forebay.fetch.access import Access
 from forebay.fetch.threads import THREADS, shared_pool, waiting, working
-from forebay.formats.base import Format, Rows
+from forebay.formats.base import Decoded, Format, Rows
 from forebay.formats.columns import packed
 from forebay.formats.columns.recoding import Recoding
 from forebay.formats.layout import BlockLayout
 from forebay.samples.samples import Origin
 from forebay.storage.files import File
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 MOST_OPENING_BYTES = 256 << 20
 MOST_STREAMS = 128  # Sequential files that are kept where their last block ended.
@@ -235,11 +232,11 @@ class BlockOpener:
         stored, prefix = self._file(file)
         decoded = []
 
-        def pack(table: "pa.Table") -> Parts:
+        def pack(table: Decoded) -> Parts:
             with self.access.unchanged(stored):
                 return packed.pack(table if self.recoding is None else self.recoding(table))
 
-        def decode_in_turn(decode: Callable[[], "pa.Table"]) -> Parts:
+        def decode_in_turn(decode: Callable[[], Decoded]) -> Parts:
             if self._closed:
                 raise ForebayError("the loader has been closed.")
             return pack(decode())

@@ -29,6 +29,9 @@ class Remotes:
         if self._used_by.pop(session, None):
             self._drop_idle()
 
+    def if_open(self, place: Place) -> Remote | None:
+        return self._open.get(place)
+
     async def get(self, place: Place) -> Remote:
         if (remote := self._open.get(place)) is not None:
             return remote

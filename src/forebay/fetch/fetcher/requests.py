@@ -1,21 +1,26 @@
-"""Keep the link full: split large spans, adapt the requests in flight, repeat stragglers."""
+"""Keep the link full: adapt the number of requests in flight, and repeat stragglers.
+
+A request blocks its own thread where the store allows, which takes half the CPU of an awaited one
+and none of the event loop's. All others run on the loop, as does whatever has failed once.
+"""
 
 import asyncio
+import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
 
 from forebay.fetch.fetcher.remotes import Remotes
 from forebay.storage.clouds.remote import FileVersion
 from forebay.storage.files import Span
-from forebay.storage.ranges import chunk_spans
 
-PART_BYTES = 8 << 20  # One connection to S3 carries about 90 MB/s, so this takes 0.1 s.
-PARTS_AT_ONCE = 16  # Of the parts of one span.
-WEIGHT_BYTES = 1 << 20  # Towards the limit, a request counts once for each of these.
 FIRST_LIMIT = 64
 LEAST_LIMIT = 32
 MOST_LIMIT = 1024
+MOST_BLOCKED = 512  # While more requests than this are in flight, further ones take no thread.
 SPARE_DESCRIPTORS = 96
 CONNECTION_RATE = 40e6  # Bytes a second that a healthy connection is sure to reach.
 # A request is repeated after this many typical durations, and only this share of the bytes is.
@@ -23,116 +28,155 @@ STRAGGLER_FACTOR = 5.0
 LEAST_STRAGGLER_S = 0.3
 REPEAT_SHARE = 0.03
 MOST_REPEATS = 2
+WATCH_EVERY_S = 0.1
+
+Outcome = memoryview | Exception
 
 
 class Abandoned(Exception):
     """A failed request that nobody waits for. Retrying it would hold up those that are wanted."""
 
 
-class Requests:
-    """Makes the requests for spans, and learns how many may be in flight."""
+@dataclass(eq=False, slots=True)
+class Request:
+    """The request for one span, with its repeats. The first of them to be answered settles it."""
 
-    def __init__(self, remotes: Remotes, descriptors: int) -> None:
+    span: Span
+    counters: Counter[str]
+    wanted: Callable[[], bool]
+    on_outcome: Callable[[Outcome], None]  # Is called once, if the event loop settles it.
+    started: float = field(default_factory=time.monotonic)
+    repeats: int = 0
+    crowded: bool = False  # Whether so many others were in flight that they may have slowed it.
+    on_loop: list[Future[None]] = field(default_factory=list)
+
+    @property
+    def entry(self) -> FileVersion:
+        file = self.span.file
+        return FileVersion(file.key, file.size, file.version)
+
+
+class Requests:
+    """Makes requests from any thread, and learns how many may be in flight."""
+
+    def __init__(self, remotes: Remotes, descriptors: int, lock: threading.RLock) -> None:
+        """`lock` guards the counters, and all that this object knows."""
         self._remotes = remotes
+        self._lock = lock
+        self._loop = asyncio.get_running_loop()
         self._most = max(8, min(MOST_LIMIT, descriptors - SPARE_DESCRIPTORS))
         self.limit = float(min(FIRST_LIMIT, self._most))
         self.backlog = False  # Whether the limit is holding anything back.
+        self._in_flight: set[Request] = set()
+        self._watching = False
         self._unloaded: float | None = None  # The latency of the link when it is quiet.
         self._typical = 1.0  # Its latency now.
         self._repeat_budget = 0.0
 
-    @staticmethod
-    def weight(size: int) -> int:
-        return 1 + min(size, PART_BYTES * PARTS_AT_ONCE) // WEIGHT_BYTES
+    def make(self, request: Request) -> Outcome | None:
+        """Wait for the outcome in this thread, or give None if it goes to `on_outcome`."""
+        span = request.span
+        remote = self._remotes.if_open(span.file.place)
+        entry = request.entry
+        if remote is None or len(self._in_flight) > MOST_BLOCKED or not remote.can_block(entry):
+            self.start(request)
+            return None
+        self._begin(request)
+        outcome: Outcome | None
+        try:
+            outcome = remote.get_now(entry, span.start, span.stop, partial(self._retried, request))
+        except Abandoned as error:
+            outcome = error
+        if outcome is None:
+            self._send_on_loop(request)
+            return None
+        return outcome if self._settle(request, outcome) else None
 
-    async def get(
-        self, span: Span, counters: Counter[str], wanted: Callable[[], bool]
-    ) -> list[memoryview]:
-        remote = await self._remotes.get(span.file.place)
-        entry = FileVersion(span.file.key, span.file.size, span.file.version)
+    def start(self, request: Request) -> None:
+        """Return at once. The outcome goes to `on_outcome`."""
+        self._begin(request)
+        self._send_on_loop(request)
 
-        def retried() -> None:
-            if not wanted():
-                raise Abandoned
-            counters["retries"] += 1
+    def cancel(self, request: Request) -> None:
+        self._settle(request, Abandoned())
+
+    def _begin(self, request: Request) -> None:
+        size = request.span.size
+        with self._lock:
+            self._in_flight.add(request)
+            request.crowded = len(self._in_flight) > FIRST_LIMIT
+            self._repeat_budget = min(self._repeat_budget + REPEAT_SHARE * size, 64.0 * size)
+            if not self._watching:
+                self._watching = True
+                self._loop.call_soon_threadsafe(self._watch)
+
+    def _send_on_loop(self, request: Request, is_repeat: bool = False) -> None:
+        async def send() -> None:
+            span = request.span
+            outcome: Outcome
+            try:
+                remote = await self._remotes.get(span.file.place)
+                retried = partial(self._retried, request)
+                outcome = await remote.get(request.entry, span.start, span.stop, retried)
+            except Exception as error:
+                if is_repeat:
+                    return  # The first request reports what is wrong.
+                outcome = error
+            if self._settle(request, outcome):
+                request.on_outcome(outcome)
+
+        with self._lock:
+            if request in self._in_flight:
+                request.on_loop.append(asyncio.run_coroutine_threadsafe(send(), self._loop))
+
+    def _retried(self, request: Request) -> None:
+        if not request.wanted():
+            raise Abandoned
+        with self._lock:
+            request.counters["retries"] += 1
             self._set_limit(self.limit * 0.95)
 
-        async def request(part: Span) -> memoryview:
-            counters["requests"] += 1
-            data = await remote.get(entry, part.start, part.stop, retried)
-            counters["bytes_fetched"] += part.size
-            return data
+    def _settle(self, request: Request, outcome: Outcome) -> bool:
+        """End the request and its repeats. False if it has ended already."""
+        size = request.span.size
+        with self._lock:
+            if request not in self._in_flight:
+                return False
+            self._in_flight.remove(request)
+            request.counters["requests"] += 1 + request.repeats
+            if not isinstance(outcome, Exception):
+                request.counters["bytes_fetched"] += size
+                self._adapt(request)
+        while request.on_loop:
+            request.on_loop.pop().cancel()
+        return True
 
-        if span.size <= PART_BYTES:
-            return [await self._race(request, span)]
-        turns = asyncio.Semaphore(PARTS_AT_ONCE)
+    def _watch(self) -> None:
+        """Make another request beside each one that straggles."""
+        now = time.monotonic()
+        with self._lock:
+            for request in self._in_flight:
+                size = request.span.size
+                expected = STRAGGLER_FACTOR * (self._typical + size / CONNECTION_RATE)
+                patience = (1 + request.repeats) * max(expected, LEAST_STRAGGLER_S)
+                may_repeat = request.repeats < MOST_REPEATS and self._repeat_budget >= size
+                if may_repeat and now - request.started >= patience:
+                    self._repeat_budget -= size
+                    request.repeats += 1
+                    self._send_on_loop(request, is_repeat=True)
+            self._watching = bool(self._in_flight)
+            if self._watching:
+                self._loop.call_later(WATCH_EVERY_S, self._watch)
 
-        async def in_turn(part: Span) -> memoryview:
-            async with turns:
-                return await self._race(request, part)
-
-        tasks = [asyncio.create_task(in_turn(part)) for part in chunk_spans(span, PART_BYTES)]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-
-    async def _race(
-        self, request: Callable[[Span], Awaitable[memoryview]], span: Span
-    ) -> memoryview:
-        """Make the request, and another beside it if it straggles."""
-        size = span.size
-        loop = asyncio.get_running_loop()
-        started = time.monotonic()
-        first = asyncio.current_task()
-        assert first is not None
-        repeats: list[asyncio.Task[None]] = []
-        won: memoryview | None = None
-        timer: asyncio.TimerHandle
-
-        async def repeat() -> None:
-            nonlocal won
-            try:
-                data = await request(span)
-            except Exception:
-                return  # The first request reports what is wrong.
-            if won is None:
-                won = data
-                first.cancel()
-
-        def look() -> None:
-            """Check for a straggler, repeatedly: no latency is known when the first ones leave."""
-            nonlocal timer
-            expected = STRAGGLER_FACTOR * (self._typical + size / CONNECTION_RATE)
-            patience = (1 + len(repeats)) * max(expected, LEAST_STRAGGLER_S)
-            if time.monotonic() - started >= patience and self._repeat_budget >= size:
-                self._repeat_budget -= size
-                repeats.append(loop.create_task(repeat()))
-            if len(repeats) < MOST_REPEATS:
-                timer = loop.call_later(LEAST_STRAGGLER_S, look)
-
-        self._repeat_budget = min(self._repeat_budget + REPEAT_SHARE * size, 64.0 * size)
-        timer = loop.call_later(LEAST_STRAGGLER_S, look)
-        try:
-            data = await request(span)
-        except asyncio.CancelledError:
-            if won is None or first.uncancel():
-                raise
-            return won
-        finally:
-            timer.cancel()
-            for task in repeats:
-                task.cancel()
-        self._adapt(max(time.monotonic() - started - size / CONNECTION_RATE, 0.001))
-        return data
-
-    def _adapt(self, latency: float) -> None:
+    def _adapt(self, request: Request) -> None:
         """Allow more requests for as long as they do not make each other slower."""
+        seconds = time.monotonic() - request.started
+        latency = max(seconds - request.span.size / CONNECTION_RATE, 0.001)
         if self._unloaded is None:
             self._unloaded = self._typical = latency
         self._typical += 0.02 * (min(latency, 4 * self._typical) - self._typical)
-        self._unloaded *= 1.01 if latency > self._unloaded else 0.96  # Settles at the lowest fifth.
+        if not request.crowded:  # This settles at the lowest fifth.
+            self._unloaded *= 1.01 if latency > self._unloaded else 0.96
         if self.backlog:
             self._set_limit(self.limit + (1 if latency < 2 * self._unloaded else -1))
 

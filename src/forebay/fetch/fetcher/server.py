@@ -1,6 +1,7 @@
 """The fetcher process: one event loop that answers the messages of `client`."""
 
 import asyncio
+import gc
 import os
 import pickle
 import resource
@@ -14,9 +15,10 @@ from forebay._errors import ForebayError, SourceError
 from forebay._process import HEADER, receive_descriptor
 from forebay._settings import Settings, usable_cpus
 from forebay.cache.cache import open_cache
-from forebay.fetch.fetcher.downloads import Download, Downloads
+from forebay.fetch.fetcher.downloads import Downloads
 from forebay.fetch.fetcher.finding import find
 from forebay.fetch.fetcher.remotes import Remotes
+from forebay.fetch.fetcher.transfer import Download
 from forebay.storage.clouds.remote import FileVersion
 from forebay.storage.files import File, Place, Span
 from forebay.storage.redaction import redact_message
@@ -60,9 +62,7 @@ class ClientConnection:
             self._session = name
             cache.space.look_again()
         self._remotes.use(name, spans)
-        missing = [span for span in spans if not cache.has(span.entry)]
-        counters["cache_hits"] += len(spans) - len(missing)
-        self._tickets[ticket] = self._downloads.hold(missing, cache, counters)
+        self._tickets[ticket] = self._downloads.want(spans, cache, counters)
 
     async def release(self, tickets: Sequence[int]) -> None:
         for ticket in tickets:
@@ -136,4 +136,5 @@ def main(door: socket.socket) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     # obstore would start a thread for each CPU, which spend much of their time waking each other.
     os.environ.setdefault("TOKIO_WORKER_THREADS", str(max(1, usable_cpus() // 2)))
+    gc.freeze()  # Each full collection would walk all that was imported.
     asyncio.new_event_loop().run_until_complete(_accept(door, wanted))

@@ -9,25 +9,26 @@ Narrow numeric columns are stored row by row, so that a row is one memory access
 
 import json
 from collections.abc import Container
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forebay._mapping import Buffer
-from forebay.formats.base import BUNDLE, NULLS, Columns
+from forebay.formats.base import BUNDLE, NULLS, Columns, Decoded
 from forebay.formats.columns.pages import DenseRows
 from forebay.order.hashing import Indices
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 FORMAT = 1  # This version is in the names of cache entries.
 ALIGN = 64
 ROWS_AT_ONCE = 2048  # Turning columns into rows is quick while the rows fit the CPU's cache.
 
 
-def pack(table: "pa.Table") -> list[memoryview]:
+def pack(table: Decoded) -> list[memoryview]:
+    if isinstance(table, np.ndarray):
+        bundled = BUNDLE, _described(table.dtype), table.shape
+        return _laid_out(len(table), [bundled], [[table.view(np.uint8)]])
     import pyarrow as pa
 
     from forebay.formats.columns.rows import split_table, vector_pieces
@@ -61,8 +62,12 @@ def pack(table: "pa.Table") -> list[memoryview]:
         (name, described.get(name, first.dtype.str), (table.num_rows, *first.shape[1:]))
         for name, (first, *_) in pieces.items()
     ]
+    return _laid_out(table.num_rows, kinds, sections)
+
+
+def _laid_out(rows: int, kinds: list[Any], sections: list[list[Buffer]]) -> list[memoryview]:
     lengths = [sum(map(len, section)) for section in sections]
-    header = json.dumps({"rows": table.num_rows, "arrays": kinds, "lengths": lengths}).encode()
+    header = json.dumps({"rows": rows, "arrays": kinds, "lengths": lengths}).encode()
     parts = [memoryview(len(header).to_bytes(8, "little") + header)]
     for before, section in zip([len(parts[0]), *lengths], sections, strict=False):
         parts += [memoryview(bytes(-before % ALIGN)), *(piece.data for piece in section)]
@@ -105,8 +110,16 @@ class PackedRows(DenseRows):
         return take_rows(self._arrays, self._others, rows)
 
 
+@lru_cache(64)
+def _described(record: np.dtype[Any]) -> list[tuple[str, str]]:
+    return [(name, record[name].str) for name in record.names or ()]
+
+
 def _dtype(kind: str | list[Any]) -> np.dtype[Any]:
-    if isinstance(kind, str):
-        return np.dtype(kind)
-    names, formats = zip(*kind, strict=True)
+    return np.dtype(kind) if isinstance(kind, str) else _record(*zip(*kind, strict=True))
+
+
+@lru_cache(64)
+def _record(names: tuple[str, ...], formats: tuple[str, ...]) -> np.dtype[Any]:
+    """One object for all the blocks of a table, which is then quickly seen to be the same."""
     return np.dtype({"names": names, "formats": formats}, align=True)

@@ -9,15 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay._mapping import Buffer, Memory
+from forebay._mapping import Buffer, Memory, keep_heap
 from forebay.fetch.ranged import records
 from forebay.formats.base import Columns, Rows
+from forebay.kernel.jobs import copy_ranges, gather_records
 from forebay.order.hashing import Indices
 
 T = TypeVar("T", bound=Hashable)
 
-WIDE_BYTES = 512  # The CPU overlaps the copies of narrower rows by itself.
-COPIES_AT_ONCE = 128
 PROBES = 4  # This many rows are tested to tell whether a draw's pages are in memory.
 
 _libc = ctypes.CDLL(None)
@@ -52,9 +51,7 @@ class DenseRows(Rows):
             at = starts[which] + rows * size
             if self._sparse:
                 page_in(memory, at, at + size)
-            if size >= WIDE_BYTES:
-                memory.take(at)  # Touch the rows first, so that the CPU overlaps these loads.
-            found = records(memory, size)[at].view(array.dtype)
+            found = _gathered(memory, at, size).view(array.dtype)
             columns[name] = found.reshape(len(rows), *array.shape[1:])
         return columns
 
@@ -73,7 +70,12 @@ def spanning(addresses: Indices, sizes: Indices, owner: object) -> tuple[Buffer,
 
 def mapped_records(data: Buffer, starts: Indices, size: int) -> NDArray[np.void]:
     page_in(data, starts, starts + size)
-    return records(data, size)[starts]
+    return _gathered(data, starts, size)
+
+
+def _gathered(data: Buffer, starts: Indices, size: int) -> NDArray[np.void]:
+    found = gather_records(data, starts, size)
+    return records(data, size)[starts] if found is None else found
 
 
 def page_in(data: Buffer, starts: Indices, stops: Indices) -> None:
@@ -96,16 +98,5 @@ def page_in(data: Buffer, starts: Indices, stops: Indices) -> None:
 
 def copies(data: Buffer, starts: Indices, stops: Indices) -> list[bytes]:
     page_in(data, starts, stops)
-    view = data.data
-    found = list[bytes]()
-    ends = np.column_stack([starts, stops - 1]) * (stops > starts)[:, None]
-    ends = ends if len(data) else ends[:0]
-    for at in range(0, len(starts), COPIES_AT_ONCE):
-        some = slice(at, at + COPIES_AT_ONCE)
-        # These loads overlap. Once the CPU knows the pages' addresses, copies take half as long.
-        data[ends[some]]
-        found += [
-            view[a:b].tobytes()
-            for a, b in zip(starts[some].tolist(), stops[some].tolist(), strict=True)
-        ]
-    return found
+    keep_heap()
+    return copy_ranges(data, starts, stops)

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
+from forebay.formats.base import Decoded
+
 if TYPE_CHECKING:
     import pyarrow as pa
 
@@ -53,7 +55,10 @@ class Recoding:
         described = ascii([(name, *change) for name, change in self.changes.items()])
         return f"-recoded1-{xxhash.xxh3_128_hexdigest(described.encode())}"
 
-    def __call__(self, table: "pa.Table") -> "pa.Table":
+    def __call__(self, decoded: Decoded) -> "pa.Table":
+        from forebay.formats.columns.rows import as_table
+
+        table = as_table(decoded)
         for name, change in self.changes.items():
             table = table.set_column(table.column_names.index(name), name, change(table[name]))
         return table

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from forebay._errors import FormatError
-from forebay.formats.base import NULLS, Columns
+from forebay.formats.base import NULLS, Columns, Decoded
 from forebay.formats.columns import categories
 from forebay.formats.columns.pages import DenseRows
 from forebay.formats.columns.schema import numpy_type, plain
@@ -29,6 +29,20 @@ class TableRows(DenseRows):
 
     def take(self, rows: Indices) -> Columns:
         return take_rows(self.arrays, self.others, rows)
+
+
+def as_table(decoded: Decoded) -> pa.Table:
+    if not isinstance(decoded, np.ndarray):
+        return decoded
+    names = decoded.dtype.names or ()
+    columns = [np.ascontiguousarray(decoded[name]) for name in names]
+    arrays = [
+        pa.Array.from_buffers(
+            pa.from_numpy_dtype(each.dtype), len(each), [None, pa.py_buffer(each)]
+        )
+        for each in columns
+    ]
+    return pa.Table.from_arrays(arrays, list(names))
 
 
 def split_table(table: pa.Table) -> tuple[dict[str, NDArray[Any]], dict[str, pa.Array]]:

@@ -13,7 +13,7 @@ from forebay._errors import FormatError
 from forebay._memo import Memo
 from forebay.fetch.access import Access
 from forebay.fetch.threads import waiting
-from forebay.formats.base import Cut, Format
+from forebay.formats.base import Cut, Decoded, Format
 from forebay.formats.text import lines
 from forebay.formats.text.cells import ColumnKind
 from forebay.formats.text.lines import Lines, RowError, TextDialect, after_next_break, too_long
@@ -81,7 +81,7 @@ class TextFormat(Format):
     def read_dialect(self, head: bytes, file: File) -> TextDialect:
         return self.usual
 
-    def parse(self, text: Lines, file: File) -> pa.Table:
+    def parse(self, text: Lines, file: File) -> Decoded:
         raise NotImplementedError
 
     def settle(self, kinds: dict[str, ColumnKind], options: object) -> None:
@@ -116,7 +116,7 @@ class TextFormat(Format):
             cuts.append(Cut([step * weight] * count, None, count > 1 and not by_range))
         return cuts
 
-    def blocks(self, file: int, first: int, access: Access) -> Iterator[Callable[[], pa.Table]]:
+    def blocks(self, file: int, first: int, access: Access) -> Iterator[Callable[[], Decoded]]:
         stored = self.file(file)
         return (partial(self._parsed, text, stored) for text in self._texts(stored, first, access))
 
@@ -129,7 +129,7 @@ class TextFormat(Format):
         except RowError:
             return None  # Parsing says what is wrong.
 
-    def _parsed(self, text: Lines, file: File) -> pa.Table:
+    def _parsed(self, text: Lines, file: File) -> Decoded:
         if text.has_marks:
             raise FormatError(
                 f"{file.url} holds the control character 0x1E or 0x1F, which cannot be read "

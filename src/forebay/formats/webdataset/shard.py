@@ -12,6 +12,7 @@ from forebay._errors import FormatError
 from forebay._progress import Progress
 from forebay.fetch.access import Access
 from forebay.fetch.inflated import CHUNK
+from forebay.fetch.members import chunk
 from forebay.fetch.tape import WALK_AHEAD, Tape, contents_file
 from forebay.fetch.tar_codecs import tar_codec
 from forebay.formats.webdataset.samples import (
@@ -99,6 +100,15 @@ class TarShard:
 
     def examples(self) -> list[TarSample]:
         """Whole samples that show the fields: the first few, if the tar's two ends agree."""
+        last = count_blocks(self.file.size) - 1
+        ends = {0, min(1, last), max(last - 1, 0), last} if self.file.size % RECORD == 0 else ()
+        ticket = self._access.session.hint([chunk(self.file, number) for number in ends])
+        try:
+            return self._examples()
+        finally:
+            self._access.session.release([ticket])
+
+    def _examples(self) -> list[TarSample]:
         file = self.file
         compressed = self.is_compressed()
         if compressed and file.size <= COMPRESSED_WALK:

@@ -5,7 +5,9 @@
 #include <Python.h>
 
 #include "adjust.h"
+#include "copying.h"
 #include "jobs.h"
+#include "numbers.h"
 
 enum { DENSE_OUT = PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE };
 
@@ -212,6 +214,86 @@ static PyObject *blur_image(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return finish(&views, is_done);
 }
 
+static PyObject *parse_rows(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const u8 *text;
+    Py_ssize_t size;
+    Py_ssize_t fields_size;
+    Py_ssize_t missing_size;
+    PyObject *cells;
+    RowLayout layout;
+    Py_buffer view;
+    if (!PyArg_ParseTuple(arguments, "y#bbiy#y#O", &text, &size, &layout.delimiter,
+                          &layout.decimal_mark, &layout.quote, &layout.fields, &fields_size,
+                          &layout.missing, &missing_size, &cells) ||
+        PyObject_GetBuffer(cells, &view, DENSE_OUT))
+        return NULL;
+    layout.width = fields_size / sizeof(Field);
+    layout.missing_size = missing_size;
+    PyObject *result = NULL;
+    if (require(view.ndim == 2 && view.itemsize == sizeof(u64))) {
+        Numbers out = {view.buf, view.shape[0], view.shape[1], false};
+        PyThreadState *thread = PyEval_SaveThread();
+        bool is_done = parse_numbers(text, size, &layout, &out);
+        PyEval_RestoreThread(thread);
+        result = is_done ? PyBool_FromLong(out.lacks_integers) : Py_NewRef(Py_None);
+    }
+    PyBuffer_Release(&view);
+    return result;
+}
+
+static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer offsets;
+    Views views;
+    if (!PyArg_ParseTuple(arguments, "y*y*w*", &views.source, &offsets, &views.out))
+        return NULL;
+    size_t count = offsets.len / sizeof(int64_t);
+    PyThreadState *thread = PyEval_SaveThread();
+    bool is_done = !count || gather_records(views.source.buf, views.source.len, offsets.buf, count,
+                                            views.out.len / count, views.out.buf);
+    PyEval_RestoreThread(thread);
+    PyBuffer_Release(&offsets);
+    return finish(&views, is_done);
+}
+
+// A list of new `bytes` of these sizes, and where each one's content is to go.
+static PyObject *unfilled_bytes(const int64_t *starts, const int64_t *stops, Py_ssize_t count,
+                                Py_ssize_t source_size, u8 **places) {
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t at = 0; list && at < count; at++) {
+        bool is_empty = stops[at] <= starts[at];
+        PyObject *item = NULL;
+        if (require(is_empty || (starts[at] >= 0 && stops[at] <= source_size)))
+            item = PyBytes_FromStringAndSize(NULL, is_empty ? 0 : stops[at] - starts[at]);
+        if (item) {
+            places[at] = (u8 *)PyBytes_AsString(item);
+            PyList_SetItem(list, at, item);
+        } else {
+            Py_CLEAR(list);
+        }
+    }
+    return list;
+}
+
+static PyObject *copies(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer source;
+    const int64_t *edges;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "y*y#", &source, &edges, &size))
+        return NULL;
+    Py_ssize_t count = size / (2 * sizeof(int64_t));
+    u8 **places = PyMem_Malloc(count * sizeof(u8 *));
+    PyObject *list =
+        places ? unfilled_bytes(edges, edges + count, count, source.len, places) : PyErr_NoMemory();
+    if (list) {
+        PyThreadState *thread = PyEval_SaveThread();
+        copy_ranges(source.buf, edges, edges + count, count, places);
+        PyEval_RestoreThread(thread);
+    }
+    PyMem_Free(places);
+    PyBuffer_Release(&source);
+    return list;
+}
+
 PyMODINIT_FUNC PyInit__native(void) {
     static PyMethodDef functions[] = {
         {"run", run, METH_VARARGS, NULL},
@@ -219,6 +301,9 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"adjust", adjust_image, METH_VARARGS, NULL},
         {"look_up", look_up_image, METH_VARARGS, NULL},
         {"blur", blur_image, METH_VARARGS, NULL},
+        {"parse_numbers", parse_rows, METH_VARARGS, NULL},
+        {"gather", gather, METH_VARARGS, NULL},
+        {"copies", copies, METH_VARARGS, NULL},
         {NULL, NULL, 0, NULL},
     };
     static PyModuleDef definition = {

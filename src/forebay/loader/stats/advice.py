@@ -89,6 +89,13 @@ def advise(stats: Mapping[str, float], setup: Setup) -> str:
                 f"Decoding is the limit: {_more_cores(setup)}, or keep smaller images in the "
                 "cache with .decode(image=fb.Resize(256)).cache()."
             )
+        case "function" if stats["function_blocked_seconds"] > stats["function_seconds"] / 2:
+            workers = "leave out num_workers=0" if setup.inline else "raise num_workers"
+            return (
+                "Your own functions are the limit, and they mostly wait, as for the network or a "
+                "disk: have attach or a reader get the files, which fetches ahead and caches, or "
+                f"{workers} so that more of them wait at once."
+            )
         case "function":
             return (
                 f"Your own functions are the limit: {_more_cores(setup)}, or call them less, with "

@@ -35,6 +35,7 @@ class Meter:
         self.skipped = Skipped()
         self.setup = Setup()
         self._training = 0.0
+        self._blocked = 0.0  # The part of the wait for functions in which they were waiting too.
         self._events: deque[Event] = deque(maxlen=MOST_EVENTS)
         self._workers = {os.getpid()}
 
@@ -72,6 +73,8 @@ class Meter:
             since = max(since, result.started)
         made = now if sent is None else max(since, sent[0])
         self.waited(since, seconds, made)
+        if result.blocked:
+            self._blocked += max(0.0, made - since) * result.blocked / sum(seconds.values())
         ended = result.started + sum(seconds.values())
         self._events.append((result.pid, _largest(seconds), result.started, ended, seconds))
         if sent is not None:
@@ -88,6 +91,7 @@ class Meter:
             wait_seconds=waited,
             wait_fraction=waited and waited / (waited + self._training),
             **{f"{stage}_seconds": seconds for stage, seconds in self.waits.items()},
+            function_blocked_seconds=self._blocked,
             **{name: counters[name] for name in COUNTERS},
             skipped=self.skipped.count,
         )

@@ -4,7 +4,6 @@ import itertools
 import os
 import signal
 import socket
-import sys
 import threading
 from collections import deque
 from concurrent.futures import Future
@@ -17,15 +16,15 @@ from forebay._process import Channel, kill_group
 from forebay._progress import log
 from forebay._settings import Settings
 from forebay.fetch.link import FetcherRelay
+from forebay.loader.workers.imports import shared_imports
 from forebay.loader.workers.parent import WorkersParent
 from forebay.loader.workers.program import Result
 from forebay.loader.workers.slots import AnonymousFile, Slot, Slots, end_of, write_parts
 from forebay.loader.workers.worker import NOTE_BYTES, Failure, Surroundings
 from forebay.samples.samples import Samples
-from forebay.usercode.pickling import imported_by, load
+from forebay.usercode.pickling import load
 
 MOST_CRASHES = 3  # Deaths on one batch. Fewer may be bad luck, such as a shortage of memory.
-_SHARED_IMPORTS = ("forebay.", "torch.", "torchvision.", "PIL.")
 
 
 _worker_numbers = itertools.count()
@@ -84,11 +83,12 @@ class Pool:
 
     def load(self, parts: list[memoryview], modules: set[str]) -> None:
         """Run this pickled program, which names these modules, on the tasks submitted from now."""
-        # On macOS, the system's libraries do not survive a fork once torch has touched them.
-        if sys.platform != "darwin":
-            names = sorted(imported_by(modules))
-            self._imports = [name for name in names if f"{name}.".startswith(_SHARED_IMPORTS)]
+        self.prepare(modules)
         self._code = _PickledProgram(parts)
+
+    def prepare(self, modules: set[str]) -> None:
+        """Begin to import what code that names these modules needs."""
+        self._imports = shared_imports(modules)
         self._parent.send(("import", self._imports))
 
     def submit(self, samples: Samples, sizes: list[int]) -> Future[Result]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from forebay._clock import spent
+from forebay._clock import blocked_seconds, in_function, spent
 from forebay.fetch.client import Session
 from forebay.loader.workers.batches import each_value, grouped, without_tensors
 from forebay.loader.workers.skipping import fillers
@@ -32,6 +32,7 @@ class Result(NamedTuple):
     seconds: dict[str, float]  # Spent on fetching, on decoding and in the user's functions.
     started: float  # By `perf_counter`, which is one clock for all processes.
     pid: int
+    blocked: float  # The seconds for which the user's functions waited, as for the network.
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Program:
         started = time.perf_counter()
         fetching = spent.fetching
         function = spent.function
+        blocked = blocked_seconds() if self.calls_functions else 0.0
         samples = run_steps(self.steps, replace(samples, places=np.arange(len(samples))), context)
         samples = samples.loaded(context)
         if self.fill and 0 < len(samples) < sum(sizes):
@@ -76,7 +78,8 @@ class Program:
         function = spent.function - function
         decoding = max(0.0, time.perf_counter() - started - fetching - function)
         seconds = {"fetching": fetching, "decoding": decoding, "function": function}
-        return Result(batches, context.skipped, seconds, started, os.getpid())
+        blocked = function and min(max(blocked_seconds() - blocked - fetching, 0.0), function)
+        return Result(batches, context.skipped, seconds, started, os.getpid(), blocked)
 
     def _batches(self, samples: Samples, sizes: list[int], context: Context) -> list[Any]:
         if self.collate_fn is not None:
@@ -94,12 +97,9 @@ class Program:
     def _users_collate(function: Seeded, samples: Samples, context: Context) -> Any:
         context.working_on(name := f"the batch that begins with {samples.origins.name(0)}")
         given = list(with_own_items(samples))
-        started = time.perf_counter()
         try:
-            with function.session():
+            with in_function(), function.session():
                 return function(given, int(samples.keys[0]) ^ _COLLATE_KEY)
         except Exception as error:
             error.add_note(f"collate_fn failed on {name}.")
             raise
-        finally:
-            spent.function += time.perf_counter() - started

@@ -5,7 +5,6 @@ user's code, so it is safe to fork, and the workers share those libraries' memor
 """
 
 import ctypes
-import gc
 import importlib
 import math
 import mmap
@@ -36,6 +35,7 @@ from forebay._process import (
 )
 from forebay._settings import Settings
 from forebay.fetch.link import use_relay
+from forebay.loader.workers.imports import import_all
 from forebay.loader.workers.program import Program
 from forebay.loader.workers.slots import Extents, map_for_batch, write_parts
 from forebay.samples.samples import Context
@@ -112,7 +112,7 @@ def main(connection: socket.socket) -> None:
         while True:
             (kind, argument), descriptors = channel.receive()
             if kind == "import":
-                _import(argument)
+                import_all(argument)
             elif kind == "fork":
                 children[argument] = _fork(channel, descriptors)
             else:
@@ -120,13 +120,6 @@ def main(connection: socket.socket) -> None:
                     Channel(reply).send(_end(children.pop(argument)))
     for child in children.values():
         _end(child)
-
-
-def _import(modules: list[str]) -> None:
-    for name in modules:
-        with suppress(Exception):  # The worker that needs it will say what is wrong.
-            importlib.import_module(name)
-    gc.freeze()  # Or each collection in a worker would copy the pages that it shares.
 
 
 def _end(child: int) -> int:
@@ -149,7 +142,6 @@ def _fork(channel: Channel, descriptors: list[int]) -> int:
         child_groups.clear()
         os.setpgid(0, 0)  # The programs that it starts then end with it, and with no other worker.
         channel.close()
-        os.nice(NICENESS)
         if sys.platform == "linux":  # Ends even a worker that is stuck in native code.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         threading.Thread(target=follow, args=[parent], daemon=True).start()
@@ -173,6 +165,7 @@ def _serve(ours: int, page: int, relay: int) -> None:
     threading.Thread(target=_listen, args=[channel, tasks], daemon=True).start()
     pickled: list[memoryview] = []
     program = None
+    niceness = NICENESS
     while True:
         (samples, sizes, extents), (slot, *code) = tasks.get()
         if code:  # The program is new to this worker.
@@ -192,6 +185,9 @@ def _serve(ours: int, page: int, relay: int) -> None:
             stream.flush()  # A worker is killed, so what it printed would be lost.
         channel.send(_hand_over(slot, parts, maps))
         del samples, parts
+        if niceness:  # Training has nothing to do before the first batch.
+            os.nice(niceness)
+            niceness = 0
 
 
 def _map_parts(descriptor: int, extents: Extents) -> list[memoryview]:

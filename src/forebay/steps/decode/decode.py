@@ -1,7 +1,7 @@
 """The step that decodes columns of images, fused with their transforms."""
 
 import copy
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from forebay.decoders.colour import SCALE_ADVICE, UnknownScale
 from forebay.decoders.opening import EXTENSIONS, open_picture
 from forebay.decoders.picture import MAX_PIXELS, ImageOptions, Picture
 from forebay.decoders.render import render
-from forebay.decoders.stored import open_stored
+from forebay.decoders.stored import open_stored, unread_head
 from forebay.formats.base import Column
 from forebay.order.hashing import derive, hash_each
 from forebay.samples.samples import Context, Loose, Samples, check_columns, items
@@ -28,10 +28,11 @@ from forebay.steps.decode.moves import note_name, with_move
 from forebay.steps.decode.recipes import Recipe, Transforms
 from forebay.steps.decode.shared_draws import share_draws
 from forebay.steps.decode.small_crops import crop_column
-from forebay.steps.decode.tiles import with_tiles
+from forebay.steps.decode.tiles import is_fetched_by_tiles, with_tiles
 from forebay.steps.step import SKIP_ADVICE, Step, name_value, never_skipped
 from forebay.storage.files import Span
 from forebay.transforms.annotations import Mask
+from forebay.transforms.base import BuiltIn
 
 Mode: TypeAlias = str | tuple[str, float, float] | None
 
@@ -240,6 +241,21 @@ class Decode(Step):
                         sessions.enter_context(caller.session())
                 samples = self._decode(samples, context)
         return NextKeys().untouched(samples) if self._draws else samples
+
+    def functions(self) -> Sequence[object]:
+        first = self.expanded()[0]
+        assert isinstance(first, Decode)
+        given = [each for recipe in first._recipes.values() for each in recipe.transforms]
+        return [each for each in given if not isinstance(each, BuiltIn)]
+
+    def heads_to_fetch(self, samples: Samples) -> list[Span]:
+        return [
+            head
+            for name, recipe in self._recipes.items()
+            for span in samples.spans([name])
+            if is_fetched_by_tiles(span)
+            for head in unread_head(span, recipe.options)
+        ]
 
     def spans_to_fetch(self, samples: Samples, context: Context) -> list[Span]:
         spans = samples.spans(None if self._fallbacks else self._recipes)

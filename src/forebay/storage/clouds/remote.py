@@ -33,7 +33,15 @@ from forebay.storage.clouds.hub.hub import Hub
 from forebay.storage.clouds.share import ShareClient
 from forebay.storage.clouds.web import WebServer
 from forebay.storage.compression import Codec
-from forebay.storage.faults import OUT_OF_REACH, PATIENCE, REFUSALS, Fault, FaultKind, diagnose
+from forebay.storage.faults import (
+    OUT_OF_REACH,
+    PASSING,
+    PATIENCE,
+    REFUSALS,
+    Fault,
+    FaultKind,
+    diagnose,
+)
 from forebay.storage.files import Place
 from forebay.storage.redaction import redact, redact_message, secrets_in
 
@@ -60,7 +68,8 @@ UNPROVEN_SECONDS = 3.0
 class Remote:
     """One bucket or host. Every failure is a `SourceError` that names the URL and no secret.
 
-    obstore does not survive a fork, so use it from one process, on one event loop.
+    obstore does not survive a fork, so use it from one process, on one event loop. Only
+    `can_block` and `get_now` are for other threads.
     """
 
     def __init__(self, place: Place, cloud: Cloud, secrets: Collection[str]) -> None:
@@ -163,6 +172,28 @@ class Remote:
         )
         self._has_read = True
         return data
+
+    def can_block(self, entry: FileVersion) -> bool:
+        """Whether `get_now` is likely to work. `get` first has to find the login and the region."""
+        cloud = self._cloud
+        return self._has_read and cloud.can_block(entry) and cloud.logins[self._login].is_ready
+
+    def get_now(
+        self, entry: FileVersion, start: int, stop: int, on_retry: Callable[[], None]
+    ) -> memoryview | None:
+        """One blocking try at `get`. None means that it has failed, and `get` is to go on."""
+        cloud = self._cloud
+        self._requests += 1
+        self.connections = max(self.connections, self._requests)
+        try:
+            data = cloud.read_now(cloud.logins[self._login], entry, start, stop)
+        except Exception as error:
+            if diagnose(error).kind in PASSING:
+                on_retry()
+            return None
+        finally:
+            self._requests -= 1
+        return data if len(data) == stop - start else None
 
     async def encoding(self, entry: FileVersion) -> Codec | None:
         """The Content-Encoding that `get` leaves in this file's bytes, if any."""

@@ -60,6 +60,12 @@ class ShareClient(Cloud):
     async def read(self, login: Login, entry: FileVersion, start: int, stop: int) -> memoryview:
         return await super().read(login, entry._replace(key=_path(entry.key)), start, stop)
 
+    def can_block(self, entry: FileVersion) -> bool:
+        return True
+
+    def read_now(self, login: Login, entry: FileVersion, start: int, stop: int) -> memoryview:
+        return super().read_now(login, entry._replace(key=_path(entry.key)), start, stop)
+
     async def find(self, prefix: str) -> list[FileVersion]:
         return await asyncio.to_thread(self._find, prefix)
 

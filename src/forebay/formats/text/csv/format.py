@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
+from forebay.formats.base import Decoded
 from forebay.formats.text.blocks import TextFormat
 from forebay.formats.text.cells import (
     SPELLED,
@@ -23,8 +24,9 @@ from forebay.formats.text.cells import (
 from forebay.formats.text.csv import header, totals
 from forebay.formats.text.csv.columns import ColumnNames, SampledRows
 from forebay.formats.text.csv.guess import Doubt, guess_kinds
+from forebay.formats.text.csv.numbers import NumberParser
 from forebay.formats.text.csv.options import CsvOptions
-from forebay.formats.text.csv.parsing import NumberParser, arrays_of, listed, split_columns
+from forebay.formats.text.csv.parsing import arrays_of, listed, split_columns
 from forebay.formats.text.lines import Lines, RowError, TextDialect, shown
 from forebay.formats.text.sample import Excerpt, read_sample
 from forebay.formats.text.stream import cuttable, to_utf8
@@ -58,7 +60,6 @@ class CsvFormat(TextFormat):
         sample = read_sample(listing, options.encoding, self.above, access)
         super().__init__(listing, options.encoding, sample)
         self._csv = options
-        self._numbers = NumberParser()
         self.multiline = options.multiline
         dialects = (self.read_dialect(excerpt.head, excerpt.file) for excerpt in sample)
         self.usual = next((dialect for dialect in dialects if dialect.names), TextDialect())
@@ -96,6 +97,10 @@ class CsvFormat(TextFormat):
         }
         self.settle(kinds, (options.describe(), chosen, *filter(notes.get, notes)))
 
+    def settle(self, kinds: dict[str, ColumnKind], options: object) -> None:
+        super().settle(kinds, options)
+        self._numbers = NumberParser(kinds)
+
     def revision(self, file: File, block: int) -> str:
         """A last block that was cached with no look for totals must not stand in for that look."""
         if self._csv.totals or file.id in self._sampled_whole:
@@ -105,17 +110,18 @@ class CsvFormat(TextFormat):
     def read_dialect(self, head: bytes, file: File) -> TextDialect:
         return header.read_dialect(head, file, self._csv)
 
-    def parse(self, text: Lines, file: File) -> pa.Table:
+    def parse(self, text: Lines, file: File) -> Decoded:
         text, rows = self._cleaned(text, file)
-        types = [kind.type for kind in self.kinds.values()]
         if not rows:
-            return self.table([pa.nulls(0, type) for type in types], 0)
+            return self.table([pa.nulls(0, kind.type) for kind in self.kinds.values()], 0)
         places = self._header.places(text.dialect, file, self.columns)
         # Something must be read, to find ragged rows.
         read = places + self._header.extras(text.dialect) or [0]
-        kinds = dict(zip(places, self.kinds.values(), strict=True))
-        table = self._numbers.parse(text, kinds, read) or split_columns(text, file, read)
-        if table.schema.types == types:
+        if (table := self._numbers.parse(text, rows, read)) is None:
+            table = split_columns(text, file, read)
+        if not isinstance(table, pa.Table):
+            return table
+        if table.schema.types == [kind.type for kind in self.kinds.values()]:
             return table.rename_columns(self.columns)
         arrays = arrays_of(table)
         self._header.check_empty(text.dialect, file, dict(zip(read, arrays, strict=True)))

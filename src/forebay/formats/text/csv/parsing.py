@@ -1,23 +1,17 @@
 """Split the rows of a CSV file into cells, with pyarrow's parser where there are many."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
-from numpy.typing import NDArray
 
 from forebay._errors import FormatError
-from forebay.formats.text.cells import MISSING, ColumnKind, has_huge_floats
 from forebay.formats.text.lines import BOM, FILLER, UNIT, Lines, RowError, TextDialect, shown
-from forebay.order.hashing import NO_INDICES, Indices
 from forebay.storage.files import File
 
 _NAMES_SHOWN = 12
-_FLOATS = {pa.float32().id, pa.float64().id}
-_PLAIN = _FLOATS | {pa.type_for_alias(f"{u}int{n}").id for u in ("", "u") for n in (8, 16, 32, 64)}
 
 
 def split_row(row: str, dialect: TextDialect) -> list[str]:
@@ -37,7 +31,7 @@ def split_row(row: str, dialect: TextDialect) -> list[str]:
 def split_columns(text: Lines, file: File, places: Iterable[int]) -> pa.Table:
     """The columns at these places, as text. Each is named after its place, and has one chunk."""
     try:
-        return _read(text, dict.fromkeys(places, pa.string()))
+        return read_columns(text, dict.fromkeys(places, pa.string()))
     except pa.ArrowInvalid as error:
         ragged = re.search(r"Expected (\d+) columns, got (\d+): (.*)", str(error), re.DOTALL)
         if not ragged:
@@ -51,36 +45,6 @@ def split_columns(text: Lines, file: File, places: Iterable[int]) -> pa.Table:
         ) from None
 
 
-class NumberParser:
-    """Lets pyarrow's parser make the numbers itself, in columns where it cannot get any wrong."""
-
-    # Looking for missing values takes a tenth of the time, so it starts once a block has had one.
-    _missing: Sequence[str] = ()
-
-    def parse(
-        self, text: Lines, kinds: Mapping[int, ColumnKind], places: Sequence[int]
-    ) -> pa.Table | None:
-        """Like `split_columns`, with numbers where `kinds` has them. None if that is unsafe."""
-        numbers = {place: kind.type for place, kind in kinds.items() if kind.type.id in _PLAIN}
-        marks = {k.decimal or "." for k in kinds.values() if k.type.id in _FLOATS} or {"."}
-        mark = marks.pop()
-        if not numbers or marks or mark == text.dialect.delimiter:
-            return None
-        digits = text.codes - ord("0") < 10
-        if len(codes := _codes(text, digits, mark)):
-            for place in np.unique(text.columns_at(codes)).tolist():
-                numbers.pop(place, None)
-        types = dict.fromkeys(places, pa.string()) | numbers
-        try:
-            table = _read(text, types, null_values=self._missing, decimal_point=mark)
-        except pa.ArrowInvalid:
-            self._missing = MISSING
-            return None
-        # A run of 16 digits covers one whole word of eight.
-        long = (digits[: len(digits) // 8 * 8].view(np.uint64) == 0x0101010101010101).any()
-        return None if long and has_huge_floats(*arrays_of(table)) else table
-
-
 def arrays_of(table: pa.Table) -> list[pa.Array]:
     return [column.chunk(0) for column in table.columns]
 
@@ -91,7 +55,7 @@ def listed(names: Sequence[str]) -> str:
     return f"[{first}{', ...' if len(names) > _NAMES_SHOWN else ''}]"
 
 
-def _read(text: Lines, types: dict[int, pa.DataType], **conversion: Any) -> pa.Table:
+def read_columns(text: Lines, types: dict[int, pa.DataType], **conversion: Any) -> pa.Table:
     dialect = text.dialect
     names = [str(place) for place in range(len(dialect.names))]
     named = {names[place]: type for place, type in types.items()}
@@ -109,23 +73,3 @@ def _read(text: Lines, types: dict[int, pa.DataType], **conversion: Any) -> pa.T
             check_utf8=False, column_types=named, include_columns=list(named), **conversion
         ),
     ).combine_chunks()
-
-
-def _codes(text: Lines, digits: NDArray[np.bool_], decimal: str) -> Indices:
-    """Where something like `007`, `0x1f` or `+49` begins. `1e+05` is not like them."""
-    codes = text.codes
-    hits = codes == ord("0")
-    inside = codes == ord(decimal)
-    inside |= digits
-    np.greater(hits[1:], inside[:-1], out=hits[1:])
-    if b"x" in text.data or b"X" in text.data:
-        digits = digits | (codes | 32 == ord("x"))
-    hits[:-1] &= digits[1:]
-    if b"+" in text.data:
-        hits |= codes == ord("+")
-    if not hits.any():
-        return NO_INDICES
-    at = np.flatnonzero(hits)
-    first = at - np.isin(codes[at - 1], list(b"+-"))  # Position -1 holds the last line break.
-    signs: Indices = at[codes[first - 1] | 32 != ord("e")]
-    return signs

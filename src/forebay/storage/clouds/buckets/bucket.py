@@ -106,6 +106,9 @@ class Bucket(Cloud):
             raise changed()
         return memoryview(data)
 
+    def can_block(self, entry: FileVersion) -> bool:
+        return not entry.version.endswith(UNPACKED) and not is_odd(entry.key)
+
     async def encoding(self, login: Login, entry: FileVersion) -> Codec | None:
         """The Content-Encoding that `read` leaves in this file's bytes, if any."""
         if entry.version.endswith(UNPACKED):

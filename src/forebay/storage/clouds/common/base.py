@@ -76,7 +76,7 @@ def check_version(listed: FileVersion, found: FileVersion) -> None:
 class Cloud:
     """One bucket, host or file system. Each call makes one attempt, and `Remote` repeats it.
 
-    A constructor may block and read the environment. No other method does either.
+    A constructor may block and read the environment. Of the methods, only `read_now` blocks.
     Each request is given the login in use.
     """
 
@@ -105,14 +105,21 @@ class Cloud:
 
     async def read(self, login: Login, entry: FileVersion, start: int, stop: int) -> memoryview:
         """Those bytes of that version. `read_all` checks that all of them came."""
-        options: GetOptions = {}
-        if not entry.version.startswith(("@", "?", "W/")):
-            options["if_match"] = f'"{stated_version(entry.version)}"'
-        if stop - start != entry.size:
-            options["range"] = (start, stop)
+        options = _options(entry, start, stop)
         reply = await obstore.get_async(login.reader or login.store, entry.key, options=options)
         check_version(entry, entry_of(reply.meta))
         return memoryview(await reply.buffer_async())
+
+    def can_block(self, entry: FileVersion) -> bool:
+        """Whether `read_now` can read this file."""
+        return False
+
+    def read_now(self, login: Login, entry: FileVersion, start: int, stop: int) -> memoryview:
+        """As `read`, in any thread but the event loop's. obstore lets go of the GIL meanwhile."""
+        options = _options(entry, start, stop)
+        reply = obstore.get(login.reader or login.store, entry.key, options=options)
+        check_version(entry, entry_of(reply.meta))
+        return memoryview(reply.buffer())
 
     async def read_all(self, login: Login, entry: FileVersion, start: int, stop: int) -> memoryview:
         """As `read`, but a short reply is a fault, so that it is repeated."""
@@ -120,6 +127,15 @@ class Cloud:
         if len(data) != stop - start:
             raise Fault("the reply was cut short", kind=FaultKind.NETWORK)
         return data
+
+
+def _options(entry: FileVersion, start: int, stop: int) -> GetOptions:
+    options: GetOptions = {}
+    if not entry.version.startswith(("@", "?", "W/")):
+        options["if_match"] = f'"{stated_version(entry.version)}"'
+    if stop - start != entry.size:
+        options["range"] = (start, stop)
+    return options
 
 
 async def in_pool(pool: Executor, function: Callable[..., T], *arguments: Any) -> T:

@@ -6,7 +6,7 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -49,16 +49,27 @@ class RenewedCredentials:
     def reject(self) -> None:
         self._rejected |= time.monotonic() - self._asked_at > self.ASK_AT_MOST_EVERY
 
-    async def __call__(self) -> Any:
-        if self._rejected or time.monotonic() - self._asked_at > self.ASK_EVERY:
-            try:
-                self._credentials = await asyncio.to_thread(self._fetch, self._rejected)
-            except Exception as error:
-                self._failure = summary(error)
-                if self._rejected:  # Otherwise the old credentials may outlast the trouble.
-                    self._credentials = {}
-            self._asked_at = time.monotonic()
-            self._rejected = False
+    @property
+    def is_fresh(self) -> bool:
+        return not self._rejected and time.monotonic() - self._asked_at <= self.ASK_EVERY
+
+    def __call__(self) -> Any:
+        """The credentials, or this object to await them. A blocking request cannot, and fails."""
+        return self._loan() if self.is_fresh else self
+
+    def __await__(self) -> Generator[Any, None, dict[str, Any]]:
+        try:
+            fetched = asyncio.to_thread(self._fetch, self._rejected)
+            self._credentials = yield from fetched.__await__()
+        except Exception as error:
+            self._failure = summary(error)
+            if self._rejected:  # Otherwise the old credentials may outlast the trouble.
+                self._credentials = {}
+        self._asked_at = time.monotonic()
+        self._rejected = False
+        return self._loan()
+
+    def _loan(self) -> dict[str, Any]:
         if not self._credentials:
             raise Fault(f"signing in failed ({self._failure})", kind=FaultKind.SIGN_IN)
         return {**self._credentials, "expires_at": datetime.now(UTC) + self.LOAN}
@@ -106,6 +117,13 @@ class Login(NamedTuple):
     store: Any = None  # The obstore store that makes requests as this login, if obstore makes them.
     provider: Any = FixedCredentials()  # None if obstore finds the credentials by itself.
     reader: Any = None  # The store that reads files, if that is not `store`.
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the credentials come with no event loop, which a user's provider may need."""
+        if isinstance(self.provider, RenewedCredentials):
+            return self.provider.is_fresh
+        return self.provider is None or isinstance(self.provider, FixedCredentials)
 
 
 def make_logins(ways: Ways, store: Any, bucket: str, settings: Mapping[str, Any]) -> list[Login]:
