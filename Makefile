@@ -25,10 +25,11 @@ demo: .venv/.demo
 test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
 
-# The tests of images again, as where there is no compiler.
+# The tests of images, numbers and gathered rows again, as where there is no compiler.
 test-no-kernel: install
 	FOREBAY_KERNEL=0 $(BIN)/python -m pytest -n auto --maxprocesses 4 tests/decoders tests/release \
-		tests/transforms/test_pixels.py
+		tests/transforms/test_pixels.py tests/formats/text/test_numbers.py \
+		tests/formats/columnar/test_arrow.py tests/formats/columnar/test_numpy.py
 
 # The core tests, on the lowest version of each library that pyproject.toml allows.
 LOWEST := .venv-lowest

@@ -89,6 +89,9 @@ ROWS = [
 ]
 TARGETS = [
     Target("Tars, over WebDataset", "tars/forebay:first", "tars/webdataset:first", at_least=1.6),
+    Target(
+        "Their first batch", "tars/forebay:first_batch", "tars/webdataset:first_batch", at_most=1
+    ),
     Target("Zip: fetched by the first batch, %", "zip/stored:by_first_batch", at_most=25),
     Target("Stored zip, over loose files", "zip/stored:first", "zip/loose-files:first", at_least=1),
     Target(

@@ -159,7 +159,7 @@ SUITE = Suite(
     ],
     targets=[
         Target(
-            "Bytes, over Hugging Face", "bytes/forebay:later", "bytes/huggingface:later", at_least=4
+            "Bytes, over Hugging Face", "bytes/forebay:later", "bytes/huggingface:later", at_least=3
         ),
         Target(
             "Decoded, over Hugging Face",

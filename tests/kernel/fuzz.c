@@ -1,4 +1,5 @@
 // The libFuzzer target. An input is a JPEG, whose last bytes also choose the crop to make of it.
+// Its bytes are also read as an array of pixels, and as CSV.
 //
 // Besides what the sanitizers find, it aborts if two ways to one crop give different pixels. With
 // -DREPLAY it is a program that prints a hash of the pixels for each file that it is given.
@@ -7,6 +8,7 @@
 
 #include "adjust.h"
 #include "jobs.h"
+#include "numbers.h"
 
 enum { CHOOSING_BYTES = 16, LONGEST_OUT = 96 };
 
@@ -170,12 +172,42 @@ static void crop_as_array(const u8 *file, size_t size, Choices *choices) {
     free(pixels);
 }
 
+// Each byte stands for a character that numbers and rows are made of. Rows are parsed one by one,
+// since most are refused.
+static void parse_as_rows(const u8 *file, size_t size, Choices *choices) {
+    static const char ALPHABET[] =
+        "0123456789012345678901234567890123456789......,,,,,--e+\"\"NA\n\n\n\r";
+    Field fields[3];
+    size_t width = 1 + choose(choices, 3);
+    for (size_t at = 0; at < width; at++)
+        fields[at] = (Field){choose(choices, FLOAT + 1), at};
+    RowLayout layout = {
+        ',', '.', choose(choices, 2) ? '"' : -1, fields, width, (const u8 *)"\nNA\n", 4};
+    size_t first = 0;
+    for (size_t at = 0; at < size; at++) {
+        if (ALPHABET[file[at] % (sizeof ALPHABET - 1)] != '\n')
+            continue;
+        u8 *text = malloc(at + 1 - first);
+        for (size_t from = first; from <= at; from++)
+            text[from - first] = ALPHABET[file[from] % (sizeof ALPHABET - 1)];
+        Numbers out = {calloc(width, sizeof(u64)), 1, width, false};
+        if (parse_numbers(text, at + 1 - first, &layout, &out))
+            for (size_t cell = 0; cell < width; cell++)
+                pixels_hash = pixels_hash * 0x100000001B3u + out.cells[cell];
+        free(text);
+        free(out.cells);
+        first = at + 1;
+    }
+}
+
 int LLVMFuzzerTestOneInput(const u8 *file, size_t size) {
     if (size >= CHOOSING_BYTES) {
         Choices choices = {file + size - CHOOSING_BYTES, 0};
         crop_as_jpeg(file, size, &choices);
         if (choose(&choices, 4) == 0)
             crop_as_array(file, size, &choices);
+        if (choose(&choices, 4) == 0)
+            parse_as_rows(file, size, &choices);
     }
     return 0;
 }

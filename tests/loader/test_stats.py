@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from itertools import pairwise
 from types import SimpleNamespace
+from urllib.request import urlopen
 
 import numpy as np
 import pyarrow as pa
@@ -107,6 +108,29 @@ def test_a_slow_function_is_named(workers):
     assert_names(stats, "function", "Your own functions")
     assert ("num_workers=0" in stats.advice) == (workers == 0)
     assert stats["function_seconds"] > 0.6
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_function_that_waits_for_a_server_is_told_from_one_that_computes(store, workers):
+    write(store.root / "b", {"a": b"a"})
+    store.set(latency_ms=200)
+    url = f"{store.url}/b/a"
+
+    def download(sample):
+        with urlopen(url) as reply:
+            return len(reply.read())
+
+    def compute(sample):
+        until = time.thread_time() + 0.2
+        while time.thread_time() < until:
+            pass
+        return sample
+
+    waiting = stats_of(fb.from_sequence(range(6)).map(download), 1, num_workers=workers)
+    assert_names(waiting, "function", "the network")
+    assert "CPUs" not in waiting.advice
+    busy = stats_of(fb.from_sequence(range(6)).map(compute), 1, num_workers=workers)
+    assert_names(busy, "function", "call them less")
 
 
 def test_a_slow_transfer_is_named():

@@ -97,7 +97,7 @@ ROWS = [
 
 TARGETS = [
     Target(
-        "Cold, over WebDataset on tars", "s3/forebay:first", "s3/webdataset:first", at_least=1.25
+        "Cold, over WebDataset on tars", "s3/forebay:first", "s3/webdataset:first", at_least=1.8
     ),
     Target("Cold, over LitData on raw files", "s3/forebay:first", "s3/litdata:first", at_least=1.8),
     *(

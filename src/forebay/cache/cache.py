@@ -300,7 +300,7 @@ class Cache:
     def _write(self, name: str, size: int, parts: Iterable[Part]) -> bool:
         size += _TRAILER.size
         path = self.path(name)
-        if not self.space.reserve(path, size):
+        if not self.space.reserve(path, size, until_written=True):
             return False
         temporary = f"{self.root}/tmp/{self._writer}-{next(_temporaries)}"
         try:
@@ -321,6 +321,8 @@ class Cache:
             with suppress(OSError):
                 os.unlink(temporary)
             raise
+        finally:
+            self.space.written(path)
         return True
 
     def lease(self, source: str, ids: bytes) -> Lease | None:

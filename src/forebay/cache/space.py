@@ -72,6 +72,7 @@ class Space:
         self._limit = limit
         self._next_scan = 0.0
         self._ahead = 0  # Bytes that are in the count, and that this process has yet to write.
+        self._unwritten: dict[str, int] = {}  # The room of the entries that are being written.
         self._wait_s = LOCK_WAIT_S
         self._lock = threading.Lock()
 
@@ -90,10 +91,19 @@ class Space:
         return self._limit
 
     def _scan(self) -> int:
-        return sum(size for _, _, size in scan.entries(self._root))
+        return sum(size for _, _, size in self._entries())
 
-    def reserve(self, path: str, size: int, before: int = 0) -> bool:
-        """Make room for an entry to grow to `size` bytes from `before`, if that can be done."""
+    def _entries(self) -> Iterator[tuple[bytes, str, int]]:
+        """Those on the disk, and with no path those that this process has yet to put there."""
+        unwritten = dict(self._unwritten)
+        yield from (entry for entry in scan.entries(self._root) if entry[1] not in unwritten)
+        yield b"", "", sum(unwritten.values())
+
+    def reserve(self, path: str, size: int, before: int = 0, until_written: bool = False) -> bool:
+        """Make room for an entry to grow to `size` bytes from `before`, if that can be done.
+
+        With `until_written`, scans count the room until `written` is called.
+        """
         needed = scan.on_disk(size) - scan.on_disk(before)
         with self._lock:
             if needed > self._ahead:
@@ -101,7 +111,12 @@ class Space:
             if needed > self._ahead:
                 return False
             self._ahead -= needed
+            if until_written:
+                self._unwritten[path] = needed
             return True
+
+    def written(self, path: str) -> None:
+        self._unwritten.pop(path, None)
 
     def release(self, size: int) -> None:
         """A file of this size has been deleted."""
@@ -159,9 +174,9 @@ class Space:
         last_use = {id: each.last_used for each in records for id in scan.split_ids(each.ids)}
         used = 0
         idle = []
-        for id, path, size in scan.entries(self._root):
+        for id, path, size in self._entries():
             used += size
-            if (when := last_use.get(id, 0.0)) < scan.IN_USE:
+            if path and (when := last_use.get(id, 0.0)) < scan.IN_USE:
                 idle.append((when, path, size))
         kept = {scan.IN_USE}  # The last uses of the datasets that still have entries.
         for when, path, size in sorted(idle):
