@@ -5,11 +5,13 @@ It runs none of the user's script, and ends when its parent does, however that e
 the signals that ask a job to stop, so that a job which handles one can finish its work.
 """
 
+import errno
 import importlib
 import os
 import pickle
 import signal
 import socket
+import stat
 import struct
 import subprocess
 import sys
@@ -20,6 +22,8 @@ from contextlib import suppress
 from typing import Any
 
 HEADER = struct.Struct("<QI")  # The message's length, and how many descriptors follow it.
+
+IN_TRANSIT_S = 10.0
 
 _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from forebay._process import boot; boot()"
 _RAY_NODE = "_FOREBAY_RAY_NODE"
@@ -55,7 +59,7 @@ class Channel:
             for part in [header + body] if len(body) < 1 << 16 else [header, body]:
                 self.socket.sendall(part)
             for descriptor in descriptors:
-                socket.send_fds(self.socket, [b"d"], [descriptor])
+                send_descriptor(self.socket, descriptor)
         except ConnectionError as error:
             raise EOFError from error
 
@@ -84,6 +88,23 @@ class Channel:
                 raise EOFError
             size -= len(parts[-1])
         return b"".join(parts)
+
+
+def send_descriptor(connection: socket.socket, descriptor: int) -> None:
+    """The caller may close it at once."""
+    while True:
+        try:
+            socket.send_fds(connection, [b"d"], [descriptor])
+            break
+        except OSError as error:
+            if error.errno != errno.EMSGSIZE:  # That is how macOS says that the buffer is full.
+                raise
+            time.sleep(0.001)
+    if sys.platform == "darwin" and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+        # macOS may collect a socket that only a message refers to, so keep it until it is taken.
+        closing = threading.Timer(IN_TRANSIT_S, os.close, [os.dup(descriptor)])
+        closing.daemon = True
+        closing.start()
 
 
 def receive_descriptor(connection: socket.socket) -> int:

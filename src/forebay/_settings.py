@@ -1,18 +1,15 @@
 """Where the cache is and how much may be used: from `configure`, the environment or defaults."""
 
-import math
 import multiprocessing
 import os
-import sys
 from collections import ChainMap
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import humanfriendly
 import platformdirs
 
 from forebay._errors import UsageError
+from forebay._machine import usable_memory
 
 MOST_DEFAULT_MEMORY = 8 * 10**9
 
@@ -67,8 +64,7 @@ def current_settings() -> Settings:
     folder = variables.get("FOREBAY_CACHE_DIR") or platformdirs.user_cache_dir("forebay")
     memory = size("FOREBAY_MEMORY_LIMIT")
     if memory is None:
-        allowed = min([machine_memory(), *_cgroup_numbers("memory.max")])
-        memory = min(allowed // 4 // _ranks_here(), MOST_DEFAULT_MEMORY)
+        memory = min(usable_memory() // 4, MOST_DEFAULT_MEMORY)
     return Settings(absolute_path(folder), size("FOREBAY_CACHE_LIMIT"), memory)
 
 
@@ -87,40 +83,6 @@ def parse_size(size: int | str, name: str) -> int:
         return int(humanfriendly.parse_size(size if isinstance(size, str) else str(int(size))))
     except (humanfriendly.InvalidSize, TypeError, ValueError, OverflowError):
         raise UsageError(f'{name} is {size!r}. Give bytes or a size such as "50GB".') from None
-
-
-def machine_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def usable_cpus() -> int:
-    """This process's part of the CPUs that its affinity, its container and Ray allow."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
-    if len(quota := _cgroup_numbers("cpu.max")) == 2:
-        cpus = min(cpus, math.ceil(quota[0] / quota[1]))
-    return max(1, min(cpus, _ray_cpus()) or cpus // _ranks_here())
-
-
-def _ray_cpus() -> int:
-    """What Ray gave this task, trial or Train worker. 0 outside one, or if it asked for none."""
-    ray = sys.modules.get("ray")
-    if ray is None or not ray.is_initialized():
-        return 0
-    context = ray.get_runtime_context()
-    if context.worker.mode != ray.WORKER_MODE:
-        return 0
-    return math.ceil(float(context.get_assigned_resources().get("CPU", 0)))
-
-
-def _ranks_here() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-
-
-def _cgroup_numbers(name: str) -> list[int]:
-    with suppress(OSError, ValueError):  # No cgroup, or its limit is "max".
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    return []
 
 
 def absolute_path(path: str | os.PathLike[str]) -> str:

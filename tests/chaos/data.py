@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 import tifffile
@@ -64,11 +65,15 @@ KINDS = {
     "beton": lambda at: fb.read_beton(f"{at}/types.beton").map(as_text),
     "chosen": lambda at: chosen(fb.read_csv(at)),
     "mixed": mixed,
+    "nodes": fb.read_files,
+    "sharded": lambda at: fb.read_parquet(at).filter((pc.field("id") < 50) | (pc.field("x") > 0.5)),
 }
-SMALL_SHUFFLES = {
-    "chosen": "300KB",
-    "mixed": "300KB",
-}  # With these, their selections stream.
+OPTIONS = {
+    "chosen": {"shuffle_bytes": "300KB"},  # With so few, selections stream.
+    "mixed": {"shuffle_bytes": "300KB"},
+    "nodes": {"shuffle": "node", "rank": 1, "world_size": 2},
+    "sharded": {"shuffle": False, "shard": "blocks", "rank": 1, "world_size": 2},
+}
 
 
 def write_all(root):
@@ -76,6 +81,7 @@ def write_all(root):
         (root / kind).mkdir(parents=True)
     photos(root / "photos", 48)
     photos(root / "decoded", 48)
+    photos(root / "nodes", 64)
     shutil.make_archive(root / "zip" / "photos", "zip", root / "photos")
     shutil.make_archive(root / "tgz" / "photos", "gztar", root / "photos")
     shutil.copytree(CONVERTED / "mds" / "zstd", root / "mds")
@@ -95,6 +101,7 @@ def _write_shard(root, shard, rng):
     lines = "".join(json.dumps(row) + "\n" for row in table.to_pylist())
     (root / "jsonl" / f"{shard}.jsonl{ending}").write_bytes(squeeze(lines.encode()))
     pq.write_table(table, root / "parquet" / f"{shard}.parquet", row_group_size=16)
+    pq.write_table(table, root / "sharded" / f"{shard}.parquet", row_group_size=7)
     (folder := root / "arrow" / f"label{shard}").mkdir()
     with (pa.ipc.new_stream, pa.ipc.new_file)[shard % 2](folder / "a.arrow", table.schema) as out:
         out.write_table(table, 16)

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import forebay as fb
-from tests.chaos.data import KINDS, SMALL_SHUFFLES, as_text
+from tests.chaos.data import KINDS, OPTIONS, as_text
 
 EPOCHS = 2
 
@@ -19,8 +19,8 @@ EPOCHS = 2
 def batches(root, kind, seed, state, workers):
     """Each batch's name and hash, with the state after it."""
     ds = KINDS[kind](f"{root}/{kind}")
-    options = {"seed": seed, "shuffle_bytes": SMALL_SHUFFLES.get(kind, "1GB")}
-    with fb.Loader(ds, 8, shuffle=True, output="numpy", num_workers=workers, **options) as loader:
+    options = {"seed": seed, "shuffle": True} | OPTIONS.get(kind, {})
+    with fb.Loader(ds, 8, output="numpy", num_workers=workers, **options) as loader:
         loader.load_state_dict(state)
         while (state := loader.state_dict())["epoch"] + state["finished"] < EPOCHS:
             for batch in loader:

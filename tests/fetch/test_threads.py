@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from forebay._settings import usable_cpus
+from forebay._machine import usable_cpus
 from forebay.fetch.access import Access
 from forebay.fetch.client import Session
 from forebay.fetch.threads import THREADS, in_order, waiting, working

@@ -23,12 +23,12 @@ def environment(folder, store=None):
     }
 
 
-def torchrun(job, ranks, folder, *arguments, store=None, killed=False):
+def torchrun(job, ranks, folder, *arguments, store=None, killed=False, **settings):
     """For each of the job's checks, the results of all ranks. Every rank has its own cache."""
     address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
     command += [*address, "-m", f"tests.ranks.jobs.{job}", str(folder), *arguments]
-    variables = environment(folder, store)
+    variables = environment(folder, store) | settings
     for old in folder.glob("rank-*.json"):
         old.unlink()
     with (

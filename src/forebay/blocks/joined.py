@@ -10,6 +10,7 @@ from forebay._errors import UsageError
 from forebay._memo import Memo
 from forebay.blocks.source import EVERYTHING, JoinedParts, Outline, Reader, Source
 from forebay.fetch.client import Session
+from forebay.formats.base import Bounds, ValueRange
 from forebay.order.addresses import ROW_BITS, by_value, parts_at
 from forebay.order.hashing import Indices, Keys
 from forebay.samples.samples import Origin, Origins, Samples
@@ -172,6 +173,22 @@ class JoinedSource(Source):
         in_lanes = " in lanes" if large else ""
         return f"{parts}, mixed {list(self.weights)}{in_lanes}"
 
+    def stored_fingerprint(self) -> str:
+        return " and ".join(source.stored_fingerprint() for source in self._sources)
+
+    def bounds(self, column: str) -> Bounds | None:
+        each = [
+            None if any(step.touches(column) for step in steps) else source.bounds(column)
+            for source, steps in self.pipelines
+        ]
+        if (first := next(filter(None, each), None)) is None:
+            return None
+        ranges: dict[int, ValueRange] = {}
+        for found, edge in zip(each, self._edges.tolist(), strict=False):
+            if found is not None and found.type == first.type:
+                ranges |= {edge + block: known for block, known in found.ranges.items()}
+        return Bounds(first.type, ranges)
+
     def tables(self) -> list[Any]:
         return [table for source in self._sources for table in source.tables()]
 
@@ -214,12 +231,19 @@ class _JoinedReader(Reader):
     edges: Indices  # Each part's first block.
 
     def follow(self, lanes: Sequence[Indices]) -> None:
+        for part, own in self._lanes_by_part(lanes).items():
+            self.readers[part].follow(own)
+
+    def count_stored(self, lanes: Sequence[Indices]) -> None:
+        for part, own in self._lanes_by_part(lanes).items():
+            self.readers[part].count_stored(own)
+
+    def _lanes_by_part(self, lanes: Sequence[Indices]) -> dict[int, list[Indices]]:
         own: dict[int, list[Indices]] = {}
         for lane in lanes:
             for part, _, blocks in _by_part(self.edges, lane):
                 own.setdefault(part, []).append(blocks)
-        for part, its_lanes in own.items():
-            self.readers[part].follow(its_lanes)
+        return own
 
     def rows(self, blocks: Indices) -> Indices:
         counts = np.empty_like(blocks)

@@ -1,5 +1,6 @@
 """Choose the order in which a source is read: lanes where its tables are large, or an exact one."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from forebay.order.hashing import Indices, derive
 from forebay.order.interleaving import Interleaved
 from forebay.order.lanes import Lanes
 from forebay.order.orders import Addressed, Exact, IndexedOrder, Order
+from forebay.order.shares import NodeShares
 
 SHUFFLE_BYTES = 10**9  # A loader's default.
 UNSHUFFLED_WINDOW = 32 << 20  # How far an unshuffled table is opened ahead.
@@ -44,12 +46,15 @@ def route(
     """
     key = seed if shuffle else None
     plain = source.tables() == [source]
-    if shuffle != "global" and _goes_in_lanes(source, shuffle_bytes, bool(shuffle)):
-        builder = _OrderBuilder(source, source.reader(session), shuffle == "lanes")
-        order = builder.in_lanes(source, 0, key, shuffle_bytes, plain)
+    in_lanes = shuffle != "global" and _goes_in_lanes(source, shuffle_bytes, bool(shuffle))
+    if in_lanes or shuffle == "node":
+        builder = _OrderBuilder(source, source.reader(session), shuffle)
+        order = builder.in_lanes(source, 0, key, shuffle_bytes, plain) if in_lanes else None
+        if order is None and not builder.outline["in_lanes"].all() and shuffle == "node":
+            order = builder.by_node(source, 0, seed, shuffle_bytes)
         if order is not None:
             return Route(order, builder.reader)
-        if plain and shuffle:
+        if plain and shuffle and in_lanes:
             source.tables()[0].check_room(session)
     return exact_route(source, session, drawn_order(source, key))
 
@@ -63,7 +68,7 @@ def file_route(source: Source, session: Session, shuffle_bytes: int = SHUFFLE_BY
 
 def block_route(source: Source, session: Session, blocks: Indices) -> Route:
     """The route through these blocks in turn. No other block is counted."""
-    builder = _OrderBuilder(source, source.reader(session), True)
+    builder = _OrderBuilder(source, source.reader(session), "lanes")
     lane = one_lane(builder.outline["size"], blocks, UNSHUFFLED_WINDOW)
     return Route(builder.lanes(lane, None), builder.reader)
 
@@ -103,11 +108,12 @@ def strand_starts(outline: Outline, by_file: bool = False) -> Indices:
 class _OrderBuilder:
     """Builds a source's order from the orders of its parts, all in the source's own addresses."""
 
-    def __init__(self, source: Source, reader: Reader, however_few: bool) -> None:
+    def __init__(self, source: Source, reader: Reader, shuffle: bool | str) -> None:
         self.reader = reader
         self.outline = source.outline()
         self._source = source
-        self._however_few = however_few  # Whether lanes are used even if they mix badly.
+        self._however_few = shuffle == "lanes"  # Whether lanes are used even if they mix badly.
+        self._by_node = shuffle == "node"
 
     def in_lanes(
         self, part: Source, first: int, seed: int | None, budget: int, plain: bool = False
@@ -120,12 +126,18 @@ class _OrderBuilder:
         if not part.weighted and seed is None:
             return self.lanes(one_lane(self.outline["size"], blocks, UNSHUFFLED_WINDOW), None)
         if not part.weighted and outline["in_lanes"].all():
-            dealt = self._deal(part, blocks, budget)
+            dealt = self._deal(blocks, budget)
             mixes = self._however_few or dealt.unmixed() <= MOST_UNMIXED
             return self.lanes(dealt, seed) if mixes else None
         if part.parts is None or (seed is None and part.parts.weights is None):
             return None
         return self._interleaved(part, first, seed, budget)
+
+    def by_node(self, part: Source, first: int, seed: int, budget: int) -> Order | None:
+        """The order of a part that is read a sample at a time, in which nodes keep their shares."""
+        if part.weighted:
+            return self._interleaved(part, first, seed, budget)
+        return self._exact(part, first, seed)
 
     def lanes(self, dealt: Deal, seed: int | None) -> Lanes:
         self.reader.follow([lane.pieces.blocks for lane in dealt.lanes])
@@ -136,7 +148,7 @@ class _OrderBuilder:
         dropped = self.outline["dropped"][first : first + len(part.outline())]
         return first + np.flatnonzero(~dropped)
 
-    def _deal(self, part: Source, blocks: Indices, budget: int) -> Deal:
+    def _deal(self, blocks: Indices, budget: int) -> Deal:
         outline = self.outline[blocks]
         sizes = self.outline["size"]
         weights = self.outline["rows"] if (outline["rows"] >= 0).all() else sizes
@@ -146,8 +158,7 @@ class _OrderBuilder:
             by_file = deal(sizes, weights, blocks, strand_starts(outline, by_file=True), budget)
             if len(by_file.lanes) >= len(dealt.lanes) and by_file.unmixed() <= MOST_UNMIXED:
                 return by_file
-            for table in part.tables():
-                table.count()
+            self.reader.count_stored([lane.pieces.blocks for lane in dealt.lanes])
         return dealt
 
     def _interleaved(
@@ -180,12 +191,15 @@ class _OrderBuilder:
         counts = np.zeros(len(self.outline), np.int64)
         total = self.reader.total(blocks)
         counts[blocks] = self.reader.rows(blocks)
+        addresses: Callable[[Indices], Indices] = partial(locate, ends=np.cumsum(counts))
+        if self.outline["selected"][blocks].any():
+            addresses = self._source.members(blocks, counts[blocks]).take
         order: IndexedOrder = Repeating(total, seed)
         if part.weighted and total:
             order = drawn_order(part, seed, counts[first : first + len(part.outline())])
-        if self.outline["selected"][blocks].any():
-            return Addressed(order, self._source.members(blocks, counts[blocks]).take)
-        return Addressed(order, partial(locate, ends=np.cumsum(counts)))
+        elif self._by_node and total and seed is not None:
+            return NodeShares(total, seed, addresses)
+        return Addressed(order, addresses)
 
     def _has_samples(self, blocks: Indices) -> bool:
         return bool(self.reader.rows(blocks[:1]).any() or self.reader.total(blocks))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay.fetch.client import Session
+from forebay.formats.base import Bounds
 from forebay.formats.columns.recoding import Numbering, Scaling
 from forebay.order.addresses import BLOCK_ROWS, ROW_BITS, locate, ranges
 from forebay.order.draws import Groups
@@ -38,6 +39,9 @@ class Reader:
 
     def follow(self, lanes: Sequence[Indices]) -> None:
         """Each of these lists of blocks will be read in turn. Other blocks are read at random."""
+
+    def count_stored(self, lanes: Sequence[Indices]) -> None:
+        """Count the stored rows of the tables in these lanes, each rank those of its own."""
 
     def rows(self, blocks: Indices) -> Indices:
         """How many samples these blocks have. It opens those that it has to."""
@@ -160,6 +164,18 @@ class Source:
         It costs no pass over tables that are larger than `shuffle_bytes`.
         """
         raise NotImplementedError
+
+    def stored_fingerprint(self) -> str:
+        """Like `fingerprint`, but selections are only named, so that no sample is judged."""
+        return self.fingerprint(0)
+
+    def bounds(self, column: str) -> Bounds | None:
+        """What is known of a stored column in each block without reading it."""
+        return None
+
+    def rules(self) -> list[object]:
+        """Those of all the selections in it."""
+        return [rule for part in self.parts.sources for rule in part.rules()] if self.parts else []
 
     def tables(self) -> list[Any]:
         """The `TableSource`s that it draws on."""

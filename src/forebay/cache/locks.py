@@ -26,6 +26,7 @@ CLAIMED_AT_ONCE = 8  # Few, so that jobs that want the same entries share the wo
 def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
     """Lock a whole file, unless another process has it.
 
+    On NFS, an exclusive lock needs a file that is open for writing.
     If the file system has no locks, go on as if the lock were held.
     """
     try:

@@ -61,7 +61,7 @@ def file_id(path: str) -> bytes | None:
 def records(root: str) -> Iterator[DatasetRecord]:
     for record in _children(f"{root}/datasets", folders=False):
         if re.fullmatch(_ID, record.name):
-            with suppress(OSError), open(record, "rb") as stream:
+            with suppress(OSError), open(record, "r+b") as stream:
                 modified = record.stat().st_mtime
                 last_used = modified if try_lock(stream.fileno()) else IN_USE
                 yield DatasetRecord(

@@ -19,6 +19,7 @@ from pathlib import Path
 
 import xxhash
 
+from forebay._machine import counts_against_pod
 from forebay.cache import scan
 from forebay.cache.locks import LOCK_WAIT_S, open_locked, try_lock
 
@@ -28,6 +29,8 @@ EVICT_SHARE = 0.1  # Of the limit at a time, so that scans are rare.
 # small because a scan counts only what is written, and so forgets what is reserved.
 AHEAD_SHARE = 0.001
 MOST_AHEAD = 64 << 20
+# Kubernetes ends a pod that passes its limit on such storage, and no write fails first.
+POD_LIMIT = 5 * 10**9
 
 
 class Lease:
@@ -87,7 +90,8 @@ class Space:
         if self._limit is None:
             there = next(path for path in Path(self._usage).parents if os.path.exists(path))
             free = shutil.disk_usage(there).free
-            self._limit = (free + (self._scan() if used is None else used)) // 2
+            limit = (free + (self._scan() if used is None else used)) // 2
+            self._limit = min(limit, POD_LIMIT) if counts_against_pod(str(there)) else limit
         return self._limit
 
     def _scan(self) -> int:
@@ -131,7 +135,7 @@ class Space:
                 status = os.fstat(stream.fileno())
                 # The writer of a new, empty file may be about to lock it.
                 settled = status.st_size or time.time() - status.st_mtime > 1
-                if settled and try_lock(stream.fileno()):
+                if settled and try_lock(stream.fileno(), fcntl.LOCK_SH):
                     os.unlink(stream.name)
         self.look_again()
 

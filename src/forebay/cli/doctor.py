@@ -11,8 +11,9 @@ from humanfriendly import format_size
 
 import forebay as fb
 from forebay._errors import UsageError
+from forebay._machine import machine_memory, usable_cpus
 from forebay._progress import Progress
-from forebay._settings import Settings, current_settings, machine_memory, usable_cpus
+from forebay._settings import Settings, current_settings
 from forebay.blocks.files import FileSource
 from forebay.blocks.selections.rule import Rule
 from forebay.blocks.selections.values import Readers

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from forebay._errors import ForebayError
-from forebay._settings import usable_cpus
+from forebay._machine import usable_cpus
 from forebay.blocks.files import FileSource
 from forebay.blocks.routes import file_route
 from forebay.blocks.source import Reader

@@ -16,10 +16,11 @@ from forebay._memo import Memo
 from forebay.blocks.frames import source_of_object
 from forebay.blocks.joined import JoinedSource, Pipeline
 from forebay.blocks.routes import Route, file_route, route
+from forebay.blocks.selections.expressions import ExpressionFilter, is_expression
 from forebay.blocks.selections.filtering import Filter
 from forebay.blocks.selections.picking import picked
 from forebay.blocks.selections.rule import Rule, Take
-from forebay.blocks.selections.selection import Selection
+from forebay.blocks.selections.selection import Selection, selections_in
 from forebay.blocks.selections.splitting import LeakCheck, Share, Split
 from forebay.blocks.selections.strata import Strata, Stratified
 from forebay.blocks.selections.values import Values
@@ -62,10 +63,15 @@ class Dataset:
     def __getstate__(self) -> bytes:
         import cloudpickle  # So that a lambda survives a plain pickle too.
 
-        return bytes(cloudpickle.dumps((self._source, self._steps)))
+        verdicts = [selection.carried() for selection in selections_in(self._source)]
+        return bytes(cloudpickle.dumps((self._source, self._steps, verdicts)))
 
     def __setstate__(self, state: bytes) -> None:
-        Dataset.__init__(self, *pickle.loads(state))
+        source, steps, verdicts = pickle.loads(state)
+        Dataset.__init__(self, source, steps)
+        for selection, carried in zip(selections_in(source), verdicts, strict=True):
+            if carried is not None:
+                selection.memo.values["carried"] = carried
 
     def __copy__(self) -> "Dataset":
         return self
@@ -175,11 +181,16 @@ class Dataset:
             return tuple(parts)
         return tuple(part._then(LeakCheck(s)) for part, s in zip(parts, shares, strict=True))
 
-    def filter(self, fn: Callable[[Any], Any], columns: Sequence[str] | None = None) -> "Dataset":
+    def filter(self, fn: Any, columns: Sequence[str] | None = None) -> "Dataset":
         """The samples for which `fn` is true. It sees all columns so far, or only `columns`.
 
-        ds.filter(lambda row: row["age"] >= 18, columns=["age"])
+        A pyarrow expression is quicker, and skips Parquet row groups and Hive folders unread.
+
+            ds.filter(lambda row: row["age"] >= 18, columns=["age"])
+            ds.filter(pyarrow.compute.field("age") >= 18)
         """
+        if is_expression(fn):
+            return self._keeping(ExpressionFilter(self._source, fn, self._steps))
         names = None if columns is None else _names(columns, "filter")
         return self._keeping(Filter(self._source, fn, names, self._steps))
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from forebay._errors import SourceError
-from forebay._process import Channel, receive_descriptor, spawn
+from forebay._process import Channel, receive_descriptor, send_descriptor, spawn
 from forebay.storage.listing.sources import RESTARTS
 
 KEEPS_DYING = (
@@ -45,13 +45,13 @@ class FetcherLink:
         with self._lock:
             if self.control_socket is not None:
                 with suppress(ConnectionError):
-                    socket.send_fds(self.control_socket, [b"c"], [descriptor])
+                    send_descriptor(self.control_socket, descriptor)
                     return
                 self.control_socket.close()
             if self._process is not None:
                 self._process.poll()
             self._process, self.control_socket = spawn("forebay.fetch.fetcher.server")
-            socket.send_fds(self.control_socket, [b"c"], [descriptor])
+            send_descriptor(self.control_socket, descriptor)
 
     @contextmanager
     def borrow(self) -> Iterator[Channel]:

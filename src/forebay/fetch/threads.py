@@ -11,8 +11,8 @@ from queue import SimpleQueue
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from forebay._machine import usable_cpus
 from forebay._memo import Memo
-from forebay._settings import usable_cpus
 
 T = TypeVar("T")
 

@@ -62,6 +62,21 @@ class Cut(NamedTuple):
     sequential: bool = False  # Whether a block can be found only by reading those before it.
 
 
+class ValueRange(NamedTuple):
+    """What is known of one column in one block without reading it. NaN counts as null."""
+
+    low: "pa.Scalar"
+    high: "pa.Scalar"
+    has_nulls: bool
+
+
+class Bounds(NamedTuple):
+    """A column's type, and its range in the blocks where that is known."""
+
+    type: "pa.DataType"
+    ranges: Mapping[int, ValueRange]  # By block.
+
+
 class Format:
     """The files of one dataset, and their one schema. Many threads call it at once."""
 
@@ -103,6 +118,10 @@ class Format:
 
     def index(self, file: int, access: Access) -> Rows | None:
         """The whole file, if single rows can be read by range. Samplers prefer it to blocks."""
+        return None
+
+    def bounds(self, column: str, access: Access) -> Bounds | None:
+        """What the files' statistics tell of a column."""
         return None
 
     def only(self, columns: Sequence[str]) -> "Format":

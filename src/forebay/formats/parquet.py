@@ -1,8 +1,10 @@
 """Parquet. A block is a row group, of which only the wanted columns are fetched."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import pyarrow.parquet as pq
 from forebay._kept import Kept
 from forebay.fetch.access import Access
 from forebay.fetch.ranged import merged
-from forebay.formats.base import Cut
+from forebay.formats.base import Bounds, Cut, ValueRange
 from forebay.formats.columns.categories import BLOBS, is_categorical
 from forebay.formats.columns.schema import damaged, reading, settle
 from forebay.formats.expansion import check_expansion
@@ -33,6 +35,10 @@ FOOTER_SHARE = 16  # Parsed footers may take one part in so many of the memory l
 REPEATS = 8  # Text that is this much larger spelled out than stored keeps its dictionary.
 LONG_VALUE = 4 << 10  # Writers give no statistics for a column with longer values.
 VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
+_ORDERED = (  # The types whose statistics are used.
+    *(pa.types.is_integer, pa.types.is_float32, pa.types.is_float64, pa.types.is_date32),
+    *(pa.types.is_timestamp, pa.types.is_string, pa.types.is_large_string),
+)
 
 
 @dataclass(eq=False)
@@ -67,6 +73,24 @@ class ParquetFormat(SchemaFormat):
                 if not stored.place.local:
                     reader.hold(_chunks(stored, metadata.row_group(number), leaves))
             yield partial(self._decode, stored, stream, metadata, number, leaves, size)
+
+    def bounds(self, column: str, access: Access) -> Bounds:
+        kind = self.schema.types[column]
+        kind = kind.value_type if is_categorical(kind) else kind
+        if column in self.schema.forced or not any(is_kind(kind) for is_kind in _ORDERED):
+            return Bounds(kind, {})
+
+        def of_file(number: int) -> list[ValueRange | None]:
+            file = self.file(number)
+            metadata = self._metadata(file, access)
+            leaves = _leaves(_open(SeekableFile(access.reader(file)), metadata), [column])
+            if len(leaves) != 1 or not metadata.num_row_groups:
+                return [None] * len(self.cuts[number].sizes)
+            groups = map(metadata.row_group, range(metadata.num_row_groups))
+            return [_value_range(group.column(leaves[0]), kind) for group in groups]
+
+        found = chain.from_iterable(access.each(of_file, range(len(self.cuts))))
+        return Bounds(kind, {block: each for block, each in enumerate(found) if each})
 
     def _metadata(self, file: File, access: Access) -> pq.FileMetaData:
         metadata = self.footers.get(file.id)
@@ -185,6 +209,15 @@ def _cut(parquet: pq.ParquetFile, columns: Sequence[str] | None) -> Cut:
     sizes = [max(1, group.num_rows * width + _decoded(group, loose)) for group in groups]
     rows = [group.num_rows for group in groups]
     return Cut(sizes or [1], rows or [0])
+
+
+def _value_range(chunk: pq.ColumnChunkMetaData, kind: pa.DataType) -> ValueRange | None:
+    known = chunk.statistics
+    with suppress(pa.ArrowException, ValueError, TypeError, OverflowError):
+        if known is not None and known.has_min_max and known.min <= known.max:
+            has_nulls = known.null_count != 0 or pa.types.is_floating(kind)
+            return ValueRange(pa.scalar(known.min, kind), pa.scalar(known.max, kind), has_nulls)
+    return None
 
 
 def _width(kind: pa.DataType) -> int | None:

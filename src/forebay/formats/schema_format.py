@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from forebay.formats.base import Format
+from forebay.fetch.access import Access
+from forebay.formats.base import Bounds, Format
 from forebay.formats.columns.schema import Schema
 from forebay.storage.listing.listing import Listing
 
@@ -19,6 +20,9 @@ class SchemaFormat(Format):
     def __post_init__(self) -> None:
         self.columns = list(self.schema.types)
         self.classes = self.schema.label_names
+
+    def bounds(self, column: str, access: Access) -> Bounds:
+        return Bounds(self.schema.types[column], {})
 
     def only(self, columns: Sequence[str]) -> Self:
         return replace(self, schema=self.schema.only(columns))

@@ -1,6 +1,8 @@
 """What `fb.adapt` adds to an `accelerate.Accelerator`."""
 
+import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +11,25 @@ from accelerate.utils import send_to_device
 
 from forebay._errors import UsageError
 from forebay.loader.loader import Loader
+
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+_divided = weakref.WeakSet[Loader]()
+
+
+def split_batches(loader: Loader, accelerator: Any) -> None:
+    """With Accelerate's `split_batches`, the size that a loader was given is that of all ranks."""
+    if not accelerator.split_batches or loader in _divided:
+        return
+    ranks = loader._options.ranks().world_size
+    size, rest = divmod(loader.batch_size, ranks)
+    if rest:
+        raise UsageError(
+            f"split_batches=True cannot divide a batch of {loader.batch_size} among {ranks} ranks. "
+            f"Give the Loader a batch_size that is a multiple of {ranks}."
+        )
+    loader.close()
+    loader._options = replace(loader._options, batch_size=size)
+    _divided.add(loader)
 
 
 class PreparedLoader:
@@ -52,13 +73,21 @@ class AcceleratorMixin:
     """Lets an `Accelerator` prepare loaders, and keeps their state in its checkpoints."""
 
     def prepare(self: Any, *objects: Any, **options: Any) -> Any:
-        given = (self.prepare_data_loader(x) if isinstance(x, Loader) else x for x in objects)
+        given = [self.prepare_data_loader(x) if isinstance(x, Loader) else x for x in objects]
+        sizes = [each.batch_size for each in given if isinstance(each, PreparedLoader)]
+        plugin = self.deepspeed_plugin
+        if sizes and plugin is not None and plugin.is_auto(_MICRO_BATCH):
+            # Accelerate would look for one of torch's DataLoaders, to take its batch size.
+            plugin.deepspeed_config[_MICRO_BATCH] = (min if plugin.is_train_batch_min else max)(
+                sizes
+            )
         return super().prepare(*given, **options)  # type: ignore[misc]
 
     def prepare_data_loader(self: Any, data_loader: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(data_loader, Loader):
             if data_loader not in self._custom_objects:
                 self.register_for_checkpointing(data_loader)
+            split_batches(data_loader, self)
             moves = self.device_placement and data_loader._options.device is None
             return PreparedLoader(data_loader, self.device if moves else None)
         return super().prepare_data_loader(data_loader, *arguments, **options)  # type: ignore[misc]

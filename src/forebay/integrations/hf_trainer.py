@@ -7,7 +7,7 @@ from accelerate.utils import find_batch_size
 from transformers import DataCollatorWithPadding, default_data_collator
 
 from forebay._errors import StateError, UsageError
-from forebay.integrations.accelerator import PreparedLoader
+from forebay.integrations.accelerator import PreparedLoader, split_batches
 from forebay.loader.loader import Loader
 from forebay.steps.functions import name_of
 
@@ -23,6 +23,7 @@ class TrainerMixin:
     def get_train_dataloader(self: Any) -> Any:
         if not isinstance(loader := self.train_dataset, Loader):
             return super().get_train_dataloader()  # type: ignore[misc]
+        split_batches(loader, self.accelerator)
         self.args.per_device_train_batch_size = self._train_batch_size = loader.batch_size
         return self._prepared(loader)
 
@@ -36,6 +37,7 @@ class TrainerMixin:
     def get_test_dataloader(self: Any, test_dataset: Any) -> Any:
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)  # type: ignore[misc]
+        split_batches(test_dataset, self.accelerator)
         self.args.per_device_eval_batch_size = test_dataset.batch_size
         return self._prepared(test_dataset)
 

@@ -10,20 +10,21 @@ from functools import cached_property
 from forebay._clock import spent
 from forebay._errors import UsageError
 from forebay._extras import require
-from forebay._settings import usable_cpus
-from forebay.blocks.routes import Route, exact_route
+from forebay._machine import ranks_here, usable_cpus
+from forebay.blocks.routes import Route, exact_route, file_route
 from forebay.blocks.source import Reader
 from forebay.dataset.dataset import Dataset
 from forebay.fetch.client import Session
 from forebay.loader.options import LoaderOptions
 from forebay.loader.sampling import UsersSampler
-from forebay.loader.workers.pool import Pool
+from forebay.loader.workers.pool import Pool, workers_that_fit
 from forebay.loader.workers.program import Program
 from forebay.order.orders import Exact, Given, Order
 from forebay.order.schedule import Schedule
+from forebay.order.shares import RankShare
 from forebay.plan.plan import Plan
 from forebay.plan.samplers import PerLabel, Sampler
-from forebay.ranks.world import Ranks
+from forebay.ranks.world import Ranks, find_ranks_here
 from forebay.steps.decode.convert import for_batches
 from forebay.steps.decode.fusing import Fusion
 from forebay.steps.lookup import Lookup
@@ -41,6 +42,8 @@ class Engine:
     def __init__(self, dataset: Dataset, options: LoaderOptions, sampler: UsersSampler) -> None:
         self.options = options
         self.pid = os.getpid()
+        if options.world_size != 1:
+            find_ranks_here()
         self.session = Session()
         self.pool: Pool | None = None
         self.workers = 0  # The pool's size.
@@ -53,6 +56,7 @@ class Engine:
         self._sent: Snapshot | None = None  # The program as the workers have it.
         self._lengths: list[int] = []  # Of the sequences, when the route was found.
         self._old_readers: list[Reader] = []
+        self._shares: dict[Ranks, RankShare] = {}  # The latest, for `shard="blocks"`.
 
     @cached_property
     def _sequences(self) -> list[Sized]:
@@ -66,6 +70,7 @@ class Engine:
         if self._route is None:
             self._lengths = list(map(len, self._sequences))
             self._route = self._find_route()
+            self._shares = {}
         return self._route
 
     def follow_lengths(self) -> None:
@@ -119,17 +124,30 @@ class Engine:
         if options.foreign_sampler:
             order = Given(self._dataset._source.addresses(self._sampler.draw(order.length())))
             steps = None
+        elif options.shard == "blocks":
+            if ranks not in self._shares:
+                self._shares = {ranks: RankShare(order, ranks.rank, ranks.world_size)}
+            order = self._shares[ranks]
         elif isinstance(options.sampler, PerLabel):
             _check_labels(order, options.batch_size, ranks.world_size)
         return Schedule(
             order,
             options.seed,
             options.batch_size,
-            *ranks,
+            ranks.rank,
+            ranks.world_size,
             options.drop_last,
             options.uneven,
             steps,
         )
+
+    def fetches_anew(self, schedule: Schedule) -> bool:
+        """Whether each epoch deals remote files to other nodes, which then fetch them again."""
+        options = self.options
+        is_dealt_anew = options.shuffle is True and options.sampler is None
+        if not is_dealt_anew or schedule.world_size <= ranks_here():
+            return False
+        return not self._dataset._source.outline()["in_lanes"].all()
 
     def counters(self) -> Counter[str]:
         found = self.session.counters()
@@ -182,7 +200,7 @@ class Engine:
         if self.pool is None and self.options.num_workers != 0:
             cpus = usable_cpus()  # On a large machine, one is left for the training loop.
             default = min(cpus - (cpus > 4), MOST_DEFAULT_WORKERS)
-            self.workers = self.options.num_workers or default
+            self.workers = workers_that_fit(self.options.num_workers or default)
             self.pool = Pool(self.workers, self.session.settings)
         return self.pool
 
@@ -194,6 +212,13 @@ class Engine:
                 "a sampler and a mix's weights would both decide what is drawn. Leave sampler= "
                 "out, or join the datasets with fb.concat."
             )
+        if options.shard == "blocks":
+            if source.weighted:
+                raise UsageError(
+                    'shard="blocks" reads each sample once, and a mix draws by its weights. Join '
+                    "the datasets with fb.concat."
+                )
+            return file_route(source, self.session, 0)
         if isinstance(sampler := options.sampler, Sampler):
             values = self._dataset._values(type(sampler).__name__)
             return sampler._route(source, values, self.session, options.seed, bool(options.shuffle))

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -30,7 +30,10 @@ from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Schedule
 from forebay.plan.samplers import Sampler, whole_number
 from forebay.ranks.agreement import Agreement, loader_name
-from forebay.ranks.world import Ranks
+from forebay.ranks.board import process_group
+from forebay.ranks.trainers import lightning_trainer
+from forebay.ranks.work import Team, working_with
+from forebay.ranks.world import Ranks, ranks_of
 
 CLOSING_S = 2.0  # How long `close` waits for threads that are in the middle of a read.
 
@@ -79,8 +82,6 @@ class Loader:
             train_step(batch["image"], batch["label"])
     """
 
-    batch_sampler = None  # Lightning looks for it wherever there is a `sampler`.
-
     def __init__(
         self,
         dataset: Any,
@@ -100,6 +101,8 @@ class Loader:
         world_size: int | None = None,
         uneven: bool = False,
         shuffle_bytes: int | str = "1GB",
+        shard: str = "batches",
+        group: Any = None,
     ) -> None:
         # Not `dataset`: trainers that find one build a stock DataLoader over it.
         self._given = from_sequence(dataset)
@@ -121,11 +124,13 @@ class Loader:
             world_size=world_size,
             uneven=uneven,
             shuffle_bytes=parse_size(shuffle_bytes, "shuffle_bytes"),
+            shard=shard,
+            group=None if group is None else ranks_of(group),
         )
         self._meter = Meter()
-        name = loader_name(sys._getframe(1))
-        self._agreement = Agreement(name)
-        self._users_sampler = UsersSampler(self._options, name)
+        self._name = loader_name(sys._getframe(1))
+        self._agreement = Agreement(self._name)
+        self._users_sampler = UsersSampler(self._options, self._name)
         self._trainers_collate: Callable[[list[Any]], Any] | None = None
         self._made_in = os.getpid()
         self._running: _Running | None = None
@@ -179,7 +184,8 @@ class Loader:
             len(self._dataset)  # Nothing else needs the count, so it is not worth a long read.
         engine = self._open().engine
         engine.follow_lengths()
-        length = engine.schedule(ranks).length()
+        with self._together(ranks):
+            length = engine.schedule(ranks).length()
         self._meter.listed(started)
         return length
 
@@ -210,18 +216,25 @@ class Loader:
     def _batches(self) -> Iterator[Any]:
         if not self._pending:
             self._read(self._given)
+        is_resuming = self._pending and self._position.step
+        if getattr(lightning_trainer(), "overfit_batches", 0) and not is_resuming:
+            self._go_to(Position())  # Lightning cannot turn a loader's shuffling off for this.
         started = time.perf_counter()
         ranks = self._options.ranks()
         running = self._open()
         if running.engine.refresh():
             running.stop_stream()  # Its next batches were made with the old values.
         running.engine.program()
-        schedule = running.engine.schedule(ranks)
+        with self._together(ranks):
+            schedule = running.engine.schedule(ranks)
+            if ranks.world_size > 1 and schedule.steps_per_epoch is None:
+                schedule.order.length()  # The ranks have to agree where the epoch ends.
         if (position := self._start(schedule)) is None:
             return
         self._users_sampler.check_ranks(position.epoch)
         if self._agreement.joins(ranks):
-            self._announce(schedule, position)
+            with self._together(ranks):
+                self._announce(schedule, position)
         self._meter.listed(started)
         loop = object()
         cursor = None
@@ -264,6 +277,11 @@ class Loader:
         """For code that calls `loader.sampler.set_epoch(n)`, as Lightning does."""
         return SimpleNamespace(set_epoch=self.set_epoch)
 
+    @property
+    def batch_sampler(self) -> Any:
+        """Lightning's DeepSpeed strategy takes the batch size from here."""
+        return SimpleNamespace(batch_size=self.batch_size)
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop this epoch. A loaded position within it is kept."""
         epoch = whole_number(epoch, "epoch", 0)
@@ -287,13 +305,17 @@ class Loader:
         if state_dict == {}:
             self._read(self._given)
             return self._go_to(Position())
-        position, dataset = state.load(state_dict, self._given, self._options)
+        with self._together():
+            position, dataset = state.load(state_dict, self._given, self._options)
         if position.finished and dataset is not self._given:
             position = position._replace(bookmark=None)
             dataset = self._given
         self._read(dataset)
         if position.bookmark and (self._options.batches_per_epoch or not position.finished):
-            state.check_bookmark(position, self._open().engine.route.order)
+            with self._together():
+                state.check_bookmark(
+                    position, self._options, lambda: self._open().engine.route.order
+                )
         self._go_to(position)
         self._users_sampler.resume(state_dict)
 
@@ -317,6 +339,12 @@ class Loader:
                     self._meter.counters += running.engine.counters()
             finally:
                 running.close()
+
+    def _together(self, ranks: Ranks | None = None) -> AbstractContextManager[None]:
+        """Meanwhile, share the work of counting and choosing samples with the other ranks."""
+        if ranks is None and process_group() is not None:
+            ranks = self._options.ranks()
+        return working_with(ranks and Team(self._name, ranks.peers, self._given._source.rules()))
 
     def _running_here(self) -> _Running | None:
         """What this process has started. A fork cannot use what its parent has."""
@@ -347,7 +375,8 @@ class Loader:
         options = self._options
         if options.batches_per_epoch is None or options.foreign_sampler:
             return Position(epoch)
-        schedule = self._open().engine.schedule(options.ranks())
+        with self._together(ranks := options.ranks()):
+            schedule = self._open().engine.schedule(ranks)
         return schedule.start_of(epoch, self._position)
 
     def _start(self, schedule: Schedule) -> Position | None:

@@ -29,6 +29,8 @@ class LoaderOptions:
     world_size: int | None
     uneven: bool
     shuffle_bytes: int
+    shard: str
+    group: Ranks | None
 
     def __post_init__(self) -> None:
         least = {"batches_per_epoch": 1, "num_workers": 0, "rank": 0, "world_size": 1}
@@ -38,7 +40,8 @@ class LoaderOptions:
         if not hasattr(self.seed, "__index__"):
             raise UsageError(f"seed is {self.seed!r}. Give a whole number, the same on all ranks.")
         object.__setattr__(self, "seed", operator.index(self.seed))
-        self._one_of("shuffle", False, True, "global", "lanes")
+        self._one_of("shuffle", False, True, "global", "lanes", "node")
+        self._one_of("shard", "batches", "blocks")
         self._one_of("output", "torch", "numpy")
         self._one_of("on_error", "raise", "skip")
         if self.device is not None and self.output == "numpy":
@@ -52,6 +55,18 @@ class LoaderOptions:
             )
         if self.foreign_sampler and self.shuffle:
             raise UsageError("a torch sampler decides the order itself. Leave shuffle= out.")
+        if self.shuffle == "node" and self.sampler is not None:
+            raise UsageError(
+                'a sampler draws from every node\'s share. Pass shuffle=True, not "node".'
+            )
+        if self.shard == "blocks" and (not self.in_file_order or self.batches_per_epoch):
+            raise UsageError(
+                'shard="blocks" reads each sample once, in file order. Leave out shuffle=, '
+                "sampler= and batches_per_epoch=. To shuffle and keep a share on each node, use "
+                'shuffle="node".'
+            )
+        if self.group is not None and (self.rank, self.world_size) != (None, None):
+            raise UsageError("group= tells the rank and the world size. Leave those two out.")
 
     @property
     def foreign_sampler(self) -> bool:
@@ -64,7 +79,9 @@ class LoaderOptions:
 
     def ranks(self) -> Ranks:
         """The ranks among which the loader splits its order. A user's sampler splits its own."""
-        return Ranks(0, 1) if self.foreign_sampler else find_ranks(self.rank, self.world_size)
+        if self.foreign_sampler:
+            return Ranks(0, 1)
+        return self.group or find_ranks(self.rank, self.world_size)
 
     def _one_of(self, name: str, *allowed: object) -> None:
         if (value := getattr(self, name)) not in allowed:

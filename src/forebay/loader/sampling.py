@@ -139,16 +139,17 @@ class UsersSampler:
         """Raise if other ranks would read the samples of the latest draw too."""
         if not len(self._indices) or self._options.world_size == 1:
             return
-        board = find_board(f"sampler/{self._loader_name}")
+        group = self._options.group
+        board = find_board(f"sampler/{self._loader_name}", group and group.peers)
         replicas = _declared_replicas(self._sampler)
         if replicas > 1:  # Such as a DistributedSampler. With fewer replicas, ranks share indices.
             if board is not None and board.size == replicas:
                 self._compare(board, epoch)
             return
-        ranks = find_ranks(self._options.rank, self._options.world_size)
+        ranks = group or find_ranks(self._options.rank, self._options.world_size)
         if ranks.world_size == 1:
             return
-        if board is not None and ranks != (board.rank, board.size):
+        if board is not None and ranks[:2] != (board.rank, board.size):
             board = None
         if self._ignores_ranks(ranks, can_compare=board is not None):
             self._refuse(f"is not split among the {ranks.world_size} ranks")

@@ -1,6 +1,6 @@
 """A loader's saved state: a position, and what it is a position in."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from forebay.loader.contents import listed_versions, row_rules, sampled_bytes
 from forebay.loader.options import LoaderOptions
 from forebay.order.orders import Order
 from forebay.order.schedule import Position
+from forebay.order.shares import check_world_size
 
 FORMAT = 2  # What format 1 means is in dataset/format1.py.
 
@@ -22,13 +23,14 @@ def order_options(options: LoaderOptions) -> dict[str, Any]:
     """The options that decide what stands at a position."""
     sampler = options.sampler
     name = type(sampler).__name__ if options.foreign_sampler else sampler and sampler._stored_name()  # type: ignore[union-attr]
+    has_lanes = options.shuffle in (True, "lanes", "node")
     return {
         "shuffle": options.shuffle,
         "seed": options.seed,
         "sampler": name,
         "batches_per_epoch": options.batches_per_epoch,
-        "shuffle_bytes": options.shuffle_bytes if options.shuffle in (True, "lanes") else None,
-    }
+        "shuffle_bytes": options.shuffle_bytes if has_lanes else None,
+    } | ({"shard": options.shard} if options.shard == "blocks" else {})
 
 
 def fingerprint(dataset: Dataset, options: LoaderOptions) -> str:
@@ -62,10 +64,11 @@ def load(state: Any, dataset: Dataset, options: LoaderOptions) -> tuple[Position
     for name, kind in _KINDS.items():
         if not isinstance(state.get(name), kind) or (kind is int and state[name] < 0):
             raise StateError(f"this state is damaged: its {name!r} is {state.get(name)!r:.60}.")
+    then = {"shard": "batches"} | state["options"]
     differences = [
-        f"{name} was {state['options'].get(name)!r} and is now {value!r}"
-        for name, value in order_options(options).items()
-        if state["options"].get(name) != value
+        f"{name} was {then.get(name)!r} and is now {value!r}"
+        for name, value in (order_options(options) | {"shard": options.shard}).items()
+        if then.get(name) != value
     ]
     if state["format"] == 1:
         dataset = Format1Dataset(dataset, options.sampler is not None)
@@ -81,10 +84,14 @@ def load(state: Any, dataset: Dataset, options: LoaderOptions) -> tuple[Position
     return Position._make(map(state.get, Position._fields)), dataset
 
 
-def check_bookmark(position: Position, order: Order) -> None:
+def check_bookmark(position: Position, options: LoaderOptions, order: Callable[[], Order]) -> None:
     """Opening an order reads nothing, and refuses a bookmark from other lanes."""
     try:
-        order.open(position.epoch, position.bookmark)
+        if options.shard != "blocks":
+            order().open(position.epoch, position.bookmark)
+        elif (ranks := options.ranks()).world_size > 1 or options.world_size:
+            # A rank that is alone may yet join a process group, so its first loop checks.
+            check_world_size(position.epoch, position.bookmark, ranks.world_size)
     except (TypeError, KeyError):
         raise StateError(
             f"this state is damaged: its 'bookmark' is {position.bookmark!r:.60}."

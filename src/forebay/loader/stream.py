@@ -10,8 +10,8 @@ from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from forebay._errors import ForebayError
+from forebay._machine import usable_cpus
 from forebay._progress import log
-from forebay._settings import usable_cpus
 from forebay.kernel.jobs import kernel_advice
 from forebay.loader.ahead import Ahead
 from forebay.loader.device import Device
@@ -82,6 +82,7 @@ class BatchStream:
             self._program.bulk,
             no_kernel,
             tuple(fusion.note for fusion in engine.fusions),
+            engine.fetches_anew(schedule),
         )
         self._tasks = Tasks(engine, schedule, start)
         self._stages: list[Ahead[Any]] = [self._tasks.runs, self._tasks.ready]

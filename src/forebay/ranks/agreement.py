@@ -68,8 +68,7 @@ class Agreement:
 
     def joins(self, ranks: Ranks) -> bool:
         """Whether these are a process group's ranks. If not, there is nobody to ask."""
-        board = find_board(f"loader/{self._name}") if ranks.world_size > 1 else None
-        self._board = board if board and ranks == (board.rank, board.size) else None
+        self._board = find_board(f"loader/{self._name}", ranks.peers)
         return self._board is not None
 
     def begin(self, order: dict[str, Any], epoch: int, place: int) -> None:

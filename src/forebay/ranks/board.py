@@ -8,9 +8,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import xxhash
 
 FORMAT = 1
 FIRST_POLL_S = 0.005
@@ -19,6 +23,8 @@ HEARTBEAT_S = 5.0
 DEAD_S = 60.0
 
 _inherited: list[Any] = []  # Process groups from before a fork, which only the parent may use.
+_signed = WeakKeyDictionary[Any, int]()  # By process group, the attempt that this process is in.
+_signing = threading.Lock()
 
 
 class Board:
@@ -27,13 +33,15 @@ class Board:
     If the store goes, as when rank 0 ends first, notes are lost and nothing is raised.
     """
 
-    def __init__(self, distributed: Any, topic: str) -> None:
-        self.rank: int = distributed.get_rank()
-        self.size: int = distributed.get_world_size()
+    def __init__(self, distributed: Any, topic: str, peers: Sequence[int]) -> None:
+        """`peers` are the ranks that use it. Its `rank` is this one's place among them."""
+        self.rank = peers.index(distributed.get_rank())
+        self.size = len(peers)
         self._store = distributed.distributed_c10d._get_default_store()
-        # torchrun's store outlives the workers that it restarts.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._prefix = f"forebay{FORMAT}/{attempt}/{self.size}/{topic}/"
+        attempt = self._ask(partial(_attempt, distributed), 0)
+        everyone = self.size == distributed.get_world_size()
+        who = self.size if everyone else xxhash.xxh3_64_hexdigest(repr(tuple(peers)).encode())
+        self._prefix = f"forebay{FORMAT}/{attempt}/{who}/{topic}/"
 
     def post(self, name: str, note: bytes) -> None:
         self._ask(lambda store: store.set(self._prefix + name, note), None)
@@ -43,9 +51,13 @@ class Board:
         found: bytes | None = self._ask(lambda s: s.get(key) if s.check([key]) else None, None)
         return found
 
+    def add(self, name: str, amount: int) -> int:
+        """Add to a counter, and give its total."""
+        return int(self._ask(lambda store: store.add(self._prefix + name, amount), amount))
+
     def claim(self, name: str) -> bool:
         """True for the first rank to ask."""
-        return bool(self._ask(lambda store: store.add(f"{self._prefix}{name}/claims", 1), 1) == 1)
+        return self.add(f"{name}/claims", 1) == 1
 
     @contextmanager
     def working(self, name: str) -> Iterator[None]:
@@ -111,12 +123,31 @@ def process_group() -> Any:
     return distributed if ready else None
 
 
-def find_board(topic: str) -> Board | None:
-    """The board for a topic, or None where there is no other rank to talk to."""
+def find_board(topic: str, peers: Sequence[int] | None = None) -> Board | None:
+    """The board of these ranks, or of all. None where there is no other rank to talk to."""
     distributed = process_group()
     if distributed is None or distributed.group.WORLD in _inherited:
         return None
-    return Board(distributed, topic) if distributed.get_world_size() > 1 else None
+    peers = range(distributed.get_world_size()) if peers is None else peers
+    return Board(distributed, topic, peers) if len(peers) > 1 else None
+
+
+def _attempt(distributed: Any, store: Any) -> int:
+    """Which start of the job this is. torchrun's store outlives the workers that it restarts.
+
+    Each node counts only its own restarts. So each rank signs in here, and one that finds its name
+    signed already begins a new attempt, which the others then join.
+    """
+    key = f"forebay{FORMAT}/attempt"
+    with _signing:
+        while True:
+            attempt = int(store.compare_set(key, "", "0"))
+            if _signed.get(distributed.group.WORLD) == attempt:
+                return attempt
+            if store.add(f"{key}/{attempt}/{distributed.get_rank()}", 1) == 1:
+                _signed[distributed.group.WORLD] = attempt
+            else:
+                store.compare_set(key, str(attempt), str(attempt + 1))
 
 
 def _after_fork() -> None:

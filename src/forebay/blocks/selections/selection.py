@@ -11,51 +11,21 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from forebay._errors import UsageError
 from forebay._memo import Memo
-from forebay._progress import Progress
-from forebay.blocks.routes import UNSHUFFLED_WINDOW, strand_starts
+from forebay.blocks.routes import strand_starts
+from forebay.blocks.selections.reader import SelectionReader
 from forebay.blocks.selections.rule import Rule
-from forebay.blocks.selections.values import Readers
-from forebay.blocks.source import EVERYTHING, JoinedParts, Outline, Reader, Source
+from forebay.blocks.selections.verdicts import Verdicts
+from forebay.blocks.source import EVERYTHING, JoinedParts, Outline, Source
 from forebay.fetch.client import Session
+from forebay.formats.base import Bounds
 from forebay.formats.columns.recoding import Numbering, Scaling
-from forebay.order.addresses import ROW_BITS, blocks_and_rows, known_ends
-from forebay.order.hashing import NO_INDICES, Indices, Keys, derive, hash_each
-from forebay.samples.samples import Samples
+from forebay.order.addresses import known_ends
+from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.steps.step import Step
 
 SAMPLED_BLOCKS = 8  # Of a large table. A saved state holds a digest of these blocks' verdicts.
-
-
-class Verdicts:
-    """Which rows of each block are kept, as far as the blocks have been judged."""
-
-    def __init__(self, dropped: Any) -> None:
-        self.counts: Indices = np.where(dropped, 0, -1)  # -1 until the block is judged.
-        self.addresses = NO_INDICES  # Of the first samples, once they have been asked for by index.
-        self._bits: dict[int, tuple[Any, int]] = {}  # Each block's bits, and how many are set.
-
-    def add(self, blocks: Indices, kept: Indices) -> None:
-        """`kept` has the addresses that are kept of these blocks. Both rise."""
-        each = np.split(blocks_and_rows(kept)[1], np.searchsorted(kept, blocks[1:] << ROW_BITS))
-        for block, rows in zip(blocks.tolist(), each, strict=True):
-            mask = np.zeros(rows.max(initial=-1) + 1, bool)
-            mask[rows] = True
-            # If another thread has judged the block meanwhile, its verdicts stand.
-            _, self.counts[block] = self._bits.setdefault(block, (np.packbits(mask), len(rows)))
-
-    def members(self, blocks: Indices, counts: Indices) -> Indices:
-        found = [
-            np.unpackbits(self._bits[block][0]).view(bool).nonzero()[0][:count]
-            + (block << ROW_BITS)
-            for block, count in zip(blocks.tolist(), counts.tolist(), strict=True)
-            if count
-        ]
-        return np.concatenate([NO_INDICES, *found])
-
-    def unjudged(self, blocks: Indices) -> Indices:
-        return np.unique(blocks[self.counts[blocks] < 0])
+MOST_CARRIED_BYTES = 16 << 20  # Of the verdicts that go with a dataset's pickle.
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +53,21 @@ class Selection(Source):
 
     @property
     def verdicts(self) -> Verdicts:
-        return self.memo.get("verdicts", lambda: Verdicts(self.outline()["dropped"]))
+        def find() -> Verdicts:
+            samples, carried = self.memo.values.get("carried", ("", None))
+            if carried is not None and samples == self.stored_fingerprint():
+                return carried  # type: ignore[no-any-return]
+            return Verdicts(self.outline()["dropped"])
+
+        return self.memo.get("verdicts", find)
+
+    def carried(self) -> tuple[str, Verdicts] | None:
+        """What spares a copy in another process, such as a DataLoader's worker, the judging."""
+        if "verdicts" not in self.memo.values:
+            return self.memo.values.get("carried")
+        size = sum(map(len, list(self.verdicts.bits.values())))
+        is_worth_it = self.is_counted() and size <= MOST_CARRIED_BYTES and self.rule.view()
+        return (self.stored_fingerprint(), self.verdicts) if is_worth_it else None
 
     def columns(self) -> list[str] | None:
         return self.rule.whole.columns()
@@ -106,7 +90,8 @@ class Selection(Source):
         return self.count_up_to(EVERYTHING)
 
     def is_counted(self) -> bool:
-        return "verdicts" in self.memo.values and bool((self.verdicts.counts >= 0).all())
+        has_verdicts = "verdicts" in self.memo.values or "carried" in self.memo.values
+        return has_verdicts and bool((self.verdicts.counts >= 0).all())
 
     def starts_quickly(self) -> bool:
         return self.is_counted() or self.rule.starts_quickly()
@@ -117,22 +102,25 @@ class Selection(Source):
             ends = known_ends(counts)
             judged = len(ends)
             if judged == len(counts):
-                self.check_not_empty()
+                self.verdicts.check_not_empty(self)
                 return ends
             if ends.max(initial=0) >= most:
                 return ends
             stop = len(counts) if most > EVERYTHING // 2 else min(2 * judged + 1, len(counts))
-            self._judge(np.arange(judged, stop))
+            self._judge(np.arange(stop))
 
     def addresses(self, indices: Indices) -> Indices:
         verdicts = self.verdicts
         known = verdicts.addresses
         if (most := int(indices.max(initial=0)) + 1) > len(known):
             blocks = np.arange(len(ends := self.ends(most)))[: np.searchsorted(ends, 2 * most) + 1]
-            known = verdicts.addresses = verdicts.members(blocks, verdicts.counts[blocks])
+            known = verdicts.addresses = self.members(blocks, verdicts.counts[blocks])
         return known[indices]
 
     def members(self, blocks: Indices, counts: Indices) -> Indices:
+        if len(lacking := self.verdicts.without_bits(blocks)):
+            with Session() as session, self.reader(session) as reader:
+                reader.judge_again(lacking)
         return self.verdicts.members(blocks, counts)
 
     def identities(self, addresses: Indices, seed: int) -> Keys:
@@ -157,6 +145,15 @@ class Selection(Source):
         digest = xxhash.xxh3_64_hexdigest(kept.astype("<i8").data)
         return f"{len(kept):,} samples{f' in {len(blocks)} blocks' * large} ({digest}) of {whole}"
 
+    def stored_fingerprint(self) -> str:
+        return f"{self.whole.stored_fingerprint()}.{self.rule!r}"
+
+    def bounds(self, column: str) -> Bounds | None:
+        return self.whole.bounds(column)
+
+    def rules(self) -> list[object]:
+        return [self.rule, *self.whole.rules()]
+
     def tables(self) -> list[Any]:
         return self.whole.tables()
 
@@ -170,12 +167,8 @@ class Selection(Source):
     def pruned(self) -> Source:
         return replace(self, whole=self.whole.pruned())
 
-    def reader(self, session: Session) -> Reader:
-        return _SelectionReader(self, session)
-
-    def check_not_empty(self) -> None:
-        if not self.verdicts.counts.any():
-            raise UsageError(f"{self!r} leaves no samples.")
+    def reader(self, session: Session) -> SelectionReader:
+        return SelectionReader(self, self.whole, self.rule, self.verdicts, session)
 
     def _judge(self, blocks: Indices) -> None:
         if len(self.verdicts.unjudged(blocks)):
@@ -183,66 +176,12 @@ class Selection(Source):
                 reader.total(blocks)
 
 
-class _SelectionReader(Reader):
-    """Judges a block when its count is asked for, and leaves all else to the whole's reader."""
-
-    def __init__(self, selection: Selection, session: Session) -> None:
-        self._selection = selection
-        self._rule = selection.rule
-        self._verdicts = selection.verdicts
-        self._whole = selection.whole.reader(session)
-        self._readers = Readers(session)
-
-    def follow(self, lanes: Sequence[Indices]) -> None:
-        self._whole.follow(lanes)
-        if self._rule.runs_functions():  # They seed the global generators, so no thread runs them.
-            self.total(np.concatenate(lanes))
-
-    def rows(self, blocks: Indices) -> Indices:
-        if len(new := self._verdicts.unjudged(blocks)):
-            self._judge(new, self._rule.counts(self._whole, new))
-        counts = self._verdicts.counts[blocks]
-        if not counts.any():
-            self._selection.check_not_empty()
-        return counts
-
-    def known(self, blocks: Indices) -> bool:
-        return bool((self._verdicts.counts[blocks] >= 0).all())
-
-    def total(self, blocks: Indices) -> int:
-        if len(new := self._verdicts.unjudged(blocks)):
-            reader = self._rule.counting_reader(self._whole, self._readers, new)
-            windows = np.cumsum(self._selection.outline()["size"][new]) // UNSHUFFLED_WINDOW
-            groups = np.split(new, np.flatnonzero(np.diff(windows)) + 1)
-            held = [self._readers.open(groups[0], True)]
-            with Progress(
-                f"Choosing the samples of {self._rule!r}", "blocks", len(new)
-            ) as progress:
-                for group, following in zip(groups, [*groups[1:], NO_INDICES], strict=True):
-                    held = [held[-1], self._readers.open(following, False)]
-                    self._judge(group, self._rule.counts(reader, group))
-                    progress.add(len(group))
-        return int(self.rows(blocks).sum())
-
-    def open(self, blocks: Indices, soon: bool) -> object:
-        wanted = blocks[self._verdicts.counts[blocks] != 0]
-        unjudged = self._verdicts.unjudged(blocks)
-        return self._whole.open(wanted, soon), self._readers.open(unjudged, soon)
-
-    def hold(self, addresses: Indices) -> object:
-        return self._whole.hold(addresses)
-
-    def take(self, addresses: Indices, keys: Keys, held: Any = None) -> Samples:
-        return self._whole.take(addresses, keys, held)
-
-    def hits(self) -> int:
-        return self._whole.hits()
-
-    def close(self) -> None:
-        self._readers.close()
-        self._whole.close()
-
-    def _judge(self, blocks: Indices, counts: Indices) -> None:
-        candidates = self._selection.whole.members(blocks, counts)
-        kept = self._rule.keep(candidates, self._readers) if len(candidates) else candidates
-        self._verdicts.add(blocks, kept)
+def selections_in(source: Source) -> list[Selection]:
+    """Those whose verdicts say which samples the source has."""
+    if isinstance(source, Selection):
+        return [source]
+    return [
+        each
+        for part in (source.parts.sources if source.parts else ())
+        for each in selections_in(part)
+    ]

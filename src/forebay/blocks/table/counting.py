@@ -1,6 +1,5 @@
 """Count a table's rows: only the files that are asked about, once a machine and once a job."""
 
-import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 
@@ -13,6 +12,7 @@ from forebay.fetch.threads import waiting
 from forebay.order.addresses import known_ends
 from forebay.order.hashing import Indices
 from forebay.ranks.board import Board, find_board
+from forebay.ranks.work import count_parts, current_team, place_in_lanes, share_work
 from forebay.storage.files import encode, stated_version
 
 # `len` reads no more than this: progress bars call it unasked.
@@ -20,9 +20,6 @@ QUICK_BYTES = 256 * 10**6
 SKIM_FACTOR = 100  # How much quicker it is to hop between a local file's headers.
 BLOCKS_AT_ONCE = 32
 LEAST_SHARED_BYTES = 8 << 20  # Below this, counting alone is quicker than sharing the work.
-LATE_S = 2.0  # After its own part, a rank waits so long before it takes one that nobody has begun.
-MOST_PARTS = 128  # The work has no more parts, since every rank reads each from one store.
-_FAILED = b"failed"
 
 
 class RowCounter:
@@ -45,8 +42,10 @@ class RowCounter:
                 f"len() would have to read over {QUICK_BYTES // 10**6} MB of {self._source}. "
                 "Call the dataset's count() first, which is remembered, or give the reader index=."
             )
-        if cost > LEAST_SHARED_BYTES and (board := find_board(f"counts/{self._topic(lanes)}")):
-            self._share(board, lanes)
+        if cost > LEAST_SHARED_BYTES:
+            team = current_team.get()
+            if board := find_board(f"counts/{self._topic(lanes)}", team and team.peers):
+                self._share(board, lanes)
         self._count(self._uncounted())
         return int(self._layout.rows.sum())
 
@@ -55,10 +54,7 @@ class RowCounter:
         layout = self._layout
         listing = self._format.listing
         places = np.zeros(len(layout.sizes))
-        rows = lanes or [np.arange(len(places))]
-        for number, blocks in enumerate(rows):
-            sizes = layout.sizes[blocks] + 1
-            places[blocks] = (number + (np.cumsum(sizes) - sizes / 2) / sizes.sum()) / len(rows)
+        place_in_lanes(places, layout.sizes, lanes or [np.arange(len(places))])
         middles = (layout.firsts[:-1] + layout.firsts[1:]) // 2
         # Other files are counted a block at a time, by opening it.
         whole = layout.sequential | self._format.skims
@@ -97,38 +93,15 @@ class RowCounter:
 
     def _share(self, board: Board, lanes: Sequence[Indices]) -> None:
         """Count this rank's part, and take the others' from them. What is left, the caller does."""
-        parts = min(board.size, MOST_PARTS)
-        owners = self.owners(parts, lanes)
-        own = board.rank * parts // board.size
+        owners = self.owners(count_parts(board), lanes)
         unknown = self._uncounted()
-
-        def take_on(part: int) -> None:
-            if board.claim(str(part)):
-                # A rank that reads this counts the part itself, and meets the error.
-                note = _FAILED
-                try:
-                    with board.working(str(part)):
-                        rows = self.of_blocks(np.flatnonzero(owners == part))
-                    note = rows.astype("<i8").tobytes()
-                finally:
-                    board.post(str(part), note)
-
-        take_on(own)
-        late = time.monotonic() + LATE_S
-        task = f"Waiting for other ranks to count {self._source}"
-        with Progress(task, "parts", parts) as progress:
-            for part in np.roll(np.arange(parts), -own).tolist():
-                blocks = np.flatnonzero(owners == part)
-                needed = (self._layout.rows[blocks] < 0).any()
-                for _ in board.while_alive(str(part)) if needed else ():
-                    if time.monotonic() > late:
-                        take_on(part)
-                    if (note := board.read(str(part))) is not None:
-                        if note != _FAILED:
-                            self._learn(blocks.tolist(), note)
-                        break
-                    progress.add(0)
-                progress.add(1)
+        share_work(
+            board,
+            f"count {self._source}",
+            lambda part: self.of_blocks(np.flatnonzero(owners == part)).astype("<i8").tobytes(),
+            lambda part: bool((self._layout.rows[owners == part] < 0).any()),
+            lambda part, note: self._learn(np.flatnonzero(owners == part).tolist(), note),
+        )
         for file in np.setdiff1d(unknown, self._uncounted()).tolist():
             if not self._access.session.cache.has(entry := self._entry(file)):
                 rows = self._layout.rows_of(file).astype("<i8").tobytes()

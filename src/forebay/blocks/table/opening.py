@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from forebay._errors import ForebayError, FormatError
 from forebay._kept import MOST_KEPT
-from forebay._settings import usable_cpus
+from forebay._machine import usable_cpus
 from forebay.cache.cache import Parts, is_mapped
 from forebay.fetch.access import Access
 from forebay.fetch.threads import THREADS, shared_pool, waiting, working

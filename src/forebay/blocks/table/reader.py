@@ -56,6 +56,9 @@ class TableReader(Reader):
         self.in_turn = not self.table.format.random_access
         self._lanes = lanes
 
+    def count_stored(self, lanes: Sequence[Indices]) -> None:
+        self.table.counter.total(lanes=lanes)
+
     def rows(self, blocks: Indices) -> Indices:
         layout = self.table.layout
         unknown = blocks[layout.rows[blocks] < 0]

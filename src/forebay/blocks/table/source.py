@@ -22,7 +22,7 @@ from forebay.catalog.left_out import check_class_folders
 from forebay.catalog.table_files import table_files
 from forebay.fetch.access import Access
 from forebay.fetch.client import Session
-from forebay.formats.base import Format, Opener
+from forebay.formats.base import Bounds, Format, Opener, ValueRange
 from forebay.formats.columns.recoding import Numbering, Recoding, Scaling
 from forebay.formats.hive import partitions
 from forebay.formats.layout import BlockLayout
@@ -99,6 +99,23 @@ class TableSource(Source):
 
     def fingerprint(self, shuffle_bytes: int) -> str:
         return fingerprint(self.opened.format.listing)
+
+    def stored_fingerprint(self) -> str:
+        return f"{self.fingerprint(0)} {self.opened.format.signature} {self.fill_null!r}"
+
+    def bounds(self, column: str) -> Bounds | None:
+        format, constants, *_ = self.opened
+        found: Bounds | None
+        if column in constants:
+            found = _constant_bounds(constants[column], self.layout.files)
+        elif column in format.columns:
+            found = format.bounds(column, Access(self.files.session))
+        else:
+            return None
+        if found is None or self.fill_null is None:
+            return found
+        unfilled = {block: each for block, each in found.ranges.items() if not each.has_nulls}
+        return Bounds(found.type, unfilled)
 
     def tables(self) -> list["TableSource"]:
         return [self]
@@ -236,3 +253,14 @@ class TableSource(Source):
             columns.append("label")
         check_fill(self.fill_null, columns)
         return OpenedTable(format, constants, columns, classes)
+
+
+def _constant_bounds(values: NDArray[Any], files: Indices) -> Bounds:
+    import pyarrow as pa
+
+    array = pa.array(values)
+    known = {
+        file: ValueRange(each, each, False) for file, each in enumerate(array) if each.is_valid
+    }
+    by_block = {block: known[file] for block, file in enumerate(files.tolist()) if file in known}
+    return Bounds(array.type, by_block)

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import os
 import pickle
-import resource
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -12,8 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 from forebay._errors import ForebayError, SourceError
+from forebay._machine import raise_descriptor_limit, usable_cpus
 from forebay._process import HEADER, receive_descriptor
-from forebay._settings import Settings, usable_cpus
+from forebay._settings import Settings
 from forebay.cache.cache import open_cache
 from forebay.fetch.fetcher.downloads import Downloads
 from forebay.fetch.fetcher.finding import find
@@ -22,8 +22,6 @@ from forebay.fetch.fetcher.transfer import Download
 from forebay.storage.clouds.remote import FileVersion
 from forebay.storage.files import File, Place, Span
 from forebay.storage.redaction import redact_message
-
-MOST_DESCRIPTORS = 8192
 
 
 class ClientConnection:
@@ -130,11 +128,8 @@ async def _accept(door: socket.socket, descriptors: int) -> None:
 
 
 def main(door: socket.socket) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
-    if soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    descriptors = raise_descriptor_limit()
     # obstore would start a thread for each CPU, which spend much of their time waking each other.
     os.environ.setdefault("TOKIO_WORKER_THREADS", str(max(1, usable_cpus() // 2)))
     gc.freeze()  # Each full collection would walk all that was imported.
-    asyncio.new_event_loop().run_until_complete(_accept(door, wanted))
+    asyncio.new_event_loop().run_until_complete(_accept(door, descriptors))

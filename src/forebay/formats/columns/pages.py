@@ -1,7 +1,7 @@
 """Gather scattered rows from many blocks at once. Pages on a disk are read in parallel."""
 
-import ctypes
 import mmap
+import resource
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay._mapping import Buffer, Memory, keep_heap
+from forebay._mapping import Buffer, Memory, keep_heap, libc
 from forebay.fetch.ranged import records
 from forebay.formats.base import Columns, Rows
 from forebay.kernel.jobs import copy_ranges, gather_records
@@ -18,10 +18,7 @@ from forebay.order.hashing import Indices
 T = TypeVar("T", bound=Hashable)
 
 PROBES = 4  # This many rows are tested to tell whether a draw's pages are in memory.
-
-_libc = ctypes.CDLL(None)
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
 class DenseRows(Rows):
@@ -83,17 +80,18 @@ def page_in(data: Buffer, starts: Indices, stops: Indices) -> None:
     if not (filled := stops > starts).all():
         starts = starts[filled]
         stops = stops[filled]
-    address = data.ctypes.data
-    flag = ctypes.create_string_buffer(1)
-
-    def absent(start: int) -> bool:
-        page = (address + start) & -mmap.PAGESIZE
-        return not _libc.mincore(page, 1, flag) and not flag.raw[0] & 1
-
-    if len(starts) > 1 and any(map(absent, starts[:: len(starts) // PROBES + 1].tolist())):
+    if len(starts) > 1 and _are_absent(data, starts[:: len(starts) // PROBES + 1]):
+        address = data.ctypes.data
         pages = (address + starts) & -mmap.PAGESIZE
         for page, size in set(zip(pages.tolist(), (address + stops - pages).tolist(), strict=True)):
-            _libc.madvise(page, size, mmap.MADV_WILLNEED)
+            libc.madvise(page, size, mmap.MADV_WILLNEED)
+
+
+def _are_absent(data: Buffer, places: Indices) -> bool:
+    """Whether touching these bytes reads from a disk. `mincore` says no for another user's file."""
+    before = resource.getrusage(_THIS_THREAD).ru_majflt
+    data.take(places)
+    return resource.getrusage(_THIS_THREAD).ru_majflt > before
 
 
 def copies(data: Buffer, starts: Indices, stops: Indices) -> list[bytes]:

@@ -13,7 +13,7 @@ from forebay._errors import FormatError
 from forebay._memo import Memo
 from forebay.fetch.access import Access
 from forebay.fetch.threads import waiting
-from forebay.formats.base import Cut, Decoded, Format
+from forebay.formats.base import Bounds, Cut, Decoded, Format
 from forebay.formats.text import lines
 from forebay.formats.text.cells import ColumnKind
 from forebay.formats.text.lines import Lines, RowError, TextDialect, after_next_break, too_long
@@ -99,6 +99,9 @@ class TextFormat(Format):
         wanted = set(columns)
         fewer.settle({n: kind for n, kind in self.kinds.items() if n in wanted}, self._options)
         return fewer
+
+    def bounds(self, column: str, access: Access) -> Bounds:
+        return Bounds(self.kinds[column].type, {})
 
     def dialect(self, head: bytes, file: File) -> TextDialect:
         return self.usual if self._is_usual(head) else self.read_dialect(head, file)

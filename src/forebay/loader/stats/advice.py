@@ -11,6 +11,10 @@ QUICK_LISTING_S = 1.0  # An index would save little of a listing this short.
 MANY_RETRIES = 0.05  # More retries than this for each request show a struggling store.
 OVERFLOWING = 0.1  # The cache is too small if it refuses this part of the bytes fetched.
 SMALL_REQUEST = 64_000  # Fewer bytes than this take far longer to ask for than to arrive.
+BY_NODE = (
+    'Each epoch gives this node other files: pass shuffle="node" so that it keeps to one share, '
+    "and reads later epochs from its own cache."
+)
 
 
 class Setup(NamedTuple):
@@ -22,6 +26,7 @@ class Setup(NamedTuple):
     rows: bool = False  # Whether it only gathers a table's rows, with no work for each sample.
     no_kernel: str | None = None  # What is being lost, if it decodes images without the kernel.
     fusions: tuple[str, ...] = ()  # What was fused of each recipe of torchvision's.
+    fetches_anew: bool = False  # Whether `shuffle="node"` would keep its files on their nodes.
 
 
 def bottleneck(stats: Mapping[str, float]) -> str:
@@ -59,6 +64,8 @@ def advise(stats: Mapping[str, float], setup: Setup) -> str:
                 f"The store is refusing or dropping requests ({stats['retries']:,} retries): "
                 "run fewer jobs against it at once, or fetch the data first with `forebay warm`."
             )
+        case "cache" | "network" if setup.fetches_anew:
+            return f"Fetching is the limit. {BY_NODE}"
         case "cache":
             return (
                 f"The cache had no room for {format_size(stats['bytes_not_cached'])}, which is "

@@ -6,7 +6,7 @@ from typing import Any
 
 from humanfriendly import format_size
 
-from forebay.loader.stats.advice import STAGES, Setup, advise, bottleneck
+from forebay.loader.stats.advice import BY_NODE, STAGES, Setup, advise, bottleneck
 from forebay.loader.stats.trace import Event, write_trace
 
 BAR = 30
@@ -76,4 +76,6 @@ class Stats(dict[str, Any]):
         lines += dict.fromkeys(self._setup.fusions)
         if (no_kernel := self._setup.no_kernel) and no_kernel not in self.advice:
             lines.append(no_kernel)
+        if self._setup.fetches_anew and self["requests"] and BY_NODE not in self.advice:
+            lines.append(BY_NODE)
         return "\n".join([*lines, self.advice])

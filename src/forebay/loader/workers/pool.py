@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forebay._errors import ForebayError, SampleError
+from forebay._machine import raise_descriptor_limit
 from forebay._process import Channel, kill_group
 from forebay._progress import log
 from forebay._settings import Settings
@@ -25,6 +26,8 @@ from forebay.samples.samples import Samples
 from forebay.usercode.pickling import load
 
 MOST_CRASHES = 3  # Deaths on one batch. Fewer may be bad luck, such as a shortage of memory.
+WORKER_DESCRIPTORS = 4  # Its socket, its note and two slots.
+POOL_DESCRIPTORS = 32  # The spare and the lent slots, and connections to the fetcher.
 
 
 _worker_numbers = itertools.count()
@@ -63,6 +66,12 @@ class _Worker:
         """What the process last said that it was working on."""
         page = os.pread(self.page.descriptor, NOTE_BYTES, 0)
         return page.partition(b"\0")[0].decode(errors="replace")
+
+
+def workers_that_fit(wanted: int) -> int:
+    """Under a low limit on open files, a pool takes half of those that are left."""
+    free = raise_descriptor_limit() - len(os.listdir("/dev/fd"))
+    return max(1, min(wanted, (free // 2 - POOL_DESCRIPTORS) // WORKER_DESCRIPTORS))
 
 
 class Pool:
