@@ -49,24 +49,33 @@ def use_cache(job: Job, name: str) -> None:
     os.environ["FOREBAY_CACHE_DIR"] = str(job.cache / name)
 
 
+def join_nodes(job: Job) -> None:
+    import torch.distributed as dist
+
+    use_cache(job, f"node-{job.index}")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    address = f"file://{job.scratch}/ranks"
+    dist.init_process_group("gloo", address, world_size=job.jobs, rank=job.index)
+
+
+def gather(value: Any) -> list[Any]:
+    import torch.distributed as dist
+
+    dist.all_gather_object(values := [None] * dist.get_world_size(), value)
+    return values
+
+
 def nodes(job: Job, *, kind: str, batch: int, index: bool) -> Figures:
     import torch.distributed as dist
 
     import forebay as fb
     from forebay.cli.main import main
 
-    def gather(value: Any) -> list[Any]:
-        dist.all_gather_object(values := [None] * job.jobs, value)
-        return values
-
     file = job.scratch / "index" if index else None
     if file and job.index == 0:
         with contextlib.redirect_stdout(io.StringIO()):
             main(["index", job.source(None), "--out", str(file)])
-    use_cache(job, f"node-{job.index}")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
-    address = f"file://{job.scratch}/ranks"
-    dist.init_process_group("gloo", address, world_size=job.jobs, rank=job.index)
+    join_nodes(job)
     dataset = read(job.source("s3"), kind, index=file)
     loader = fb.Loader(dataset, batch // job.jobs, shuffle=True, output="numpy", num_workers=0)
     fetched = [[0] * job.jobs]

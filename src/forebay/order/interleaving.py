@@ -125,8 +125,13 @@ class _RepeatedCursor(Cursor):
         edges = np.array(steps)
         self.reach(edges[-1, 1])
         found = []
+        # Where a step spans two laps, a rank takes the same fraction of its places in each.
+        left = edges - edges[:, :1]
         for lap in range(edges[0, 0] // self._length, (edges[-1, 1] - 1) // self._length + 1):
-            inside = np.clip(edges - lap * self._length, 0, self._length)
+            starts, stops = np.clip(edges[:, :2] - lap * self._length, 0, self._length).T
+            taken = left * (stops - starts)[:, None] // np.maximum(left[:, 1:2], 1)
+            left -= taken
+            inside = starts[:, None] + taken
             if (inside[:, 2] < inside[:, 3]).any():
                 if lap != self._lap:
                     self._cursor = self._order.open(lap, None)
