@@ -23,6 +23,7 @@ RECIPES = {
     "litdata": ["s3fs", "zstd", "uvloop", "litdata"],  # it uses uvloop where it finds it
     "dali": ["--only-binary", ":all:", "nvidia-dali-cuda130"],  # runs with no GPU too
     "huggingface": ["datasets"],
+    "tokenizers": ["tokenizers>=1", "tokenizers"],  # transformers keeps the main one at 0.x
     "turboloader": ["turboloader"],
     "spdl": ["spdl"],
     "mosaicml": ["mosaicml-streaming"],

@@ -21,6 +21,8 @@ from .dataset.readers.files import read_files as read_files
 from .dataset.readers.images import read_images as read_images
 from .dataset.readers.json import read_json as read_json
 from .dataset.readers.json import read_jsonl as read_jsonl
+from .dataset.readers.language import read_text as read_text
+from .dataset.readers.language import read_tokens as read_tokens
 from .dataset.readers.text import read_csv as read_csv
 from .dataset.readers.webdataset import read_webdataset as read_webdataset
 from .dataset.readers.yolo import read_yolo as read_yolo
@@ -28,6 +30,7 @@ from .display.grid import grid as grid
 from .integrations.trainers import adapt as adapt
 from .loader.loader import Loader as Loader
 from .plan.samplers import Balanced as Balanced
+from .plan.samplers import ByLength as ByLength
 from .plan.samplers import PerLabel as PerLabel
 from .plan.samplers import Weighted as Weighted
 from .share.files import local_path as local_path

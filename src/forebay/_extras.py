@@ -13,6 +13,8 @@ PACKAGES = {
     "azure": "azure-identity",
     "codecs": "imagecodecs",
     "hf": "huggingface_hub",
+    "text": "tokenizers huggingface_hub",
+    "chats": "transformers jinja2",
     "fsspec": "fsspec",
     "ray": "'ray[data,train,tune]'",
     "mount": "mfusepy",

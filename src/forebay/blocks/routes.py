@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forebay._errors import UsageError
+from forebay.blocks.mark_exchange import MarkExchange
 from forebay.blocks.source import EVERYTHING, Outline, Reader, Source
 from forebay.fetch.client import Session
 from forebay.order.addresses import locate
@@ -15,11 +16,13 @@ from forebay.order.draws import Chained, Mixed, Repeating
 from forebay.order.hashing import Indices, derive
 from forebay.order.interleaving import Interleaved
 from forebay.order.lanes import Lanes
+from forebay.order.marks import Marks
 from forebay.order.orders import Addressed, Exact, IndexedOrder, Order
 from forebay.order.shares import NodeShares
 
 SHUFFLE_BYTES = 10**9  # A loader's default.
 UNSHUFFLED_WINDOW = 32 << 20  # How far an unshuffled table is opened ahead.
+TOKENIZED_WINDOW = 4 << 20  # The same where its text has to be tokenised, which takes far longer.
 MOST_UNMIXED = 0.1  # Of an epoch. Lanes that leave more unmixed give way to an exact shuffle.
 WEIGHT_SCALE = 1 << 53  # Turns a mix's weights into whole numbers, with no rounding to speak of.
 
@@ -48,7 +51,7 @@ def route(
     plain = source.tables() == [source]
     in_lanes = shuffle != "global" and _goes_in_lanes(source, shuffle_bytes, bool(shuffle))
     if in_lanes or shuffle == "node":
-        builder = _OrderBuilder(source, source.reader(session), shuffle)
+        builder = _OrderBuilder(source, session, shuffle)
         order = builder.in_lanes(source, 0, key, shuffle_bytes, plain) if in_lanes else None
         if order is None and not builder.outline["in_lanes"].all() and shuffle == "node":
             order = builder.by_node(source, 0, seed, shuffle_bytes)
@@ -68,9 +71,8 @@ def file_route(source: Source, session: Session, shuffle_bytes: int = SHUFFLE_BY
 
 def block_route(source: Source, session: Session, blocks: Indices) -> Route:
     """The route through these blocks in turn. No other block is counted."""
-    builder = _OrderBuilder(source, source.reader(session), "lanes")
-    lane = one_lane(builder.outline["size"], blocks, UNSHUFFLED_WINDOW)
-    return Route(builder.lanes(lane, None), builder.reader)
+    builder = _OrderBuilder(source, session, "lanes")
+    return Route(builder.in_turn(source, blocks), builder.reader)
 
 
 def drawn_order(source: Source, seed: int | None, counts: Indices | None = None) -> IndexedOrder:
@@ -108,8 +110,9 @@ def strand_starts(outline: Outline, by_file: bool = False) -> Indices:
 class _OrderBuilder:
     """Builds a source's order from the orders of its parts, all in the source's own addresses."""
 
-    def __init__(self, source: Source, reader: Reader, shuffle: bool | str) -> None:
-        self.reader = reader
+    def __init__(self, source: Source, session: Session, shuffle: bool | str) -> None:
+        self.reader = source.reader(session)
+        self._session = session
         self.outline = source.outline()
         self._source = source
         self._however_few = shuffle == "lanes"  # Whether lanes are used even if they mix badly.
@@ -121,14 +124,14 @@ class _OrderBuilder:
         """The order of a part whose blocks begin at `first`, or None if an exact one is better."""
         blocks = self._blocks(part, first)
         outline = self.outline[blocks]
-        if not plain and outline["size"].sum() <= budget:
+        if not (plain or part.packings) and outline["size"].sum() <= budget:
             return None
         if not part.weighted and seed is None:
-            return self.lanes(one_lane(self.outline["size"], blocks, UNSHUFFLED_WINDOW), None)
+            return self.in_turn(part, blocks)
         if not part.weighted and outline["in_lanes"].all():
             dealt = self._deal(blocks, budget)
-            mixes = self._however_few or dealt.unmixed() <= MOST_UNMIXED
-            return self.lanes(dealt, seed) if mixes else None
+            mixes = self._however_few or part.packings or dealt.unmixed() <= MOST_UNMIXED
+            return self._lanes(part, dealt, seed) if mixes else None
         if part.parts is None or (seed is None and part.parts.weights is None):
             return None
         return self._interleaved(part, first, seed, budget)
@@ -139,10 +142,18 @@ class _OrderBuilder:
             return self._interleaved(part, first, seed, budget)
         return self._exact(part, first, seed)
 
-    def lanes(self, dealt: Deal, seed: int | None) -> Lanes:
+    def in_turn(self, part: Source, blocks: Indices) -> Lanes:
+        window = TOKENIZED_WINDOW if part.tokenizes else UNSHUFFLED_WINDOW
+        return self._lanes(part, one_lane(self.outline["size"], blocks, window), None)
+
+    def _lanes(self, part: Source, dealt: Deal, seed: int | None) -> Lanes:
         self.reader.follow([lane.pieces.blocks for lane in dealt.lanes])
         selected = self.outline["selected"][dealt.blocks].any()
-        return Lanes(dealt, self.reader, seed, self._source.members if selected else None)
+        marks = None
+        if part.tokenizes:
+            order = f"{dealt.digest} {dealt.blocks[:1]} {seed}"
+            marks = Marks(MarkExchange(self._source, order, self._session.cache))
+        return Lanes(dealt, self.reader, seed, self._source.members if selected else None, marks)
 
     def _blocks(self, part: Source, first: int) -> Indices:
         dropped = self.outline["dropped"][first : first + len(part.outline())]
@@ -178,7 +189,9 @@ class _OrderBuilder:
         if shares is None:  # Each part of a concat is used up just as the epoch ends.
             weights = list(map(self.reader.total, blocks))
         else:
-            has_samples = [n in orders and self._has_samples(own) for n, own in enumerate(blocks)]
+            has_samples = [
+                n in orders and self._has_samples(sources[n], own) for n, own in enumerate(blocks)
+            ]
             if not any(has_samples):
                 return None
             weights = [round(each * WEIGHT_SCALE) for each in _usable_weights(joined, has_samples)]
@@ -201,7 +214,9 @@ class _OrderBuilder:
             return NodeShares(total, seed, addresses)
         return Addressed(order, addresses)
 
-    def _has_samples(self, blocks: Indices) -> bool:
+    def _has_samples(self, part: Source, blocks: Indices) -> bool:
+        if part.packings and not self.outline["selected"][blocks].any():
+            return bool(len(blocks))  # Its lanes raise if it has none, and no block is tokenised.
         return bool(self.reader.rows(blocks[:1]).any() or self.reader.total(blocks))
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from forebay.fetch.client import Session
 from forebay.formats.base import Bounds
 from forebay.formats.columns.recoding import Numbering, Scaling
+from forebay.formats.tokens.packing import Packing
 from forebay.order.addresses import BLOCK_ROWS, ROW_BITS, locate, ranges
 from forebay.order.draws import Groups
 from forebay.order.hashing import Indices, Keys
@@ -102,6 +103,16 @@ class Source:
     parts: JoinedParts | None = None  # Where it joins other sources, or selects from a join.
 
     @property
+    def tokenizes(self) -> bool:
+        """Whether reading its samples may have to run a tokenizer, or pack documents."""
+        return self.parts is not None and any(part.tokenizes for part in self.parts.sources)
+
+    @property
+    def packings(self) -> list[Packing]:
+        """The options of each `pack` in it."""
+        return [packing for rule in self.rules() if (packing := getattr(rule, "packing", None))]
+
+    @property
     def steps(self) -> tuple[Step, ...]:
         """What turns stored values into this source's samples."""
         return ()
@@ -174,14 +185,22 @@ class Source:
         return None
 
     def rules(self) -> list[object]:
-        """Those of all the selections in it."""
+        """Those of all the selections in it, and its packed sources, which ranks count together."""
         return [rule for part in self.parts.sources for rule in part.rules()] if self.parts else []
 
     def tables(self) -> list[Any]:
         """The `TableSource`s that it draws on."""
         return []
 
+    def left_out(self) -> int:
+        """How many empty or overlong documents this process has found in it so far."""
+        return sum(
+            sum(list(getattr(rule, "dropped_by_block", {}).values())) for rule in self.rules()
+        )
+
     def bytes_in_lanes(self) -> int:
+        if self.packings:  # Packed rows go in lanes however few they are: counting them is slow.
+            return EVERYTHING
         return sum(int(table.outline()["size"].sum()) for table in self.tables())
 
     def only(self, columns: Sequence[str]) -> "Source":

@@ -37,6 +37,8 @@ ROW_OPTIONS = {
     "read_json": ("encoding", "records"),
     "read_jsonl": ("encoding",),
     "read_litdata": ("block_size",),
+    "read_text": ("by", "encoding"),
+    "read_tokens": ("length", "dtype"),
     "read_webdataset": ("key_dot",),
 }  # fmt: skip
 # These values give the same rows as the option's default, None.

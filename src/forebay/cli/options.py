@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Format: TypeAlias = Literal[
     "images", "files", "csv", "json", "jsonl", "parquet", "arrow", "numpy", "webdataset",
-    "mds", "litdata", "beton",
+    "mds", "litdata", "beton", "text", "tokens",
 ]  # fmt: skip
 LISTS = ("columns", "classes")  # These may be given as a,b,c.
 

@@ -327,6 +327,49 @@ class Dataset:
             "concat or mix, or add a transform with decode."
         )
 
+    def tokenize(
+        self,
+        tokenizer: Any,
+        column: str | Sequence[str] = "text",
+        *,
+        chat_template: str | None = None,
+    ) -> "Dataset":
+        """Add `input_ids` and `length`, which are cached. Null and empty texts are left out.
+
+        `tokenizer` is a name on the Hub, a tokenizer.json, or an object of tokenizers, transformers
+        or tiktoken. A column of chat messages also gives `labels`, with a loss on the assistant's
+        turns only. So do two columns, with a loss on the second.
+
+            ds.tokenize("gpt2")
+            ds.tokenize(tokenizer, column=("prompt", "completion"))
+        """
+        from forebay.dataset.language import tokenized
+
+        return Dataset(tokenized(self._pipeline, tokenizer, column, chat_template))
+
+    def pack(
+        self,
+        length: int,
+        eos: int | str | None = None,
+        split_documents: bool = True,
+        overflow: str = "error",
+        flash: bool = False,
+        *,
+        column: str = "input_ids",
+    ) -> "Dataset":
+        """Join documents with `eos` into rows of `input_ids`, `labels` and `position_ids`.
+
+        With `split_documents=False` each stays in one row, and `overflow` says what to do with a
+        longer one: "error", "split", "truncate" or "drop". With `flash`, a loader's batch is one
+        flat row, with the documents' edges as flash attention takes them.
+
+            ds.tokenize("gpt2").pack(2048)
+        """
+        from forebay.dataset.language import packed
+
+        options = (length, eos, split_documents, overflow, flash, column)
+        return Dataset(packed(self._pipeline, *options))
+
     def map(self, fn: Callable[[Any], Any]) -> "Dataset":
         """Call `fn` on each sample. In a loader it runs in workers, seeded for that sample.
 

@@ -16,9 +16,10 @@ from forebay.fetch.tar_codecs import tar_codec
 from forebay.storage.archives import tars, zips
 from forebay.storage.archives.contents import LINK, ArchiveMembers, suffix, tabulate, without_links
 from forebay.storage.archives.links import follow_links
-from forebay.storage.files import COMPRESSED_TAR, MEMBER_NUMBERS, TAR, File, Span, encode
+from forebay.storage.files import COMPRESSED_TAR, MEMBER_NUMBERS, TAR, File, Page, Span, encode
 from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import describe, list_sources
+from forebay.storage.local import find_local
 from forebay.storage.shares import LINK_VERSION, link_error
 
 # The kinds of entry that hold an archive's members. An archive with links needs WITH_LINKS,
@@ -70,6 +71,17 @@ def list_files(
             if version == LINK_VERSION:
                 raise link_error(listing.file(number).url)
     return listing
+
+
+def file_beside(file: File, key: str) -> File | None:
+    """The file with this key in the same store, if there is one. Archives are not searched."""
+    pages: Iterator[tuple[bool, Page]] = iter(())
+    if file.place.local:
+        pages = find_local(key, lambda *_: False)
+    elif file.member is None:
+        pages = (found[1:] for found in find_remote(file.place, [key]))
+    found = [page.only_file(file.place) for is_file, page in pages if is_file and page]
+    return found[0] if found and file.member is None else None
 
 
 def _contents(session: Session, archive: File, progress: Progress) -> ArchiveMembers:

@@ -82,6 +82,9 @@ class TrainerMixin:
                 "Trainer needs the same number of steps on every rank. Leave out uneven=True: with "
                 "a batch_size of 2 or more, each sample still comes once."
             )
+        if loader._options.batches_per_epoch is None and loader._dataset._source.tokenizes:
+            with loader._together():
+                loader._dataset.count()  # Trainer needs `len`, which never tokenises.
         return PreparedLoader(loader, None, self._collator_for(loader))  # Trainer moves each batch.
 
     def _collator_for(self: Any, loader: Loader) -> Any:
@@ -90,6 +93,14 @@ class TrainerMixin:
         own = loader._options.collate_fn
         if collator is default_data_collator or collator == own:
             return None
+        # A collator's attention_mask or labels would let packed documents see each other.
+        if own is None and (loader._options.pad is not None or loader._dataset._source.packings):
+            if collator == DataCollatorWithPadding(self.processing_class):
+                return None
+            raise UsageError(
+                f"the Loader packs or pads its batches, and data_collator={name_of(collator)} "
+                "would make them anew. Leave out data_collator=."
+            )
         if own is not None:
             if collator == DataCollatorWithPadding(self.processing_class):
                 return None  # Trainer makes this one itself when it is given none.

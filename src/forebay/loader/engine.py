@@ -175,7 +175,10 @@ class Engine:
         steps = for_batches(
             plan.steps, options.device is not None and not str(options.device).startswith("cpu")
         )
-        program = Program(steps, self.session, None, options.output, k, skip, fill)
+        flattens = any(packing.flash for packing in plan.source.packings)
+        program = Program(
+            steps, self.session, None, options.output, k, skip, fill, options.pad, flattens
+        )
         if options.output == "numpy" and any(step.is_bfloat16 for step in program.conversions):
             raise UsageError('NumPy has no bfloat16. Leave output="numpy" out, or use float16.')
         return program

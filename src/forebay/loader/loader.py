@@ -103,6 +103,7 @@ class Loader:
         shuffle_bytes: int | str = "1GB",
         shard: str = "batches",
         group: Any = None,
+        pad: float | Mapping[str, float] | None = None,
     ) -> None:
         # Not `dataset`: trainers that find one build a stock DataLoader over it.
         self._given = from_sequence(dataset)
@@ -126,6 +127,7 @@ class Loader:
             shuffle_bytes=parse_size(shuffle_bytes, "shuffle_bytes"),
             shard=shard,
             group=None if group is None else ranks_of(group),
+            pad=dict(pad) if isinstance(pad, Mapping) else pad,
         )
         self._meter = Meter()
         self._name = loader_name(sys._getframe(1))
@@ -325,7 +327,9 @@ class Loader:
         print(loader.stats())
         """
         running = self._running_here()
-        return self._meter.report(running.engine.counters() if running else Counter())
+        stats = self._meter.report(running.engine.counters() if running else Counter())
+        stats["left_out"] = self._dataset._source.left_out()
+        return stats
 
     def close(self) -> None:
         """Stop the workers and the look-ahead. Another loop would start them again."""
@@ -377,7 +381,7 @@ class Loader:
             return Position(epoch)
         with self._together(ranks := options.ranks()):
             schedule = self._open().engine.schedule(ranks)
-        return schedule.start_of(epoch, self._position)
+        return schedule.start_of(epoch, self._marked())
 
     def _start(self, schedule: Schedule) -> Position | None:
         """Where this loop begins. None if the user asks for an epoch that a state has finished."""
@@ -387,7 +391,8 @@ class Loader:
         if self._pending and self._epoch_chosen:
             self._pending = False
             return None
-        return schedule.start_of(position.epoch + 1, position)
+        known = position if schedule.steps_per_epoch is None else self._marked()
+        return schedule.start_of(position.epoch + 1, known)
 
     def _announce(self, schedule: Schedule, start: Position) -> None:
         """Tell the other ranks what this loop reads, so that they can compare."""

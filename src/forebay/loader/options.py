@@ -3,11 +3,13 @@
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from forebay._errors import UsageError
 from forebay.plan.samplers import Sampler, whole_number
 from forebay.ranks.world import Ranks, find_ranks
+from forebay.samples.padding import Padding
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class LoaderOptions:
     shuffle_bytes: int
     shard: str
     group: Ranks | None
+    pad: Padding | None
 
     def __post_init__(self) -> None:
         least = {"batches_per_epoch": 1, "num_workers": 0, "rank": 0, "world_size": 1}
@@ -48,6 +51,11 @@ class LoaderOptions:
             raise UsageError('device= moves tensors, so it cannot go with output="numpy".')
         if self.collate_fn is not None and not callable(self.collate_fn):
             raise UsageError(f"collate_fn is {self.collate_fn!r:.60}. Give a function of a list.")
+        fills = self.pad.values() if isinstance(self.pad, dict) else [self.pad]
+        if self.pad is not None and not all(isinstance(fill, Real) for fill in fills):
+            raise UsageError(f"pad is {self.pad!r:.60}. Give a number, or one for each column.")
+        if self.pad is not None and self.collate_fn is not None:
+            raise UsageError("collate_fn makes the batches, so pad= has no part. Leave one out.")
         if not isinstance(self.sampler, Sampler | Iterable | None):
             raise UsageError(
                 f"sampler is {self.sampler!r:.60}. Give one such as fb.PerLabel(8), or a torch "

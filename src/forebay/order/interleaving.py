@@ -42,6 +42,11 @@ class Interleaved(Order):
     def endless(self, width: int) -> Cursor:
         return _MixCursor(self, 0, [part.endless(1) for part in self.parts])
 
+    def for_steps(self, width: int, carried: Any) -> Order:
+        for part, own in zip(self.parts, carried or (), strict=False):
+            part.for_steps(1, own)
+        return self
+
     def drawn(self, totals: Indices) -> Indices:
         """For each part, how many of so many first draws go to it. No count ever shrinks."""
         left = totals.astype(object)  # Python's integers, since the products pass 64 bits.
@@ -61,7 +66,12 @@ class _MixCursor(Cursor):
         self._parts = parts
 
     def bookmark(self, place: int) -> Any:
-        return self._order.bookmark([])
+        return self._order.bookmark([], self.carried(place))
+
+    def carried(self, place: int) -> Any:
+        places = self._order.drawn(np.array([place]))[:, 0].tolist()
+        each = [part.carried(own) for part, own in zip(self._parts, places, strict=True)]
+        return each if any(each) else None
 
     def read(self, steps: Sequence[BatchSlice]) -> tuple[Indices, Indices]:
         order = self._order

@@ -6,7 +6,7 @@ before the order reaches it.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ from forebay._errors import UsageError
 from forebay.order.addresses import ROW_BITS, parts_at, ranges, starts_of
 from forebay.order.dealing import MOST_LANES, Deal, Pieces
 from forebay.order.hashing import NO_INDICES, Indices, derive, hash_each
+from forebay.order.marks import Mark, Marks
 from forebay.order.orders import BatchSlice, Cursor, Order, within_batches
 from forebay.order.permutation import permute, shuffled
 
@@ -45,7 +46,10 @@ class Counts(Protocol):
 
 
 class Lanes(Order):
-    """Reads dealt blocks. Where only some of their rows are samples, `members` says which."""
+    """Reads dealt blocks. Where only some of their rows are samples, `members` says which.
+
+    `marks` is for blocks that are slow to count. An endless stream's state then holds them.
+    """
 
     def __init__(
         self,
@@ -53,8 +57,10 @@ class Lanes(Order):
         counts: Counts,
         seed: int | None,
         members: Callable[[Indices, Indices], Indices] | None = None,
+        marks: Marks | None = None,
     ) -> None:
         self.deal = deal
+        self.marks = marks
         self.members = members
         self.counts = counts
         self.seed = seed
@@ -72,6 +78,11 @@ class Lanes(Order):
 
     def endless(self, width: int) -> Cursor:
         return _Endless(self)
+
+    def for_steps(self, width: int, carried: Any) -> Order:
+        if carried and self.marks:
+            self.marks.load(carried)
+        return self
 
     def key(self, purpose: str, *numbers: int) -> int | None:
         return None if self.seed is None else derive(purpose, self.seed, *numbers)
@@ -113,11 +124,11 @@ class _Lap:
             self._holds[window] = self._order.counts.open(self._pieces(window).blocks, soon)
         return self._holds[window]
 
-    def prepare(self) -> None:
+    def prepare(self, soon: bool = True) -> None:
         """Begin what `count_more` would wait for, so that many lanes wait at once."""
         window = len(self.starts) - 1
         if not self._order.counts.known(self._pieces(window).blocks):
-            self.hold(window)
+            self.hold(window, soon)
 
     def look_further(self) -> None:
         """Open one more window, or the network would idle while all lanes count their next."""
@@ -174,6 +185,13 @@ class _Lap:
         window = bisect_left(self.starts, row)
         window -= self.starts[window] > row
         return [self._skipped + window, self.starts[window]]
+
+    def bookmarks(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Those of all the windows from one row's to another's."""
+        first = bisect_right(self.starts, start) - 1
+        return enumerate(
+            self.starts[first : bisect_right(self.starts, stop)], self._skipped + first
+        )
 
     def _pieces(self, window: int) -> Pieces:
         pieces, edges = self._windows
@@ -277,13 +295,21 @@ class _Epoch(_Rounds):
             self._sure = int(np.minimum(known, rounds).sum())
             if self._sure >= place or not going:
                 break
-            wanted = int(self._taken(np.array([place])).max())
-            short = [lap for lap in going if lap.rows < wanted]
-            for lap in short:
+            taken = self._taken(np.array([place]))[0].tolist()
+            short = [lap for lap in going if lap.rows < max(taken)]
+            needed = short
+            if self._order.marks:  # A small batch does not wait for the lanes of later batches.
+                each = zip(self._laps, taken, strict=True)
+                if not (needed := [lap for lap, rows in each if lap.rows < rows]):
+                    self._sure = place
+                    break
+            for lap in needed:
                 lap.prepare()
-            for lap in short if self._count >= SMALL_WINDOW_LANES else ():
+            for lap in short if self._order.marks else ():
+                lap.prepare(soon=False)
+            for lap in needed if self._count >= SMALL_WINDOW_LANES else ():
                 lap.look_further()
-            for lap in short:
+            for lap in needed:
                 lap.count_more()
         return min(place, self._sure)
 
@@ -310,18 +336,34 @@ class _Endless(_Rounds):
         super().__init__(order, 0)
         # A short lane's rows would otherwise come more often than a long one's.
         weights = order.deal.weights
-        self._uneven = order.members is not None or weights.max() > UNEVEN * weights.min()
+        self._uneven = bool(order.members or order.marks or weights.max() > UNEVEN * weights.min())
         self._empty: set[int] = set()
         self._tracks: dict[int, tuple[int, int, _Lap, _Lap]] = {}  # Lap, first row, it, the next.
 
     def bookmark(self, place: int) -> Any:
-        return self._order.bookmark([])
+        return self._order.bookmark([], self.carried(place))
+
+    def carried(self, place: int) -> Any:
+        if (marks := self._order.marks) is None:
+            return None
+        taken = self._taken(np.array([place]))[0].tolist()
+        return [list(marks.before(lane, row)) for lane, row in enumerate(taken)]
+
+    def _begin(self, lane: int, row: int) -> None:
+        marks = self._order.marks
+        mark = marks.before(lane, row) if marks else Mark()
+        if mark.was_empty:
+            self._empty.add(lane)
+        lap = self._lap(lane, mark.lap, mark.window, mark.row - mark.lap_row)
+        self._tracks[lane] = mark.lap, mark.lap_row, lap, self._lap(lane, mark.lap + 1)
+        if not lap.counted:
+            lap.prepare()
 
     def _rows(self, wanted: list[list[int]]) -> list[Indices]:
-        for lane, _, _ in wanted:
+        marks = self._order.marks
+        for lane, start, _ in wanted:
             if lane not in self._tracks:
-                self._tracks[lane] = 0, 0, self._lap(lane, 0), self._lap(lane, 1)
-                self._tracks[lane][2].prepare()
+                self._begin(lane, start)
         found = []
         for lane, start, stop in wanted:
             number, base, lap, then = self._tracks[lane]
@@ -333,6 +375,10 @@ class _Endless(_Rounds):
                 end = min(stop, base + lap.rows)
                 if start < end:
                     found += lap.addresses(start - base, end - base, then)
+                    if marks:
+                        for window, row in lap.bookmarks(start - base, end - base):
+                            mark = Mark(base + row, number, window, base, lane in self._empty)
+                            marks.add(lane, mark)
                     start = end
                 if start == stop:
                     break
@@ -347,9 +393,9 @@ class _Endless(_Rounds):
             self._tracks[lane] = number, base, lap, then
         return found
 
-    def _lap(self, lane: int, number: int) -> _Lap:
+    def _lap(self, lane: int, number: int, window: int = 0, row: int = 0) -> _Lap:
         shift = number if self._uneven or lane in self._empty else 0
-        return _Lap(self._order, (lane + shift) % self._count, number)
+        return _Lap(self._order, (lane + shift) % self._count, number, window, row)
 
 
 def _turns(count: int, key: int) -> Indices:

@@ -16,6 +16,8 @@ from forebay.order.addresses import ranges
 from forebay.order.hashing import Indices, derive
 from forebay.order.permutation import permute, shuffled
 
+CARRIED = "carried"  # A key of a bookmark.
+
 
 class BatchSlice(NamedTuple):
     """One global batch, `start:stop`, and this rank's part of it, `first:last`."""
@@ -41,6 +43,10 @@ class Cursor:
         """What a saved state needs besides `place` in order to go on from there, as JSON."""
         return None
 
+    def carried(self, place: int) -> Any:
+        """The part of the bookmark that an endless stream carries from epoch to epoch."""
+        return None
+
 
 class Order:
     """Says which sample stands at each place of each epoch."""
@@ -59,9 +65,13 @@ class Order:
         """One stream without end, to be read in steps of `width` places."""
         raise NotImplementedError
 
-    def bookmark(self, lanes: list[list[int]]) -> Any:
+    def for_steps(self, width: int, carried: Any) -> "Order":
+        """The order to read in steps of `width` places, given what a cursor has `carried`."""
+        return self
+
+    def bookmark(self, lanes: list[list[int]], carried: Any = None) -> Any:
         """Where each lane stands, in the form that `check` accepts."""
-        return {"deal": self.digest, "lanes": lanes}
+        return {"deal": self.digest, "lanes": lanes} | ({CARRIED: carried} if carried else {})
 
     def check(self, epoch: int, bookmark: Any) -> None:
         """Refuse a bookmark that is a position in other lanes."""
@@ -87,10 +97,10 @@ class IndexedOrder(Order):
         return np.concatenate(each)
 
     def open(self, epoch: int, bookmark: Any) -> Cursor:
-        return _IndexedCursor(partial(self.at, epoch), self.length(), self.group)
+        return IndexedCursor(partial(self.at, epoch), self.length(), self.group)
 
     def endless(self, width: int) -> Cursor:
-        return _IndexedCursor(partial(self.along, width=width), sys.maxsize, self.group)
+        return IndexedCursor(partial(self.along, width=width), sys.maxsize, self.group)
 
 
 class Exact(IndexedOrder):
@@ -149,7 +159,7 @@ def within_batches(sizes: tuple[int, ...], key: int) -> Indices:
     return places
 
 
-class _IndexedCursor(Cursor):
+class IndexedCursor(Cursor):
     """Reads an order that can tell what stands at any place."""
 
     def __init__(self, at: Callable[[Indices], Indices], length: int, group: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from forebay._errors import UsageError
 from forebay.order.hashing import Indices, Keys, derive, hash_each
-from forebay.order.orders import BatchSlice, Cursor, Order
+from forebay.order.orders import CARRIED, BatchSlice, Cursor, Order
 
 
 class Position(NamedTuple):
@@ -17,6 +17,10 @@ class Position(NamedTuple):
     place: int = 0  # With `steps_per_epoch`, this counts on through the epochs.
     finished: bool = False
     bookmark: Any = None
+
+    @property
+    def carried(self) -> Any:
+        return self.bookmark.get(CARRIED) if isinstance(self.bookmark, dict) else None
 
 
 class Run(NamedTuple):
@@ -61,17 +65,19 @@ class Schedule:
         if self.steps_per_epoch is None:
             return Position(epoch)
         steps = (epoch - known.epoch) * self.steps_per_epoch - known.step
-        return Position(epoch, 0, max(0, known.place + steps * self.width))
+        bookmark = known.bookmark if known.carried else None
+        return Position(epoch, 0, max(0, known.place + steps * self.width), False, bookmark)
 
     def runs(self, start: Position, most_steps: Callable[[], int]) -> Iterator[Run]:
         """The rest of `start`'s epoch. Runs begin short, so that the first batch comes soon."""
+        order = self.order.for_steps(self.width, start.carried)
         if self.steps_per_epoch is None:
             if self.world_size > 1:  # The ranks have to agree where the epoch ends.
                 self._check(self.order.length() - start.place)
-            cursor = self.order.open(start.epoch, start.bookmark)
+            cursor = order.open(start.epoch, start.bookmark)
             key = derive("sample", self.seed, start.epoch)
         else:
-            cursor = self.order.endless(self.width)
+            cursor = order.endless(self.width)
             key = derive("sample", self.seed)
         position = start
         count = 1

@@ -14,6 +14,7 @@ from forebay.blocks.selections.values import Values
 from forebay.blocks.source import Source
 from forebay.fetch.client import Session
 from forebay.order.draws import ByLabel, ByWeight, Even, Groups
+from forebay.order.lengths import LikeLengths
 from forebay.order.orders import IndexedOrder
 
 
@@ -75,6 +76,27 @@ class Balanced(Sampler):
 
     def _stored_name(self) -> str:
         return f"Balanced(by={self.by!r})"
+
+
+@dataclass(frozen=True)
+class ByLength(Sampler):
+    """Shuffled batches of samples of like length, each sample once an epoch, for little padding.
+
+    `column` holds the lengths, or the lists or texts to measure. It is read before the first batch.
+
+        fb.Loader(ds.tokenize("gpt2"), 32, sampler=fb.ByLength("length"), pad=0)
+    """
+
+    column: str = "length"
+
+    def _route(
+        self, source: Source, values: Values, session: Session, seed: int, shuffle: bool
+    ) -> Route:
+        order = LikeLengths(values.lengths(self.column), seed, source.addresses)
+        return Route(order, source.reader(session))
+
+    def _stored_name(self) -> str:
+        return f"ByLength({self.column!r})"
 
 
 class Weighted(Sampler):

@@ -13,7 +13,7 @@ from forebay._errors import SampleError, UsageError
 from forebay.cache.packs import NEIGHBOURS
 from forebay.fetch.client import Session
 from forebay.formats.base import Column, Columns, Stored
-from forebay.order.hashing import Indices, Keys
+from forebay.order.hashing import NO_INDICES, Indices, Keys
 from forebay.storage.files import Span
 
 WEIGHED = 16  # How many of a list's items stand for all when its size is estimated.
@@ -57,6 +57,18 @@ class Origins(NamedTuple):
         used, which = np.unique(self.which[index], return_inverse=True)
         rows = None if self.rows is None else self.rows[index]
         return Origins([self.all[number] for number in used.tolist()], which, rows)
+
+
+def joined_origins(runs: Sequence[Origins]) -> Origins:
+    """Those of several runs of samples, end to end."""
+    origins: list[Origin] = []
+    which = [NO_INDICES]
+    rows = [NO_INDICES]
+    for run in runs:
+        which.append(run.which + len(origins))
+        rows.append(np.full_like(run.which, -1) if run.rows is None else run.rows)
+        origins += run.all
+    return Origins(origins, np.concatenate(which), np.concatenate(rows))
 
 
 class Context:
@@ -115,7 +127,7 @@ class Samples:
     def holding(self, values: Columns | Loose) -> "Samples":
         return replace(self, values=values)
 
-    def noting(self, notes: Mapping[str, list[Any]]) -> "Samples":
+    def noting(self, notes: Mapping[str, Any]) -> "Samples":
         return replace(self, notes={**self.notes, **notes})
 
     def notes_at(self, index: Indices | slice) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,32 @@ class Copies(Step):
     def __call__(self, samples: Samples, context: Context) -> Samples:
         samples.columns("views", [self.column])
         return self.untouched(samples)
+
+
+@dataclass(frozen=True)
+class AddNotes(Step):
+    """Makes columns of the notes that the source has brought, which earlier steps must not see."""
+
+    names: tuple[str, ...]
+    made_by: str  # A digest of all that decides their values, for `cache()`.
+    stored_name = "AddNotes"
+    bulk = True
+    reads = ()
+
+    def __post_init__(self) -> None:
+        vars(self).update(writes=self.names)
+
+    def __repr__(self) -> str:
+        return f"add({', '.join(map(repr, self.names))})"
+
+    def note(self, column: str) -> str:
+        return f"{column} {self.made_by}"
+
+    def __call__(self, samples: Samples, context: Context) -> Samples:
+        samples.columns("tokenize")
+        notes = dict(samples.notes)
+        added = samples.with_columns({name: notes.pop(self.note(name)) for name in self.names})
+        return replace(added, notes=notes)
 
 
 class Stack(Step):

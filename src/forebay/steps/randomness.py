@@ -15,6 +15,10 @@ from forebay.usercode.seeding import Watch, watching
 
 # The first samples that draw are made again this often in all, and each later one once.
 FIRST_TRIALS = 64
+_BEFORE_CACHE = (
+    "and cache() would repeat one draw in every epoch. Put the random part after cache(). If one "
+    "fixed draw is what you want, seed a generator inside the function, from the sample."
+)
 
 
 class RepeatCheck:
@@ -33,7 +37,9 @@ class RepeatCheck:
     def __reduce__(self) -> tuple[Any, ...]:
         return RepeatCheck, ()
 
-    def run(self, steps: Sequence[Step], samples: Samples, context: Context) -> Samples:
+    def run(
+        self, steps: Sequence[Step], samples: Samples, context: Context, advice: str = _BEFORE_CACHE
+    ) -> Samples:
         everything = np.arange(len(samples))
         watch = Watch(entropy=self._first)
         made = _watched(steps, samples.take(everything), context, watch)
@@ -49,9 +55,7 @@ class RepeatCheck:
                 if found.get(place) != expected.get(place):
                     raise UsageError(
                         f"{'.'.join(map(repr, steps))} is random: it gave two results for "
-                        f"{samples.origins.name(at)}, and cache() would repeat one draw in every "
-                        "epoch. Put the random part after cache(). If one fixed draw is what you "
-                        "want, seed a generator inside the function, from the sample."
+                        f"{samples.origins.name(at)}, {advice}"
                     )
             trial += 1
         if watch.drew:

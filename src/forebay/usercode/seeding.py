@@ -4,6 +4,7 @@ import importlib.abc
 import os
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from forebay._memo import Memo
 from forebay.order.hashing import derive
 from forebay.usercode.copies import own_copy
 from forebay.usercode.generators import (
@@ -65,6 +67,21 @@ class Watch:
 
 
 watching: ContextVar[Watch | None] = ContextVar("watching", default=None)
+_is_unseeded = ContextVar("is unseeded", default=False)
+_one_call = Memo()
+
+
+@contextmanager
+def unseeded() -> Iterator[None]:
+    """Meanwhile, leave the generators alone, so that a thread beside training can call functions.
+
+    It is for functions that are known not to be random. Threads call them one at a time.
+    """
+    token = _is_unseeded.set(True)
+    try:
+        yield
+    finally:
+        _is_unseeded.reset(token)
 
 
 class Seeded:
@@ -85,6 +102,9 @@ class Seeded:
     @contextmanager
     def session(self) -> Iterator[None]:
         """Make calls inside this. It then restores the generators, which training draws from."""
+        if _is_unseeded.get():
+            yield
+            return
         outer = (self._held, self._restore)
         try:
             with ExitStack() as self._restore:
@@ -99,6 +119,9 @@ class Seeded:
             self._held, self._restore = outer
 
     def __call__(self, value: Any, key: int) -> Any:
+        if _is_unseeded.get():
+            with _one_call.here("lock", threading.RLock):
+                return self.function(value)
         if self._called:
             return self._call(value, key)
         spare = own_copy(value)

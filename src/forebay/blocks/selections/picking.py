@@ -102,6 +102,9 @@ class Reordered(Source):
     def fingerprint(self, shuffle_bytes: int) -> str:
         return f"{_described(self.chosen)} of {self.whole.fingerprint(shuffle_bytes)}"
 
+    def rules(self) -> list[object]:
+        return self.whole.rules()
+
     def tables(self) -> list[Any]:
         return self.whole.tables()
 

@@ -11,6 +11,8 @@ from forebay.blocks.source import Outline, Reader, Source
 from forebay.order.addresses import ROW_BITS
 from forebay.order.hashing import Indices
 
+QUICKLY_TOKENIZED = 1 << 20  # Bytes of text.
+
 
 @dataclass(frozen=True, eq=False)
 class Rule:
@@ -52,6 +54,12 @@ class Rule:
     def check_quick(self) -> None:
         """Raise a TypeError if counting the kept samples means a long read."""
         self.whole.count(quick=True)
+        is_long = self.whole.tokenizes and self.whole.bytes_in_lanes() > QUICKLY_TOKENIZED
+        if is_long and (view := self.view()) is not None and view.source.tokenizes:
+            raise TypeError(
+                f"len() would have to tokenise all of {self.whole!r} for {self!r}. Call the "
+                "dataset's count() first, whose tokens stay in the cache."
+            )
 
     def starts_quickly(self) -> bool:
         """Whether the first few kept samples can be found without reading much of the data."""

@@ -44,6 +44,10 @@ class Selection(Source):
         return self.whole.weighted
 
     @property
+    def tokenizes(self) -> bool:
+        return self.whole.tokenizes or self.rule.whole.tokenizes
+
+    @property
     def parts(self) -> JoinedParts | None:  # type: ignore[override]
         return self.whole.parts
 

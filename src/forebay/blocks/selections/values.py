@@ -1,7 +1,7 @@
 """The values by which selections and samplers choose: those that the steps before them give."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -141,6 +141,10 @@ class Values:
     ) -> NDArray[Any]:
         """What `judge` makes of each of these samples. It is given a run of them at a time."""
         self._check_not_random(judge, skip)
+        return np.concatenate(list(map(judge, self.at(addresses, readers, skip))))
+
+    def at(self, addresses: Indices, readers: Readers, skip: bool = False) -> Iterator[Stages]:
+        """These samples, a run at a time."""
         blocks = blocks_among(addresses)
         reader = readers.of(self.source, blocks)
         _held = reader.open(blocks, True)
@@ -148,10 +152,8 @@ class Values:
         # The rows of open blocks are at hand, so they need not be taken a few at first.
         at_hand = self.memo.get("at hand", lambda: self.source.outline()["in_lanes"].all())
         route = Route(Given(addresses), reader)
-        runs = self._stages(
-            route, readers.session, skip, first=MOST_CHUNK if at_hand else FIRST_CHUNK
-        )
-        return np.concatenate(list(map(judge, runs)))
+        first = MOST_CHUNK if at_hand else FIRST_CHUNK
+        yield from self._stages(route, readers.session, skip, first=first)
 
     def giving(self, name: str) -> "Values":
         """With only what it takes to give one column of numbers or text."""
@@ -175,6 +177,17 @@ class Values:
                 parts.append(stages.column(name, self.asker))
                 progress.add(stages.length)
         return np.concatenate(parts) if parts else np.empty(0)
+
+    def lengths(self, name: str) -> NDArray[np.float64]:
+        """A column's numbers, or the lengths of its lists or texts. A null counts as 0."""
+        parts = [np.empty(0)]
+        with Progress(f"Reading the column {name!r}", "samples") as progress:
+            for stages in self.behind([name]).stages(True):
+                column = stages.made.columns(self.asker, [name])[name] if len(stages.made) else []
+                parts.append(np.zeros(stages.length))
+                parts[-1][stages.made.places] = list(map(_length, items(column)))
+                progress.add(stages.length)
+        return np.nan_to_num(np.concatenate(parts))
 
     def whole(self, name: str) -> Column:
         """One column of any values: an array where every run gives a like one, or else a list."""
@@ -292,6 +305,10 @@ def text_of(value: Any) -> str:
     """The same for a value whatever its type: 7, 7.0 and "7" are one patient."""
     value = _plain(value)
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _length(value: Any) -> float:
+    return len(value) if isinstance(value, Sized) and getattr(value, "ndim", True) else value or 0
 
 
 def _plain(value: Any) -> Any:

@@ -16,6 +16,7 @@ from forebay.dataset.readers import columnar, image_metadata, images
 from forebay.dataset.readers.converted import converted_format, read_beton, read_litdata, read_mds
 from forebay.dataset.readers.files import read_files
 from forebay.dataset.readers.json import read_json, read_jsonl
+from forebay.dataset.readers.language import read_text, read_tokens
 from forebay.dataset.readers.text import read_csv
 from forebay.dataset.readers.webdataset import read_webdataset
 from forebay.decoders.opening import EXTENSIONS
@@ -45,6 +46,8 @@ READERS: dict[str, Callable[..., Dataset]] = {
     "beton": read_beton,
     "mds": read_mds,
     "litdata": read_litdata,
+    "text": read_text,
+    "tokens": read_tokens,
 }
 # A .json file is mostly a note about the data, so it counts only where none of these is found.
 ENDINGS = {

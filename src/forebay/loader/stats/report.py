@@ -73,6 +73,8 @@ class Stats(dict[str, Any]):
             lines += [f"  {reason}" for reason in reasons[:MOST_SKIPPED_SHOWN]]
             if len(reasons) > MOST_SKIPPED_SHOWN:
                 lines.append("  The others are in stats().skipped_samples.")
+        if left_out := self.get("left_out"):
+            lines.append(f"Left out {left_out:,} documents that were null, empty or too long.")
         lines += dict.fromkeys(self._setup.fusions)
         if (no_kernel := self._setup.no_kernel) and no_kernel not in self.advice:
             lines.append(no_kernel)

@@ -11,10 +11,12 @@ import numpy as np
 
 from forebay._clock import blocked_seconds, in_function, spent
 from forebay.fetch.client import Session
+from forebay.formats.tokens.rows import flattened
 from forebay.loader.workers.batches import each_value, grouped, without_tensors
 from forebay.loader.workers.skipping import fillers
 from forebay.order.hashing import derive
 from forebay.samples.collate import collate
+from forebay.samples.padding import Padding, padded
 from forebay.samples.samples import Context, Samples, take
 from forebay.steps.decode.convert import Convert
 from forebay.steps.step import Step, run_steps
@@ -46,6 +48,8 @@ class Program:
     k: int | None  # The samples of each label, under `PerLabel`.
     skip: bool
     fill: bool  # Whether a skipped sample's place is filled.
+    pad: Padding | None = None
+    flattens: bool = False  # Whether packed rows become one, for flash attention.
 
     @property
     def bulk(self) -> bool:
@@ -84,13 +88,18 @@ class Program:
     def _batches(self, samples: Samples, sizes: list[int], context: Context) -> list[Any]:
         if self.collate_fn is not None:
             return [self._users_collate(self.collate_fn, samples, context)]
-        whole = collate(samples)
+        edges = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+        if self.pad is not None and len(sizes) > 1:  # Each batch is padded to its own longest.
+            parts = map(samples.take, edges)
+            return [self._batches(part, [len(part)], context)[0] for part in parts]
+        whole = collate(samples if self.pad is None else padded(samples, self.pad))
         if self.output == "numpy":
             whole = without_tensors(whole)
         batches = [whole]
         if len(sizes) > 1:
-            edges = pairwise(accumulate(sizes, initial=0))
-            batches = [each_value(whole, partial(take, index=slice(*ends))) for ends in edges]
+            batches = [each_value(whole, partial(take, index=index)) for index in edges]
+        if self.flattens:
+            batches = list(map(flattened, batches))
         return batches if self.k is None else [grouped(batch, self.k) for batch in batches]
 
     @staticmethod

@@ -1,0 +1,1 @@
+"""The sources that tokenise another source and pack its documents."""

@@ -1,0 +1,335 @@
+"""The source that adds tokens to another's samples. It has the same blocks and addresses."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import xxhash
+
+from forebay._errors import FormatError
+from forebay._kept import Kept
+from forebay._memo import Memo
+from forebay.blocks.joined import Pipeline
+from forebay.blocks.selections.selection import Selection
+from forebay.blocks.selections.values import Readers
+from forebay.blocks.source import Outline, Reader, Source
+from forebay.blocks.text import tokens
+from forebay.blocks.text.documents import HasText
+from forebay.blocks.text.openings import Opening, Openings
+from forebay.blocks.text.pages import Pages, check_fixed, made
+from forebay.cache.cache import Parts, is_mapped
+from forebay.encoders.documents import BadDocument, DocumentEncoder
+from forebay.fetch.client import Session
+from forebay.formats.base import Bounds
+from forebay.formats.tokens.rows import IGNORED
+from forebay.order.addresses import blocks_and_rows, by_value
+from forebay.order.hashing import NO_INDICES, Indices, Keys
+from forebay.samples.samples import Origin, Origins, Ragged, Samples, joined_origins
+from forebay.steps.columns import AddNotes, Select
+from forebay.steps.step import Step, chain
+from forebay.storage.files import ID_BYTES
+
+SLOWNESS = 20  # Tokenising takes so many times as long as the other work that fills the cache.
+
+
+@dataclass(frozen=True, eq=False)
+class Tokenized(Source):
+    """The samples that have a text, with `input_ids`, `length` and, for chats, `labels`."""
+
+    kept: Selection  # Its rule knows the columns of text, and the steps that make them.
+    others: Pipeline | None  # What gives the samples' other columns, if any is used.
+    encoder: DocumentEncoder
+    narrowed: tuple[str, ...] | None = None
+    memo: Memo = field(default_factory=Memo)
+
+    def __repr__(self) -> str:
+        before = ".".join(map(repr, (self.rule.whole, *self.rule.steps)))
+        return f"{before}.tokenize({self.encoder.encoder.name!r})"
+
+    @property
+    def rule(self) -> HasText:
+        assert isinstance(self.kept.rule, HasText)
+        return self.kept.rule
+
+    @property
+    def tokenizes(self) -> bool:
+        return self.narrowed is None or bool(self.token_columns)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the documents are single texts, and not chats or pairs."""
+        return self.memo.get("is plain", self._find_is_plain)
+
+    @property
+    def template(self) -> str | None:
+        """The chat template, if the documents go through one."""
+        return None if self.is_plain else self.encoder.template
+
+    @property
+    def token_columns(self) -> list[str]:
+        names = ["input_ids", "length"] if self.is_plain else ["input_ids", "length", "labels"]
+        return [name for name in names if self.narrowed is None or name in self.narrowed]
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        if self.others is None:
+            return ()
+        before = chain(self.others.source.steps, self.others.steps)
+        described = f"{self.encoder.signature(self.is_plain)} {self.rule.columns} {len(before)}"
+        made_by = xxhash.xxh3_128_hexdigest(described.encode())
+        return (*before, AddNotes(tuple(self.token_columns), made_by))
+
+    @property
+    def pages(self) -> Pages:
+        return self.memo.get("pages", lambda: Pages(self.outline()))
+
+    def columns(self) -> list[str] | None:
+        before = Pipeline(self.kept, self.rule.steps).columns()
+        added = replace(self, narrowed=None).token_columns
+        return None if before is None else list(dict.fromkeys([*before, *added]))
+
+    def categories(self) -> dict[str, Sequence[Any]]:
+        return Pipeline(self.kept, self.rule.steps).categories()
+
+    def outline(self) -> Outline:
+        return self.kept.outline()
+
+    def count(self, quick: bool = False) -> int:
+        return self.kept.count(quick)
+
+    def is_counted(self) -> bool:
+        return self.kept.is_counted()
+
+    def starts_quickly(self) -> bool:
+        return self.rule.whole.starts_quickly()
+
+    def ends(self, most: int) -> Indices:
+        return self.kept.ends(most)
+
+    def addresses(self, indices: Indices) -> Indices:
+        return self.kept.addresses(indices)
+
+    def members(self, blocks: Indices, counts: Indices) -> Indices:
+        return self.kept.members(blocks, counts)
+
+    def identities(self, addresses: Indices, seed: int) -> Keys:
+        return self.kept.identities(addresses, seed)
+
+    def splits_by(self, column: str, seed: int) -> int:
+        return self.kept.splits_by(column, seed)
+
+    def fingerprint(self, shuffle_bytes: int) -> str:
+        return f"{self._described} of {self.rule.whole.fingerprint(shuffle_bytes)}"
+
+    def stored_fingerprint(self) -> str:
+        return f"{self._described} of {self.kept.stored_fingerprint()}"
+
+    def bounds(self, column: str) -> Bounds | None:
+        is_changed = any(step.touches(column) for step in self.rule.steps)
+        return None if is_changed or column in self.token_columns else self.kept.bounds(column)
+
+    def rules(self) -> list[object]:
+        return self.kept.rules()
+
+    def tables(self) -> list[Any]:
+        return self.kept.tables()
+
+    def only(self, columns: Sequence[str]) -> Source:
+        narrow = replace(self, narrowed=tuple(columns))
+        rest = tuple(name for name in columns if name not in narrow.token_columns)
+        others = Pipeline(self.kept, (*self.rule.steps, Select(rest))).pruned() if rest else None
+        return replace(narrow, others=others)
+
+    def reader(self, session: Session) -> Reader:
+        check_fixed(self.rule.view(), session)
+        return _TokenReader(self, session)
+
+    @property
+    def _described(self) -> str:
+        template = self.template
+        chats = f", template {xxhash.xxh3_64_hexdigest(template.encode())}" if template else ""
+        return f"tokens ({self.encoder.encoder.behaviour}{chats}) of {list(self.rule.columns)}"
+
+    def _find_is_plain(self) -> bool:
+        column, *second = self.rule.columns
+        view = self.rule.view()
+        if second:
+            return False
+        if not view.all_steps and (bounds := view.source.bounds(column)) is not None:
+            return "list" not in str(bounds.type)
+        with Session() as session:
+            readers = Readers(session)
+            try:
+                (stages,) = made(view, self.kept.addresses(np.zeros(1, np.int64)), readers)
+            finally:
+                readers.close()
+        return not isinstance(self.rule.documents(stages)[0][0], list | np.ndarray)
+
+
+class _Page(NamedTuple):
+    """A page's samples that have a text, and their tokens."""
+
+    addresses: Indices
+    tokens: tokens.PageTokens
+    origins: Origins
+    private: int  # Its bytes that are not a map of the cache.
+
+
+class _TokenReader(Reader):
+    """Tokenises a page when one of its samples is wanted, unless the cache has its tokens."""
+
+    def __init__(self, source: Tokenized, session: Session) -> None:
+        self._source = source
+        self._session = session
+        self._columns = source.token_columns
+        self._adding = cast(tuple[AddNotes], source.steps[-1:])
+        self._pages = source.pages
+        self._texts = Readers(session)
+        texts = replace(source.kept, whole=source.rule.view().source)
+        self._inner = (texts if source.others is None else source.others.source).reader(session)
+        self._openings = Openings(self._make, self._prepare)
+        self._kept: Kept = session.memo.get("kept", lambda: Kept(session.budget.kept))
+        # A page's entry is named by a hash of its texts, which later epochs need not read again.
+        # A page of one block's rows needs only that block's origin.
+        self._known: dict[int, tuple[str, Origins | Origin]] = {}
+
+    def follow(self, lanes: Sequence[Indices]) -> None:
+        self._inner.follow(lanes)
+
+    def count_stored(self, lanes: Sequence[Indices]) -> None:
+        self._inner.count_stored(lanes)
+
+    def rows(self, blocks: Indices) -> Indices:
+        return self._inner.rows(blocks)
+
+    def known(self, blocks: Indices) -> bool:
+        return self._inner.known(blocks)
+
+    def total(self, blocks: Indices) -> int:
+        return self._inner.total(blocks)
+
+    def open(self, blocks: Indices, soon: bool) -> object:
+        """A block of many pages is tokenised only as its samples are held."""
+        pages = self._pages
+        small = (
+            blocks[pages.firsts[blocks + 1] - pages.firsts[blocks] == 1]
+            if self._columns
+            else NO_INDICES
+        )
+        stored = blocks if self._source.others else np.setdiff1d(blocks, small)
+        return self._inner.open(stored, soon), [
+            self._openings.open(page, soon) for page in pages.firsts[small].tolist()
+        ]
+
+    def hold(self, addresses: Indices) -> tuple[object, list[tuple[int, Indices, Opening[_Page]]]]:
+        pages = by_value(self._pages.of(addresses)) if self._columns else ()
+        opened = [(page, places, self._openings.open(page)) for page, places in pages]
+        return self._inner.hold(addresses) if self._source.others else None, opened
+
+    def take(self, addresses: Indices, keys: Keys, held: Any = None) -> Samples:
+        inner_held, opened = held or self.hold(addresses)
+        columns: dict[str, Any] = {name: Ragged([None] * len(keys)) for name in self._columns}
+        lengths = np.zeros(len(keys), np.int64)
+        origins: list[Origin] = []
+        which = np.zeros_like(addresses)
+        rows = np.zeros_like(addresses)
+        for number, places, opening in opened:
+            page = opening.get()
+            if len(places) < len(page.addresses):  # Its other samples will be wanted too.
+                self._kept.put((self, number), opening, page.private)
+            at = page.addresses.searchsorted(addresses[places])
+            starts = page.tokens.edges[at]
+            lengths[places] = page.tokens.edges[at + 1] - starts
+            _fill(columns, page.tokens, places.tolist(), starts, starts + lengths[places])
+            which[places] = len(origins) + page.origins.which[at]
+            rows[places] = -1 if page.origins.rows is None else page.origins.rows[at]
+            origins += page.origins.all
+        if "length" in columns:
+            columns["length"] = lengths
+        if self._source.others is None:
+            return Samples(columns, keys, np.arange(len(keys)), Origins(origins, which, rows))
+        notes = {self._adding[0].note(name): column for name, column in columns.items()}
+        return self._inner.take(addresses, keys, inner_held).noting(notes)
+
+    def hits(self) -> int:
+        return self._inner.hits()
+
+    def close(self) -> None:
+        self._openings.close()
+        self._texts.close()
+        self._inner.close()
+
+    def _prepare(self, page: int, soon: bool) -> object:
+        if page in self._known:
+            return None
+        block = self._pages.blocks[page : page + 1]
+        return self._texts.of(self._source.rule.view().source, block).open(block, soon)
+
+    def _make(self, page: int) -> _Page:
+        source = self._source
+        addresses = self._pages.addresses(page, source.kept, self._inner)
+        cache = self._session.cache
+        name, origins = self._known.get(page, ("", None))
+        if origins is None or (buffer := cache.view(name)) is None:
+            runs = made(source.rule.view(), addresses, self._texts)
+            documents = [each for stages in runs for each in source.rule.documents(stages)]
+            origins = joined_origins([stages.made.origins for stages in runs])
+            try:
+                name = self._entry(documents, origins)
+                size = int(self._pages.sizes[page]) * SLOWNESS
+                buffer = cache.get_or_fill(name, lambda: self._encode(documents), size)
+            except BadDocument as bad:
+                raise FormatError(f"{origins.name(bad.number)} {bad.problem}.") from None
+            self._known[page] = name, _briefly(origins, addresses)
+        elif isinstance(origins, Origin):
+            origins = Origins([origins], np.zeros_like(addresses), blocks_and_rows(addresses)[1])
+        assert buffer is not None
+        private = 3 * addresses.nbytes + (0 if is_mapped(buffer) else len(buffer))
+        return _Page(addresses, tokens.PageTokens(buffer), origins, private)
+
+    def _encode(self, documents: list[tuple[Any, ...]]) -> Parts:
+        encoder = self._source.encoder
+        encode = encoder.texts if self._source.is_plain else encoder.turns
+        return tokens.pack_tokens(encode(documents) if documents else [])
+
+    def _entry(self, documents: list[tuple[Any, ...]], origins: Origins) -> str:
+        source = self._source
+        digest = xxhash.xxh3_128(source.encoder.signature(source.is_plain).encode())
+        for number, values in enumerate(documents):
+            is_text = len(values) == 1 and isinstance(values[0], str)
+            text = values[0] if is_text else json.dumps(values, ensure_ascii=False, default=repr)
+            try:
+                data = text.encode()
+            except UnicodeEncodeError as error:
+                half = ascii(error.object[error.start])
+                problem = f"has {half}, which is half of a character. Mend it in a map"
+                raise BadDocument(number, problem) from None
+            digest.update(b"%d %d " % (is_text, len(data)))
+            digest.update(data)
+        # An entry that begins with its file's id stays in the cache while the dataset is in use.
+        owner = next((each.entry for each in origins.all if each.entry), digest.hexdigest())
+        return f"{owner[: 2 * ID_BYTES]}-tokens{tokens.FORMAT}-{digest.hexdigest()}"
+
+
+def _briefly(origins: Origins, addresses: Indices) -> Origins | Origin:
+    rows = origins.rows
+    is_a_block = rows is not None and np.array_equal(rows, blocks_and_rows(addresses)[1])
+    return origins.all[0] if is_a_block and len(set(origins.all)) == 1 else origins
+
+
+def _fill(
+    columns: dict[str, Any],
+    page: tokens.PageTokens,
+    places: list[int],
+    starts: Indices,
+    stops: Indices,
+) -> None:
+    """Put these documents' ids and labels at their places."""
+    for place, start, stop in zip(places, starts.tolist(), stops.tolist(), strict=True):
+        if "input_ids" in columns:
+            columns["input_ids"][place] = page.ids[start:stop].astype(np.int64)
+        if "labels" in columns and page.has_loss is not None:
+            ids = page.ids[start:stop].astype(np.int64)
+            columns["labels"][place] = np.where(page.has_loss[start:stop], ids, IGNORED)
