@@ -7,6 +7,7 @@ which a tokenizer's own cache of words does not hold. Documents have a median of
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,7 @@ import numpy as np
 from benchmarks import peers, workloads
 from benchmarks.model import PROJECT
 
-FILES = 100
+FILES = 122
 WORDS_A_FILE = 1_550_000
 COMPOUNDS = 1_000_000
 LENGTH = 2048
@@ -90,8 +91,11 @@ class Bare:
 
 
 def _convert(peer: str, source: Path, out: Path) -> None:
-    command = [peers.python(peer), "-m", __name__, peer, source, out]
-    subprocess.run(command, cwd=PROJECT, check=True, stdout=sys.stderr)
+    from benchmarks.runner import OFFLINE
+
+    code = f"import sys, {__name__} as corpus; corpus.write_converted(*sys.argv[1:])"
+    command = [peers.python(peer), "-c", code, peer, source, out]
+    subprocess.run(command, env=os.environ | OFFLINE, cwd=PROJECT, check=True, stdout=sys.stderr)
 
 
 def token_files(out: Path, scale: float) -> None:
@@ -106,8 +110,9 @@ def tokens_litdata(out: Path, scale: float) -> None:
     _convert("litdata", workloads.ensure(out.parent, token_files, scale), out)
 
 
-def _write(peer: str, source: Path, out: Path) -> None:
+def write_converted(peer: str, *folders: str) -> None:
     """It runs in the peer's environment."""
+    source, out = map(Path, folders)
     files = (np.fromfile(file, np.uint16) for file in workloads.files(source))
     if peer == "tokenizers":
         bare = Bare(source)
@@ -129,7 +134,3 @@ def _write(peer: str, source: Path, out: Path) -> None:
             writer[number] = torch.from_numpy(tokens)
         writer.done()
         writer.merge()
-
-
-if __name__ == "__main__":
-    _write(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))

@@ -2,19 +2,28 @@
 
 from collections.abc import Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from forebay._kept import Kept
+from forebay._machine import usable_cpus
 from forebay.blocks.selections.rule import Rule
-from forebay.blocks.selections.values import Readers, Stages, Values
+from forebay.blocks.selections.values import Readers, Values
 from forebay.blocks.text.pages import made
 from forebay.order.addresses import ROW_BITS, by_value
 from forebay.order.hashing import Indices
-from forebay.samples.samples import items
+from forebay.samples.samples import Origins, items, joined_origins
 from forebay.steps.step import Step
 
 JUDGED_AT_ONCE = 4096
+
+
+class Texts(NamedTuple):
+    """Some samples' values in the columns that are tokenised."""
+
+    documents: list[tuple[Any, ...]]
+    origins: Origins
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,20 +44,32 @@ class HasText(Rule):
         return False  # They run unseeded, and so may run in a thread as lanes reach each block.
 
     def keep(self, addresses: Indices, readers: Readers) -> Indices:
-        has_text = [
-            all(map(_is_filled, document))
-            for start in range(0, len(addresses), JUDGED_AT_ONCE)
-            for stages in made(self.view(), addresses[start : start + JUDGED_AT_ONCE], readers)
-            for document in self.documents(stages)
-        ]
+        has_text: list[bool] = []
+        for start in range(0, len(addresses), JUDGED_AT_ONCE):
+            some = addresses[start : start + JUDGED_AT_ONCE]
+            texts = self.texts(some, readers)
+            has_text += [all(map(_is_filled, document)) for document in texts.documents]
+            if all(has_text[start:]):
+                self._latest.put(some.tobytes(), texts, 0)
         empty = addresses.compress(np.logical_not(has_text))
         counts = {block: len(places) for block, places in by_value(empty >> ROW_BITS)}
         self.dropped_by_block.update(counts)
         return addresses.compress(has_text)
 
-    def documents(self, stages: Stages) -> list[tuple[Any, ...]]:
-        columns = stages.made.columns("tokenize", self.columns)
-        return list(zip(*(items(columns[name]) for name in self.columns), strict=True))
+    def texts(self, addresses: Indices, readers: Readers) -> Texts:
+        if (found := self._latest.get(addresses.tobytes())) is not None:
+            return found  # type: ignore[no-any-return]
+        runs = [stages.made for stages in made(self.view(), addresses, readers)]
+        documents: list[tuple[Any, ...]] = []
+        for samples in runs:
+            columns = samples.columns("tokenize", self.columns)
+            documents += zip(*(items(columns[name]) for name in self.columns), strict=True)
+        return Texts(documents, joined_origins([samples.origins for samples in runs]))
+
+    @property
+    def _latest(self) -> Kept:
+        """A block is mostly tokenised just after it has been judged, so its texts are kept."""
+        return self.memo.get("latest", lambda: Kept(0, usable_cpus() + 2))
 
     @property
     def dropped_by_block(self) -> dict[int, int]:

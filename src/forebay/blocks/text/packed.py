@@ -25,7 +25,7 @@ from forebay.blocks.text.pages import Pages, check_fixed, made
 from forebay.blocks.text.tokenized import Tokenized
 from forebay.fetch.client import Session
 from forebay.formats.tokens.packing import Document, Overlong, PackedUnit, Packing
-from forebay.formats.tokens.rows import COLUMNS, model_columns
+from forebay.formats.tokens.rows import COLUMNS, end_to_end, model_columns
 from forebay.order.addresses import ROW_BITS, blocks_and_rows, by_value, known_ends, starts_of
 from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.ranks.board import find_board
@@ -218,19 +218,23 @@ class _PackedReader(Reader):
 
     def take(self, addresses: Indices, keys: Keys, held: Any = None) -> Samples:
         rows = blocks_and_rows(addresses)[1]
-        tokens = np.empty((len(rows), self._source.packing.length), np.int32)
-        marks = np.empty(tokens.shape, np.uint8)
+        tokens: list[Any] = [None] * len(rows)
+        marks = tokens.copy()
         which = np.empty_like(rows)
         origins: list[Origin] = []
         for unit, places, opening in held or self.hold(addresses):
             packed = opening.get()
             if not self._lanes:  # It is read at random, and will be wanted again.
                 self._kept.put((self, unit), opening, packed.tokens.nbytes + packed.marks.nbytes)
-            tokens[places] = packed.tokens[rows[places]]
-            marks[places] = packed.marks[rows[places]]
+            for place, row in zip(places.tolist(), rows[places].tolist(), strict=True):
+                tokens[place] = packed.tokens[row]
+                marks[place] = packed.marks[row]
             which[places] = len(origins)
             origins.append(Origin(f"packed block {unit}"))
-        found = model_columns(tokens, marks)
+        shape = (len(rows), self._source.packing.length)
+        found = model_columns(
+            end_to_end(tokens, np.int64).reshape(shape), end_to_end(marks, np.uint8).reshape(shape)
+        )
         return Samples(found, keys, np.arange(len(keys)), Origins(origins, which, rows))
 
     def hits(self) -> int:

@@ -18,7 +18,7 @@ from forebay.blocks.source import Outline, Reader, Source
 from forebay.blocks.text import tokens
 from forebay.blocks.text.documents import HasText
 from forebay.blocks.text.openings import Opening, Openings
-from forebay.blocks.text.pages import Pages, check_fixed, made
+from forebay.blocks.text.pages import Pages, check_fixed
 from forebay.cache.cache import Parts, is_mapped
 from forebay.encoders.documents import BadDocument, DocumentEncoder
 from forebay.fetch.client import Session
@@ -26,7 +26,7 @@ from forebay.formats.base import Bounds
 from forebay.formats.tokens.rows import IGNORED
 from forebay.order.addresses import blocks_and_rows, by_value
 from forebay.order.hashing import NO_INDICES, Indices, Keys
-from forebay.samples.samples import Origin, Origins, Ragged, Samples, joined_origins
+from forebay.samples.samples import Origin, Origins, Ragged, Samples
 from forebay.steps.columns import AddNotes, Select
 from forebay.steps.step import Step, chain
 from forebay.storage.files import ID_BYTES
@@ -162,10 +162,11 @@ class Tokenized(Source):
         with Session() as session:
             readers = Readers(session)
             try:
-                (stages,) = made(view, self.kept.addresses(np.zeros(1, np.int64)), readers)
+                first = self.kept.addresses(np.zeros(1, np.int64))
+                ((value,),) = self.rule.texts(first, readers).documents
             finally:
                 readers.close()
-        return not isinstance(self.rule.documents(stages)[0][0], list | np.ndarray)
+        return not isinstance(value, list | np.ndarray)
 
 
 class _Page(NamedTuple):
@@ -242,7 +243,8 @@ class _TokenReader(Reader):
             at = page.addresses.searchsorted(addresses[places])
             starts = page.tokens.edges[at]
             lengths[places] = page.tokens.edges[at + 1] - starts
-            _fill(columns, page.tokens, places.tolist(), starts, starts + lengths[places])
+            if columns.keys() - {"length"}:
+                _fill(columns, page.tokens, places.tolist(), starts, starts + lengths[places])
             which[places] = len(origins) + page.origins.which[at]
             rows[places] = -1 if page.origins.rows is None else page.origins.rows[at]
             origins += page.origins.all
@@ -273,9 +275,7 @@ class _TokenReader(Reader):
         cache = self._session.cache
         name, origins = self._known.get(page, ("", None))
         if origins is None or (buffer := cache.view(name)) is None:
-            runs = made(source.rule.view(), addresses, self._texts)
-            documents = [each for stages in runs for each in source.rule.documents(stages)]
-            origins = joined_origins([stages.made.origins for stages in runs])
+            documents, origins = source.rule.texts(addresses, self._texts)
             try:
                 name = self._entry(documents, origins)
                 size = int(self._pages.sizes[page]) * SLOWNESS
@@ -297,17 +297,21 @@ class _TokenReader(Reader):
     def _entry(self, documents: list[tuple[Any, ...]], origins: Origins) -> str:
         source = self._source
         digest = xxhash.xxh3_128(source.encoder.signature(source.is_plain).encode())
-        for number, values in enumerate(documents):
-            is_text = len(values) == 1 and isinstance(values[0], str)
-            text = values[0] if is_text else json.dumps(values, ensure_ascii=False, default=repr)
-            try:
-                data = text.encode()
-            except UnicodeEncodeError as error:
-                half = ascii(error.object[error.start])
-                problem = f"has {half}, which is half of a character. Mend it in a map"
-                raise BadDocument(number, problem) from None
-            digest.update(b"%d %d " % (is_text, len(data)))
-            digest.update(data)
+        texts = [
+            values[0]
+            if len(values) == 1 and isinstance(values[0], str) and source.is_plain
+            else json.dumps(values, ensure_ascii=False, default=repr)
+            for values in documents
+        ]
+        digest.update(np.array([len(texts), *map(len, texts)], "<i8").data)
+        data: list[bytes] = []
+        try:
+            data.extend(map(str.encode, texts))
+        except UnicodeEncodeError as error:
+            half = ascii(error.object[error.start])
+            problem = f"has {half}, which is half of a character. Mend it in a map"
+            raise BadDocument(len(data), problem) from None
+        digest.update(b"".join(data))
         # An entry that begins with its file's id stays in the cache while the dataset is in use.
         owner = next((each.entry for each in origins.all if each.entry), digest.hexdigest())
         return f"{owner[: 2 * ID_BYTES]}-tokens{tokens.FORMAT}-{digest.hexdigest()}"
@@ -327,9 +331,16 @@ def _fill(
     stops: Indices,
 ) -> None:
     """Put these documents' ids and labels at their places."""
-    for place, start, stop in zip(places, starts.tolist(), stops.tolist(), strict=True):
-        if "input_ids" in columns:
-            columns["input_ids"][place] = page.ids[start:stop].astype(np.int64)
-        if "labels" in columns and page.has_loss is not None:
-            ids = page.ids[start:stop].astype(np.int64)
-            columns["labels"][place] = np.where(page.has_loss[start:stop], ids, IGNORED)
+    first = int(starts.min())
+    last = int(stops.max())
+    if len(places) > 1 and 2 * (stops - starts).sum() < last - first:  # They are far apart.
+        for at, place in enumerate(places):
+            _fill(columns, page, [place], starts[at : at + 1], stops[at : at + 1])
+        return
+    found = {"input_ids": page.ids[first:last].astype(np.int64)}
+    if "labels" in columns and page.has_loss is not None:
+        found["labels"] = np.where(page.has_loss[first:last], found["input_ids"], IGNORED)
+    parts = list(map(slice, (starts - first).tolist(), (stops - first).tolist()))
+    for name in found.keys() & columns.keys():
+        for place, part in zip(places, parts, strict=True):
+            columns[name][place] = found[name][part]

@@ -13,8 +13,8 @@ import numpy as np
 from forebay._mapping import Buffer
 from forebay.cache.cache import Parts
 from forebay.encoders.documents import Encoded
+from forebay.formats.tokens.rows import end_to_end
 from forebay.order.addresses import edges_of
-from forebay.order.hashing import NO_INDICES
 
 FORMAT = 1  # This version is in the names of cache entries.
 _HEADER_BYTES = 24
@@ -22,9 +22,7 @@ _HEADER_BYTES = 24
 
 def pack_tokens(documents: Sequence[Encoded]) -> Parts:
     edges = edges_of(np.array([len(each.ids) for each in documents], np.int64))
-    ids = np.concatenate(
-        [NO_INDICES, *(each.ids for each in documents)], dtype=np.uint32, casting="unsafe"
-    )
+    ids = end_to_end([each.ids for each in documents], np.uint32)
     ids = ids.astype(np.uint16) if ids.max(initial=0) < 1 << 16 else ids
     losses = [each.has_loss for each in documents if each.has_loss is not None]
     header = np.array([len(documents), ids.itemsize, bool(losses)], np.int64)

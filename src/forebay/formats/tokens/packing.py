@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay.formats.tokens.rows import IGNORED, NO_LOSS, STARTS, Marks, padded_rows
+from forebay.formats.tokens.rows import IGNORED, NO_LOSS, STARTS, Marks, end_to_end, padded_rows
 from forebay.order.addresses import starts_of
 from forebay.order.hashing import Indices
 
@@ -70,14 +70,15 @@ class Packing:
         self, documents: Sequence[Document], eos_has_loss: bool
     ) -> tuple[NDArray[Any], Marks, Indices]:
         """All tokens end to end, with `eos` after each document that does not end in it."""
+        pieces = []
+        lengths = []
         end = np.array([self.eos])
-        pieces = [end[:0]]
-        sizes = np.empty(len(documents), np.int64)
-        for number, (own, _) in enumerate(documents):
-            needs_end = own[-1] != self.eos
+        for own, _ in documents:
+            needs_end = own.item(-1) != self.eos
             pieces += [own, end] if needs_end else [own]
-            sizes[number] = len(own) + needs_end
-        tokens = np.concatenate(pieces, dtype=np.int32, casting="same_kind")
+            lengths.append(len(own) + needs_end)
+        sizes = np.array(lengths, np.int64)
+        tokens = end_to_end(pieces, np.int32)
         if tokens.view(np.uint32).max(initial=self.eos) < 1 << 16:
             tokens = tokens.astype(np.uint16)
         marks = np.zeros(len(tokens), np.uint8)

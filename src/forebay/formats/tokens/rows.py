@@ -1,5 +1,7 @@
 """The columns that a language model takes, from rows of tokens and a mark for each token."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,9 +19,18 @@ NO_LOSS = 2
 Marks = NDArray[np.uint8]
 
 
+def end_to_end(arrays: Sequence[Any], dtype: Any) -> NDArray[Any]:
+    """Like `np.concatenate`, which gives up the GIL for each array and then has to wait for it."""
+    if len(types := {array.dtype for array in arrays}) == 1:
+        with suppress(TypeError):  # An array that is not contiguous.
+            joined = np.frombuffer(bytearray().join(arrays), types.pop())
+            return joined.astype(dtype, copy=False)
+    return np.concatenate([np.zeros(0, dtype), *arrays], dtype=dtype, casting="unsafe")
+
+
 def model_columns(tokens: NDArray[Any], marks: Marks) -> Columns:
     """Each row starts a document too. Labels are not shifted, since the models shift them."""
-    input_ids = tokens.astype(np.int64)
+    input_ids = tokens.astype(np.int64, copy=False)
     labels = input_ids.copy()
     marked = marks != 0
     marked[:, 0] = True
