@@ -100,6 +100,14 @@ def program(name):
     stop(f"{name} is not installed: run .ci/install-servers")
 
 
+def library(name):
+    """The folder of a library that has to stay out of the main environment."""
+    if not (folder := INSTALLED / name).exists():
+        stop = pytest.fail if os.environ.get("REQUIRE_SERVERS") == "1" else pytest.skip
+        stop(f"{name} is not installed: run .ci/install-servers")
+    return folder
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

@@ -17,6 +17,7 @@ import tifffile
 
 import forebay as fb
 from tests.data import jpeg, photos
+from tests.language.texts import documents, tokenizer
 
 CONVERTED = Path(__file__).parent.parent / "formats" / "converted" / "files"
 CROP = fb.RandomResizedCrop(16, flip=True)
@@ -65,12 +66,17 @@ KINDS = {
     "beton": lambda at: fb.read_beton(f"{at}/types.beton").map(as_text),
     "chosen": lambda at: chosen(fb.read_csv(at)),
     "mixed": mixed,
+    "attached": lambda at: (
+        fb.read_csv(f"{at}/all.csv").attach(image=f"{at}/{{name}}").decode(image=CROP)
+    ),
+    "packed": lambda at: fb.read_text(at).tokenize(tokenizer()).pack(2048).map(as_text),
     "nodes": fb.read_files,
     "sharded": lambda at: fb.read_parquet(at).filter((pc.field("id") < 50) | (pc.field("x") > 0.5)),
 }
 OPTIONS = {
     "chosen": {"shuffle_bytes": "300KB"},  # With so few, selections stream.
     "mixed": {"shuffle_bytes": "300KB"},
+    "packed": {"batches_per_epoch": 10},
     "nodes": {"shuffle": "node", "rank": 1, "world_size": 2},
     "sharded": {"shuffle": False, "shard": "blocks", "rank": 1, "world_size": 2},
 }
@@ -82,6 +88,10 @@ def write_all(root):
     photos(root / "photos", 48)
     photos(root / "decoded", 48)
     photos(root / "nodes", 64)
+    names = [
+        str(p.relative_to(root / "attached")) for p in photos(root / "attached", 32).rglob("*.jpg")
+    ]
+    (root / "attached" / "all.csv").write_text("\n".join(["name", *sorted(names)]))
     shutil.make_archive(root / "zip" / "photos", "zip", root / "photos")
     shutil.make_archive(root / "tgz" / "photos", "gztar", root / "photos")
     shutil.copytree(CONVERTED / "mds" / "zstd", root / "mds")
@@ -100,6 +110,8 @@ def _write_shard(root, shard, rng):
     (root / "csv" / f"{shard}.csv{ending}").write_bytes(squeeze(text.getvalue()))
     lines = "".join(json.dumps(row) + "\n" for row in table.to_pylist())
     (root / "jsonl" / f"{shard}.jsonl{ending}").write_bytes(squeeze(lines.encode()))
+    prose = "\n".join(documents(400, seed=shard))
+    (root / "packed" / f"{shard}.txt{ending}").write_bytes(squeeze(prose.encode()))
     pq.write_table(table, root / "parquet" / f"{shard}.parquet", row_group_size=16)
     pq.write_table(table, root / "sharded" / f"{shard}.parquet", row_group_size=7)
     (folder := root / "arrow" / f"label{shard}").mkdir()

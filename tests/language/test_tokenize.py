@@ -22,6 +22,7 @@ from tests.language.texts import (
     write_rows,
     write_texts,
 )
+from tests.servers import library
 
 TEXTS = [*documents(60), f"inside {END} a text", "東京 🙂\n"]
 
@@ -77,6 +78,29 @@ except fb.SourceError as error:
     assert printed.startswith("3\n") and "'org/absent'" in printed and "tokenizer=" in printed
 
 
+def test_tokenizers_1_gives_the_same_rows_and_takes_a_state_of_0(texts, tmp_path):
+    cutting = tokenizer()
+    cutting.enable_truncation(8)
+    cutting.save(str(tmp_path / "tokenizer.json"))
+    first = loader(texts.tokenize(tmp_path / "tokenizer.json").pack(32), shuffle=True)
+    next(batches := iter(first))
+    state = json.dumps(first.state_dict())
+    code = """
+    import json, tokenizers
+    assert tokenizers.__version__ >= "1"
+    file = f"{sys.argv[1]}/tokenizer.json"
+    loaded = tokenizers.Tokenizer.from_file(file)
+    for given in file, loaded, loaded.compile():
+        rows = fb.read_jsonl(f"{sys.argv[1]}/texts").tokenize(given).pack(32)
+        loader = fb.Loader(rows, 4, shuffle=True, output="numpy")
+        loader.load_state_dict(json.loads(sys.argv[2]))
+        print([batch["input_ids"].tolist() for batch in loader])
+    """
+    settings = {"PYTHONPATH": str(library("tokenizers")), "FOREBAY_CACHE_DIR": str(tmp_path / "c")}
+    printed, _ = finish(start(code, tmp_path, state, **settings))
+    assert printed.splitlines() == [str([batch["input_ids"].tolist() for batch in batches])] * 3
+
+
 def test_a_start_token_is_kept_and_no_second_end_is_added(texts):
     adding = tokenizer()
     special = [("<|user|>", 1), (END, 0)]
@@ -129,6 +153,24 @@ def test_steps_before_and_after_it(texts, tmp_path):
     twice = texts.tokenize(tokenizer()).map(lambda row: {**row, "first": row["input_ids"]})
     twice = twice.tokenize(tokenizer(300))
     assert (ids(twice, "first"), ids(twice)) == (ids_of(TEXTS), ids_of(TEXTS, 300))
+
+
+def test_only_the_text_has_to_stay_the_same(texts):
+    kept = {"letters": 9}
+
+    def cut(row):
+        return {"text": row["text"][: kept["letters"]], "noise": random.random()}
+
+    batches = loader(texts.map(cut).tokenize(tokenizer()), 100)
+    for _ in range(2):
+        (batch,) = batches
+        assert [each.tolist() for each in batch["input_ids"]] == ids_of(text[:9] for text in TEXTS)
+    kept["letters"] = 30
+    with pytest.raises(fb.UsageError, match="other values than it did"):
+        list(batches)
+    failing = texts.map(lambda row: {"text": "a" * int("x" if row["id"] == 40 else "1")})
+    with pytest.raises(fb.SampleError, match="No sample is skipped before tokenize"):
+        list(loader(failing.tokenize(tokenizer()), on_error="skip"))
 
 
 def test_a_caption_is_tokenised_beside_a_random_crop(tmp_path):

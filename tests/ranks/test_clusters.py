@@ -10,7 +10,7 @@ from forebay.cli.slowstore import serving
 from tests.data import finish, start
 from tests.ranks import datasets
 from tests.ranks.launch import PROJECT, flat, steps, torchrun
-from tests.servers import INSTALLED, free_port
+from tests.servers import free_port, library
 
 ROWS, WIDTH, FILES = 8704, 4000, 400
 
@@ -97,9 +97,7 @@ def test_lightning_needs_no_option_for_a_mesh_or_to_overfit(tmp_path):
 
 
 def test_deepspeed_takes_a_loader_and_tells_it_the_data_parallel_ranks(tmp_path):
-    if not (folder := INSTALLED / "deepspeed").exists():
-        stop = pytest.fail if os.environ.get("REQUIRE_SERVERS") == "1" else pytest.skip
-        stop("DeepSpeed is not installed: run .ci/install-servers")
+    folder = library("deepspeed")
     settings = {"PYTHONPATH": f"{PROJECT}{os.pathsep}{folder}", "DS_ACCELERATOR": "cpu"}
     found = torchrun("with_deepspeed", 2, tmp_path, **settings)
     assert sorted(flat(steps(found["accelerate"]))) == list(range(40))

@@ -38,6 +38,13 @@ ROWS = [
     Row("new/huggingface", run.huggingface, web_text, STREAMING, NEW),
     Row("converted/forebay", run.read_tokens, token_files),
     Row("converted/litdata", run.litdata, tokens_litdata, {"workers": 0}, "litdata"),
+    Row(
+        "converted/ids-only",
+        run.litdata,
+        tokens_litdata,
+        {"workers": 0, "labelled": False},
+        "litdata",
+    ),
     Row("converted/mosaicml", run.mosaicml, tokens_mds, {"workers": 0}, "mosaicml"),
     Row("start/once", run.forebay, web_text, {"steps": 2000}, NEW),
     Row("start/tenfold", run.forebay, web_text_tenfold, {"steps": 2000}, NEW),

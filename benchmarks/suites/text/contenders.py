@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -144,11 +145,22 @@ def huggingface(job: Job, *, workers: int, at_once: int) -> Figures:
     return rates(build, 1)
 
 
-def _as_batch(rows: list[Any]) -> dict[str, Any]:
+def _as_batch(rows: list[Any], labelled: bool = True) -> dict[str, Any]:
+    """`labelled` adds the two columns that keep documents apart, as Forebay's batches have."""
     import numpy as np
     import torch
 
-    return {"input_ids": torch.from_numpy(np.stack(rows).astype("int64"))}
+    tokens = np.stack(rows)
+    batch = {"input_ids": tokens.astype("int64")}
+    if labelled:
+        begins = np.ones(tokens.shape, bool)
+        begins[:, 1:] = tokens[:, :-1] == EOS
+        starts = np.flatnonzero(begins)
+        batch["labels"] = batch["input_ids"].copy()
+        batch["labels"].ravel()[starts] = -100
+        firsts = np.repeat(starts, np.diff(starts, append=tokens.size))
+        batch["position_ids"] = (np.arange(tokens.size) - firsts).reshape(tokens.shape)
+    return {name: torch.from_numpy(values) for name, values in batch.items()}
 
 
 def _worker_options(workers: int) -> dict[str, Any]:
@@ -156,7 +168,7 @@ def _worker_options(workers: int) -> dict[str, Any]:
     return {"batch_size": BATCH, "num_workers": workers, **more}
 
 
-def litdata(job: Job, *, workers: int) -> Figures:
+def litdata(job: Job, *, workers: int, labelled: bool = True) -> Figures:
     import s3fs  # noqa: F401  (LitData imports it late)
     from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
     from litdata.streaming import downloader
@@ -166,7 +178,8 @@ def litdata(job: Job, *, workers: int) -> Figures:
     def build() -> Iterable[Any]:
         options = {"cache_dir": str(job.cache), "shuffle": True, "drop_last": False}
         dataset = StreamingDataset(job.source("s3"), item_loader=TokensLoader(LENGTH), **options)
-        return StreamingDataLoader(dataset, collate_fn=_as_batch, **_worker_options(workers))
+        collate = partial(_as_batch, labelled=labelled)
+        return StreamingDataLoader(dataset, collate_fn=collate, **_worker_options(workers))
 
     return rates(build, 3)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay._errors import UsageError
+from forebay._errors import SourceError, UsageError
 from forebay._extras import require
 from forebay._memo import Memo
 from forebay.encoders.texts import Encoder, Ids
@@ -85,7 +85,13 @@ class DocumentEncoder:
                     "its name on the Hub."
                 )
             transformers = require("transformers", "chats", "A chat, or a prompt and completion,")
-            return transformers.AutoTokenizer.from_pretrained(given)
+            try:
+                return transformers.AutoTokenizer.from_pretrained(given)
+            except (OSError, ValueError) as error:
+                raise SourceError(
+                    f"transformers cannot load {given!r} for its chat template: {error} Give "
+                    "tokenizer= a tokenizer of transformers."
+                ) from None
 
         return self.memo.get("chats", load)
 

@@ -33,7 +33,7 @@ def encoder_of(tokenizer: Any) -> Encoder:
         return encoder
     if "tiktoken" in libraries:
         encoder = TiktokenEncoder(tokenizer)
-    elif "tokenizers" in libraries and hasattr(tokenizer, "token_to_id"):
+    elif "tokenizers" in libraries and {"to_str", "token_to_id"} & set(dir(tokenizer)):
         splits_special = getattr(tokenizer, "encode_special_tokens", False)
         encoder = JsonEncoder("Tokenizer", _as_json(tokenizer), splits_special)
     else:

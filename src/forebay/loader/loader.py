@@ -295,7 +295,7 @@ class Loader:
         self._epoch_chosen = True
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batches handed out, as plain JSON. It is the same on all ranks.
+        """The position after the batches handed out, as plain JSON. Any rank's serves for all.
 
         torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, path)
         """

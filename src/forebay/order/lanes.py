@@ -124,11 +124,11 @@ class _Lap:
             self._holds[window] = self._order.counts.open(self._pieces(window).blocks, soon)
         return self._holds[window]
 
-    def prepare(self, soon: bool = True) -> None:
+    def prepare(self) -> None:
         """Begin what `count_more` would wait for, so that many lanes wait at once."""
         window = len(self.starts) - 1
         if not self._order.counts.known(self._pieces(window).blocks):
-            self.hold(window, soon)
+            self.hold(window)
 
     def look_further(self) -> None:
         """Open one more window, or the network would idle while all lanes count their next."""
@@ -296,20 +296,19 @@ class _Epoch(_Rounds):
             if self._sure >= place or not going:
                 break
             taken = self._taken(np.array([place]))[0].tolist()
-            short = [lap for lap in going if lap.rows < max(taken)]
-            needed = short
             if self._order.marks:  # A small batch does not wait for the lanes of later batches.
-                each = zip(self._laps, taken, strict=True)
-                if not (needed := [lap for lap, rows in each if lap.rows < rows]):
-                    self._sure = place
-                    break
-            for lap in needed:
+                short = [
+                    lap for lap, rows in zip(self._laps, taken, strict=True) if lap.rows < rows
+                ]
+                self._sure = self._sure if short else place
+            else:
+                wanted = max(taken)
+                short = [lap for lap in going if lap.rows < wanted]
+            for lap in short:
                 lap.prepare()
-            for lap in short if self._order.marks else ():
-                lap.prepare(soon=False)
-            for lap in needed if self._count >= SMALL_WINDOW_LANES else ():
+            for lap in short if self._count >= SMALL_WINDOW_LANES else ():
                 lap.look_further()
-            for lap in needed:
+            for lap in short:
                 lap.count_more()
         return min(place, self._sure)
 

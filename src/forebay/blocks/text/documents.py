@@ -10,7 +10,8 @@ from forebay._kept import Kept
 from forebay._machine import usable_cpus
 from forebay.blocks.selections.rule import Rule
 from forebay.blocks.selections.values import Readers, Values
-from forebay.blocks.text.pages import made
+from forebay.blocks.text.pages import check_fixed, made
+from forebay.fetch.client import Session
 from forebay.order.addresses import ROW_BITS, by_value
 from forebay.order.hashing import Indices
 from forebay.samples.samples import Origins, items, joined_origins
@@ -42,6 +43,9 @@ class HasText(Rule):
 
     def runs_functions(self) -> bool:
         return False  # They run unseeded, and so may run in a thread as lanes reach each block.
+
+    def check_fixed(self, session: Session) -> None:
+        check_fixed(self.view(), self.columns, session)
 
     def keep(self, addresses: Indices, readers: Readers) -> Indices:
         has_text: list[bool] = []

@@ -165,8 +165,11 @@ class Packed(Source):
     def tables(self) -> list[Any]:
         return self.documents.source.tables()
 
+    def check_fixed(self, session: Session) -> None:
+        check_fixed(self.view, [self.column], session)
+
     def reader(self, session: Session) -> Reader:
-        check_fixed(self.view, session)
+        self.check_fixed(session)
         return _PackedReader(self, session)
 
     @property

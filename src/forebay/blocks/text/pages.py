@@ -1,19 +1,22 @@
 """Read a source's documents a page at a time, in any thread. A page is about a megabyte of rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
-from forebay._errors import UsageError
+from forebay._errors import SampleError, UsageError
 from forebay._kept import Kept
 from forebay.blocks.selections.values import Readers, Stages, Values
 from forebay.blocks.source import Outline, Reader, Source
 from forebay.fetch.client import Session
 from forebay.order.addresses import BLOCK_ROWS, ROW_BITS, blocks_and_rows, edges_of
 from forebay.order.hashing import Indices, derive, hash_each
-from forebay.samples.samples import Context
+from forebay.samples.samples import Context, Samples
+from forebay.steps.columns import Select
 from forebay.steps.randomness import RepeatCheck
-from forebay.steps.step import Step, all_within
+from forebay.steps.step import SKIP_ADVICE, Step, all_within, never_skipped, run_steps
+from forebay.usercode.digests import digest_of
 from forebay.usercode.seeding import unseeded
 
 PAGE_BYTES = 1 << 20
@@ -62,8 +65,18 @@ def made(values: Values, addresses: Indices, readers: Readers) -> list[Stages]:
     """What the steps make of these samples. `check_fixed` has shown that they need no seeds."""
     if not len(addresses):
         return []
-    with unseeded():
+    with unseeded(), _never_skipping(values.asker):
         return list(values.at(addresses, readers))
+
+
+@contextmanager
+def _never_skipping(user: str) -> Iterator[None]:
+    """The order must not depend on `on_error`, so the usual advice would not help."""
+    try:
+        yield
+    except SampleError as error:
+        advice = f"No sample is skipped before {user}. To leave one out, give None as its value."
+        raise never_skipped(str(error).replace(SKIP_ADVICE, advice)) from error.__cause__
 
 
 def refuse_random(steps: Sequence[Step], user: str) -> None:
@@ -72,22 +85,39 @@ def refuse_random(steps: Sequence[Step], user: str) -> None:
             raise UsageError(f"{step!r} is random, {_advice(user)}")
 
 
-def check_fixed(values: Values, session: Session) -> None:
-    """Raise if the user's functions give other values with other seeds. It seeds the generators."""
+def check_fixed(values: Values, columns: Sequence[str], session: Session) -> None:
+    """Raise if the user's functions give other values with other seeds, or than they did before.
 
-    def check() -> None:
-        source = values.source
-        if count := source.count_up_to(TRIED):
-            addresses = source.addresses(np.arange(count))
-            with source.reader(session) as reader:
-                samples = reader.take(addresses, hash_each(addresses, derive("probe")))
-                RepeatCheck().run(
-                    values.all_steps, samples, Context(session), _advice(values.asker)
-                )
-
+    The first call seeds the generators, so it is not for a thread beside training.
+    """
     refuse_random(list(all_within(values.all_steps)), values.asker)
-    if values.runs_functions:
-        values.memo.get("fixed", check)
+    if not values.runs_functions:
+        return
+    source = values.source
+    steps = (*values.all_steps, Select(tuple(columns)))
+    context = Context(session)
+
+    def try_first() -> tuple[Samples, bytes] | None:
+        if not (count := source.count_up_to(TRIED)):
+            return None
+        addresses = source.addresses(np.arange(count))
+        with source.reader(session) as reader:
+            stored = reader.take(addresses, hash_each(addresses, derive("probe")))
+            given = RepeatCheck().run(steps, stored, context, _advice(values.asker))
+        return stored, digest_of(list(given))
+
+    is_first = "first" not in values.memo.values
+    with _never_skipping(values.asker):
+        if (first := values.memo.get("first", try_first)) is None or is_first:
+            return
+        stored, digest = first
+        with unseeded():
+            again = run_steps(steps, stored.take(np.arange(len(stored))), context).loaded(context)
+    if digest_of(list(again)) != digest:
+        raise UsageError(
+            f"a function before {values.asker} gives other values than it did, and the documents "
+            f"have been counted. After such a change, call {values.asker} again for a new loader."
+        )
 
 
 def _advice(user: str) -> str:

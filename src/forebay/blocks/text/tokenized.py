@@ -18,7 +18,7 @@ from forebay.blocks.source import Outline, Reader, Source
 from forebay.blocks.text import tokens
 from forebay.blocks.text.documents import HasText
 from forebay.blocks.text.openings import Opening, Openings
-from forebay.blocks.text.pages import Pages, check_fixed
+from forebay.blocks.text.pages import Pages
 from forebay.cache.cache import Parts, is_mapped
 from forebay.encoders.documents import BadDocument, DocumentEncoder
 from forebay.fetch.client import Session
@@ -143,7 +143,7 @@ class Tokenized(Source):
         return replace(narrow, others=others)
 
     def reader(self, session: Session) -> Reader:
-        check_fixed(self.rule.view(), session)
+        self.rule.check_fixed(session)
         return _TokenReader(self, session)
 
     @property

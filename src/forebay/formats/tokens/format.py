@@ -1,8 +1,9 @@
 """Token files, read in place and cut into rows of one length."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +14,7 @@ from forebay.fetch.listings import file_beside
 from forebay.fetch.ranged import part_sizes
 from forebay.formats.base import Columns, Cut, Format, Opener, Rows
 from forebay.formats.tokens.files import TokenFile, describe
-from forebay.formats.tokens.rows import COLUMNS, STARTS, model_columns, padded_rows
-from forebay.order.addresses import ranges
+from forebay.formats.tokens.rows import COLUMNS, STARTS, end_to_end, model_columns, padded_rows
 from forebay.order.hashing import Indices
 from forebay.storage.files import Span
 from forebay.storage.listing.listing import Listing
@@ -87,7 +87,9 @@ class TokenFormat(Format):
         tokens = access.view(Span(stored, start, stop)).view(found.dtype)
         starts = None
         if found.documents is not None:
-            starts = (found.documents.starts_within(start, stop, access) - start) // width
+            starts = (
+                (found.documents.starts_within(start, stop, access) - start) // width
+            ).tolist()
         yield _TokenRows(tokens, starts, self._length, self._eos)
 
     def _block_rows(self, found: TokenFile) -> int:
@@ -98,9 +100,10 @@ class _TokenRows(Rows):
     """A document starts where `starts` says, or else after each `eos`."""
 
     mapped = True
+    kind = "tokens"
 
     def __init__(
-        self, tokens: NDArray[Any], starts: Indices | None, length: int, eos: int | None
+        self, tokens: NDArray[Any], starts: list[int] | None, length: int, eos: int | None
     ) -> None:
         self.nbytes = tokens.nbytes
         self._tokens = tokens
@@ -112,22 +115,27 @@ class _TokenRows(Rows):
         return -(-len(self._tokens) // self._length)
 
     def take(self, rows: Indices) -> Columns:
+        return self.gather([self], np.zeros_like(rows), rows)
+
+    def gather(self, parts: Sequence[Rows], which: Indices, rows: Indices) -> Columns:
         length = self._length
-        whole = len(self._tokens) // length
-        is_whole = rows < whole
-        tokens = np.zeros((len(rows), length), np.int64)
-        tokens[is_whole] = self._tokens[: whole * length].reshape(whole, length)[rows[is_whole]]
-        marks = np.zeros(tokens.shape, np.uint8)
-        if not is_whole.all():
-            rest = self._tokens[whole * length :].astype(np.int64)
-            unmarked = np.zeros(len(rest), np.uint8)
-            tokens[~is_whole], marks[~is_whole] = padded_rows(
-                rest, unmarked, length, self._eos or 0
-            )
-        if self._starts is not None:
-            firsts, lasts = self._starts.searchsorted([rows * length, (rows + 1) * length])
-            inside = self._starts[ranges(firsts, lasts - firsts)] % length
-            marks[np.repeat(np.arange(len(rows)), lasts - firsts), inside] |= STARTS
-        elif self._eos is not None:
-            marks[:, 1:][(tokens[:, :-1] == self._eos) & (marks[:, 1:] == 0)] = STARTS
+        blocks = [cast(_TokenRows, parts[at]) for at in which.tolist()]
+        firsts = (rows * length).tolist()
+        found = [block._tokens[at : at + length] for block, at in zip(blocks, firsts, strict=True)]
+        marks = np.zeros((len(rows), length), np.uint8)
+        for at, (block, first) in enumerate(zip(blocks, firsts, strict=True)):
+            if (size := len(found[at])) < length:
+                last = found[at].astype(np.int64)
+                (found[at],), (marks[at],) = padded_rows(
+                    last, marks[at, :size], length, self._eos or 0
+                )
+            if (starts := block._starts) is not None:
+                for start in starts[bisect_left(starts, first) : bisect_left(starts, first + size)]:
+                    marks[at, start - first] = STARTS
+        tokens = end_to_end(found, np.int64).reshape(marks.shape)
+        if self._eos is not None:
+            ends = np.flatnonzero(tokens == self._eos)
+            has_no_index = np.array([block._starts is None for block in blocks], bool)
+            after = ends[has_no_index[ends // length] & (ends % length < length - 1)] + 1
+            marks.ravel()[after[marks.ravel()[after] == 0]] = STARTS
         return model_columns(tokens, marks)

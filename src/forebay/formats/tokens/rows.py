@@ -38,10 +38,9 @@ def model_columns(tokens: NDArray[Any], marks: Marks) -> Columns:
     labels.ravel()[places] = IGNORED
     width = tokens.shape[1]
     starts = places[(marks.ravel()[places] & STARTS > 0) | (places % width == 0)]
-    # Counting up by ones, with a step back to 0 at each start.
-    positions = np.ones(tokens.size, np.int64)
-    positions[starts] = np.append(0, 1 - np.diff(starts))[: len(starts)]
-    np.cumsum(positions, out=positions)
+    counting = np.arange(width, dtype=np.int64)
+    sizes = np.diff(starts, append=tokens.size).tolist()
+    positions = end_to_end([counting[:size] for size in sizes], np.int64)
     return dict(zip(COLUMNS, [input_ids, labels, positions.reshape(tokens.shape)], strict=True))
 
 
