@@ -3,7 +3,7 @@ BIN := .venv/bin
 KERNEL := src/forebay/kernel/c
 BUILD := pyproject.toml setup.py $(wildcard $(KERNEL)/*)
 
-.PHONY: install demo test test-no-kernel test-lowest lint fuzz chaos benchmark gpu-check
+.PHONY: install demo test test-no-kernel test-lowest lint wheel fuzz chaos benchmark gpu-check
 
 install: .venv/.dev
 
@@ -59,6 +59,14 @@ lint: install
 	$(BIN)/clang-format --dry-run --Werror $(KERNEL)/* tests/kernel/*.c
 	$(CC) -std=c11 -O2 -Wall -Wextra -Wshadow -Werror -shared -fPIC -o /dev/null $(KERNEL)/*.c \
 		-I$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
+
+# The wheel is built from the sdist. auditwheel refuses one that lacks the kernel. For Linux only.
+wheel: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet auditwheel build patchelf
+	rm -rf dist build/wheel
+	$(BIN)/python -m build --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist
 
 # It needs clang with libFuzzer. An input that fails is left in tests/kernel/findings, as a test.
 CLANG ?= clang
