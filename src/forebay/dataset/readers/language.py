@@ -9,7 +9,7 @@ import numpy as np
 
 from forebay._errors import UsageError
 from forebay.dataset.dataset import Dataset
-from forebay.dataset.readers.options import FileOptions, SourceOptions, reader
+from forebay.dataset.readers.options import FileOptions, reader
 from forebay.dataset.readers.tables import read_table
 from forebay.dataset.readers.text_options import text_encoding
 from forebay.fetch.access import Access
@@ -60,7 +60,7 @@ def read_tokens(
     length: int,
     dtype: Any = None,
     eos: int | None = None,
-    **options: Unpack[SourceOptions],
+    **options: Unpack[FileOptions],
 ) -> Dataset:
     """Read token files in place, as rows of `length` with the columns that `pack` gives.
 
