@@ -94,10 +94,10 @@ GPU := .venv-gpu
 
 $(GPU)/.done: $(BUILD)
 	$(PYTHON) -m venv --system-site-packages $(GPU)
-	$(GPU)/bin/python -m pip install --quiet --editable ".[torch,s3]" torchvision psutil pytest \
+	$(GPU)/bin/python -m pip install --quiet --editable ".[torch,s3,text]" torchvision psutil pytest \
 		pytest-timeout
 	touch $@
 
 gpu-check: $(GPU)/.done
-	$(GPU)/bin/python -m pytest -k gpu tests/loader/test_batches.py tests/transforms/test_recipes.py
+	$(GPU)/bin/python -m pytest tests/gpu
 	$(GPU)/bin/python -m benchmarks.gpu $(GPU_OPTIONS)

@@ -78,15 +78,6 @@ def test_device_moves_every_tensor_that_a_collate_fn_made():
     assert batch["padded"].texts == ["1", "3", "2"]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_batches_reach_the_gpu_intact(tmp_path):
-    ds = fb.read_images(photos(tmp_path, 96), transform=fb.RandomResizedCrop(224))
-    kept = [batch["image"] * 1 for batch in fb.Loader(ds, 8, shuffle=True, device="cuda")]
-    assert all(images.is_cuda for images in kept)
-    expected = [batch["image"] for batch in fb.Loader(ds, 8, shuffle=True)]
-    assert_same([images.cpu() for images in kept], expected)
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 def test_against_a_mock_gpu_each_tensor_is_pinned_and_copied_before_training_gets_it(
     monkeypatch, workers
@@ -134,16 +125,6 @@ def test_what_has_its_own_way_to_move_is_moved_that_way():
     batch = next(iter(fb.Loader([1], 1, collate_fn=odd_batch, device="meta", num_workers=0)))
     assert batch["packed"].data.is_meta and batch["packed"].batch_sizes.tolist() == [2, 2, 1]
     assert batch["own"].device.type == "meta" and batch["coo"].is_meta
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_sparse_and_packed_batches_reach_the_gpu():
-    def collate(samples):
-        return odd_batch(samples) | {"csr": torch.eye(3).to_sparse_csr()}
-
-    for batch in fb.Loader(range(8), 1, collate_fn=collate, device="cuda", num_workers=0):
-        assert batch["packed"].data.is_cuda and batch["own"].device.type == "cuda"
-        assert all(batch[name].to_dense().trace().item() == 3 for name in ("coo", "csr"))
 
 
 def test_a_device_that_is_not_there_is_named():

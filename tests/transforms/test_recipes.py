@@ -186,12 +186,6 @@ def test_only_bytes_go_to_a_device_and_give_the_same_floats(pets, monkeypatch, e
     torch.testing.assert_close(kept, on_cpu)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_the_gpu_normalises_and_erases_as_the_cpu_does(pets):
-    dataset = fb.read_images(pets, [v2.RandomResizedCrop(32), *FLOATS, v2.RandomErasing()])
-    torch.testing.assert_close(one_batch(dataset, device="cuda")[0].cpu(), one_batch(dataset)[0])
-
-
 def test_timms_transforms_are_fused_as_far_as_they_are_torchvisions(pets):
     from timm.data import create_transform
 
