@@ -13,7 +13,7 @@ from forebay.fetch.client import Session
 from forebay.formats.base import Bounds, ValueRange
 from forebay.order.addresses import ROW_BITS, by_value, parts_at
 from forebay.order.hashing import Indices, Keys
-from forebay.samples.samples import Origin, Origins, Samples
+from forebay.samples.samples import Samples, placed_origins
 from forebay.steps.columns import Select
 from forebay.steps.merge import Merge, SamplesByPart, check_same_columns
 from forebay.steps.step import Step, categories_after, chain, columns_after, pruned
@@ -265,18 +265,14 @@ class _JoinedReader(Reader):
         return [(part, places, own, self.readers[part].hold(own)) for part, places, own in parts]
 
     def take(self, addresses: Indices, keys: Keys, held: Any = None) -> Samples:
-        which = np.empty_like(addresses)
-        rows = np.full_like(addresses, -1)
-        names: list[Origin] = []
         parts = []
         for part, places, own, own_held in held or self.hold(addresses):
             samples = self.readers[part].take(own, keys[places], own_held)
             parts.append((part, replace(samples, places=places)))
-            which[places] = samples.origins.which + len(names)
-            if samples.origins.rows is not None:
-                rows[places] = samples.origins.rows
-            names += samples.origins.all
-        return SamplesByPart({}, keys, np.arange(len(keys)), Origins(names, which, rows), parts)
+        origins = placed_origins(
+            [samples.origins for _, samples in parts], [samples.places for _, samples in parts]
+        )
+        return SamplesByPart({}, keys, np.arange(len(keys)), origins, parts)
 
     def hits(self) -> int:
         return sum(reader.hits() for reader in self.readers)

@@ -82,6 +82,21 @@ class Reader:
         pass
 
 
+class Decider:
+    """What decides the samples in a source's blocks: a selection's rule, or a packed source."""
+
+    def own_packing(self) -> Packing | None:
+        """Its options, if it packs."""
+        return None
+
+    def own_left_out(self) -> int:
+        """How many empty or overlong documents it has left out in this process so far."""
+        return 0
+
+    def check_fixed(self, session: Session) -> None:
+        """Raise if the user's functions no longer give the documents that it has counted."""
+
+
 class JoinedParts(NamedTuple):
     """The sources whose blocks lie end to end in a concat or a mix."""
 
@@ -110,7 +125,7 @@ class Source:
     @property
     def packings(self) -> list[Packing]:
         """The options of each `pack` in it."""
-        return [packing for rule in self.rules() if (packing := getattr(rule, "packing", None))]
+        return [packing for rule in self.rules() if (packing := rule.own_packing())]
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -184,7 +199,7 @@ class Source:
         """What is known of a stored column in each block without reading it."""
         return None
 
-    def rules(self) -> list[object]:
+    def rules(self) -> list[Decider]:
         """Those of all the selections in it, and its packed sources, which ranks count together."""
         return [rule for part in self.parts.sources for rule in part.rules()] if self.parts else []
 
@@ -194,9 +209,7 @@ class Source:
 
     def left_out(self) -> int:
         """How many empty or overlong documents this process has found in it so far."""
-        return sum(
-            sum(list(getattr(rule, "dropped_by_block", {}).values())) for rule in self.rules()
-        )
+        return sum(rule.own_left_out() for rule in self.rules())
 
     def bytes_in_lanes(self) -> int:
         if self.packings:  # Packed rows go in lanes however few they are: counting them is slow.

@@ -16,19 +16,26 @@ import errno
 import functools
 import itertools
 import os
-import struct
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from io import BufferedReader
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
-
-import xxhash
 
 from forebay._progress import log
 from forebay._settings import Settings
+from forebay.cache.entries import (
+    FORMAT,
+    TRAILER,
+    Part,
+    Parts,
+    copied_payload,
+    mapped_payload,
+    trailer_of,
+    writable_payload,
+    write_with_trailer,
+)
 from forebay.cache.locks import CLAIMED_AT_ONCE, Claims, try_lock
 from forebay.cache.packs import LARGEST_PACKED, append_to_pack, read_pack
 from forebay.cache.space import Lease, Space
@@ -38,17 +45,9 @@ if TYPE_CHECKING:
     from forebay._mapping import Buffer
 
 T = TypeVar("T")
-Part = bytes | memoryview
-Parts = Sequence[Part]  # An entry's bytes, in pieces.
 Waiting = Callable[[], AbstractContextManager[None]]  # Is entered to wait for another process.
 
-FORMAT = 1
-_MARK = b"forebay%d" % FORMAT
-_TRAILER = struct.Struct("<8sQQ")
 MOST_REMEMBERED = 16384  # Of the verified entries that are read in parts.
-LARGE_ENTRY = 32 << 20  # From this size on, the C library takes new memory for each copy.
-LARGE_PART = 2 << 20
-MOST_PARTS_AT_ONCE = 512  # Systems limit how many one call may write.
 
 _temporaries = itertools.count()
 
@@ -169,14 +168,14 @@ class Cache:
             if key.pack is None or len(data) > LARGEST_PACKED:
                 self._write(key.name, len(data), [data])
             else:
-                whole = data + _trailer(key.name, [data])
+                whole = data + trailer_of(key.name, [data])
                 append_to_pack(self.path(key.pack), {key.name: whole}, self.space)
 
     def read_many(self, keys: Sequence[EntryKey]) -> list[memoryview | None]:
         """Each entry, writable, from its pack or its own file. None if it is missing or damaged."""
         packed = self._from_packs(keys)
         return [
-            packed[at] if at in packed else self._read(key.name, _writable)
+            packed[at] if at in packed else self._read(key.name, writable_payload)
             for at, key in enumerate(keys)
         ]
 
@@ -192,7 +191,7 @@ class Cache:
 
     def read(self, name: str) -> bytes | None:
         """The entry, or None if it is missing or damaged."""
-        return self._read(name, _copied)
+        return self._read(name, copied_payload)
 
     def read_as(self, name: str, parse: Callable[[bytes], T]) -> T | None:
         """Like `read`, but parsed. What another Python's `marshal` wrote may count as damaged."""
@@ -208,7 +207,7 @@ class Cache:
             status = os.fstat(stream.fileno())
             version = status.st_ino, status.st_size, status.st_ctime_ns
             if self._sound.get(name) != version:
-                if self._verified(name, stream, _map) is None:
+                if self._verified(name, stream, mapped_payload) is None:
                     return None
                 if len(self._sound) >= MOST_REMEMBERED:
                     self._sound.clear()
@@ -219,7 +218,7 @@ class Cache:
 
     def view(self, name: str) -> "Buffer | None":
         """Like `read`, but mapped, so that all processes share one copy."""
-        return self._read(name, _map)
+        return self._read(name, mapped_payload)
 
     def _read(self, name: str, load: Callable[[Any, int], T]) -> T | None:
         with suppress(OSError), open(self.path(name), "rb") as stream:
@@ -229,10 +228,10 @@ class Cache:
     def _verified(self, name: str, stream: IO[bytes], load: Callable[[Any, int], T]) -> T | None:
         """The payload that `load` gives for the open file and a size. A damaged one is deleted."""
         status = os.fstat(stream.fileno())
-        size = max(0, status.st_size - _TRAILER.size)
+        size = max(0, status.st_size - TRAILER.size)
         data = load(stream, size)
-        trailer = os.pread(stream.fileno(), _TRAILER.size, size)
-        if trailer == _trailer(name, [data]) and status.st_uid == os.getuid():
+        trailer = os.pread(stream.fileno(), TRAILER.size, size)
+        if trailer == trailer_of(name, [data]) and status.st_uid == os.getuid():
             return data
         self.discard(name)
         return None
@@ -246,8 +245,8 @@ class Cache:
         found = {}
         for pack, names in by_pack.items():
             for at, whole in read_pack(self.path(pack), names):
-                data = memoryview(whole)[: -_TRAILER.size]
-                if whole.endswith(_trailer(names[at], [data])):
+                data = memoryview(whole)[: -TRAILER.size]
+                if whole.endswith(trailer_of(names[at], [data])):
                     found[at] = data
         return found
 
@@ -288,17 +287,17 @@ class Cache:
             if pack is None or sum(map(len, parts)) > LARGEST_PACKED:
                 self.write(name, parts)
             else:
-                by_pack[pack][name] = b"".join([*parts, _trailer(name, parts)])
+                by_pack[pack][name] = b"".join([*parts, trailer_of(name, parts)])
         for pack, small in by_pack.items():
             with suppress(OSError):  # `write` meets the same fault, and mends or reports it.
                 self._claims_file()
                 if append_to_pack(self.path(pack), small, self.space):
                     continue
             for name, whole in small.items():
-                self.write(name, [whole[: -_TRAILER.size]])
+                self.write(name, [whole[: -TRAILER.size]])
 
     def _write(self, name: str, size: int, parts: Iterable[Part]) -> bool:
-        size += _TRAILER.size
+        size += TRAILER.size
         path = self.path(name)
         if not self.space.reserve(path, size, until_written=True):
             return False
@@ -307,7 +306,7 @@ class Cache:
             descriptor = _open_private(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
             try:
                 try_lock(descriptor)  # The lock tells a sweep that the writer is alive.
-                _write_with_trailer(descriptor, name, parts)
+                write_with_trailer(descriptor, name, parts)
                 try:
                     os.rename(temporary, path)
                 except FileNotFoundError:
@@ -389,59 +388,3 @@ os.register_at_fork(after_in_child=open_cache.cache_clear)
 def _open_private(path: str, flags: int) -> int:
     """Files are private too, since the folder may be given to another user while a job runs."""
     return os.open(path, flags, 0o600)
-
-
-def _map(stream: IO[bytes], size: int) -> "Buffer":
-    from forebay._mapping import map_file  # The fetcher starts sooner without NumPy.
-
-    return map_file(stream.fileno(), size)
-
-
-def _copied(stream: BufferedReader, size: int) -> bytes:
-    if size < LARGE_ENTRY:
-        return stream.read(size)
-    from forebay._mapping import read_large
-
-    return read_large(stream.fileno(), size)
-
-
-def _writable(stream: BufferedReader, size: int) -> memoryview:
-    import numpy as np
-
-    data = np.empty(size, np.uint8).data
-    stream.readinto(data)
-    return data
-
-
-def _write_with_trailer(descriptor: int, name: str, parts: Iterable[Part]) -> None:
-    """Small parts wait for the next, so that most entries take one system call."""
-    checksum = _checksum(name)
-    size = 0
-    waiting: list[Part] = []
-    for part in parts:
-        checksum.update(part)
-        size += len(part)
-        waiting.append(part)
-        if len(part) >= LARGE_PART or len(waiting) == MOST_PARTS_AT_ONCE:
-            _write_all(descriptor, waiting)
-            waiting = []
-    _write_all(descriptor, [*waiting, _TRAILER.pack(_MARK, size, checksum.intdigest())])
-
-
-def _write_all(descriptor: int, parts: Parts) -> None:
-    written = os.writev(descriptor, parts)
-    for part in parts:  # A disk that fills up takes only some, and tells why at the next write.
-        while written < len(part):
-            written += os.write(descriptor, memoryview(part)[written:])
-        written -= len(part)
-
-
-def _checksum(name: str) -> xxhash.xxh3_64:
-    return xxhash.xxh3_64(name.encode())  # With the name, so that a swapped entry fails too.
-
-
-def _trailer(name: str, parts: Sequence[Any]) -> bytes:
-    checksum = _checksum(name)
-    for part in parts:
-        checksum.update(part)
-    return _TRAILER.pack(_MARK, sum(map(len, parts)), checksum.intdigest())

@@ -10,7 +10,7 @@ import numpy as np
 from forebay import _bus_errors
 from forebay._errors import SourceError
 from forebay._mapping import Buffer
-from forebay.cache.cache import Parts
+from forebay.cache.entries import Parts
 from forebay.fetch.client import Session
 from forebay.fetch.threads import THREADS, in_order, waiting, working
 from forebay.storage.files import File, Span

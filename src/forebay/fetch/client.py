@@ -18,6 +18,7 @@ import numpy as np
 from forebay._budget import Budget
 from forebay._clock import spent
 from forebay._errors import FormatError
+from forebay._kept import Kept
 from forebay._mapping import Buffer
 from forebay._memo import Memo
 from forebay._process import Channel
@@ -91,6 +92,11 @@ class Session:
     @property
     def cache(self) -> Cache:
         return open_cache(self.settings)
+
+    @property
+    def kept(self) -> Kept:
+        """The blocks and pages that this session's readers have used last."""
+        return self.memo.get("kept", lambda: Kept(self.budget.kept))
 
     def use(self, listing: Listing, label: str) -> None:
         """Keep these files' entries in the cache until the session ends."""

@@ -83,8 +83,7 @@ class Engine:
         """Take up what the user has changed since the last loop. True if there was something."""
         self.follow_lengths()
         for rule in self._dataset._source.rules() if self._route else ():
-            if check := getattr(rule, "check_fixed", None):  # Its tokens must still be right.
-                check(self.session)
+            rule.check_fixed(self.session)
         changed = bool(self._old_readers)
         self._close_old_readers()
         if self.fusions and (plan := self._dataset._plan()).fusions != self.fusions:

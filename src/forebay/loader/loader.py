@@ -3,9 +3,7 @@
 import os
 import pickle
 import sys
-import threading
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
@@ -22,10 +20,10 @@ from forebay.loader import state
 from forebay.loader.engine import Engine
 from forebay.loader.hosts import allow_uneven_gathers, check_dataloader_worker
 from forebay.loader.options import LoaderOptions
+from forebay.loader.running import Running
 from forebay.loader.sampling import UsersSampler
 from forebay.loader.stats.meter import Meter
 from forebay.loader.stats.report import Stats
-from forebay.loader.stream import BatchStream
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Schedule
 from forebay.plan.samplers import Sampler, whole_number
@@ -34,43 +32,6 @@ from forebay.ranks.board import process_group
 from forebay.ranks.trainers import lightning_trainer
 from forebay.ranks.work import Team, working_with
 from forebay.ranks.world import Ranks, ranks_of
-
-CLOSING_S = 2.0  # How long `close` waits for threads that are in the middle of a read.
-
-
-class _Running:
-    """A loader's engine and stream. Neither refers to the loader, so dropping it closes them."""
-
-    def __init__(self, engine: Engine, loader: object) -> None:
-        self.engine = engine
-        self.close = weakref.finalize(loader, self._close)
-        self.stream: BatchStream | None = None
-        self.loop: object = None  # Identifies the `for` loop that last took from the stream.
-        self._ending: list[threading.Thread] = []
-
-    def stop_stream(self) -> None:
-        stream = self.stream
-        self.stream = None
-        self.loop = None
-        self._ending = [thread for thread in self._ending if thread.is_alive()]
-        if stream is not None:
-            self._ending += stream.close()
-
-    def aim(self, schedule: Schedule, start: Position, meter: Meter) -> None:
-        """Keep the stream if its next batch is the one after `start`, or else start another."""
-        stream = self.stream
-        if stream is None or stream.schedule != schedule or not stream.goes_on_from(start):
-            self.stop_stream()
-            self.stream = BatchStream(self.engine, schedule, start, meter)
-
-    def _close(self) -> None:
-        if self.engine.pid == os.getpid():
-            self.stop_stream()
-            self.engine.close()
-            deadline = time.monotonic() + CLOSING_S
-            for thread in self._ending:
-                if thread is not threading.current_thread():
-                    thread.join(max(0.0, deadline - time.monotonic()))
 
 
 class Loader:
@@ -135,7 +96,7 @@ class Loader:
         self._users_sampler = UsersSampler(self._options, self._name)
         self._trainers_collate: Callable[[list[Any]], Any] | None = None
         self._made_in = os.getpid()
-        self._running: _Running | None = None
+        self._running: Running | None = None
         self._go_to(Position())
 
     def __repr__(self) -> str:
@@ -350,18 +311,18 @@ class Loader:
             ranks = self._options.ranks()
         return working_with(ranks and Team(self._name, ranks.peers, self._given._source.rules()))
 
-    def _running_here(self) -> _Running | None:
+    def _running_here(self) -> Running | None:
         """What this process has started. A fork cannot use what its parent has."""
         running = self._running
         return running if running and running.engine.pid == os.getpid() else None
 
-    def _open(self) -> _Running:
+    def _open(self) -> Running:
         running = self._running_here()
         if running is None:
             options = self._options
             if self._trainers_collate is not None:
                 options = replace(options, collate_fn=self._trainers_collate)
-            running = _Running(Engine(self._dataset, options, self._users_sampler), self)
+            running = Running(Engine(self._dataset, options, self._users_sampler), self)
             self._running = running
         return running
 

@@ -5,51 +5,28 @@ by lane before the ranks take their slices, so a rank keeps to its own lanes. No
 before the order reaches it.
 """
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from forebay._errors import UsageError
-from forebay.order.addresses import ROW_BITS, parts_at, ranges, starts_of
-from forebay.order.dealing import MOST_LANES, Deal, Pieces
-from forebay.order.hashing import NO_INDICES, Indices, derive, hash_each
+from forebay.order.addresses import parts_at, ranges, starts_of
+from forebay.order.dealing import MOST_LANES, Deal
+from forebay.order.hashing import Indices, hash_each
+from forebay.order.laps import Counts, DealtLanes, Lap
 from forebay.order.marks import Mark, Marks
 from forebay.order.orders import BatchSlice, Cursor, Order, within_batches
-from forebay.order.permutation import permute, shuffled
 
 ROUND_ORDERS = 251  # How many different orders of the lanes the rounds go through.
-MOST_SORTED_ROWS = 1 << 18  # A larger window is permuted without an array of its own.
 SMALL_WINDOW_LANES = 16  # With this many lanes, a third window for each still fits the budget.
 UNEVEN = 1.1  # Lanes whose weights differ by more take turns in an endless stream.
-# Where lanes end, the ranks' slices shift, and a rank borrows a few rows of its neighbour's lanes.
-FEW_BORROWED = 2  # For this many borrowings, a rank opens only those rows' blocks, none ahead.
 _NEVER = np.iinfo(np.int64).max // MOST_LANES
 
 
-class Counts(Protocol):
-    """What lanes ask of a reader."""
-
-    def rows(self, blocks: Indices) -> Indices:
-        """How many rows these blocks have. It opens those that it has to."""
-
-    def known(self, blocks: Indices) -> bool:
-        """Whether `rows` can answer without opening any of these blocks."""
-
-    def total(self, blocks: Indices) -> int:
-        """How many rows these blocks have together. It holds few of them open at a time."""
-
-    def open(self, blocks: Indices, soon: bool) -> object:
-        """Begin to open these blocks, and keep them open for as long as the result lives."""
-
-
-class Lanes(Order):
-    """Reads dealt blocks. Where only some of their rows are samples, `members` says which.
-
-    `marks` is for blocks that are slow to count. An endless stream's state then holds them.
-    """
+class Lanes(DealtLanes, Order):
+    """Reads dealt blocks. With `marks`, for blocks slow to count, a stream's state holds counts."""
 
     def __init__(
         self,
@@ -59,12 +36,8 @@ class Lanes(Order):
         members: Callable[[Indices, Indices], Indices] | None = None,
         marks: Marks | None = None,
     ) -> None:
-        self.deal = deal
+        super().__init__(deal, counts, seed, members)
         self.marks = marks
-        self.members = members
-        self.counts = counts
-        self.seed = seed
-        self.ahead: dict[int, object] = {}  # Holds each lane's first window of the next epoch.
 
     @cached_property
     def digest(self) -> str:  # type: ignore[override]
@@ -83,145 +56,6 @@ class Lanes(Order):
         if carried and self.marks:
             self.marks.load(carried)
         return self
-
-    def key(self, purpose: str, *numbers: int) -> int | None:
-        return None if self.seed is None else derive(purpose, self.seed, *numbers)
-
-
-class _Lap:
-    """One pass over one lane."""
-
-    def __init__(self, order: Lanes, lane: int, epoch: int, window: int = 0, row: int = 0) -> None:
-        self._order = order
-        self._lane = lane
-        self._epoch = epoch
-        self._skipped = window  # A resumed lane never counts the windows before its bookmark.
-        self.starts = [row]  # Of each window from there on, as far as they have been counted.
-        self._holds: dict[int, object] = {}
-        self._settled = False  # Whether it holds the open window and the next, and no other.
-        self._borrowed = 0
-        # A window's start, and its shuffled addresses.
-        self._open: tuple[int, Indices] = (-1, NO_INDICES)
-        self._members: tuple[int, Indices] = self._open  # A large window's start and members.
-
-    @cached_property
-    def _windows(self) -> tuple[Pieces, Indices]:
-        key = self._order.key("strands", self._epoch, self._lane)
-        pieces, edges = self._order.deal.windows(self._lane, key)
-        return pieces, edges[self._skipped :]
-
-    @property
-    def counted(self) -> bool:
-        return len(self.starts) == len(self._windows[1])
-
-    @property
-    def rows(self) -> int:
-        """How many rows have been counted so far."""
-        return self.starts[-1]
-
-    def hold(self, window: int, soon: bool = True) -> object:
-        if window not in self._holds:
-            self._holds[window] = self._order.counts.open(self._pieces(window).blocks, soon)
-        return self._holds[window]
-
-    def prepare(self) -> None:
-        """Begin what `count_more` would wait for, so that many lanes wait at once."""
-        window = len(self.starts) - 1
-        if not self._order.counts.known(self._pieces(window).blocks):
-            self.hold(window)
-
-    def look_further(self) -> None:
-        """Open one more window, or the network would idle while all lanes count their next."""
-        if 1 < len(self.starts) < len(self._windows[1]) - 1:
-            self.hold(len(self.starts), soon=False)
-
-    def count_more(self) -> None:
-        pieces, edges = self._windows
-        edges = edges[len(self.starts) - 1 :]
-        rest = pieces.take(slice(edges[0], None))
-        # If the last block's count is known, the others' likely are, and one pass takes them all.
-        known = self._order.counts.known
-        if not (known(rest.blocks[-1:]) and known(rest.blocks)):
-            self.prepare()
-            edges = edges[:2]
-            rest = rest.take(slice(edges[1] - edges[0]))
-        ends = np.cumsum(rest.rows(self._order.counts.rows(rest.blocks))[1])
-        self.starts += (self.rows + ends[edges[1:] - edges[0] - 1]).tolist()
-
-    def addresses(self, start: int, stop: int, then: "_Lap", few: bool = False) -> list[Indices]:
-        """The rows `start:stop`, which have been counted. `then` is the lap that follows."""
-        base, addresses = self._open
-        if self._settled and base <= start and stop <= base + len(addresses):
-            return [addresses[start - base : stop - base]]
-        self._borrowed += few
-        borrows = few and self._borrowed <= FEW_BORROWED
-        first = bisect_right(self.starts, start) - 1
-        last = bisect_left(self.starts, stop) - 1
-        found = []
-        for window in range(first, last + 1):
-            base, end = self.starts[window : window + 2]
-            if base < end:
-                if not borrows:
-                    self.hold(window)
-                found.append(
-                    self._of_window(window, max(start, base) - base, min(stop, end) - base)
-                )
-        self._settled = first == last and not borrows
-        if borrows:
-            return found
-        if last + 2 < len(self._windows[1]):
-            self.hold(last + 1, soon=False)
-            self._order.ahead.pop(self._lane, None)
-        else:
-            self._order.ahead[self._lane] = then.hold(0, soon=False)
-        for window in [window for window in self._holds if window < first]:
-            del self._holds[window]
-        return found
-
-    def forget(self) -> None:
-        self._holds.clear()
-
-    def bookmark(self, row: int) -> list[int]:
-        window = bisect_left(self.starts, row)
-        window -= self.starts[window] > row
-        return [self._skipped + window, self.starts[window]]
-
-    def bookmarks(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Those of all the windows from one row's to another's."""
-        first = bisect_right(self.starts, start) - 1
-        return enumerate(
-            self.starts[first : bisect_right(self.starts, stop)], self._skipped + first
-        )
-
-    def _pieces(self, window: int) -> Pieces:
-        pieces, edges = self._windows
-        return pieces.take(slice(edges[window], edges[window + 1]))
-
-    def _of_window(self, window: int, start: int, stop: int) -> Indices:
-        base = self.starts[window]
-        length = self.starts[window + 1] - base
-        if self._open[0] == base:
-            return self._open[1][start:stop]
-        pieces = self._pieces(window)
-        whole = self._order.counts.rows(pieces.blocks)
-        firsts, counts = pieces.rows(whole)
-        members = self._order.members
-        firsts += pieces.blocks << ROW_BITS if members is None else starts_of(whole)
-        key = self._order.key("rows", self._epoch, self._lane, self._skipped + window)
-        if key is not None and length <= MOST_SORTED_ROWS:
-            rows = shuffled(length, key)
-            rows = rows + firsts if len(firsts) == 1 else ranges(firsts, counts)[rows]
-            self._open = base, rows if members is None else members(pieces.blocks, whole)[rows]
-            return self._open[1][start:stop]
-        rows = np.arange(start, stop)
-        rows = rows if key is None else permute(rows, length, key)
-        ends = np.cumsum(counts)
-        rows += (firsts - ends + counts)[np.searchsorted(ends, rows, "right")]
-        if members is None:
-            return rows
-        if self._members[0] != base:
-            self._members = base, members(pieces.blocks, whole)
-        return self._members[1][rows]
 
 
 class _Rounds(Cursor):
@@ -282,8 +116,8 @@ class _Epoch(_Rounds):
         super().__init__(order, epoch)
         order.check(epoch, bookmark)
         marks = (bookmark and bookmark["lanes"]) or [()] * self._count
-        self._laps = [_Lap(order, lane, epoch, *mark) for lane, mark in enumerate(marks)]
-        self._next = [_Lap(order, lane, epoch + 1) for lane in range(self._count)]
+        self._laps = [Lap(order, lane, epoch, *mark) for lane, mark in enumerate(marks)]
+        self._next = [Lap(order, lane, epoch + 1) for lane in range(self._count)]
         self._sure = 0  # The places before this one are settled.
 
     def reach(self, place: int) -> int:
@@ -337,7 +171,7 @@ class _Endless(_Rounds):
         weights = order.deal.weights
         self._uneven = bool(order.members or order.marks or weights.max() > UNEVEN * weights.min())
         self._empty: set[int] = set()
-        self._tracks: dict[int, tuple[int, int, _Lap, _Lap]] = {}  # Lap, first row, it, the next.
+        self._tracks: dict[int, tuple[int, int, Lap, Lap]] = {}  # Lap, first row, it, the next.
 
     def bookmark(self, place: int) -> Any:
         return self._order.bookmark([], self.carried(place))
@@ -392,9 +226,9 @@ class _Endless(_Rounds):
             self._tracks[lane] = number, base, lap, then
         return found
 
-    def _lap(self, lane: int, number: int, window: int = 0, row: int = 0) -> _Lap:
+    def _lap(self, lane: int, number: int, window: int = 0, row: int = 0) -> Lap:
         shift = number if self._uneven or lane in self._empty else 0
-        return _Lap(self._order, (lane + shift) % self._count, number, window, row)
+        return Lap(self._order, (lane + shift) % self._count, number, window, row)
 
 
 def _turns(count: int, key: int) -> Indices:

@@ -71,6 +71,15 @@ def joined_origins(runs: Sequence[Origins]) -> Origins:
     return Origins(origins, np.concatenate(which), np.concatenate(rows))
 
 
+def placed_origins(parts: Sequence[Origins], places: Sequence[Indices]) -> Origins:
+    """Those of a run whose samples come from several parts, each part's at its `places`."""
+    joined = joined_origins(parts)
+    assert joined.rows is not None
+    sources = np.empty_like(joined.which)
+    sources[np.concatenate([NO_INDICES, *places])] = np.arange(len(sources))
+    return Origins(joined.all, joined.which[sources], joined.rows[sources])
+
+
 class Context:
     """What steps may use, in whichever process they run."""
 

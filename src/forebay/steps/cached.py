@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 
 from forebay._errors import UsageError
-from forebay.cache.cache import EntryKey, Parts
+from forebay.cache.cache import EntryKey
+from forebay.cache.entries import Parts
 from forebay.cache.packs import NEIGHBOURS
 from forebay.formats.base import Stored
 from forebay.samples.samples import Context, Loose, Samples, items

@@ -11,7 +11,7 @@ from forebay._errors import UsageError
 from forebay.blocks.selections.rule import Rule
 from forebay.blocks.selections.selection import Selection
 from forebay.blocks.selections.values import Readers
-from forebay.blocks.source import CountedReader, Outline, Reader, Source
+from forebay.blocks.source import CountedReader, Decider, Outline, Reader, Source
 from forebay.fetch.client import Session
 from forebay.order.addresses import blocks_among
 from forebay.order.hashing import Indices, Keys
@@ -102,7 +102,7 @@ class Reordered(Source):
     def fingerprint(self, shuffle_bytes: int) -> str:
         return f"{_described(self.chosen)} of {self.whole.fingerprint(shuffle_bytes)}"
 
-    def rules(self) -> list[object]:
+    def rules(self) -> list[Decider]:
         return self.whole.rules()
 
     def tables(self) -> list[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from forebay._memo import Memo
 from forebay.blocks.routes import drawn_order
 from forebay.blocks.selections.values import Readers, Values
-from forebay.blocks.source import Outline, Reader, Source
+from forebay.blocks.source import Decider, Outline, Reader, Source
 from forebay.order.addresses import ROW_BITS
 from forebay.order.hashing import Indices
 
@@ -15,7 +15,7 @@ QUICKLY_TOKENIZED = 1 << 20  # Bytes of text.
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
+class Rule(Decider):
     """Decides which of `whole`'s samples are kept. A block's verdict depends on no other's."""
 
     whole: Source

@@ -16,7 +16,7 @@ from forebay.blocks.routes import strand_starts
 from forebay.blocks.selections.reader import SelectionReader
 from forebay.blocks.selections.rule import Rule
 from forebay.blocks.selections.verdicts import Verdicts
-from forebay.blocks.source import EVERYTHING, JoinedParts, Outline, Source
+from forebay.blocks.source import EVERYTHING, Decider, JoinedParts, Outline, Source
 from forebay.fetch.client import Session
 from forebay.formats.base import Bounds
 from forebay.formats.columns.recoding import Numbering, Scaling
@@ -155,7 +155,7 @@ class Selection(Source):
     def bounds(self, column: str) -> Bounds | None:
         return self.whole.bounds(column)
 
-    def rules(self) -> list[object]:
+    def rules(self) -> list[Decider]:
         return [self.rule, *self.whole.rules()]
 
     def tables(self) -> list[Any]:

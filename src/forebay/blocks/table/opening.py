@@ -12,7 +12,8 @@ from weakref import WeakValueDictionary
 from forebay._errors import ForebayError, FormatError
 from forebay._kept import MOST_KEPT
 from forebay._machine import usable_cpus
-from forebay.cache.cache import Parts, is_mapped
+from forebay.cache.cache import is_mapped
+from forebay.cache.entries import Parts
 from forebay.fetch.access import Access
 from forebay.fetch.threads import THREADS, shared_pool, waiting, working
 from forebay.formats.base import Decoded, Format, Rows

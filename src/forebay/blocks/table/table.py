@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError
-from forebay._kept import Kept
 from forebay._memo import Memo
 from forebay.blocks.table.counting import RowCounter
 from forebay.blocks.table.opening import BlockOpener
@@ -48,7 +47,7 @@ class Table:
 
     def __post_init__(self) -> None:
         session = self.access.session
-        self.kept: Kept = session.memo.get("kept", lambda: Kept(session.budget.kept))
+        self.kept = session.kept
         self.stored = any(name not in self.constants for name in self.columns)
         self._memo = Memo()
 

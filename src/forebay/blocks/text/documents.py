@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from forebay._kept import Kept
-from forebay._machine import usable_cpus
 from forebay.blocks.selections.rule import Rule
 from forebay.blocks.selections.values import Readers, Values
 from forebay.blocks.text.pages import check_fixed, made
@@ -44,6 +42,9 @@ class HasText(Rule):
     def runs_functions(self) -> bool:
         return False  # They run unseeded, and so may run in a thread as lanes reach each block.
 
+    def own_left_out(self) -> int:
+        return sum(self._dropped_by_block.copy().values())  # Threads may be adding to it.
+
     def check_fixed(self, session: Session) -> None:
         check_fixed(self.view(), self.columns, session)
 
@@ -53,16 +54,12 @@ class HasText(Rule):
             some = addresses[start : start + JUDGED_AT_ONCE]
             texts = self.texts(some, readers)
             has_text += [all(map(_is_filled, document)) for document in texts.documents]
-            if all(has_text[start:]):
-                self._latest.put(some.tobytes(), texts, 0)
         empty = addresses.compress(np.logical_not(has_text))
         counts = {block: len(places) for block, places in by_value(empty >> ROW_BITS)}
-        self.dropped_by_block.update(counts)
+        self._dropped_by_block.update(counts)
         return addresses.compress(has_text)
 
     def texts(self, addresses: Indices, readers: Readers) -> Texts:
-        if (found := self._latest.get(addresses.tobytes())) is not None:
-            return found  # type: ignore[no-any-return]
         runs = [stages.made for stages in made(self.view(), addresses, readers)]
         documents: list[tuple[Any, ...]] = []
         for samples in runs:
@@ -71,12 +68,7 @@ class HasText(Rule):
         return Texts(documents, joined_origins([samples.origins for samples in runs]))
 
     @property
-    def _latest(self) -> Kept:
-        """A block is mostly tokenised just after it has been judged, so its texts are kept."""
-        return self.memo.get("latest", lambda: Kept(0, usable_cpus() + 2))
-
-    @property
-    def dropped_by_block(self) -> dict[int, int]:
+    def _dropped_by_block(self) -> dict[int, int]:
         """As far as this process has judged them."""
         return self.memo.get("left out", dict)
 

@@ -14,12 +14,11 @@ import numpy as np
 import xxhash
 
 from forebay._errors import FormatError, UsageError
-from forebay._kept import Kept
 from forebay._memo import Memo
 from forebay._progress import Progress
 from forebay.blocks.joined import Pipeline
 from forebay.blocks.selections.values import Readers, Values
-from forebay.blocks.source import BLOCK, EVERYTHING, Outline, Reader, Source
+from forebay.blocks.source import BLOCK, EVERYTHING, Decider, Outline, Reader, Source
 from forebay.blocks.text.openings import Opening, Openings
 from forebay.blocks.text.pages import Pages, check_fixed, made
 from forebay.blocks.text.tokenized import Tokenized
@@ -84,7 +83,7 @@ def _unit_starts(sizes: Indices, continues: Any, unit: int) -> Indices:
 
 
 @dataclass(frozen=True, eq=False)
-class Packed(Source):
+class Packed(Source, Decider):
     """Rows of `input_ids`, `labels` and `position_ids`."""
 
     documents: Values
@@ -159,11 +158,17 @@ class Packed(Source):
     def stored_fingerprint(self) -> str:
         return f"{self._described} of {self.documents.source.stored_fingerprint()}"
 
-    def rules(self) -> list[object]:
+    def rules(self) -> list[Decider]:
         return [self, *self.documents.source.rules()]
 
     def tables(self) -> list[Any]:
         return self.documents.source.tables()
+
+    def own_packing(self) -> Packing:
+        return self.packing
+
+    def own_left_out(self) -> int:
+        return sum(self.dropped_by_block.copy().values())  # Threads may be adding to it.
 
     def check_fixed(self, session: Session) -> None:
         check_fixed(self.view, [self.column], session)
@@ -191,7 +196,7 @@ class _PackedReader(Reader):
         self._inner = self._readers.of(self._view.source, np.unique(self._units.pages.blocks))
         self._openings = Openings(self._pack, self._prepare)
         self._lanes: Sequence[Indices] = ()
-        self._kept: Kept = session.memo.get("kept", lambda: Kept(session.budget.kept))
+        self._kept = session.kept
 
     def follow(self, lanes: Sequence[Indices]) -> None:
         self._lanes = lanes

@@ -3,30 +3,30 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from forebay._errors import FormatError
-from forebay._kept import Kept
 from forebay._memo import Memo
 from forebay.blocks.joined import Pipeline
 from forebay.blocks.selections.selection import Selection
 from forebay.blocks.selections.values import Readers
-from forebay.blocks.source import Outline, Reader, Source
+from forebay.blocks.source import Decider, Outline, Reader, Source
 from forebay.blocks.text import tokens
 from forebay.blocks.text.documents import HasText
 from forebay.blocks.text.openings import Opening, Openings
 from forebay.blocks.text.pages import Pages
-from forebay.cache.cache import Parts, is_mapped
+from forebay.cache.cache import is_mapped
+from forebay.cache.entries import Parts
 from forebay.encoders.documents import BadDocument, DocumentEncoder
 from forebay.fetch.client import Session
 from forebay.formats.base import Bounds
 from forebay.formats.tokens.rows import IGNORED
 from forebay.order.addresses import blocks_and_rows, by_value
 from forebay.order.hashing import NO_INDICES, Indices, Keys
-from forebay.samples.samples import Origin, Origins, Ragged, Samples
+from forebay.samples.samples import Origin, Origins, Ragged, Samples, placed_origins
 from forebay.steps.columns import AddNotes, Select
 from forebay.steps.step import Step, chain
 from forebay.storage.files import ID_BYTES
@@ -76,10 +76,14 @@ class Tokenized(Source):
     def steps(self) -> tuple[Step, ...]:
         if self.others is None:
             return ()
-        before = chain(self.others.source.steps, self.others.steps)
-        described = f"{self.encoder.signature(self.is_plain)} {self.rule.columns} {len(before)}"
-        made_by = xxhash.xxh3_128_hexdigest(described.encode())
-        return (*before, AddNotes(tuple(self.token_columns), made_by))
+        return (*self._other_steps, self.adding)
+
+    @property
+    def adding(self) -> AddNotes:
+        """The step that puts the tokens beside the other columns, once those have been made."""
+        signature = self.encoder.signature(self.is_plain)
+        described = f"{signature} {self.rule.columns} {len(self._other_steps)}"
+        return AddNotes(tuple(self.token_columns), xxhash.xxh3_128_hexdigest(described.encode()))
 
     @property
     def pages(self) -> Pages:
@@ -130,7 +134,7 @@ class Tokenized(Source):
         is_changed = any(step.touches(column) for step in self.rule.steps)
         return None if is_changed or column in self.token_columns else self.kept.bounds(column)
 
-    def rules(self) -> list[object]:
+    def rules(self) -> list[Decider]:
         return self.kept.rules()
 
     def tables(self) -> list[Any]:
@@ -145,6 +149,10 @@ class Tokenized(Source):
     def reader(self, session: Session) -> Reader:
         self.rule.check_fixed(session)
         return _TokenReader(self, session)
+
+    @property
+    def _other_steps(self) -> tuple[Step, ...]:
+        return () if self.others is None else chain(self.others.source.steps, self.others.steps)
 
     @property
     def _described(self) -> str:
@@ -185,13 +193,13 @@ class _TokenReader(Reader):
         self._source = source
         self._session = session
         self._columns = source.token_columns
-        self._adding = cast(tuple[AddNotes], source.steps[-1:])
+        self._adding = source.adding
         self._pages = source.pages
         self._texts = Readers(session)
         texts = replace(source.kept, whole=source.rule.view().source)
         self._inner = (texts if source.others is None else source.others.source).reader(session)
         self._openings = Openings(self._make, self._prepare)
-        self._kept: Kept = session.memo.get("kept", lambda: Kept(session.budget.kept))
+        self._kept = session.kept
         # A page's entry is named by a hash of its texts, which later epochs need not read again.
         # A page of one block's rows needs only that block's origin.
         self._known: dict[int, tuple[str, Origins | Origin]] = {}
@@ -233,9 +241,7 @@ class _TokenReader(Reader):
         inner_held, opened = held or self.hold(addresses)
         columns: dict[str, Any] = {name: Ragged([None] * len(keys)) for name in self._columns}
         lengths = np.zeros(len(keys), np.int64)
-        origins: list[Origin] = []
-        which = np.zeros_like(addresses)
-        rows = np.zeros_like(addresses)
+        origins = []
         for number, places, opening in opened:
             page = opening.get()
             if len(places) < len(page.addresses):  # Its other samples will be wanted too.
@@ -245,14 +251,14 @@ class _TokenReader(Reader):
             lengths[places] = page.tokens.edges[at + 1] - starts
             if columns.keys() - {"length"}:
                 _fill(columns, page.tokens, places.tolist(), starts, starts + lengths[places])
-            which[places] = len(origins) + page.origins.which[at]
-            rows[places] = -1 if page.origins.rows is None else page.origins.rows[at]
-            origins += page.origins.all
+            rows = None if page.origins.rows is None else page.origins.rows[at]
+            origins.append(Origins(page.origins.all, page.origins.which[at], rows))
         if "length" in columns:
             columns["length"] = lengths
         if self._source.others is None:
-            return Samples(columns, keys, np.arange(len(keys)), Origins(origins, which, rows))
-        notes = {self._adding[0].note(name): column for name, column in columns.items()}
+            placed = placed_origins(origins, [places for _, places, _ in opened])
+            return Samples(columns, keys, np.arange(len(keys)), placed)
+        notes = {self._adding.note(name): column for name, column in columns.items()}
         return self._inner.take(addresses, keys, inner_held).noting(notes)
 
     def hits(self) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from forebay._mapping import Buffer
-from forebay.cache.cache import Parts
+from forebay.cache.entries import Parts
 from forebay.encoders.documents import Encoded
 from forebay.formats.tokens.rows import end_to_end
 from forebay.order.addresses import edges_of

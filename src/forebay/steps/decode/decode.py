@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -16,7 +15,6 @@ from forebay.decoders.picture import MAX_PIXELS, ImageOptions, Picture
 from forebay.decoders.render import render
 from forebay.decoders.stored import open_stored, unread_head
 from forebay.formats.base import Column
-from forebay.order.hashing import derive, hash_each
 from forebay.samples.samples import Context, Loose, Samples, check_columns, items
 from forebay.steps.decode.alignment import Alignment, Misaligned
 from forebay.steps.decode.at_once import AtOnce
@@ -25,6 +23,7 @@ from forebay.steps.decode.checks import ViewCheck, check_is_image, other_formats
 from forebay.steps.decode.entry_points import use_entry_points
 from forebay.steps.decode.fusing import Fusion, split_transforms
 from forebay.steps.decode.moves import note_name, with_move
+from forebay.steps.decode.next_keys import NextKeys
 from forebay.steps.decode.recipes import Recipe, Transforms
 from forebay.steps.decode.shared_draws import share_draws
 from forebay.steps.decode.small_crops import crop_column
@@ -38,25 +37,6 @@ Mode: TypeAlias = str | tuple[str, float, float] | None
 
 TRIAL_SEEDS = 12  # To see whether a function draws: a flip looks fixed once in 2,048 trials.
 DEFAULTS = {"mode": "RGB", "exif": True, "max_pixels": MAX_PIXELS, "layout": "CHW", "fuse": True}
-_NEXT_KEYS = derive("decode")
-
-
-class NextKeys(Step):
-    """Gives later steps fresh seeds, as a random `Decode` does. It stands in for a pruned one."""
-
-    stored_name = "NextKeys"
-    reads = ()
-    writes = ()
-    bulk = True
-
-    def __call__(self, samples: Samples, context: Context) -> Samples:
-        return self.untouched(samples)
-
-    def narrowed_to(self, wanted: Set[str]) -> Step:
-        return self
-
-    def untouched(self, samples: Samples) -> Samples:
-        return replace(samples, keys=hash_each(samples.keys, _NEXT_KEYS))
 
 
 class Decode(Step):
