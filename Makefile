@@ -3,7 +3,8 @@ BIN := .venv/bin
 KERNEL := src/forebay/kernel/c
 BUILD := pyproject.toml setup.py $(wildcard $(KERNEL)/*)
 
-.PHONY: install demo test test-no-kernel test-lowest lint wheel fuzz chaos benchmark gpu-check
+.PHONY: install demo test test-slow test-no-kernel test-lowest test-installs \
+	lint wheel fuzz chaos benchmark gpu-check
 
 install: .venv/.dev
 
@@ -67,6 +68,12 @@ wheel: | $(BIN)/python
 	$(BIN)/python -m build --outdir build/wheel
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 	mv build/wheel/*.tar.gz dist
+
+# The README's example after each way of installing. Give the oldest and the newest Python.
+PYTHONS ?= python3.11 python3.14
+
+test-installs: wheel
+	$(BIN)/python tests/installs.py $(PYTHONS)
 
 # It needs clang with libFuzzer. An input that fails is left in tests/kernel/findings, as a test.
 CLANG ?= clang

@@ -22,15 +22,12 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", (PROJECT / page).read_text(), re.S))
 
 
-def test_the_readmes_example_trains_from_a_bucket(store):
-    import torch
-
+@pytest.mark.parametrize("prefix", ["", "s3://"])
+def test_the_readmes_example_runs(store, monkeypatch, capsys, prefix):
     photos(store.root / "pets" / "train", 6)
-    code, shapes = code_of("README.md"), []
-    if not torch.cuda.is_available():
-        code = code.replace('"cuda"', '"cpu"')
-    exec(code, {"train_step": lambda images, labels: shapes.append((*images.shape, *labels.shape))})
-    assert shapes == [(6, 3, 224, 224, 6)] * 90
+    monkeypatch.chdir(store.root)
+    exec(code_of("README.md").replace('"pets/train"', f'"{prefix}pets/train"'), {})
+    assert capsys.readouterr().out == "torch.Size([6, 3, 224, 224]) torch.Size([6])\n" * 3
 
 
 def test_the_manuals_code_runs(tmp_path, monkeypatch):
@@ -39,7 +36,7 @@ def test_the_manuals_code_runs(tmp_path, monkeypatch):
     photos(tmp_path / "pets" / "validation", 6)
     (tmp_path / "visits").mkdir()
     pq.write_table(pa.table({"age": range(90), "patient": range(90)}), "visits/all.parquet")
-    pages = ["loader", "choosing", "moving", "diagnosis", "order", "cache", "features"]
+    pages = ["loader", "choosing", "guides/moving", "guides/diagnosis", "order", "tables"]
     printed, _ = finish(start("\n".join(code_of(f"docs/{page}.md") for page in pages)))
     assert "3 batches" in printed or "1 batch" in printed
 

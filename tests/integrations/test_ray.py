@@ -217,7 +217,7 @@ def test_the_guides_trials_get_a_real_folder_that_each_node_fills_once(shared, t
         shared.folder / "pets.zip",
         {"a/1.png": picture.getvalue()} | {f"a/{name}": data for name, data in FILES.items()},
     )
-    guide = (EXAMPLES.parent / "docs/guides/cluster.md").read_text()
+    guide = (EXAMPLES.parent / "docs/guides/ray.md").read_text()
     code = re.findall(r"```python\n(.*?)```", guide, re.S)[-1]
     code = code.replace('forebay.ray.share("/data/pets.zip")', repr(f"{shared.url}/pets.zip"))
     settings = f"run_config=tune.RunConfig(storage_path={str(tmp_path)!r}, verbose=0)"

@@ -1,6 +1,18 @@
 """Index files: a source's listing and its blocks' rows, found once for every job that reads it.
 
-One is a line of JSON, then the arrays that it names, compressed together.
+One is a line of JSON, then arrays in one zlib stream, then an 8-byte XXH3 checksum of both.
+
+    forebay_index                The format: 1.
+    format, options, extensions  The reader that it was written for.
+    files, samples, digest       The totals, and a hash of the names and sizes.
+    source                       A hash of the source as it was given. No credential is stored.
+    snapshot, place, folders,    For a snapshot: the bucket, the sources' folders, and whether the
+    bases, by_name               files are in the order of their names.
+    arrays                       Each array's name and bytes, in order.
+
+Numbers are little-endian int64, and a list of strings is its bytes and their `_lengths`. The arrays
+are `names` and `sizes`; for a table, `blocks` of each file and `rows` of each block, with the files
+by name; and for a snapshot, `keys`, `versions`, `origins` and 16-byte `ids`.
 """
 
 import io

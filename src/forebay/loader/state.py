@@ -1,4 +1,19 @@
-"""A loader's saved state: a position, and what it is a position in."""
+"""A loader's saved state: a position, and what it is a position in. It is JSON, with these keys:
+
+format          2.
+epoch, step     The epoch, and the batches that a rank has been handed in it.
+place           The samples handed out on all ranks, or the labels under `PerLabel`. With
+                `batches_per_epoch` it counts on through the epochs.
+finished        Whether the epoch has ended.
+bookmark        For lanes, a digest of the deal, and each lane's window and its first row. With
+                shard="blocks", the `world_size`. Its `carried` has each lane's `Mark` for an
+                endless stream of tokens, and the global batch for `ByLength`. Otherwise null.
+data, options   What is compared at loading.
+draw, streamed  For a torch sampler: how it drew this epoch or, with `batches_per_epoch`, how many
+                indices came before.
+rows            For tables: the readers' `options`, and a digest of sampled pieces as `bytes`. If
+                those could not be read, a digest of the files' `versions`.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress

@@ -18,7 +18,6 @@ def test_the_code_in_the_manual_runs(write, tmp_path, monkeypatch, capsys):
     write(gzip.compress(b'{"id": 1, "messages": [{"role": "user"}]}\n'), "chats.jsonl.gz")
     monkeypatch.chdir(tmp_path)
     assert set(run("text-files.md")["batch"]["user"]) == {"007", "8"}
-    run("json.md")
     assert capsys.readouterr().out.endswith("[{'role': 'user'}]\n")
 
 
