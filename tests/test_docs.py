@@ -60,7 +60,7 @@ def test_the_recipes_run_and_the_tabular_model_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = "".join(f"b{n},{'ab'[n % 2]}\n" for n in range(20))
     write(tmp_path / "birds", {f"images/b{n}.jpg": jpeg(n) for n in range(20)})
-    write(tmp_path / "birds", {"train.csv": f"id,species\n{rows}"})
+    write(tmp_path / "birds", {"train.csv": f"id,species\n{rows}", "test.csv": "id\nb3\nb1\n"})
     image, mask = map(encode, scene(size=(160, 130)))
     write(tmp_path / "roads", {"images/a.png": image, "masks/a.png": mask})
     coco(tmp_path / "coco")
@@ -68,8 +68,10 @@ def test_the_recipes_run_and_the_tabular_model_learns(tmp_path, monkeypatch):
     loans = {"age": rng.integers(18, 80, 999), "income": rng.normal(5e4, 1e4, 999)}
     loans["city"] = rng.choice(["Oslo", "Lima"], 999)
     loans["repaid"] = loans["income"] + 2e4 * (loans["city"] == "Oslo") > 6e4
+    loans["age"] = np.where(loans["age"] % 20, loans["age"], np.nan)
     pd.DataFrame(loans).to_csv("loans.csv", index=False)
     printed, _ = finish(start(code_of("docs/guides/recipes.md")))
+    assert "['b3', 'b1']" in printed
     assert "[4, 8, 3, 96, 96]" in printed and (tmp_path / "boxes.png").exists()
     assert int(re.search(r"Accuracy: (\d+)%", printed)[1]) >= 90
 

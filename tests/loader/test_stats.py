@@ -49,6 +49,14 @@ def assert_names(stats, bottleneck, words):
     assert str(stats).endswith(f"\n{stats.advice}")
 
 
+def test_a_wait_that_was_mostly_for_starting_is_called_that():
+    stats = stats_of(fb.from_sequence(range(4)).map(slowly))
+    stats.update(startup_seconds=0, listing_seconds=0)
+    assert stats.advice.startswith("Your own functions are the limit")
+    stats.update(startup_seconds=1000, wait_seconds=1000 + stats["wait_seconds"])
+    assert stats.advice.startswith("Most of the wait was for starting")
+
+
 def test_a_slow_listing_is_named(store, serve, monkeypatch):
     def slow_lists(request):
         time.sleep(2 * ("list-type" in request.path))

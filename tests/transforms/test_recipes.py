@@ -196,7 +196,13 @@ def test_timms_transforms_are_fused_as_far_as_they_are_torchvisions(pets):
     assert "ColorJitter" in stats and "stopped" not in stats
     own = create_transform(64, is_training=True, auto_augment="rand-m9-mstd0.5", re_prob=0.25)
     ours, stats = one_batch(fb.read_images(pets, own))
-    assert "RandomHorizontalFlip. RandAugment has no" in stats and ours.shape == (6, 3, 64, 64)
+    assert "RandomHorizontalFlip. timm's RandAugment has no" in stats
+    assert ours.shape == (
+        6,
+        3,
+        64,
+        64,
+    )
 
 
 def test_an_albumentations_compose_needs_no_wrapper(pets):

@@ -73,6 +73,14 @@ def augmented(pipeline: Pipeline, function: Callable[..., Any], columns: Any) ->
             'augment needs the image and its annotations, as in ["image", "mask"] or {"image": '
             f'None, "boxes": fb.Boxes("xywh", along=["labels"])}}, not {columns!r:.80}.'
         )
+    for name, kind in kinds.items():
+        if isinstance(kind, Mask) and kind.fill:
+            raise UsageError(
+                f"augment cannot fill {name!r} with {kind.fill}, since the transform pads masks "
+                f"itself. Write fb.Mask(), and give the transform fill_mask={kind.fill} in "
+                f'albumentations, or fill={{tv_tensors.Mask: {kind.fill}, "others": 0}} in '
+                "torchvision."
+            )
     pipeline = decoded(pipeline, kinds, DEFAULTS)
     last = pipeline.steps[-1]
     followers = last.followers if isinstance(last, Follow) else {}

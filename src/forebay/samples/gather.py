@@ -132,9 +132,10 @@ def _filled(name: str, column: Column, value: Any) -> Column:
             if column.dtype.kind in "biu" and fitted != value:
                 raise ValueError
         except (ValueError, TypeError, OverflowError):
+            widen = f", or pass types={{{name!r}: float}}" if isinstance(value, float) else ""
             raise UsageError(
                 f"fill_null is {value!r}, which the {column.dtype} column {name!r} cannot hold. "
-                f"Give it a value of its own, as in fill_null={{{name!r}: 0}}."
+                f"Give it a value of its own, as in fill_null={{{name!r}: 0}}{widen}."
             ) from None
         column[nulls] = fitted
     return column

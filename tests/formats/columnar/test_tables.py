@@ -114,7 +114,7 @@ def test_a_null_is_nan_or_none_or_an_error_that_names_the_mend(tmp_path, form, s
         read(["id", "count"])
     assert read(fill_null=0) == table | {"count": [5, 0], "flag": [False, True], "x": [0, 0.5]}
     assert read(["id", "count", "s"], fill_null={"count": -1, "s": ""})["s"] == ["", "a"]
-    with pytest.raises(fb.ForebayError, match="'count' cannot hold"):
+    with pytest.raises(fb.ForebayError, match=r"'count' cannot hold.*types=\{'count': float"):
         read(fill_null=0.5)
     with pytest.raises(fb.ForebayError, match="fill_null names no column: 'Count'"):
         read(fill_null={"Count": 0})

@@ -343,6 +343,11 @@ def test_augment_says_what_a_transform_lacks():
         one_batch(samples().augment(A.Compose([A.HorizontalFlip()]), ["image", "boxes"]))
     with pytest.raises(fb.UsageError, match="v2"):
         samples().augment(v1.RandomHorizontalFlip(), ["image", "mask"])
+    with pytest.raises(fb.UsageError, match="fill_mask=255"):
+        samples().augment(A.Compose([A.Rotate()]), {"image": None, "mask": fb.Mask(fill=255)})
+    with pytest.raises(fb.UsageError, match=r"'target': fb\.Mask\(\).*additional_targets"):
+        unnamed = samples(target=encode(scene()[1]))
+        one_batch(unnamed.augment(A.Compose([A.Rotate()]), ["image", "target"]))
 
 
 def test_a_grid_draws_masks_and_boxes():

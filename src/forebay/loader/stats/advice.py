@@ -52,6 +52,16 @@ def bottleneck(stats: Mapping[str, float]) -> str:
 def advise(stats: Mapping[str, float], setup: Setup) -> str:
     if not stats["batches"]:
         return "No batch has been taken yet: ask again after some steps of training."
+    paid_once = stats["startup_seconds"]
+    if stats["listing_seconds"] < QUICK_LISTING_S:
+        paid_once += stats["listing_seconds"]
+    advice = _remedy(stats, setup)
+    if bottleneck(stats) != "training" and paid_once > stats["wait_seconds"] / 2:
+        return f"Most of the wait was for starting, which is paid once. {advice}"
+    return advice
+
+
+def _remedy(stats: Mapping[str, float], setup: Setup) -> str:
     match bottleneck(stats):
         case "listing":
             return (

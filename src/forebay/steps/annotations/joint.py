@@ -79,7 +79,11 @@ class _JointCall:
         roles = self.roles
         image, *others = roles.images
         if unknown := set(others) - set(getattr(self.function, "additional_targets", ())):
-            raise UsageError(f"give the Compose additional_targets={{{min(unknown)!r}: 'image'}}.")
+            name = min(unknown)
+            raise UsageError(
+                f"if {name!r} is a mask, give augment {{{image!r}: None, {name!r}: fb.Mask()}}. If "
+                f"it is an image, give the Compose additional_targets={{{name!r}: 'image'}}."
+            )
         given = {name: _bands_last(row[name]) for name in others} | {
             "image": _bands_last(row[image])
         }

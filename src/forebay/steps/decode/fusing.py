@@ -47,7 +47,10 @@ def split_transforms(
         fused = found.names[: len(found.names) - len(found.conversions) if found.rest else None]
         note = f"Fused for {column!r}: {', '.join(fused) or 'nothing'}."
         if found.rest:
-            note += f" {name_of(found.rest[0])} has no built-in equal there, and stopped that."
+            library = type(found.rest[0]).__module__.partition(".")[0]
+            owner = "timm's " if library == "timm" else ""  # Its classes have torchvision's names.
+            stopper = owner + name_of(found.rest[0])
+            note += f" {stopper} has no built-in equal there, and stopped that."
         key = [each if isinstance(each, BuiltIn) else id(each) for each in front], convert
         fusion = Fusion(note, key)
     convert = convert or _take_conversion(column, front)
