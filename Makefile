@@ -24,7 +24,10 @@ demo: .venv/.demo
 	$(BIN)/forebay demo
 
 test: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not slow"
+
+test-slow: install
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m slow
 
 # The tests of images, numbers and gathered rows again, as where there is no compiler.
 test-no-kernel: install

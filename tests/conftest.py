@@ -1,6 +1,7 @@
 """Every test reaches loopback only, and has a home folder and a cache of its own."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +34,26 @@ for name in os.environ.keys() - {"FOREBAY_KERNEL"}:  # CI runs tests with the ke
     if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "HF_", "FOREBAY_", "RANK", "WORLD_SIZE")):
         del os.environ[name]
 os.environ.update(OFFLINE)
+
+# `make test` leaves out the files whose paths begin so, and `make test-slow` runs them. Most start
+# clusters, ranks or compilers, wait through planted faults, or draw many thousands of samples.
+SLOW = (
+    *("chaos/", "cli/", "gpu/", "integrations/", "ranks/", "share/"),
+    *("test_docs", "test_shards_example", "test_slides_example"),
+    *("blocks/test_streaming", "cache/test_limits", "cache/test_sharing"),
+    *("formats/columnar/test_labels", "formats/test_mapped_files"),
+    *("kernel/test_builds", "kernel/test_install"),
+    *("language/test_guides", "language/test_pack", "language/test_tokenize"),
+    *("loader/test_imports", "loader/test_stats", "loader/test_workers"),
+    *("steps/test_cached_functions", "steps/test_own_generators"),
+    *("storage/test_faults", "storage/test_hub", "storage/test_s3", "storage/test_secrets"),
+    *("transforms/test_distributions", "transforms/test_pixels"),
+)
+
+
+def pytest_itemcollected(item):
+    if item.path.relative_to(Path(__file__).parent).as_posix().startswith(SLOW):
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

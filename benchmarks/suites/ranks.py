@@ -198,9 +198,9 @@ HEADINGS = {
     "state_kb": "State, KB",
 }
 ROWS, TARGETS = [], []
-for name in "parquet", "csv-indexed", "tars", "tars-indexed":
+for name in "parquet", "csv-indexed", "tars":
     kind, _, indexed = name.partition("-")
-    for jobs, batch in (4, BATCH), (8, BATCH), (4, OTHER_BATCH), (8, OTHER_BATCH):
+    for jobs, batch in (4, BATCH), (8, OTHER_BATCH):  # The easiest case, and the hardest.
         row, settings = f"nodes/{name}-{jobs}-{batch}", {"kind": kind, "batch": batch}
         settings["index"] = bool(indexed)
         ROWS.append(Row(row, nodes, DATA[kind], settings, jobs=jobs, latency_ms=2))

@@ -10,7 +10,6 @@ from __future__ import annotations
 from benchmarks.model import CPUS, Row, Scenario, Suite, Target
 from benchmarks.suites.photos import contenders as run
 from benchmarks.suites.photos import native
-from benchmarks.suites.photos.threads import forebay_in_threads
 from benchmarks.workloads import large_photos, photos
 
 # The peers' best settings in trials on two cores. On other hardware, check them with --try.
@@ -80,7 +79,6 @@ ROWS = [
     ),
     Row("local/spdl", native.spdl, photos, SPDL | LOCAL, peer="spdl"),
     Row("local/no-kernel", run.forebay, photos, LOCAL | {"kernel": "0"}, scale=0.5),
-    Row("local/threads", forebay_in_threads, photos, LOCAL, scale=0.5),
     Row("centre/forebay", run.forebay, photos, CENTRE | {"epochs": 3}, scale=0.5),
     Row("centre/imagefolder", run.imagefolder, photos, IMAGEFOLDER | CENTRE, scale=0.5),
     Row("large/forebay", run.forebay, large_photos, {"epochs": 5}, scale=0.0256),
@@ -88,7 +86,6 @@ ROWS = [
     Row("far/forebay", run.forebay, photos, S3, latency_ms=150),
     Row("four/forebay", run.forebay, photos, S3, scale=0.25, jobs=4),
     Row("busy/forebay", run.forebay, photos, BUSY, scale=0.25),
-    Row("busy/threads", forebay_in_threads, photos, BUSY, scale=0.25),
     Row("busy/imagefolder", run.imagefolder, photos, IMAGEFOLDER_LOADED | BUSY, scale=0.25),
     Row("transform/forebay", run.forebay, photos, PIL, scale=0.5),
     Row("transform/imagefolder", run.imagefolder, photos, IMAGEFOLDER_LOADED | PIL, scale=0.5),
