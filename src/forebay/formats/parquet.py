@@ -1,5 +1,6 @@
 """Parquet. A block is a row group, of which only the wanted columns are fetched."""
 
+import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ FOOTER_SHARE = 16  # Parsed footers may take one part in so many of the memory l
 REPEATS = 8  # Text that is this much larger spelled out than stored keeps its dictionary.
 LONG_VALUE = 4 << 10  # Writers give no statistics for a column with longer values.
 VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
+_BAD_SIZE_STATISTICS = ("histogram size mismatch", "Unencoded byte array")  # In pyarrow's words.
 _ORDERED = (  # The types whose statistics are used.
     *(pa.types.is_integer, pa.types.is_float32, pa.types.is_float64, pa.types.is_date32),
     *(pa.types.is_timestamp, pa.types.is_string, pa.types.is_large_string),
@@ -83,11 +85,13 @@ class ParquetFormat(SchemaFormat):
         def of_file(number: int) -> list[ValueRange | None]:
             file = self.file(number)
             metadata = self._metadata(file, access)
-            leaves = _leaves(_open(SeekableFile(access.reader(file)), metadata), [column])
+            parquet = _open(SeekableFile(access.reader(file)), metadata)
+            leaves = _leaves(parquet, [column])
             if len(leaves) != 1 or not metadata.num_row_groups:
                 return [None] * len(self.cuts[number].sizes)
             groups = map(metadata.row_group, range(metadata.num_row_groups))
-            return [_value_range(group.column(leaves[0]), kind) for group in groups]
+            with reading(file, "Parquet"):
+                return [_value_range(_chunk(parquet, group, leaves[0]), kind) for group in groups]
 
         found = chain.from_iterable(access.each(of_file, range(len(self.cuts))))
         return Bounds(kind, {block: each for block, each in enumerate(found) if each})
@@ -118,11 +122,11 @@ class ParquetFormat(SchemaFormat):
             others = sorted(set(leaves).difference(repeated))
             if size > FREE_EXPANSION or group.total_byte_size > FREE_EXPANSION:
                 stored = sum(group.column(leaf).total_uncompressed_size for leaf in repeated)
-                check_expansion(file.url, file.size, stored + _decoded(group, others))
+                check_expansion(file.url, file.size, stored + _decoded(parquet, group, others))
             if repeated:  # These are read whole: each piece would get a copy of the dictionary.
                 reader = _open(stream, metadata, repeated).reader
                 tables.append(reader.read_row_group(number, repeated, use_threads=False))
-                size -= _decoded(group, repeated)
+                size -= _decoded(parquet, group, repeated)
             if others or not repeated:
                 step = max(1, rows * DECODE_BYTES // max(size, DECODE_BYTES))
                 batches = parquet.reader.iter_batches(step, [number], others, use_threads=False)
@@ -147,6 +151,7 @@ def open_parquet(
         file = listing.file(number)
         with reading(file, "Parquet"):
             parquet = _open(SeekableFile(access.reader(file)), _read_metadata(file, access))
+            _check_chunks(file, parquet, columns)
             return file, parquet.schema_arrow, _cut(parquet, columns)
 
     cuts = []
@@ -164,6 +169,21 @@ def open_parquet(
 def _read_metadata(file: File, access: Access) -> pq.FileMetaData:
     footer = access.remember_remote(file, "parquet-footer-1", lambda: _footer(file, access))
     return pq.read_metadata(pa.BufferReader(MAGIC + footer))
+
+
+def _check_chunks(file: File, parquet: pq.ParquetFile, columns: Sequence[str] | None) -> None:
+    """Raise for a footer on which pyarrow's `RowGroupMetaData.column` would abort the process.
+
+    Only pyarrow's reader catches that fault. So it plans to read every chunk, from a file of zeros.
+    """
+    leaves = None if columns is None else _leaves(parquet, columns)
+    zeros = pa.BufferReader(mmap.mmap(-1, file.size, mmap.MAP_PRIVATE, mmap.PROT_READ))
+    reader = pq.ParquetFile(zeros, metadata=parquet.metadata, pre_buffer=True).reader
+    try:
+        next(reader.iter_batches(1, range(parquet.num_row_groups), leaves, use_threads=False), None)
+    except (OSError, pa.ArrowException) as error:
+        if any(words in str(error) for words in _BAD_SIZE_STATISTICS):
+            raise
 
 
 def _open(
@@ -206,9 +226,19 @@ def _cut(parquet: pq.ParquetFile, columns: Sequence[str] | None) -> Cut:
     loose = _leaves(parquet, [name for name, width in widths.items() if width is None])
     width = sum(UNKNOWN_WIDTH if each is None else each for each in widths.values())
     groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
-    sizes = [max(1, group.num_rows * width + _decoded(group, loose)) for group in groups]
+    sizes = [max(1, group.num_rows * width + _decoded(parquet, group, loose)) for group in groups]
     rows = [group.num_rows for group in groups]
     return Cut(sizes or [1], rows or [0])
+
+
+def _chunk(
+    parquet: pq.ParquetFile, group: pq.RowGroupMetaData, leaf: int
+) -> pq.ColumnChunkMetaData:
+    """A chunk of its column's type. pyarrow would abort on the `statistics` of any other."""
+    chunk = group.column(leaf)
+    if chunk.physical_type != parquet.schema.column(leaf).physical_type:
+        raise pa.ArrowInvalid(f"its footer gives {chunk.path_in_schema!r} two types")
+    return chunk
 
 
 def _value_range(chunk: pq.ColumnChunkMetaData, kind: pa.DataType) -> ValueRange | None:
@@ -226,10 +256,11 @@ def _width(kind: pa.DataType) -> int | None:
     return max(1, kind.bit_width // 8) if pa.types.is_primitive(kind) else None
 
 
-def _decoded(group: pq.RowGroupMetaData, leaves: Sequence[int]) -> int:
+def _decoded(parquet: pq.ParquetFile, group: pq.RowGroupMetaData, leaves: Sequence[int]) -> int:
     """About the bytes of these columns' values. Where they repeat, far less is stored."""
     total = 0
-    for chunk in map(group.column, leaves):
+    for leaf in leaves:
+        chunk = _chunk(parquet, group, leaf)
         count = chunk.num_values
         width = VALUE_BYTES.get(chunk.physical_type, 0)
         if not width and chunk.has_dictionary_page and (known := chunk.statistics) is not None:
@@ -250,9 +281,11 @@ def _repeated(
         kind = fields[paths[leaf][0]]
         if is_categorical(kind):
             found.append(leaf)
-        elif kind in BLOBS and (chunk := group.column(leaf)).has_dictionary_page:
+        elif kind in BLOBS and (chunk := _chunk(parquet, group, leaf)).has_dictionary_page:
             measured = chunk.statistics is not None and chunk.statistics.has_min_max
-            spelled = _decoded(group, [leaf]) if measured else chunk.num_values * LONG_VALUE
+            spelled = (
+                _decoded(parquet, group, [leaf]) if measured else chunk.num_values * LONG_VALUE
+            )
             if spelled > max(DECODE_BYTES, REPEATS * chunk.total_uncompressed_size):
                 found.append(leaf)
     return found

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import forebay as fb
+from tests.data import finish, start
 from tests.formats.columnar.helpers import batches, blobs, columns, save
 
 
@@ -107,3 +108,23 @@ for read in fb.read_parquet, fb.read_arrow:
 print([name for name in ("pandas", "torch") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("sound", "changed"),
+    [
+        (b"\x25\x02\x18\x04name", b"\x25\x00\x18\x04name"),  # The column becomes a required one.
+        (b"\x1c\x15\x0c\x19", b"\x1c\x15\x08\x19"),  # Its chunk becomes one of floats.
+    ],
+)
+def test_a_footer_on_which_pyarrow_aborts_is_an_error(tmp_path, sound, changed):
+    pq.write_table(pa.table({"name": ["a", "b"]}), file := tmp_path / "a.parquet")
+    assert file.read_bytes().count(sound) == 1
+    file.write_bytes(file.read_bytes().replace(sound, changed))
+    code = """
+        try:
+            list(fb.read_parquet(sys.argv[1]))
+        except fb.FormatError as error:
+            print(error)
+    """
+    assert "a.parquet" in finish(start(code, file))[0]
