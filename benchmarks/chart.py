@@ -8,7 +8,7 @@ from html import escape
 
 from benchmarks.model import PROJECT
 
-WIDTH, ROW, LABELS, DOUBLING = 860, 26, 470, 58  # pixels
+WIDTH, ROW, LABELS, DOUBLING = 860, 26, 440, 90  # pixels
 FASTER, SLOWER = "#1f77b4", "#d1651a"
 
 
@@ -17,7 +17,7 @@ def draw(readme: str) -> str:
     rows = re.findall(r"^\| (.+) \| (.+) \| ([\d.]+)x \|$", readme.replace("`", ""), re.M)
     height, even = ROW * (len(rows) + 2), LABELS + DOUBLING
     parts = [f'<rect width="{WIDTH}" height="{height}" fill="white"/>']
-    for power in range(-1, 6):
+    for power in range(-1, 4):
         x, colour = even + power * DOUBLING, "#ddd" if power else "#333"
         parts.append(f'<path d="M{x} {ROW // 2}V{height - ROW}" stroke="{colour}"/>')
         parts.append(f'<text x="{x}" y="{height - 9}" text-anchor="middle">{2.0**power:g}x</text>')
