@@ -104,8 +104,8 @@ GPU := .venv-gpu
 
 $(GPU)/.done: $(BUILD)
 	$(PYTHON) -m venv --system-site-packages $(GPU)
-	$(GPU)/bin/python -m pip install --quiet --editable ".[torch,s3,text]" torchvision psutil pytest \
-		pytest-timeout
+	$(GPU)/bin/python -m pip install --quiet --editable ".[torch,s3,chats]" accelerate lightning \
+		psutil pytest pytest-timeout torchvision
 	touch $@
 
 gpu-check: $(GPU)/.done

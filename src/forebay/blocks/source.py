@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from forebay._memo import Memo
 from forebay.fetch.client import Session
 from forebay.formats.base import Bounds
 from forebay.formats.columns.recoding import Numbering, Scaling
@@ -85,13 +86,16 @@ class Reader:
 class Decider:
     """What decides the samples in a source's blocks: a selection's rule, or a packed source."""
 
+    memo: Memo
+
+    @property
+    def left_out_by_block(self) -> dict[int, int]:
+        """How many empty or overlong documents it has left out in this process so far."""
+        return self.memo.get("left out", dict)
+
     def own_packing(self) -> Packing | None:
         """Its options, if it packs."""
         return None
-
-    def own_left_out(self) -> int:
-        """How many empty or overlong documents it has left out in this process so far."""
-        return 0
 
     def check_fixed(self, session: Session) -> None:
         """Raise if the user's functions no longer give the documents that it has counted."""
@@ -209,7 +213,8 @@ class Source:
 
     def left_out(self) -> int:
         """How many empty or overlong documents this process has found in it so far."""
-        return sum(rule.own_left_out() for rule in self.rules())
+        # The copies are safe from the threads that are adding counts.
+        return sum(sum(rule.left_out_by_block.copy().values()) for rule in self.rules())
 
     def bytes_in_lanes(self) -> int:
         if self.packings:  # Packed rows go in lanes however few they are: counting them is slow.

@@ -130,14 +130,16 @@ class _Epoch(_Rounds):
             if self._sure >= place or not going:
                 break
             taken = self._taken(np.array([place]))[0].tolist()
-            if self._order.marks:  # A small batch does not wait for the lanes of later batches.
-                short = [
-                    lap for lap, rows in zip(self._laps, taken, strict=True) if lap.rows < rows
-                ]
-                self._sure = self._sure if short else place
-            else:
-                wanted = max(taken)
-                short = [lap for lap in going if lap.rows < wanted]
+            # Lanes are counted abreast, so that their blocks open side by side. Where counting
+            # means tokenising, a small batch does not wait for the lanes of later batches.
+            wanted = taken if self._order.marks else [max(taken)] * len(taken)
+            short = [
+                lap
+                for lap, rows in zip(self._laps, wanted, strict=True)
+                if lap.rows < rows and not lap.counted
+            ]
+            if not short:
+                self._sure = place
             for lap in short:
                 lap.prepare()
             for lap in short if self._count >= SMALL_WINDOW_LANES else ():

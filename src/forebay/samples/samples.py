@@ -73,11 +73,15 @@ def joined_origins(runs: Sequence[Origins]) -> Origins:
 
 def placed_origins(parts: Sequence[Origins], places: Sequence[Indices]) -> Origins:
     """Those of a run whose samples come from several parts, each part's at its `places`."""
-    joined = joined_origins(parts)
-    assert joined.rows is not None
-    sources = np.empty_like(joined.which)
-    sources[np.concatenate([NO_INDICES, *places])] = np.arange(len(sources))
-    return Origins(joined.all, joined.which[sources], joined.rows[sources])
+    origins: list[Origin] = []
+    which = np.empty(sum(map(len, places)), np.int64)
+    rows = np.full_like(which, -1)
+    for part, at in zip(parts, places, strict=True):
+        which[at] = part.which + len(origins)
+        if part.rows is not None:
+            rows[at] = part.rows
+        origins += part.all
+    return Origins(origins, which, rows)
 
 
 class Context:

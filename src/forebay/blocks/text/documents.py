@@ -42,9 +42,6 @@ class HasText(Rule):
     def runs_functions(self) -> bool:
         return False  # They run unseeded, and so may run in a thread as lanes reach each block.
 
-    def own_left_out(self) -> int:
-        return sum(self._dropped_by_block.copy().values())  # Threads may be adding to it.
-
     def check_fixed(self, session: Session) -> None:
         check_fixed(self.view(), self.columns, session)
 
@@ -56,7 +53,7 @@ class HasText(Rule):
             has_text += [all(map(_is_filled, document)) for document in texts.documents]
         empty = addresses.compress(np.logical_not(has_text))
         counts = {block: len(places) for block, places in by_value(empty >> ROW_BITS)}
-        self._dropped_by_block.update(counts)
+        self.left_out_by_block.update(counts)
         return addresses.compress(has_text)
 
     def texts(self, addresses: Indices, readers: Readers) -> Texts:
@@ -66,11 +63,6 @@ class HasText(Rule):
             columns = samples.columns("tokenize", self.columns)
             documents += zip(*(items(columns[name]) for name in self.columns), strict=True)
         return Texts(documents, joined_origins([samples.origins for samples in runs]))
-
-    @property
-    def _dropped_by_block(self) -> dict[int, int]:
-        """As far as this process has judged them."""
-        return self.memo.get("left out", dict)
 
 
 def _is_filled(value: Any) -> bool:

@@ -116,11 +116,6 @@ class Packed(Source, Decider):
         outline = self.documents.source.outline
         return self.memo.get("units", lambda: Units(outline(), self.packing.length))
 
-    @property
-    def dropped_by_block(self) -> dict[int, int]:
-        """The empty and the overlong documents, as far as this process has packed them."""
-        return self.memo.get("dropped", dict)
-
     def columns(self) -> list[str]:
         return list(COLUMNS)
 
@@ -166,9 +161,6 @@ class Packed(Source, Decider):
 
     def own_packing(self) -> Packing:
         return self.packing
-
-    def own_left_out(self) -> int:
-        return sum(self.dropped_by_block.copy().values())  # Threads may be adding to it.
 
     def check_fixed(self, session: Session) -> None:
         check_fixed(self.view, [self.column], session)
@@ -310,7 +302,7 @@ class _PackedReader(Reader):
                 f'a row has {packing.length:,}. Give pack overflow="split", "truncate" or "drop".'
             ) from None
         if dropped := len(documents) - len(filled) + packed.dropped:
-            self._source.dropped_by_block[unit] = dropped
+            self._source.left_out_by_block[unit] = dropped
         self._learn(np.array([unit]), len(packed.tokens))
         return packed
 

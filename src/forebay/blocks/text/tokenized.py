@@ -193,7 +193,7 @@ class _TokenReader(Reader):
         self._source = source
         self._session = session
         self._columns = source.token_columns
-        self._adding = source.adding
+        self._adding = None if source.others is None else source.adding
         self._pages = source.pages
         self._texts = Readers(session)
         texts = replace(source.kept, whole=source.rule.view().source)
@@ -251,11 +251,12 @@ class _TokenReader(Reader):
             lengths[places] = page.tokens.edges[at + 1] - starts
             if columns.keys() - {"length"}:
                 _fill(columns, page.tokens, places.tolist(), starts, starts + lengths[places])
-            rows = None if page.origins.rows is None else page.origins.rows[at]
-            origins.append(Origins(page.origins.all, page.origins.which[at], rows))
+            if self._adding is None:
+                rows = None if page.origins.rows is None else page.origins.rows[at]
+                origins.append(Origins(page.origins.all, page.origins.which[at], rows))
         if "length" in columns:
             columns["length"] = lengths
-        if self._source.others is None:
+        if self._adding is None:  # There are no other columns, whose samples would have origins.
             placed = placed_origins(origins, [places for _, places, _ in opened])
             return Samples(columns, keys, np.arange(len(keys)), placed)
         notes = {self._adding.note(name): column for name, column in columns.items()}

@@ -29,11 +29,17 @@ class Setup(NamedTuple):
     fetches_anew: bool = False  # Whether `shuffle="node"` would keep its files on their nodes.
 
 
-def bottleneck(stats: Mapping[str, float]) -> str:
-    """Name what sets the pace. Start-up is left out, or it would be named for any short run."""
+def _lasting_waits(stats: Mapping[str, float]) -> dict[str, float]:
+    """The wait for each stage. Start-up and a quick listing would outweigh any in a short run."""
     waits = {stage: stats[f"{stage}_seconds"] for stage in STAGES}
     if waits["listing"] < QUICK_LISTING_S:
         del waits["listing"]
+    return waits
+
+
+def bottleneck(stats: Mapping[str, float]) -> str:
+    """Name what sets the pace."""
+    waits = _lasting_waits(stats)
     waited = sum(waits.values())
     if waited <= NEGLIGIBLE * (waited + stats["training_seconds"]):
         return "training"
@@ -53,7 +59,7 @@ def advise(stats: Mapping[str, float], setup: Setup) -> str:
     if not stats["batches"]:
         return "No batch has been taken yet: ask again after some steps of training."
     paid_once = stats["startup_seconds"]
-    if stats["listing_seconds"] < QUICK_LISTING_S:
+    if "listing" not in _lasting_waits(stats):
         paid_once += stats["listing_seconds"]
     advice = _remedy(stats, setup)
     if bottleneck(stats) != "training" and paid_once > stats["wait_seconds"] / 2:

@@ -47,10 +47,7 @@ def split_transforms(
         fused = found.names[: len(found.names) - len(found.conversions) if found.rest else None]
         note = f"Fused for {column!r}: {', '.join(fused) or 'nothing'}."
         if found.rest:
-            library = type(found.rest[0]).__module__.partition(".")[0]
-            owner = "timm's " if library == "timm" else ""  # Its classes have torchvision's names.
-            stopper = owner + name_of(found.rest[0])
-            note += f" {stopper} has no built-in equal there, and stopped that."
+            note += f" {_full_name(found.rest[0])} has no built-in equal there, and stopped that."
         key = [each if isinstance(each, BuiltIn) else id(each) for each in front], convert
         fusion = Fusion(note, key)
     convert = convert or _take_conversion(column, front)
@@ -61,6 +58,13 @@ def split_transforms(
         tail.insert(0, front.pop())
     steps = [Augment(column, tuple(tail)) if tail else None, convert]
     return front, [step for step in steps if step is not None], fusion
+
+
+def _full_name(transform: Any) -> str:
+    """With its library, since other libraries give their own transforms torchvision's names."""
+    library = type(transform).__module__.partition(".")[0]
+    is_plain = library in ("torchvision", "builtins", "__main__")
+    return name_of(transform) if is_plain else f"{library}'s {name_of(transform)}"
 
 
 def _may_follow_decoding(transforms: list[Any]) -> bool:
