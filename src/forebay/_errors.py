@@ -1,4 +1,6 @@
-"""The errors that Forebay raises."""
+"""The errors that Forebay raises, and the check of an argument that must be a count."""
+
+from typing import Any
 
 
 class ForebayError(Exception):
@@ -27,3 +29,9 @@ class StateError(ForebayError):
 
 class UsageError(ForebayError, ValueError):
     """An argument that cannot be right, such as an unknown column or a negative weight."""
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name} is {value!r}. Give a whole number, at least {least}.")
+    return int(value)

@@ -60,10 +60,10 @@ def note_ranks_here(count: int) -> None:
     _ranks_found = count
 
 
-def raise_descriptor_limit() -> int:
+def raise_descriptor_limit(most: int = MOST_DESCRIPTORS) -> int:
     """Allow this process as many open files as it may ever need, and give the limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
+    wanted = most if hard == resource.RLIM_INFINITY else min(hard, most)
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     return wanted

@@ -1,4 +1,7 @@
-"""Memory maps that hold no file descriptor, so that thousands fit under `ulimit -n 256`."""
+"""Get memory cheaply: maps of files, huge pages for large reads, and a heap that stays.
+
+The maps hold no file descriptor, so that thousands fit under `ulimit -n 256`.
+"""
 
 import ctypes
 import functools

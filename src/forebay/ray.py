@@ -34,9 +34,9 @@ def to_ray(dataset: "Dataset", *, tasks: int | None = None) -> Any:
 
     trainer = TorchTrainer(loop, datasets={"train": forebay.ray.to_ray(ds)})
     """
+    from forebay._errors import whole_number
     from forebay.dataset.readers.files import from_sequence
     from forebay.integrations import ray_data
-    from forebay.plan.samplers import whole_number
 
     parts = None if tasks is None else whole_number(tasks, "tasks")
     return ray_data.to_ray(from_sequence(dataset), parts)

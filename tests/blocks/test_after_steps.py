@@ -72,6 +72,7 @@ def test_a_filter_leaves_a_bad_sample_to_the_loader(tmp_path):
         list(loader(ds))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("patients", [100, 2000])
 @pytest.mark.parametrize("name", ["visit", "patient"])
 def test_no_value_that_a_map_gives_is_in_two_parts(tmp_path, patients, name):

@@ -60,6 +60,7 @@ def ids(dataset, **options):
     return flat(epoch(loader(dataset, 8, **options), "id"))
 
 
+@pytest.mark.slow
 def test_samplers_draw_by_folder_and_by_column(ds):
     for batch in loader(ds, 2, shuffle=True, sampler=fb.PerLabel(5)):
         assert (batch["id"] // 20 == batch["label"][:, :1]).all() and batch["id"].shape == (2, 5)
@@ -71,6 +72,7 @@ def test_samplers_draw_by_folder_and_by_column(ds):
     assert ids(ds, sampler=[79, 0, 41]) == [79, 0, 41]
 
 
+@pytest.mark.slow
 def test_selections_and_joins_give_the_right_samples(ds):
     train, validation = ds.split(0.7, 0.3, by="cls", seed=1)
     assert not {n % 10 for n in ids(train)} & {n % 10 for n in ids(validation)}

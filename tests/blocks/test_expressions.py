@@ -64,6 +64,7 @@ def expression(rng, depth=2):
     return rng.choice([left & right, left | right, ~left])
 
 
+@pytest.mark.slow
 def test_any_expression_keeps_the_rows_that_pyarrow_keeps(tmp_path):
     rng = random.Random(0)
     parts = []

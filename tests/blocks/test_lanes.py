@@ -57,6 +57,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "SMALLEST_BLOCK", 4096)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize(
     ("seed", "form"), list(enumerate(["csv", "csv.gz", "multiline.csv", "jsonl", "jsonl.gz"]))
@@ -76,6 +77,7 @@ def test_every_row_comes_once_an_epoch_in_the_same_steps_on_any_ranks(tmp_path, 
         assert list(map(set, epoch[:-2])) == list(map(set, shared[:-2]))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("form", ["csv", "jsonl.gz"])
 @pytest.mark.parametrize(
@@ -119,6 +121,7 @@ def test_a_state_is_refused_once_the_files_are_cut_another_way(tmp_path):
         epochs(fb.read_csv(tmp_path, multiline=True), 100, state=state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("joined", [False, True])
 @pytest.mark.parametrize(("batch_size", "share"), [(16, 0.95), (64, 0.95), (256, 0.9)])
 def test_a_hundred_sorted_labels_mix_as_in_a_permutation_throughout(
@@ -175,6 +178,7 @@ def bucket(store, monkeypatch):
     return lambda: store.count("bytes") / size
 
 
+@pytest.mark.slow
 def test_a_bucket_is_fetched_once_for_all_epochs_and_jobs(bucket):
     for seed in range(2):
         for epoch in epochs(fb.read_csv("gs://data"), 8000, 2, seed=seed):

@@ -22,6 +22,7 @@ def shares(dataset, **options):
     return np.bincount(drawn // 1000) / len(drawn)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True, "global"])
 @pytest.mark.parametrize(
     ("build", "expected"),

@@ -42,6 +42,7 @@ def test_local_path_uses_the_temporary_folder_when_the_caches_disk_is_full(store
     assert done.stdout == b"300000\n", done.stderr
 
 
+@pytest.mark.slow
 def test_datasets_that_are_no_longer_read_give_their_connections_back(store):
     store.set(latency_ms=100)
     for number in range(8):

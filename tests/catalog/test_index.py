@@ -42,6 +42,7 @@ def test_an_index_serves_a_copy_of_the_files_and_leaves_the_order_alone(tmp_path
     assert epoch(indexed, rank=1, world_size=2) == epoch(dataset, rank=1, world_size=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["csv", "jsonl", "tar"])
 def test_an_index_in_a_bucket_spares_the_counting(store, index, kind):
     datasets.write(store.root / "bucket/a", kind, [200] * 4, 30_000)

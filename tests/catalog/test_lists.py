@@ -118,6 +118,7 @@ def test_many_folders_with_the_same_few_names_are_still_split_in_proportion(tmp_
     assert fewer == {n for n in more if n < 200}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["{00000..15000000}.tar", "{0..9999}-{0..9999}.tar"])
 def test_braces_for_too_many_names_are_refused_before_the_memory_is_spent(tmp_path, pattern):
     tracemalloc.start()

@@ -74,3 +74,10 @@ def test_doctor_measures_each_layout(forebay, tmp_path, make):
     make(tmp_path)
     report = forebay("doctor", tmp_path, "--seconds", "0.1", "--json").report
     assert report["missing"] == [] and report["decoded_samples_per_second"] > 0
+
+
+def test_the_code_holds_no_signature_of_the_images(forebay, store):
+    annotations, images = coco(store.root / "b")
+    pack(store.root / "b" / "images.zip", {f.name: f.read_bytes() for f in images.iterdir()})
+    ran = forebay("inspect", annotations, "-o", f"images={store.url}/b/images.zip?sig=SECRET")
+    assert "images.zip" in ran.out and "SECRET" not in ran.out + ran.err

@@ -28,6 +28,7 @@ NEED_A_SCALE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_public_image_decodes_to_its_answer(corpus, name):
     expected = EXPECTED[name]

@@ -40,6 +40,7 @@ def test_odd_colour_modes_and_wrong_extensions_share_a_batch_and_match_pillow(tm
     assert np.abs(batch["image"][:, 0].astype(int) - grey).max() <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("kind", ["JPEG", "CMYK", "PNG", "WEBP", "TIFF", "FAX"])
 def test_every_path_stands_an_image_upright_unless_told_not_to(kind, orientation):

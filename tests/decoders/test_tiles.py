@@ -77,6 +77,7 @@ def test_workers_read_the_tiles_that_were_fetched_ahead(store):
     assert store.count("bytes") < 0.1 * 4 * 1024 * 1024 * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["stored.zip", "deflated.zip", "pax.tar"])
 def test_a_slide_in_a_remote_archive_is_cropped_in_place(tmp_path, store, kind):
     save(tmp_path / "a.tif", pixels := noise(2800, 2800, 3), tile=(64, 64))

@@ -122,6 +122,35 @@ def test_two_decode_steps_draw_apart():
     assert corners == {0, 7}
 
 
+def test_steps_inside_a_join_and_after_it_draw_apart():
+    flip = fb.CenterCrop(8, flip=True)
+    samples = fb.from_sequence([{"image": encode(coordinates(8, 8))}] * 40)
+    twice = fb.concat([samples.decode(image=flip)]).decode(image=flip)
+    assert {one[0, 0, 0] for one in images(twice)} == {0, 7}
+
+
+def maybe_mirrored(image):
+    return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
+
+
+class MaybeMirrored:
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return {"image": maybe_mirrored(Image.fromarray(coordinates(8, 8)))}
+
+
+def test_a_sequence_a_map_and_a_transform_draw_apart():
+    plain = fb.from_sequence([{"image": Image.fromarray(coordinates(8, 8))}] * 40)
+    later = [lambda image: image, fb.CenterCrop(8), maybe_mirrored]
+    for twice in (
+        fb.from_sequence(MaybeMirrored()).decode(image=maybe_mirrored),
+        plain.map(dict).map(lambda s: {"image": maybe_mirrored(s["image"])}).decode(image=later),
+    ):
+        assert {one[0, 0, 0] for one in images(twice)} == {0, 7}
+
+
 def test_a_batch_is_one_writable_channels_last_array():
     samples = fb.from_sequence([{"image": encode(photo(50 + n, 40))} for n in range(3)])
     (batch,) = batches(samples.decode(image=fb.CenterCrop((20, 30))))

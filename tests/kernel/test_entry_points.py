@@ -89,6 +89,7 @@ def stored_points(cache_dir):
     return sorted(cache_dir.rglob("*-points1-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [loose, in_a_zip, in_a_tar, in_parquet, in_arrow, joined])
 def test_they_are_found_once_and_give_the_same_pixels(stored, tmp_path, photos):
     dataset = stored(tmp_path, photos)

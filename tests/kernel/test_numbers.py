@@ -61,6 +61,7 @@ def outcome(path, cache, monkeypatch):
         return str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_text", [False, True])
 @pytest.mark.parametrize("column", [0, 1])
 def test_an_odd_cell_gives_the_same_result_as_without_the_kernel(

@@ -29,6 +29,7 @@ def crop(size, **options):
     return fb.RandomResizedCrop(size, flip=True, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_every_size_modulo_16_at_any_quality_and_restart_interval(sampling):
     rng = random.Random(sampling)
@@ -91,6 +92,7 @@ def test_padding_second_resizes_and_functions_start_from_the_kernels_pixels(tran
     assert_same_every_way([jpeg(rng, 120, 97, kind) for kind in SAMPLINGS], transforms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interpolation", FILTERS)
 def test_resizing_arrays_in_any_layout(interpolation):
     rng = random.Random(interpolation)
@@ -143,6 +145,7 @@ def test_a_batch_may_mix_files_that_the_kernel_takes_with_those_that_it_does_not
     assert_same_every_way(files * 3, crop(32), alone=False)
 
 
+@pytest.mark.slow
 def test_damaged_files_give_the_same_error_or_the_same_pixels():
     transforms = itertools.cycle([None, fb.CenterCrop(8), fb.Resize((5, 5))])
     files = list(mutations(seed=0, count=2200))
@@ -166,6 +169,7 @@ def test_damage_outside_the_crop_is_found_and_can_be_skipped(tmp_path):
     assert (batch["image"] == dataset[0]["image"]).all()
 
 
+@pytest.mark.slow
 def test_the_corpus(corpus):
     files = [path for path in (corpus / "images").rglob("*") if path.suffix in (".jpg", ".jpeg")]
     files += [path for path in (corpus / "tiff").rglob("*.*") if b"\xff\xda" in path.read_bytes()]

@@ -16,6 +16,7 @@ def texts(source, *arguments, **options):
     return [row["text"] for row in fb.read_text(source, *arguments, **options)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("squeezed", [False, True])
 def test_lines_paragraphs_and_files_cross_the_edges_of_blocks(tmp_path, ending, squeezed):
@@ -71,6 +72,7 @@ def write_llm_c(file, tokens, dtype="<u2"):
     file.write_bytes(header.tobytes() + tokens.astype(dtype).tobytes())
 
 
+@pytest.mark.slow
 def test_every_kind_of_token_file_gives_the_rows_that_pack_would(store):
     lists = token_lists()
     tokens = np.concatenate(lists)
@@ -139,3 +141,17 @@ def test_a_token_file_of_another_type_or_with_a_cut_end_is_refused(tmp_path):
         with pytest.raises(fb.FormatError, match=cause) as raised:
             list(fb.read_tokens(tmp_path / name, 64, dtype))
         assert name[:-4] in str(raised.value)
+
+
+def test_each_of_many_named_files_has_its_index(tmp_path):
+    for number in range(70):
+        write_megatron(tmp_path / f"{number:02}", [np.arange(1, 4), np.arange(1, 6)])
+    rows = fb.read_tokens(f"{tmp_path}/*.bin", 8)
+    assert [row["position_ids"].tolist() for row in rows] == [[0, 1, 2, 0, 1, 2, 3, 4]] * 70
+
+
+def test_a_signed_index_is_not_read_as_tokens(store):
+    (store.root / "b").mkdir()
+    write_megatron(store.root / "b" / "a", [np.arange(1, 4), np.arange(1, 6)])
+    (row,) = fb.read_tokens([f"{store.url}/b/a.{ending}?sig=1" for ending in ("bin", "idx")], 8)
+    assert row["position_ids"].tolist() == [0, 1, 2, 0, 1, 2, 3, 4]

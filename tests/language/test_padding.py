@@ -51,6 +51,7 @@ def steps(*ranks):
     return [sorted(flat([b["id"] for b in step])) for step in zip(*ranks, strict=True)]
 
 
+@pytest.mark.slow
 def test_batches_of_like_length_are_shuffled_and_even_on_all_ranks(tokens):
     batches = list(alone := by_length(tokens, 16))
     assert sorted(flat(steps(batches))) == list(range(5003))
@@ -66,6 +67,7 @@ def test_batches_of_like_length_are_shuffled_and_even_on_all_ranks(tokens):
     assert work.min(0).sum() / work.max(0).sum() > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_epoch", [None, 400])
 def test_it_resumes_with_the_samples_left_on_another_global_batch(tokens, per_epoch):
     whole = steps(by_length(tokens, 16, batches_per_epoch=per_epoch))
@@ -73,3 +75,9 @@ def test_it_resumes_with_the_samples_left_on_another_global_batch(tokens, per_ep
     wider = by_length(tokens, 32, batches_per_epoch=per_epoch)
     wider.load_state_dict(first.state_dict())
     assert steps(islice(wider, 100)) == [sorted(whole[n] + whole[n + 1]) for n in range(10, 210, 2)]
+
+
+def test_padding_drops_no_key():
+    ds = fb.from_sequence([{"x": [1], "weight": 2}, {"x": [1, 2]}])
+    with pytest.raises(fb.ForebayError, match="weight"):
+        list(loader(ds, 2, pad=0))

@@ -77,6 +77,17 @@ except fb.SourceError as error:
     printed, _ = finish(start(code, HF_HUB_CACHE=str(tmp_path / "hub"), HF_HUB_OFFLINE="1"))
     assert printed.startswith("3\n") and "'org/absent'" in printed and "tokenizer=" in printed
 
+    # With the Hub out of reach, the file that is not cached might name another end token.
+    code = f"""
+import forebay as fb
+try:
+    fb.read_jsonl({str(tmp_path / "texts")!r}).tokenize("org/tiny")
+except fb.SourceError as error:
+    print(error)
+"""
+    printed, _ = finish(start(code, HF_HUB_CACHE=str(tmp_path / "hub")))
+    assert "cannot get tokenizer_config.json" in printed
+
 
 def test_tokenizers_1_gives_the_same_rows_and_takes_a_state_of_0(texts, tmp_path):
     cutting = tokenizer()
@@ -271,3 +282,16 @@ def test_bad_input_names_the_file_or_the_option(texts, tmp_path):
     noisy = texts.map(lambda row: {"text": row["text"] + str(random.random())})
     with pytest.raises(fb.UsageError, match="random"):
         list(loader(noisy.tokenize(tokenizer())))
+
+
+def test_a_column_may_hold_one_message(tmp_path):
+    message = {"role": "assistant", "content": "ba"}
+    rows = fb.read_jsonl(write_rows(tmp_path, [{"ask": "ke", "one": message, "list": [message]}]))
+    one, listed = (rows.tokenize(pretrained(), ("ask", name)) for name in ("one", "list"))
+    assert ids(one) == ids(listed)
+
+
+def test_pack_refuses_a_loss_mask_of_another_length():
+    sample = {"input_ids": [5, 6, 7], "labels": [-100, -100, 7, 8]}
+    with pytest.raises(fb.FormatError, match="3 tokens and 4 labels"):
+        list(fb.from_sequence([sample]).pack(8, eos=0))

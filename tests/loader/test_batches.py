@@ -40,6 +40,7 @@ def assert_same(ours, theirs):
         assert ours == theirs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_batches_are_those_of_a_stock_dataloader(workers):
     samples = [sample(n) for n in range(7)]
@@ -143,6 +144,7 @@ def test_map_batches_keeps_the_parts_of_a_batch_of_two_apart():
     assert [view.tolist() for view in batch["views"]] == [[[1, 1], [2, 2]], [[-1, -1], [-2, -2]]]
 
 
+@pytest.mark.slow
 def test_kept_batches_are_writable_and_never_overwritten_under_a_low_descriptor_limit():
     code = """
         import resource, numpy as np
@@ -157,6 +159,7 @@ def test_kept_batches_are_writable_and_never_overwritten_under_a_low_descriptor_
     assert finish(start(code))[0] == "5000 False\n"
 
 
+@pytest.mark.slow
 def test_a_view_of_a_batch_keeps_its_memory_from_reuse():
     ds = fb.from_sequence(range(60)).map(lambda n: np.full(20_000, n))
     kept = [b[0, 5:7] for n, b in enumerate(loader(ds, 1, num_workers=1)) if n % 20 == 0]

@@ -31,6 +31,7 @@ def family(job):
     return psutil.Process(job.pid).children(recursive=True)
 
 
+@pytest.mark.slow
 def test_a_job_that_handles_signals_keeps_its_workers_and_its_fetcher(store):
     blobs(store.root / "data", 40)
     code = """
@@ -58,6 +59,7 @@ def test_a_job_that_handles_signals_keeps_its_workers_and_its_fetcher(store):
     until(lambda: not alive(children))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_ending_a_job_ends_the_programs_that_its_workers_started(ending):
     code = """
@@ -108,6 +110,7 @@ def test_a_loader_goes_on_with_the_next_epoch_after_an_error():
         assert batches.stats()["batches"] == 3
 
 
+@pytest.mark.slow
 def test_configure_holds_in_workers_and_in_spawned_processes(store, tmp_path):
     blobs(store.root / "data", 1)
     code = """

@@ -123,6 +123,7 @@ def test_locks_hold_where_they_need_the_files_mode_as_on_nfs(monkeypatch):
     assert not os.path.exists(unfinished)
 
 
+@pytest.mark.slow
 def test_two_loaders_of_a_large_machine_fit_in_256_descriptors():
     code = """
         import resource

@@ -149,6 +149,7 @@ def test_each_epoch_and_seed_has_an_order_of_its_own():
     assert len(firsts) > 0.9 * 4 * 64
 
 
+@pytest.mark.slow
 def test_a_row_is_as_likely_in_one_part_of_the_epoch_as_in_another():
     layout, found = even_layout(16, 8), np.zeros((128, 4))
     for epoch in range(100):

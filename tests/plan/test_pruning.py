@@ -7,7 +7,7 @@ import pytest
 import tifffile
 
 import forebay as fb
-from tests.data import epoch, flat, loader, photos
+from tests.data import entries, epoch, flat, loader, photos
 
 
 def test_a_crop_fetches_only_its_tiles_after_a_select(store):
@@ -56,3 +56,15 @@ def test_a_select_after_other_steps_or_inside_a_join_leaves_columns_unfetched(st
         for batch in batches:
             assert np.array_equal(batch["x"][:, 1], table["b"].to_numpy().astype(np.float32))
     assert store.count("bytes") < (folder / "a.parquet").stat().st_size / 4
+
+
+def test_a_select_keeps_the_cache_of_a_join_unless_it_leaves_no_work(store, cache_dir):
+    photos(store.root / "pets")
+    images = fb.read_images("s3://pets", transform=fb.Resize((8, 8)))
+    cached = fb.concat([images]).cache()
+    assert len(list(cached.select("label"))) == 24 and store.count("gets") == 0
+    expected = [sample["image"].tobytes() for sample in images]
+    before = sum(path.stat().st_size for path in entries(cache_dir))
+    for _ in range(2):
+        assert [each["image"].tobytes() for each in cached.select("image", "label")] == expected
+    assert sum(path.stat().st_size for path in entries(cache_dir)) >= before + 24 * 8 * 8 * 3

@@ -14,6 +14,7 @@ def labelled(sizes):
     return [{"id": n, "label": label, "name": f"n{label}"} for n, label in enumerate(labels)]
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 30), min_size=4, max_size=7), st.integers(1, 5), st.integers(1, 2))
 def test_per_label_deals_each_label_once_and_repeats_no_sample_early(sizes, k, ranks):

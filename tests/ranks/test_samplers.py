@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 
 import numpy as np
@@ -144,3 +145,28 @@ def test_on_several_ranks_only_a_sampler_that_shuffles_by_the_epoch_resumes(monk
     assert rest(DistributedSampler(DATA, 2, 0)) == list(DistributedSampler(DATA, 2, 0))
     with pytest.raises(fb.StateError, match="shuffles anew"):
         rest(SubsetRandomSampler(DATA[::2], torch.Generator().manual_seed(0)))
+
+
+def test_a_distributed_samplers_epoch_does_not_resume_on_other_ranks():
+    def on(ranks):
+        return loader(fb.from_sequence(DATA), 2, sampler=DistributedSampler(DATA, ranks, 0))
+
+    next(iter(first := on(4)))
+    state = json.loads(json.dumps(first.state_dict()))
+    (same := on(4)).load_state_dict(state)
+    assert np.concatenate(list(same)).tolist() == list(DistributedSampler(DATA, 4, 0))[2:]
+    (other := on(2)).load_state_dict(state)
+    with pytest.raises(fb.StateError, match="from 4 ranks, and there are now 2"):
+        list(other)
+    other.set_epoch(1)
+    assert len(list(other)) == 4
+
+
+def test_a_copy_of_a_resumed_loader_keeps_the_saved_draw():
+    def new():
+        return loader(fb.from_sequence(DATA), 4, sampler=RandomSampler(DATA))
+
+    seen = next(iter(first := new())).tolist()
+    (resumed := new()).load_state_dict(first.state_dict())
+    rest = np.concatenate(list(pickle.loads(pickle.dumps(resumed)))).tolist()
+    assert sorted(seen + rest) == list(DATA)

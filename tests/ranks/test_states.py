@@ -192,6 +192,19 @@ def test_a_state_from_the_same_files_in_other_lanes_is_refused(tmp_path, options
         restored(narrow, each.state_dict(), **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"batches_per_epoch": 4}], ids=str)
+def test_a_state_does_not_pass_between_lanes_and_an_exact_order(tmp_path, options):
+    datasets.write(tmp_path / "a", "parquet", [170], 20_000)
+    options = {"shuffle_bytes": 850_000, **options}  # The wide rows fit two lanes, too few to mix.
+    wide, narrow = (fb.read_parquet(tmp_path / "a", columns=each) for each in (None, ["id"]))
+    for saved, loaded in (wide, narrow), (narrow, wide):
+        next(iter(each := loader(saved, 16, shuffle=True, **options)))
+        assert (each.state_dict()["bookmark"] is None) == (saved is wide)
+        restored(saved, each.state_dict(), **options)
+        with pytest.raises(fb.StateError, match="columns="):
+            restored(loaded, each.state_dict(), **options)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [

@@ -82,12 +82,14 @@ def test_every_fixture_has_its_case():
     assert CACHE_DIGESTS.keys() == (cases.CACHES | cases.STEP_CACHES).keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", cases.BATCHES)
 def test_batches_are_those_of_the_release(name, folder):
     case = cases.BATCHES[name]
     check_digest(case, batch_digest(case.dataset(folder), **case.options), BATCH_DIGESTS[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STATES)
 def test_a_released_state_goes_on_in_the_same_order(name, folder):
     case = (cases.STATES | cases.STATES_OF_UNPROMISED_ORDERS)[name]
@@ -95,6 +97,7 @@ def test_a_released_state_goes_on_in_the_same_order(name, folder):
     assert found == STATES[name]["ids"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", ["a loop", "set_epoch", "a state", "a pickle"])
 @pytest.mark.parametrize("name", cases.STATES_OF_UNPROMISED_ORDERS)
 def test_after_a_released_states_epoch_comes_todays_order(name, then, folder):
@@ -150,6 +153,7 @@ def test_a_released_index_of_many_files_is_checked_against_a_listing(bucket):
     assert bucket.listed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", cases.CACHES)
 def test_a_released_cache_serves_without_a_fetch(kind, released_cache, bucket):
     case = cases.CACHES[kind]

@@ -239,3 +239,10 @@ def test_the_readers_storage_options_reach_its_store(minio):
     bucket = minio.bucket({"a.csv": "id\n7\n", "images/7.png": encode(photo(8, 8))})
     table = fb.read_csv(f"s3://{bucket}/a.csv", storage_options=minio.options)
     assert files(table.attach(image=f"s3://{bucket}/images/{{id}}.png")) == [encode(photo(8, 8))]
+
+
+def test_a_signed_template_is_refused_without_its_signature():
+    rows = fb.from_sequence([{"id": 1}])
+    with pytest.raises(fb.UsageError, match="query") as raised:
+        rows.attach(image="http://127.0.0.1:9/images/{id}.jpg?sig=SECRET")
+    assert "SECRET" not in str(raised.value)

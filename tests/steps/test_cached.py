@@ -176,6 +176,7 @@ def test_the_files_of_cached_samples_are_not_fetched(folder, store, cache_dir):
     assert store.count("bytes") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["tar", "tgz"])
 def test_samples_of_shards_are_made_once_in_any_order(store, ending):
     members = {f"{n:02}.png": encode(photo(120, 100, n)) for n in range(60)}
@@ -205,6 +206,7 @@ assert [data for batch in batches for data in batch["bytes"]] == [b"%d" % n for 
 """
 
 
+@pytest.mark.slow
 def test_four_jobs_at_once_make_each_sample_once(tmp_path):
     write(tmp_path / "data", {f"{n:02}": str(n) for n in range(48)})
     command = [sys.executable, "-c", JOB, tmp_path / "data", tmp_path / "log"]

@@ -166,6 +166,7 @@ def test_a_stratified_split_keeps_groups_whole():
     assert (len(test), test.column("ill").sum()) == (120, 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [pa.Table.to_pandas, pl.from_arrow, lambda table: table])
 def test_a_frame_gives_its_rows_and_workers_get_no_copy_of_it(make):
     dataset = fb.from_sequence(make(TABLE))
@@ -219,3 +220,19 @@ def test_npy_files_are_read_side_by_side(store, remote):
     assert dataset[7]["y"] == 7 and dataset.column("y").sum() == 499_500
     with pytest.raises(fb.FormatError, match=r"short\.npy.*'x' has 1000, 'y' has 9"):
         len(fb.read_numpy({"x": f"{root}/X.npy", "y": f"{root}/short.npy"}))
+
+
+def test_categorize_reads_a_column_before_it_numbers_it():
+    rows = fb.from_sequence([{"genre": "a", "tags": ["b"]}, {"genre": "c", "tags": ["a"]}])
+    both = rows.categorize(genre="genre", tags=["genre", "tags"])
+    assert values(both, "genre") == [0, 1] and values(both, "tags") == [[1, 1, 0], [1, 0, 1]]
+    with pytest.raises(fb.UsageError, match="new name"):
+        rows.categorize(genre="tags", tags="genre")
+
+
+def test_whole_numbers_of_64_bits_are_not_rounded():
+    ids = [n % 8 + 1 + (n % 2 << 63) for n in range(64)]
+    rows = fb.from_sequence([{"id": each} for each in ids])
+    assert values(rows, "id") == rows.column("id").tolist() == ids
+    parts = [{row["id"] for row in part} for part in rows.split(0.5, 0.5, by="id")]
+    assert all(part & set(ids[1::2]) for part in parts) and not parts[0] & parts[1]

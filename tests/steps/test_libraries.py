@@ -96,6 +96,7 @@ def test_one_bad_row_of_a_batched_read_is_named_or_skipped(datasets, tmp_path, c
     assert [i for batch in found for i in batch["id"]] == [i for i in range(ROWS) if i != 5]
 
 
+@pytest.mark.slow
 def test_lance_is_read_a_batch_at_a_time_at_the_version_that_was_opened(tmp_path, monkeypatch):
     lance = pytest.importorskip("lance")
     vectors = pa.FixedSizeListArray.from_arrays(np.arange(2 * ROWS, dtype=np.float32), 2)
@@ -133,6 +134,7 @@ def test_lance_blobs_are_their_bytes(tmp_path, marked):
     assert batch["blob"] == [b"ccc", b"a", b"ccc", b"bb"]
 
 
+@pytest.mark.slow
 def test_deep_lake_is_read_at_one_version(tmp_path):
     if importlib.util.find_spec("deeplake") is None:
         pytest.skip("deeplake is not installed")

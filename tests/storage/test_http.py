@@ -151,6 +151,7 @@ def test_a_password_or_headers_sign_in_and_are_never_shown(serve, query):
     assert "hunter2" not in failure(url.replace("://", "://me:hunter2@"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("query", ["", "?v"])
 def test_a_missing_file_or_server_is_named(store, query):
     assert f"{store.url}/site/a" in failure(f"{store.url}/site/a{query}")

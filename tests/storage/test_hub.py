@@ -183,6 +183,19 @@ def test_a_token_opens_a_private_repository_and_goes_to_the_hub_alone(hub, monke
     assert hub.downloads and not any("Authorization" in headers for headers in hub.downloads)
 
 
+def test_the_users_headers_go_to_the_hub_alone(hub):
+    hub.commit(FILES)
+    hub.private = True
+    assert read(REPO, headers={"Authorization": f"Bearer {TOKEN}"}) == FILES
+    assert hub.downloads and not any("Authorization" in headers for headers in hub.downloads)
+
+
+def test_an_excluded_host_skips_the_proxy_and_timeouts_take_units(hub):
+    hub.commit(FILES)
+    options = {"proxy_url": "http://127.0.0.1:9", "proxy_excludes": "127.0.0.1"}
+    assert read(REPO, connect_timeout="9500ms", read_timeout="1m", **options) == FILES
+
+
 def test_mistakes_name_the_url_and_the_fix(hub):
     hub.commit(FILES)
     assert f"found no file at {REPO}/typo" in failure(f"{REPO}/typo")

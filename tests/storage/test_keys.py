@@ -125,6 +125,7 @@ def test_odd_parts_of_a_key_hide_no_sample_and_are_no_class(moto):
     assert {each["bytes"]: each["label"] for each in dataset} == {b"1": 0, b"2": 1, b"3": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["gzip", "deflate"])
 def test_an_encoding_keeps_to_the_limit_on_expansion(serve, encoding):
     packer = zlib.compressobj(9, wbits=31 if encoding == "gzip" else 15)

@@ -139,11 +139,13 @@ def stores():
         yield order, reading, next(shapes), sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("order", "reading", "shape", "page_sizes"), list(stores()), ids=str)
 def test_any_store_lists_every_file_once(serve, order, reading, shape, page_sizes):
     assert_lists_every_file(serve, Lister(SHAPES[shape], order, reading, page_sizes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_store_that_sorts_by_folder_and_starts_by_bytes_lists_every_file(serve, shape):
     assert_lists_every_file(serve, Lister(SHAPES[shape], "slash lowest", "in byte order"))
@@ -153,6 +155,7 @@ def test_azure_with_a_hierarchical_namespace_lists_every_folder(serve):
     assert_lists_every_file(serve, Lister(SHAPES["big folders"], "slash lowest"), "az")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("reading", ["in byte order", "ignored"])
 def test_a_listing_that_fails_midway_loses_and_repeats_nothing(serve, order, reading):

@@ -103,6 +103,7 @@ def test_fuse_false_runs_the_callable_itself(pets):
     assert torch.equal(ours, reference(pets, recipe)) and "Fused" not in stats
 
 
+@pytest.mark.slow
 def test_no_worker_imports_torch_for_a_known_recipe(pets):
     code = f"""
         import psutil, torch
@@ -205,6 +206,7 @@ def test_timms_transforms_are_fused_as_far_as_they_are_torchvisions(pets):
     )
 
 
+@pytest.mark.slow
 def test_an_albumentations_compose_needs_no_wrapper(pets):
     import albumentations as a
     from albumentations.pytorch import ToTensorV2

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from forebay._errors import UsageError
 from forebay._memo import Memo
+from forebay.blocks.pipeline import Pipeline
 from forebay.blocks.source import EVERYTHING, JoinedParts, Outline, Reader, Source
 from forebay.fetch.client import Session
 from forebay.formats.base import Bounds, ValueRange
@@ -16,61 +17,9 @@ from forebay.order.hashing import Indices, Keys
 from forebay.samples.samples import Samples, placed_origins
 from forebay.steps.columns import Select
 from forebay.steps.merge import Merge, SamplesByPart, check_same_columns
-from forebay.steps.step import Step, categories_after, chain, columns_after, pruned
+from forebay.steps.step import Step, chain
 
 _FIRST = np.zeros(1, np.int64)
-
-
-class Pipeline(NamedTuple):
-    """A source, and the steps that the user has put after its own."""
-
-    source: Source
-    steps: tuple[Step, ...]
-
-    def columns(self) -> list[str] | None:
-        """The names in a finished sample, or None if only making one can tell."""
-        return columns_after(self.steps, self.source.columns())
-
-    def next_salt(self) -> int:
-        """A function's draws depend on its place among the user's steps."""
-        return sum(step.stands_for for step in self.steps) + 1
-
-    def categories(self) -> dict[str, Sequence[Any]]:
-        return categories_after(self.steps, self.source.categories())
-
-    def classes(self) -> Sequence[Any] | None:
-        """The names of the values of `label`, or of `labels` where a sample has several."""
-        categories = self.categories()
-        return categories.get("label", categories.get("labels"))
-
-    def recoded(self) -> "Pipeline":
-        """With the table itself making the changes that it can, once for all epochs."""
-        source = self.source
-        steps: list[Step] = []
-        for at, step in enumerate(self.steps):
-            taken = []
-            for column, change in step.recodings().items():
-                if any(each.touches(column) for each in steps):
-                    continue
-                wanted_later = pruned(self.steps[at + 1 :])[1]
-                is_last_use = wanted_later is not None and column not in wanted_later
-                may_change = is_last_use or column in (step.writes or ())
-                if may_change and (quicker := source.recoded(column, change)):
-                    source = quicker
-                    taken.append(column)
-            steps += step.after_recoding(taken) if taken else [step]
-        return Pipeline(source, tuple(steps))
-
-    def pruned(self) -> "Pipeline":
-        """Without the steps and the stored columns that no finished sample depends on."""
-        self.columns()  # It raises for a step that names a column that is not there.
-        steps, needed = pruned(self.steps)
-        present = self.source.columns()
-        if needed is not None and present:
-            return Pipeline(self.source.only([name for name in present if name in needed]), steps)
-        if steps and steps[0].keeps_results:  # Its entries are named after all the stored values.
-            return Pipeline(self.source, steps)
-        return Pipeline(self.source.pruned(), steps)
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,7 @@ from forebay.samples.samples import Samples
 from forebay.steps.step import Step
 
 EVERYTHING = sys.maxsize  # More samples, or bytes, than any source has.
+ALL_LEFT = EVERYTHING // 2  # A join takes its earlier parts off `EVERYTHING`, which leaves more.
 
 # What an order may know of a block. It comes from listings and footers, and never from the cache.
 BLOCK = np.dtype(

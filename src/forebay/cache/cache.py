@@ -23,6 +23,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from forebay._kept import Kept
 from forebay._progress import log
 from forebay._settings import Settings
 from forebay.cache.entries import (
@@ -47,7 +48,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Waiting = Callable[[], AbstractContextManager[None]]  # Is entered to wait for another process.
 
-MOST_REMEMBERED = 16384  # Of the verified entries that are read in parts.
 
 _temporaries = itertools.count()
 
@@ -71,12 +71,12 @@ class Cache:
         self._claims_descriptor: int | None = None
         self._complained = False
         self._writer = os.urandom(8).hex()  # Begins the names of this object's temporary files.
-        self._sound: dict[str, tuple[int, int, int]] = {}
+        self._sound = Kept()  # The versions of the verified entries that are read in parts.
         self.refused = 0  # The bytes that this process could not store.
 
     @property
     def limit(self) -> int:
-        """The most bytes that the cache may take. Asking is cheap, and creates nothing."""
+        """The most bytes that the cache may take. Asking creates nothing."""
         return self.space.limit()
 
     def path(self, name: str) -> str:
@@ -209,9 +209,7 @@ class Cache:
             if self._sound.get(name) != version:
                 if self._verified(name, stream, mapped_payload) is None:
                     return None
-                if len(self._sound) >= MOST_REMEMBERED:
-                    self._sound.clear()
-                self._sound[name] = version
+                self._sound.put(name, version)
             if len(data := os.pread(stream.fileno(), size, start)) == size:
                 return data
         return None

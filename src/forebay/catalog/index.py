@@ -8,6 +8,7 @@ One is a line of JSON, then arrays in one zlib stream, then an 8-byte XXH3 check
     source                       A hash of the source as it was given. No credential is stored.
     snapshot, place, folders,    For a snapshot: the bucket, the sources' folders, and whether the
     bases, by_name               files are in the order of their names.
+    kinds                        For a snapshot: whether each source is a file, folder or pattern.
     arrays                       Each array's name and bytes, in order.
 
 Numbers are little-endian int64, and a list of strings is its bytes and their `_lengths`. The arrays

@@ -34,7 +34,7 @@ _CODECS = (*SUFFIXES, ".snappy", ".lz4", ".br", ".brotli")
 def table_files(files: Files, reader: str, access: Access) -> Listing:
     """The listing without leftovers and copies. Raises where the rest is not one whole table."""
     listing = files.listing
-    if not listing.searches:  # A state or a snapshot from before these rules gave it.
+    if not listing.searches:  # How the files were found is not known, so they count as named.
         return _without_unfinished(listing) if reader == "read_parquet" else listing
     if all(search.kind == "file" for search in listing.searches):
         return listing

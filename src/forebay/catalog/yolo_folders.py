@@ -3,6 +3,8 @@
 import posixpath
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 from forebay._errors import FormatError, SourceError, UsageError
@@ -96,12 +98,36 @@ class YoloFolders:
                 f"{self._where} has the splits {', '.join(map(repr, splits))}"
                 f"{'' if split is None else f', and no {split!r}'}. Pick one with split=."
             )
+        self._check_apart(splits[chosen], [entry for each in splits.values() for entry in each])
         return [part for entry in splits[chosen] for part in self._parts_of(entry)]
+
+    @cached_property
+    def _all_folders(self) -> set[str]:
+        """Those with images, and those above them."""
+        return {f.rsplit("/", n)[0] for f in self._folders for n in range(f.count("/") + 1)}
+
+    def _check_apart(self, chosen: list[str], entries: list[str]) -> None:
+        """Refuse a path to another place whose end only happens to match a folder that is here."""
+        found = {}  # For each entry, its folder here and the levels that were left out before it.
+        for entry in entries:
+            with suppress(SourceError):
+                folder = self._found(entry, self._all_folders)
+                levels = _levels(entry)[: -len(folder.split("/"))]
+                found[entry] = f"{folder}/", [level for level in levels if level != ".."]
+        for entry, other in product(filter(found.get, chosen), found):
+            folder, left_out = found[entry]
+            other_folder, other_left_out = found[other]
+            overlaps = folder.startswith(other_folder) or other_folder.startswith(folder)
+            if overlaps and left_out and left_out != other_left_out:
+                raise SourceError(
+                    f"{self._where} names {entry!r}, which is not in {describe([self._root])}. "
+                    f"Its end matches the images of {other!r}. Mend the path, or give read_yolo "
+                    "the folder that holds those images and labels."
+                )
 
     def _parts_of(self, entry: str) -> list[Part]:
         if not entry.lower().endswith(".txt"):
-            above = {f.rsplit("/", n)[0] for f in self._folders for n in range(f.count("/") + 1)}
-            return [self._part(self._found(entry, above), None)]
+            return [self._part(self._found(entry, self._all_folders), None)]
         listed: dict[str, list[str]] = {}
         names = set(self._names)
         for line in self._lines(f"{self._root}/{self._found(entry, names)}"):
@@ -122,7 +148,7 @@ class YoloFolders:
 
         Such paths often begin with `../`, or with a folder of the machine that they were made on.
         """
-        levels = posixpath.normpath(path.replace("\\", "/")).split("/")
+        levels = _levels(path)
         for start in range(len(levels)):
             if (name := "/".join(levels[start:])) in present:
                 return name
@@ -168,6 +194,10 @@ class YoloFolders:
     def _bytes(self, url: str) -> bytes:
         files = Files(url, None, self._options)
         return files.session.read([files.listing.file(0).whole], keep=False)[0]
+
+
+def _levels(path: str) -> list[str]:
+    return posixpath.normpath(path.replace("\\", "/")).split("/")
 
 
 def _has_images_level(folder: str) -> bool:

@@ -129,8 +129,9 @@ class _Folder:
         if not all(key in seen for key in (b'"images"', b'"image_id"', b'"bbox"')):
             return None
         arguments = [literal(f"{self._shown}/{name}")]
-        images = self._wanted.options.get("images")
-        dataset = fb.read_coco(url, images, storage_options=self._options)
+        given = self._wanted.options.get("images")
+        dataset = fb.read_coco(url, given, storage_options=self._options)
+        images = self._wanted.shown_options().get("images")
         if images is None:
             paths = [row["path"] for row in dataset.select("path")[:ROWS_TRIED]]
             in_annotations = posixpath.basename(self._source) == "annotations"
@@ -177,7 +178,8 @@ class _Folder:
         if label is not None:
             calls.insert(0, f"categorize(label={literal(label)})")
         arguments = [literal(f"{self._shown}/{name}")]
-        arguments += [f"{option}={literal(value)}" for option, value in options.items()]
+        shown = self._wanted.shown_options()
+        arguments += [f"{option}={literal(shown[option])}" for option in options]
         calls.append(f"decode(image={CROP})")
         return Layout(
             format, dataset.decode(image=None), self._with_options(arguments), calls, label

@@ -30,6 +30,6 @@ def missing_files(dataset: Dataset) -> list[Report]:
 def lines(rows: list[Report]) -> Iterator[str]:
     yield f"{counted(len(rows), 'row')} with a missing file{':' if rows else '.'}"
     for each in rows[:SHOWN_ROWS]:
-        yield f"  {each['row']} {each['problem'].partition(' The folder has')[0]}"
+        yield f"  {each['row']} {each['problem']}"
     if len(rows) > SHOWN_ROWS:
         yield f"  and {len(rows) - SHOWN_ROWS:,} more, which --json lists."

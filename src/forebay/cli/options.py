@@ -83,15 +83,18 @@ class ReaderCall:
     def shown_attach(self) -> dict[str, str]:
         return {name: _without_secrets(template) for name, template in self.attach.items()}
 
+    def shown_options(self) -> dict[str, Any]:
+        return {
+            name: redact(value) if name in ("index", "images") and isinstance(value, str) else value
+            for name, value in self.options.items()
+        }
+
     def arguments(self) -> list[str]:
         """The reader's arguments as Python, with no secret in them."""
         sources = list(map(literal, self.shown_sources()))
-        options = dict(self.options)
-        if isinstance(options.get("index"), str):
-            options["index"] = redact(options["index"])
         return [
             sources[0] if len(sources) == 1 else f"[{', '.join(sources)}]",
-            *(f"{name}={literal(value)}" for name, value in options.items()),
+            *(f"{name}={literal(value)}" for name, value in self.shown_options().items()),
             *self.hidden_storage_options(),
         ]
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from forebay._errors import UsageError
+from forebay._errors import UsageError, whole_number
 from forebay._memo import Memo
 from forebay.blocks.frames import source_of_object
-from forebay.blocks.joined import JoinedSource, Pipeline
+from forebay.blocks.joined import JoinedSource
+from forebay.blocks.pipeline import Pipeline
 from forebay.blocks.routes import Route, file_route, route
 from forebay.blocks.selections.expressions import ExpressionFilter, is_expression
 from forebay.blocks.selections.filtering import Filter
@@ -30,7 +31,7 @@ from forebay.dataset.history import histories, options_for
 from forebay.decoders.picture import MAX_PIXELS
 from forebay.fetch.client import Session
 from forebay.plan.plan import Plan, make_plan
-from forebay.plan.samplers import checked_weights, whole_number
+from forebay.plan.samplers import checked_weights
 from forebay.samples.samples import Context
 from forebay.steps.attach.attach import Attach
 from forebay.steps.attach.template import Template
@@ -410,7 +411,7 @@ class Dataset:
         return Dataset(Selection(self._source, rule), self._steps)
 
     def _values(self, user: str) -> Values:
-        """What the sampler `user` draws by."""
+        """The columns after the steps so far. `user` names the caller in errors."""
         return Values(self._source, self._steps, user)
 
     @property

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from forebay._errors import UsageError
-from forebay.blocks.joined import Pipeline
+from forebay.blocks.pipeline import Pipeline
 from forebay.dataset.history import histories, with_changes
 from forebay.steps.annotations.follow import Follow, Follower
 from forebay.steps.annotations.joint import Joint, Roles

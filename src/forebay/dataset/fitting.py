@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 from itertools import chain
 from typing import Any
 
@@ -40,8 +41,24 @@ def categorizing(
         multi_hot = len(own) > 1 or own[0] in listed
         is_text = bool(found) and all(type(value) is str for value in (*found, *vocabulary))
         steps.append(Categorize(name, own, vocabulary, multi_hot, is_text and not multi_hot))
-    # A step that replaces a column runs after those that read it.
-    return sorted(steps, key=lambda step: step.name in sources)
+    return _readers_first(steps)
+
+
+def _readers_first(steps: list[Categorize]) -> list[Categorize]:
+    """A step that replaces a column runs after those that read it."""
+    order = TopologicalSorter(
+        {
+            at: [n for n, other in enumerate(steps) if n != at and step.name in other.sources]
+            for at, step in enumerate(steps)
+        }
+    )
+    try:
+        return [steps[at] for at in order.static_order()]
+    except CycleError as error:
+        names = sorted({steps[at].name for at in error.args[1]})
+        raise UsageError(
+            f"categorize would make each of {names} from another of them. Give one a new name."
+        ) from None
 
 
 def standardizing(

@@ -21,7 +21,8 @@ import xxhash
 
 from forebay._memo import Memo
 from forebay.blocks.files import FileSource
-from forebay.blocks.joined import JoinedSource, Pipeline
+from forebay.blocks.joined import JoinedSource
+from forebay.blocks.pipeline import Pipeline
 from forebay.blocks.routes import Route
 from forebay.blocks.selections.filtering import Filter
 from forebay.blocks.selections.selection import Selection
@@ -126,7 +127,7 @@ def _source(source: Source, mixes: bool = False) -> Source:
 def _steps(steps: Sequence[Step]) -> tuple[Step, ...]:
     """Without the checks of splits, which would stop samples that such an epoch has left."""
     return tuple(
-        Cached(_steps(step._steps), step._name) if isinstance(step, Cached) else step
+        step.around(_steps(step.inner)) if isinstance(step, Cached) else step
         for step in steps
         if not isinstance(step, LeakCheck)
     )

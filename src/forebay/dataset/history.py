@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from forebay.blocks.joined import JoinedSource, Pipeline
+from forebay.blocks.joined import JoinedSource
+from forebay.blocks.pipeline import Pipeline
 from forebay.blocks.selections.picking import Reordered
 from forebay.blocks.selections.selection import Selection
 from forebay.blocks.source import Source

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from forebay._errors import UsageError
-from forebay.blocks.joined import JoinedSource, Pipeline
+from forebay._errors import UsageError, whole_number
+from forebay.blocks.joined import JoinedSource
+from forebay.blocks.pipeline import Pipeline
 from forebay.blocks.selections.selection import Selection
 from forebay.blocks.selections.values import Values
 from forebay.blocks.source import Source
@@ -15,7 +16,6 @@ from forebay.dataset.history import histories
 from forebay.encoders.documents import DocumentEncoder
 from forebay.encoders.loading import encoder_of
 from forebay.formats.tokens.packing import Packing
-from forebay.plan.samplers import whole_number
 
 OVERFLOWS = ("error", "split", "truncate", "drop")
 

@@ -5,7 +5,7 @@ import io
 import time
 from html import escape
 
-from forebay.blocks.joined import Pipeline
+from forebay.blocks.pipeline import Pipeline
 from forebay.display.preview import Cell, PreviewRow, rows
 from forebay.plan.plan import make_plan
 

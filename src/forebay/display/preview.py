@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from forebay._errors import SampleError
-from forebay.blocks.joined import Pipeline
+from forebay.blocks.pipeline import Pipeline
 from forebay.decoders.colour import SCALE_ADVICE, UnknownScale
 from forebay.decoders.opening import open_picture
 from forebay.decoders.picture import ImageOptions, Picture

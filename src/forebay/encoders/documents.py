@@ -156,10 +156,11 @@ def _messages(number: int, value: Any, role: str) -> Messages:
     """A table gives every message all the keys that any has, with None where it lacked one."""
     if isinstance(value, str):
         return [{"role": role, "content": value}]
-    if not all(isinstance(each, Mapping) and each.get("role") for each in np.ravel(value)):
+    messages = np.ravel(value)
+    if not all(isinstance(each, Mapping) and each.get("role") for each in messages):
         problem = f"has {value!r:.60}, not a list of messages with a 'role' and a 'content'"
         raise BadDocument(number, f"{problem}. Rename their keys in a map")
-    return [{key: item for key, item in each.items() if item is not None} for each in value]
+    return [{key: item for key, item in each.items() if item is not None} for each in messages]
 
 
 def _shared(one: Ids, other: Ids) -> int:

@@ -57,8 +57,14 @@ def _named(name: str) -> Encoder:
         return folder / file if is_local else _from_hub(name, file)
 
     def setting(file: str, key: str) -> Any:
-        with suppress(OSError, ValueError, SourceError):
-            return json.loads(find(file).read_bytes()).get(key)
+        try:
+            found = find(file)
+        except SourceError as error:
+            if error.out_of_reach:  # After any other failure, another token might end the texts.
+                return None
+            raise
+        with suppress(OSError, ValueError):
+            return json.loads(found.read_bytes()).get(key)
         return None
 
     file = path if path.is_file() or name.endswith(".json") else find("tokenizer.json")
@@ -88,5 +94,13 @@ def _from_hub(name: str, file: str) -> Path:
         cause = type(error).__name__
         raise SourceError(
             f"cannot get {file} of the tokenizer {name!r} from the Hub ({cause}), and there is no "
-            f"such file here. Check the name, and sign in if the model is gated. {_GIVE}"
+            f"such file here. Check the name, and sign in if the model is gated. {_GIVE}",
+            out_of_reach=_is_absent(hub, name, file, error),
         ) from None
+
+
+def _is_absent(hub: Any, name: str, file: str, error: Exception) -> bool:
+    """Whether the Hub says, or once said, that it lacks the file. Offline, the cache decides."""
+    if isinstance(error, hub.errors.LocalEntryNotFoundError):
+        return hub.constants.HF_HUB_OFFLINE or hub.try_to_load_from_cache(name, file) is not None
+    return isinstance(error, hub.errors.EntryNotFoundError)

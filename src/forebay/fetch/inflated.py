@@ -24,11 +24,15 @@ PIECE = 1 << 19  # An entry is verified whole for each read, so it is not much l
 CHUNK = 1 << 20  # The stored bytes in one request. WebDataset's blocks and order depend on it.
 CHUNKS_AHEAD = 2  # This many chunks on their way about keep up with inflating.
 MOST_PAUSED = 128  # Unfinished inflations that are kept: two for each lane.
-MOST_REFUSED = 128  # InflatedPieces that the cache had no room for, kept in memory.
+MOST_REFUSED = 128  # Pieces that the cache had no room for, kept in memory.
 WARN_AFTER_RESTARTS = 8
 
 _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(7)
 _CHUNK_NUMBER = struct.Struct("<q")  # Each entry ends with the chunk that its piece begins in.
+
+
+def chunk(archive: File, number: int) -> Span:
+    return Span(archive, number * CHUNK, min((number + 1) * CHUNK, archive.size))
 
 
 class Compressed(NamedTuple):
@@ -110,7 +114,7 @@ class _InflatedPieces:
         self._lock = threading.Lock()
         self._file_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._paused: deque[Inflation] = deque(maxlen=MOST_PAUSED)
-        self._refused = Kept(MOST_REFUSED)
+        self._refused = Kept(most_items=MOST_REFUSED)
         self._cache_is_full = False
         self._restarts: Counter[str] = Counter()
         self._warned = False
@@ -160,7 +164,7 @@ class _InflatedPieces:
 
     def _refuse(self, name: str, entry: object) -> None:
         self._cache_is_full = True
-        self._refused.put(name, entry, 1)
+        self._refused.put(name, entry)
 
     def _resume(self, compressed: Compressed, number: int) -> Inflation:
         """The paused inflation that is nearest before this piece, or a new one."""

@@ -22,12 +22,13 @@ from forebay.storage.listing.sources import describe, list_sources
 from forebay.storage.local import find_local
 from forebay.storage.shares import LINK_VERSION, link_error
 
-# The kinds of entry that hold an archive's members. An archive with links needs WITH_LINKS,
-# since earlier PLAIN entries may hold links that were never followed.
+# The kinds of entry that hold an archive's members. A zip with links needs WITH_LINKS, since a
+# PLAIN entry may hold links that are not followed.
 PLAIN = "members1"
 WITH_LINKS = "members2"
 # A zip with names that are not UTF-8 needs this kind. The others may hold such names cut in two.
 OTHER_ENCODING = "members3"
+OF_TAR = "members4"  # The other kinds may lack some of a tar's members.
 ARCHIVES_AT_ONCE = 8
 
 
@@ -38,7 +39,7 @@ def list_files(
     session: Session,
     links: Literal["follow", "follow or skip", "skip"] = "follow",
 ) -> Listing:
-    """List afresh. `sources` is the result of `storage.sources.absolute`.
+    """List afresh. `sources` is the result of `storage.listing.sources.absolute`.
 
     An archive that a source names gives its members, unless its ending is one of `extensions`.
     A link among the files that leads out of its archive or share is an error. With
@@ -94,12 +95,9 @@ def _contents(session: Session, archive: File, progress: Progress) -> ArchiveMem
         except FormatError:
             session.check_encoding(archive)
             raise
-        kind = WITH_LINKS if _has_links(contents) or contents.linked else PLAIN
-        if _has_other_encoding(archive, contents):
-            kind = OTHER_ENCODING
         cache.discard(f"{archive.id}-{PLAIN}")
         packed = marshal.dumps((contents.names, contents.table.tobytes(), *contents.linked))
-        cache.write(f"{archive.id}-{kind}", [packed])
+        cache.write(f"{archive.id}-{_kind(archive, contents)}", [packed])
         return contents
 
     claim = f"{archive.id}-members"
@@ -112,20 +110,25 @@ def _parse(stored: bytes) -> ArchiveMembers:
     return ArchiveMembers(names, numbers, frozenset(linked))
 
 
+def _kind(archive: File, contents: ArchiveMembers) -> str:
+    if not _is_zip(archive):
+        return OF_TAR
+    if not zips.is_text(b"/".join(contents.names), "utf-8"):
+        return OTHER_ENCODING
+    return WITH_LINKS if _has_links(contents) or contents.linked else PLAIN
+
+
 def _recall(cache: Cache, archive: File) -> ArchiveMembers | None:
     """The stored members, unless they are in a kind of entry that may have them wrong."""
-    for kind in (OTHER_ENCODING, PLAIN, WITH_LINKS):
-        if (contents := cache.read_as(f"{archive.id}-{kind}", _parse)) is not None:
-            if kind != OTHER_ENCODING and _has_other_encoding(archive, contents):
-                return None
-            if kind != PLAIN or not _has_links(contents):
-                return contents
+    for kind in (OTHER_ENCODING, PLAIN, WITH_LINKS) if _is_zip(archive) else (OF_TAR,):
+        contents = cache.read_as(f"{archive.id}-{kind}", _parse)
+        if contents is not None and kind == _kind(archive, contents):
+            return contents
     return None
 
 
-def _has_other_encoding(archive: File, contents: ArchiveMembers) -> bool:
-    is_zip = suffix(archive.place, archive.key) == ".zip"
-    return is_zip and not zips.is_text(b"/".join(contents.names), "utf-8")
+def _is_zip(archive: File) -> bool:
+    return suffix(archive.place, archive.key) == ".zip"
 
 
 def _has_links(contents: ArchiveMembers) -> bool:
@@ -141,7 +144,7 @@ def _read_contents(session: Session, archive: File, progress: Progress) -> Archi
             progress.add(1)
             yield entry
 
-    if suffix(archive.place, archive.key) == ".zip":
+    if _is_zip(archive):
         return zips.read_directory(archive, read)
     kind = COMPRESSED_TAR if tar_codec(session, archive) else TAR
     with Tape(session, archive) as tape:

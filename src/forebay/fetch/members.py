@@ -3,20 +3,16 @@
 from collections.abc import Sequence
 
 from forebay._errors import FormatError
-from forebay.fetch.inflated import CHUNK, Compressed, pieces
+from forebay.fetch.inflated import CHUNK, Compressed, chunk, pieces
 from forebay.fetch.span_source import SpanSource
 from forebay.fetch.tar_codecs import tar_codec
 from forebay.storage.archives import zips
 from forebay.storage.archives.tars import cut_short
-from forebay.storage.files import COMPRESSED_TAR, SMALL_MEMBER, STORED, TAR, File, Span
+from forebay.storage.files import COMPRESSED_TAR, SMALL_MEMBER, STORED, TAR, Span
 from forebay.storage.ranges import join_chunks
 
 NEAR = 4 * CHUNK  # A walk through a remote tar fetches members up to this size, and hops over more.
 MOST_CHECKED_VIEW = 16 << 20  # A larger view skips the zip's checksum: it is read only in part.
-
-
-def chunk(archive: File, number: int) -> Span:
-    return Span(archive, number * CHUNK, min((number + 1) * CHUNK, archive.size))
 
 
 def needs(session: SpanSource, span: Span) -> list[Span]:

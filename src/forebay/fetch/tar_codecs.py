@@ -3,7 +3,7 @@
 from typing import get_args
 
 from forebay._kept import Kept
-from forebay.fetch.inflated import CHUNK, Compressed
+from forebay.fetch.inflated import Compressed, chunk
 from forebay.fetch.span_source import SpanSource
 from forebay.fetch.threads import waiting
 from forebay.storage.archives.tars import RECORD, is_header
@@ -13,7 +13,7 @@ from forebay.storage.files import File, Span
 MOST_REMEMBERED = 1 << 16
 
 # Each tar's codec, or "" for none, by file id, since every read of a member asks.
-_remembered = Kept(MOST_REMEMBERED, MOST_REMEMBERED)
+_remembered = Kept(most_items=MOST_REMEMBERED)
 
 
 def tar_codec(session: SpanSource, file: File, from_start: bool = True) -> Codec | None:
@@ -21,7 +21,7 @@ def tar_codec(session: SpanSource, file: File, from_start: bool = True) -> Codec
     if (codec := _remembered.get(file.id)) is None:
         with waiting(not file.place.local):
             codec = _find_codec(session, file, from_start) or ""
-        _remembered.put(file.id, codec, 1)
+        _remembered.put(file.id, codec)
     return codec or None
 
 
@@ -32,7 +32,7 @@ def _find_codec(session: SpanSource, file: File, from_start: bool) -> Codec | No
         for codec in codecs:
             if session.cache.has(Compressed(file, codec).entry(0)):  # It was inflated before.
                 return codec
-        first_chunk = Span(file, 0, min(CHUNK, file.size))
+        first_chunk = chunk(file, 0)
         if from_start or session.cache.has(first_chunk.entry):
             span = first_chunk
     start = session.read([span])[0][:RECORD]

@@ -1,1 +1,1 @@
-"""One file a format. Each decodes the bytes that it is given and does no I/O of its own."""
+"""How each format's files are cut into blocks, and how a block becomes rows."""

@@ -11,7 +11,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from forebay._errors import SourceError
+from forebay._errors import SourceError, whole_number
 from forebay._progress import log
 from forebay._settings import parse_size
 from forebay.dataset.dataset import Dataset
@@ -26,7 +26,7 @@ from forebay.loader.stats.meter import Meter
 from forebay.loader.stats.report import Stats
 from forebay.order.orders import Cursor
 from forebay.order.schedule import Position, Schedule
-from forebay.plan.samplers import Sampler, whole_number
+from forebay.plan.samplers import Sampler
 from forebay.ranks.agreement import Agreement, loader_name
 from forebay.ranks.board import process_group
 from forebay.ranks.trainers import lightning_trainer
@@ -270,14 +270,16 @@ class Loader:
             return self._go_to(Position())
         with self._together():
             position, dataset = state.load(state_dict, self._given, self._options)
+        is_over = position.finished and not self._options.batches_per_epoch
         if position.finished and dataset is not self._given:
             position = position._replace(bookmark=None)
             dataset = self._given
+            is_over = True
         self._read(dataset)
-        if position.bookmark and (self._options.batches_per_epoch or not position.finished):
+        if not is_over:
             with self._together():
                 state.check_bookmark(
-                    position, self._options, lambda: self._open().engine.route.order
+                    position, dataset, self._options, lambda: self._open().engine.route.order
                 )
         self._go_to(position)
         self._users_sampler.resume(state_dict)

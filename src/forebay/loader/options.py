@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from forebay._errors import UsageError
-from forebay.plan.samplers import Sampler, whole_number
+from forebay._errors import UsageError, whole_number
+from forebay.plan.samplers import Sampler
 from forebay.ranks.world import Ranks, find_ranks
 from forebay.samples.padding import Padding
 

@@ -12,10 +12,9 @@ from typing import Any, NoReturn
 import numpy as np
 import xxhash
 
-from forebay._errors import StateError, UsageError
+from forebay._errors import StateError, UsageError, whole_number
 from forebay.loader.options import LoaderOptions
 from forebay.order.hashing import NO_INDICES, Indices, derive, hash_each
-from forebay.plan.samplers import whole_number
 from forebay.ranks.agreement import GRACE_S
 from forebay.ranks.board import Board, find_board, process_group
 from forebay.ranks.world import Ranks, find_ranks
@@ -41,19 +40,26 @@ class UsersSampler:
         self._record: dict[str, Any] | None = None  # How to make the latest draw again.
         self._resuming = False  # Whether the next draw must be the one in `_record`.
         self._in_mid_epoch = False  # Whether a state has put the next loop there.
+        self._ranks: int | None = None  # How many shared the latest draw, or the state's.
         self._streamed = 0  # With `batches_per_epoch`, the indices that have been drawn.
         self._posted: dict[str, Any] | None = None
         self._unheard: set[int] = set()  # The neighbours that are yet to be compared with.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return UsersSampler, (self._options, self._loader_name)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy draws as this one would next, with no iterator and no other rank heard from."""
+        fresh = vars(UsersSampler(self._options, self._loader_name))
+        reset = ("_endless", "_indices", "_posted", "_unheard")
+        return vars(self) | {name: fresh[name] for name in reset}
 
     def state(self, finished: bool) -> dict[str, Any]:
         """What a state needs besides the position. `finished` tells whether the epoch has ended."""
+        saved: dict[str, Any] = {} if finished or self._ranks is None else {"ranks": self._ranks}
         if self._streamed:
             current = 0 if finished or self._endless is None else len(self._indices)
-            return {"streamed": self._streamed - current}
-        return {} if finished or self._record is None else {"draw": self._record}
+            saved["streamed"] = self._streamed - current
+        elif not finished and self._record is not None:
+            saved["draw"] = self._record
+        return saved
 
     def resume(self, state: Mapping[str, Any]) -> None:
         """Make the next draw the one that this state was saved in. With {}, make it a new one."""
@@ -65,16 +71,27 @@ class UsersSampler:
         self._record = record
         self._resuming = record is not None
         self._in_mid_epoch = bool(state.get("step")) and not state.get("finished")
+        self._ranks = state.get("ranks") if self._in_mid_epoch else None
         if "streamed" in state:
             self._streamed = whole_number(state["streamed"], "the state's 'streamed'", 0)
             self._endless = None
 
     def draw(self, count: int) -> Indices:
         """The next epoch's indices into `count` samples."""
+        ranks = self._count_ranks()
+        if self._in_mid_epoch and self._ranks not in (None, ranks):
+            raise StateError(
+                f"this state is from {self._ranks} ranks, and there are now {ranks}. With "
+                f"{self._title} what is left of an epoch depends on their number. Use as many, or "
+                "go on from the next epoch with set_epoch. shuffle=True resumes on any number."
+            )
+        self._ranks = ranks
         if self._options.batches_per_epoch is not None or not self._is_alone():
             if self._in_mid_epoch:
                 self._check_repeatable()
-            self.resume({})  # One state serves all ranks, so it cannot hold each one's draw.
+            self._record = None  # One state serves all ranks, so it cannot hold each one's draw.
+            self._resuming = False
+            self._in_mid_epoch = False
             return self._draw(count)
         saved = self._record if self._resuming else None
         with recording(self._sampler, saved["generators"] if saved else {}) as generators:
@@ -102,6 +119,14 @@ class UsersSampler:
                 "set_epoch, as DistributedSampler does, or go on from the next epoch with "
                 "set_epoch."
             )
+
+    def _count_ranks(self) -> int:
+        options = self._options
+        if (replicas := _declared_replicas(self._sampler)) > 1:
+            return replicas
+        if options.world_size == 1:
+            return 1
+        return (options.group or find_ranks(options.rank, options.world_size)).world_size
 
     def _is_alone(self) -> bool:
         group = process_group()

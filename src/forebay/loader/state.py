@@ -11,6 +11,7 @@ bookmark        For lanes, a digest of the deal, and each lane's window and its 
 data, options   What is compared at loading.
 draw, streamed  For a torch sampler: how it drew this epoch or, with `batches_per_epoch`, how many
                 indices came before.
+ranks           For a torch sampler, within an epoch: how many ranks share its samples.
 rows            For tables: the readers' `options`, and a digest of sampled pieces as `bytes`. If
                 those could not be read, a digest of the files' `versions`.
 """
@@ -99,10 +100,19 @@ def load(state: Any, dataset: Dataset, options: LoaderOptions) -> tuple[Position
     return Position._make(map(state.get, Position._fields)), dataset
 
 
-def check_bookmark(position: Position, options: LoaderOptions, order: Callable[[], Order]) -> None:
-    """Opening an order reads nothing, and refuses a bookmark from other lanes."""
+def check_bookmark(
+    position: Position, dataset: Dataset, options: LoaderOptions, order: Callable[[], Order]
+) -> None:
+    """Refuse a position in other lanes, or one in lanes for an exact order, or the reverse."""
+    source = dataset._source
+    is_drawn = options.sampler is None and (options.shuffle or source.weighted)
+    may_have_lanes = is_drawn and options.shuffle != "global" and source.tables()
     try:
-        if options.shard != "blocks":
+        if position.step and may_have_lanes and options.shard != "blocks":
+            order().check(position.epoch, position.bookmark or {"deal": ""})
+        if not position.bookmark:
+            return
+        if options.shard != "blocks":  # Opening an order reads nothing.
             order().open(position.epoch, position.bookmark)
         elif (ranks := options.ranks()).world_size > 1 or options.world_size:
             # A rank that is alone may yet join a process group, so its first loop checks.

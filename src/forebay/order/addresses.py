@@ -48,6 +48,11 @@ def edges_of(lengths: Indices) -> Indices:
     return np.append(0, np.cumsum(lengths))
 
 
+def evenly_spread(last: int, count: int) -> list[int]:
+    """`count` numbers from 0 to `last`."""
+    return [last * at // max(count - 1, 1) for at in range(count)]
+
+
 def parts_at(starts: Indices, places: Indices) -> Indices:
     """The number of the part that holds each place, given where the parts start."""
     return starts.searchsorted(places, "right") - 1

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay.order.addresses import by_value, parts_at, starts_of
-from forebay.order.hashing import Indices, Keys, derive, hash_each
+from forebay.order.hashing import Indices, Keys, derive, hash_each, uniform
 from forebay.order.orders import Exact, IndexedOrder
 from forebay.order.permutation import permute_each, shuffled
 
@@ -93,8 +93,8 @@ class ByWeight(IndexedOrder):
         return len(self._ends)
 
     def at(self, epoch: int, places: Indices) -> Indices:
-        draws = hash_each(places, derive("weighted", self._seed, epoch)) >> 11
-        ids: Indices = np.searchsorted(self._ends, (draws + 1.0) / (1 << 53) * self._ends[-1])
+        draws = uniform(places, derive("weighted", self._seed, epoch)) + 2.0**-53  # Never 0.
+        ids: Indices = np.searchsorted(self._ends, draws * self._ends[-1])
         return ids
 
 

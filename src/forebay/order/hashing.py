@@ -56,6 +56,11 @@ class Draws:
         return (_scramble(self._state) >> 11) / (1 << 53)
 
 
+def uniform(values: Indices | Keys, key: int | Keys) -> NDArray[np.float64]:
+    """For each value, its hash as a number from 0 up to 1."""
+    return (hash_each(values, key) >> np.uint64(11)) / (1 << 53)
+
+
 def nth_draws(keys: Keys, number: int) -> NDArray[np.float64]:
     """For each key, what its `Draws` gives at this call. The first is number 1."""
-    return (hash_each(np.full_like(keys, number), keys) >> np.uint64(11)) / (1 << 53)
+    return uniform(np.full_like(keys, number), keys)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay.order.addresses import by_value
-from forebay.order.hashing import Indices, derive, hash_each
+from forebay.order.hashing import Indices, derive, uniform
 from forebay.order.orders import CARRIED, Cursor, Exact, IndexedCursor, IndexedOrder
 from forebay.order.permutation import shuffled
 
@@ -73,7 +73,7 @@ class LikeLengths(IndexedOrder):
             samples = self._plain.at(epoch, places[places < self.length()])
         key = derive("lengths", self._seed, -1 if epoch is None else epoch, number)
         whole, rest = np.split(samples, [len(samples) - len(samples) % width])
-        jitter = 1 + JITTER * (hash_each(whole, key) >> 11) / (1 << 53)
+        jitter = 1 + JITTER * uniform(whole, key)
         batches = whole[np.argsort(self._lengths[whole] * jitter, kind="stable")].reshape(-1, width)
         # In this order any stretch of a batch, such as a rank's, has short and long ones alike.
         spread = np.argsort(np.argsort(np.arange(width) * _GOLDEN % 1))

@@ -1,7 +1,8 @@
 """What every order offers, and the exact one.
 
 An order lays an epoch out as a row of *places*. A step covers some consecutive places, and each
-rank takes a slice of them. What stands at a place depends on neither the batch size nor the ranks.
+rank takes a slice of them. What stands at a place depends on neither the batch size nor the ranks,
+except in `LikeLengths` and `RankShare`.
 """
 
 import sys
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from forebay._errors import StateError
-from forebay.order.addresses import ranges
+from forebay.order.addresses import ranges, starts_of
 from forebay.order.hashing import Indices, derive
 from forebay.order.permutation import permute, shuffled
 
@@ -155,7 +156,7 @@ def within_batches(sizes: tuple[int, ...], key: int) -> Indices:
     """A permutation that keeps each sample in its batch."""
     within = {size: shuffled(size, key) for size in set(sizes)}
     places: Indices = np.concatenate([within[n] for n in sizes])
-    places += np.repeat(np.cumsum(sizes) - sizes, sizes)
+    places += np.repeat(starts_of(np.array(sizes)), sizes)
     return places
 
 

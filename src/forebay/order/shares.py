@@ -90,7 +90,7 @@ class _Dealt(Cursor):
 class RankShare(Order):
     """One rank's unbroken stretch of an unshuffled order. Its steps are as large as any order's.
 
-    Unlike every other order, what stands at a place depends on the number of ranks.
+    What stands at a place depends on the number of ranks.
     """
 
     def __init__(self, whole: Order, rank: int, world_size: int) -> None:

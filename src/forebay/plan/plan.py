@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from forebay.blocks.joined import Pipeline
+from forebay.blocks.pipeline import Pipeline
 from forebay.blocks.routes import Route
 from forebay.blocks.scan import scan
 from forebay.blocks.source import Reader, Source

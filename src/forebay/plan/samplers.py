@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from forebay._errors import UsageError
+from forebay._errors import UsageError, whole_number
 from forebay.blocks.routes import Route, exact_route
 from forebay.blocks.selections.values import Values
 from forebay.blocks.source import Source
@@ -129,12 +129,6 @@ class Weighted(Sampler):
                 "for each sample, or use fb.Balanced to even out the classes."
             )
         return exact_route(source, session, ByWeight(weights, seed))
-
-
-def whole_number(value: Any, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise UsageError(f"{name} is {value!r}. Give a whole number, at least {least}.")
-    return int(value)
 
 
 def checked_weights(weights: Any) -> NDArray[np.float64]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay._errors import FormatError, UsageError
-from forebay.samples.samples import Loose, Origins, Ragged, Samples
+from forebay.samples.samples import Loose, Origins, Ragged, Samples, exact_array
 
 
 def collate(samples: Samples) -> Any:
@@ -75,7 +75,7 @@ def _arrays(values: Sequence[Any]) -> bool:
 
 
 def _numbers(values: Sequence[Any], key: str, origins: Origins) -> Any:
-    present = np.array([value for value in values if value is not None])
+    present = exact_array([value for value in values if value is not None])
     if present.dtype.kind in "OSU":
         return list(values)
     if len(present) == len(values):

@@ -20,6 +20,8 @@ def padded(samples: Samples, pad: Padding) -> Samples:
     if isinstance(values, Loose) and not isinstance(values[0], Mapping):
         return samples.holding(_unnamed(values, pad))
     columns = dict(samples.columns("pad"))
+    if isinstance(values, Loose) and any(len(sample) != len(columns) for sample in values):
+        return samples  # Collating them names the samples whose keys differ.
     fills: dict[str, float] = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(columns, pad)
     check_columns("pad", list(fills), list(columns))
     if "input_ids" in fills and (tokens := _arrays(columns["input_ids"])) is not None:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,6 +83,14 @@ def placed_origins(parts: Sequence[Origins], places: Sequence[Indices]) -> Origi
             rows[at] = part.rows
         origins += part.all
     return Origins(origins, which, rows)
+
+
+def exact_array(values: Sequence[Any]) -> NDArray[Any]:
+    """NumPy would round whole numbers on both sides of 2**63, such as hashes, to floats."""
+    array = np.array(values)
+    if array.dtype.kind == "f" and values and all(isinstance(v, Integral) for v in values):
+        return np.array(list(map(int, values)), np.uint64 if min(values) >= 0 else object)
+    return array
 
 
 class Context:

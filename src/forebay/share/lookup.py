@@ -40,8 +40,9 @@ class FileLookup:
 
     def __init__(self, settings: Settings) -> None:
         self.session = Session(settings)
-        self._archives = Kept(MOST_LEASES)  # Each one's listing, its members' numbers and a lease.
-        self._leases = Kept(MOST_LEASES)
+        # Each one's listing, its members' numbers and a lease.
+        self._archives = Kept(most_items=MOST_LEASES)
+        self._leases = Kept(most_items=MOST_LEASES)
         self._held: dict[bytes, object] = {}
 
     def find(self, source: str, options: Mapping[str, Any]) -> File:
@@ -69,7 +70,7 @@ class FileLookup:
         folder = file.place.url(top if slash else "")
         if (lease := self._leases.get(folder)) is None:
             lease = self.session.cache.lease(folder, xxhash.xxh3_128_digest(encode(folder)))
-            self._leases.put(folder, lease, 1)
+            self._leases.put(folder, lease)
         return lambda: None if lease is None else lease.add(bytes.fromhex(file.id))
 
     def hold(self, label: str, id: bytes) -> None:
@@ -85,7 +86,7 @@ class FileLookup:
             archive = listing.archives[0] or archive  # The archive may have just been replaced.
             lease = self.session.cache.lease(archive.url, listing.cache_ids)
             known = listing, {each: at for at, each in enumerate(listing.names)}, lease
-            self._archives.put(archive.id, known, 1)
+            self._archives.put(archive.id, known)
         listing, numbers, _ = known
         if name not in numbers:
             return None

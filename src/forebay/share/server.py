@@ -12,7 +12,6 @@ import hmac
 import json
 import logging
 import os
-import resource
 import socket
 from contextlib import suppress
 from urllib.parse import unquote
@@ -20,6 +19,7 @@ from urllib.parse import unquote
 from aiohttp import web
 
 from forebay._errors import SourceError
+from forebay._machine import raise_descriptor_limit
 from forebay.share.root import Root
 from forebay.storage.files import decode, encode
 from forebay.storage.local import is_same_version, local_version
@@ -53,10 +53,8 @@ class Server:
         self._sent = 0
 
     async def run(self, listener: socket.socket) -> None:
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):
-            most = DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+            raise_descriptor_limit(DESCRIPTORS)
         # aiohttp would log the text of a malformed request, token and all.
         silent = logging.Logger("forebay.server", logging.CRITICAL + 1)
         server = web.Server(self._answer, access_log=None, logger=silent)

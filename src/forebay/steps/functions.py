@@ -30,9 +30,10 @@ class Caller:
 
     stored_name = "Caller"
 
-    def __init__(self, function: Callable[..., Any], salt: int) -> None:
+    def __init__(self, function: Callable[..., Any], salt: int, purpose: str = "function") -> None:
+        """Callers that get the same keys draw apart if their salts or their purposes differ."""
         self._seeded = Seeded(function)
-        self._salt = derive("function", salt)
+        self._salt = derive(purpose, salt)
 
     def session(self) -> AbstractContextManager[None]:
         return self._seeded.session()

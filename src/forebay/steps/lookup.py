@@ -38,7 +38,7 @@ class Lookup(Step):
 
     def __post_init__(self) -> None:
         indexed = self.sequence if self.quick is None else self.quick
-        object.__setattr__(self, "caller", Caller(_Item(indexed), 0))
+        object.__setattr__(self, "caller", Caller(_Item(indexed), 0, "lookup"))
 
     def __repr__(self) -> str:
         return "lookup()"

@@ -6,11 +6,13 @@ import numpy as np
 
 from forebay._errors import UsageError
 from forebay.formats.base import Columns
-from forebay.order.hashing import NO_INDICES, Indices
+from forebay.order.hashing import NO_INDICES, Indices, Keys, derive, hash_each
 from forebay.samples.gather import bundled, merge
 from forebay.samples.samples import Context, Loose, Samples, items
+from forebay.steps.next_keys import NextKeys
 from forebay.steps.step import (
     Step,
+    all_within,
     any_attaches,
     file_versions,
     located,
@@ -19,6 +21,8 @@ from forebay.steps.step import (
     untouched_by,
 )
 from forebay.storage.files import Span
+
+_NEXT_KEYS = derive("merge")
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,12 @@ class Merge(Step):
         if any(step.stage == "function" for step in steps):
             object.__setattr__(self, "stage", "function")
 
+    def _keys_after(self, samples: Samples) -> Keys:
+        """Where a part has drawn from the samples' keys, later steps get new ones."""
+        was_pruned = any(isinstance(step, NextKeys) for step in all_within(self.parts))
+        has_drawn = self.random or self.stage == "function" or was_pruned
+        return hash_each(samples.keys, _NEXT_KEYS) if has_drawn else samples.keys
+
     @property
     def attaches(self) -> bool:  # type: ignore[override]
         return any(map(any_attaches, self.parts))
@@ -83,7 +93,8 @@ class Merge(Step):
         shared = set.intersection(*(set(columns) for _, columns in each))
         lists = [(at, {name: items(columns[name]) for name in shared}) for at, columns in each]
         values = merge(lists, len(samples))  # type: ignore[arg-type]
-        return Samples(values, samples.keys, samples.places, samples.origins, notes=samples.notes)
+        keys = self._keys_after(samples)
+        return Samples(values, keys, samples.places, samples.origins, notes=samples.notes)
 
     def spans_to_fetch(self, samples: Samples, context: Context) -> list[Span]:
         assert isinstance(samples, SamplesByPart)
@@ -97,7 +108,8 @@ class Merge(Step):
         ]
         done = [part.loaded(context) for part in done if len(part)]
         places = [part.places for part in done]
-        merged = Samples({}, samples.keys, samples.places, samples.origins, notes=samples.notes)
+        keys = self._keys_after(samples)
+        merged = Samples({}, keys, samples.places, samples.origins, notes=samples.notes)
         if sum(map(len, done)) < len(samples):  # Some were skipped.
             kept = np.sort(np.concatenate([NO_INDICES, *places]))
             places = [np.searchsorted(kept, own) for own in places]

@@ -60,7 +60,8 @@ _COLLECTIONS = (Counter, defaultdict, OrderedDict, deque)
 # These hold nothing that a result depends on. Variables of the environment count by their names.
 _INERT = (type(threading.Lock()), type(threading.RLock()), threading.Thread, type(os.environ))
 
-_opaque = Kept(_MOST_OPAQUE)  # Objects that cannot be inspected and their digests, by `id`.
+# Objects that cannot be inspected and their digests, by `id`.
+_opaque = Kept(most_items=_MOST_OPAQUE)
 
 
 class HashedValue(NamedTuple):
@@ -82,7 +83,7 @@ class Bookkeeping:
 def opaque_digest(value: Any) -> bytes:
     """A random digest for an object that cannot be inspected, valid only in this process."""
     digest, _ = _opaque.get(id(value)) or (os.urandom(16), value)
-    _opaque.put(id(value), (digest, value), 1)
+    _opaque.put(id(value), (digest, value))
     return digest
 
 

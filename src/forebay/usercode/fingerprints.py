@@ -14,7 +14,7 @@ _MOST_REMEMBERED = 4096
 
 _lock = threading.RLock()
 # The digest of a state that running a function has left it in, and the digest before it ever ran.
-_origins = Kept(_MOST_REMEMBERED)
+_origins = Kept(most_items=_MOST_REMEMBERED)
 _unsettled: deque["Fingerprint"] = deque(maxlen=4)
 
 
@@ -120,4 +120,4 @@ def _origin(digest: bytes) -> bytes:
 
 def _remember(after: bytes, before: bytes) -> None:
     if after != (origin := _origin(before)):
-        _origins.put(after, origin, 1)
+        _origins.put(after, origin)

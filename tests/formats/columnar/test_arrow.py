@@ -45,6 +45,7 @@ def assorted(count):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ARROW_FORMS)
 def test_rows_are_the_same_by_block_and_by_range(place, form):
     table = assorted(200)
@@ -69,6 +70,7 @@ def test_a_batch_has_the_same_types_by_block_and_by_range(tmp_path):
     assert types() == types(sampler=fb.Balanced(by="small"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The shuffle draws on few places")
 @pytest.mark.parametrize("form", ["stream", "file", "stream-zstd"])
 @pytest.mark.parametrize("rows", [10, 1000])

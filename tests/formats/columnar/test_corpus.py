@@ -26,6 +26,7 @@ def names(*kinds):
     return [name for name, entry in ENTRIES.items() if entry["kind"] in kinds]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", names(*OPEN))
 def test_a_table_reads_as_pyarrow_reads_it_or_is_refused_by_name(corpus, name):
     entry, path = ENTRIES[name], corpus / name

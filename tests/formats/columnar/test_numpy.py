@@ -9,6 +9,7 @@ def joined(dataset, name="data", **options):
     return np.concatenate([batch[name] for batch in batches(dataset, 500, **options)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
 def test_rows_of_many_blocks_are_right_from_anywhere(store, write, order):

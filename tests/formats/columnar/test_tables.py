@@ -25,6 +25,7 @@ def run(script, *arguments):
     return json.loads(subprocess.check_output(command))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_every_way_of_reading_gives_each_row_once(tmp_path, seed):
     rng, form, count = np.random.default_rng(seed), FORMS[seed % len(FORMS)], 0
@@ -174,6 +175,7 @@ def test_a_file_that_changes_while_it_is_read_is_an_error(tmp_path, form, option
     assert len(reader(form)(tmp_path)) == 10_001
 
 
+@pytest.mark.slow
 def test_processes_that_read_one_table_at_once_fetch_each_row_group_once(store):
     values = np.random.default_rng(0).random(400_000)
     size = save(store.root / "data" / "a", {"x": values}, "parquet", 50_000).stat().st_size
@@ -188,6 +190,7 @@ print(sum(batch["x"].sum() for _ in range(2) for batch in loader))
     assert size * 0.9 < store.count("bytes") < size * 1.1
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize("cache_limit", ["1GB", "1MB"])
 def test_memory_does_not_grow_with_the_shards_that_have_been_read(tmp_path, cache_limit):

@@ -114,6 +114,7 @@ def test_pickles_are_refused_unless_allowed_or_left_out():
     holds(fb.read_mds(MDS / "pickled", ["id"]), lambda i: {"id": i}, ROWS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("zipped", "rows", "size"), [(False, 90, 40_000), (True, 90, 40_000), (False, 20_000, 50)]
 )

@@ -101,3 +101,13 @@ def test_a_folder_with_no_labels_is_no_dataset_of_backgrounds(tmp_path):
     yolo(tmp_path, labels="annotations")
     with pytest.raises(fb.SourceError, match="labels"):
         batches(fb.read_yolo(tmp_path))
+
+
+@pytest.mark.parametrize("val", ["../holdout/images", "[images/val, ../extra/images/val]"])
+def test_a_path_to_another_place_is_not_taken_for_a_folder_here(tmp_path, val):
+    for split in "train", "val":
+        yolo(tmp_path, f"images/{split}", f"labels/{split}")
+    write(tmp_path, {"data.yaml": f"train: images/train\nval: {val}\n{NAMES}"})
+    assert len(fb.read_yolo(tmp_path, split="train")) == 4
+    with pytest.raises(fb.SourceError, match=r"names '\.\./.*Mend the path"):
+        len(fb.read_yolo(tmp_path, split="val"))

@@ -42,6 +42,7 @@ def random_table(rng, breaks, rows=400):
     return rng.choice(["", "\ufeff"]) + text.getvalue()[: rng.choice([None, -2])], records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(32))
 def test_rows_are_those_that_python_wrote_wherever_the_blocks_end(write, large, seed):
     rng, suffix = random.Random(seed), ["", "", "", "", "", *PACK][seed % 9]
@@ -98,6 +99,7 @@ def numbered(rows):
     return ("n,a\n" + "".join(f"{n},{n * 7919 % 10007}\n" for n in range(rows))).encode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [3000, 1_000_000])
 @pytest.mark.parametrize("form", ["no ranges", "gzip", "gzip without ranges", "inflated"])
 def test_a_server_that_ignores_ranges_or_stores_gzip_gives_the_rows_in_one_download(

@@ -40,6 +40,7 @@ def plain(value):
     return [plain(item) for item in value] if isinstance(value, list | np.ndarray) else value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", names("csv"))
 def test_a_csv_file_reads_as_python_reads_it_or_is_refused_by_name(corpus, name):
     entry, path, options = ENTRIES[name], corpus / name, {}

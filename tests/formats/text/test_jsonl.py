@@ -167,3 +167,18 @@ def test_a_late_line_that_is_not_one_object_is_an_error(write, large, line):
         folder = write(text + (line + "\n") * (n == 1) + text, f"{n:02}.jsonl").parent
     with pytest.raises(fb.FormatError, match=r"01\.jsonl"):
         list(fb.read_jsonl(folder))
+
+
+def test_a_damaged_shard_is_not_taken_for_a_note(write):
+    write('{"id": 1}\n', "a.jsonl")
+    write(gzip.compress(b'{"id": 2}\n{"id": 3}\n'), "part-0.json.gz")
+    damaged = write(gzip.compress(b"")[:10] + b"\xff" * 200, "part-1.json.gz")
+    with pytest.raises(fb.FormatError, match=r"part-1\.json\.gz"):
+        list(fb.read_jsonl(damaged.parent))
+
+
+def test_a_signed_document_is_not_taken_for_one_row(store):
+    (store.root / "b").mkdir()
+    (store.root / "b" / "a.json").write_text('{"data": [{"id": 1}, {"id": 2}]}')
+    with pytest.raises(fb.FormatError, match="read_json"):
+        list(fb.read_jsonl(f"{store.url}/b/a.json?sig=1"))

@@ -24,6 +24,7 @@ def decimal(rng):
     return whole(rng, 10) + rng.choice(["", "." + digits(rng, 12)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("delimiter", "mark", "quote", "end"),
     [(",", ".", "", "\n"), (";", ",", "", "\r\n"), (",", ".", '"', "\n"), ("\t", ".", "", "\r")],

@@ -90,6 +90,7 @@ def test_a_file_saved_another_way_gives_the_same_rows(write, form):
     assert len(dataset) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_so_does_a_large_one(write, large, form):
     top, rows = re.split(r'(?<=open)([ ",]*[\r\n].*)', FORMS[form], flags=re.DOTALL)[:2]

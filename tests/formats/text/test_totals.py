@@ -68,3 +68,9 @@ def test_only_the_shards_that_have_totals_lose_a_row(write):
 def test_an_unknown_value_of_totals_is_refused(write):
     with pytest.raises(fb.ForebayError, match='totals= must be "drop" or "keep"'):
         fb.read_csv(write("a\n1\n"), totals=True)
+
+
+def test_totals_with_no_label_are_dropped_from_a_large_file(write, large):
+    rows = "".join(f"shop{number},{number},{2 * number}\n" for number in range(3000))
+    path = write(f"shop,sold,kg\n{rows},{sum(range(3000))},{2 * sum(range(3000))}\n")
+    assert column(fb.read_csv(path, totals="drop")) == list(range(3000))

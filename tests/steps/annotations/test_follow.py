@@ -209,6 +209,16 @@ def test_a_mask_in_colour_gets_the_places_of_its_colours():
         dataset.decode(mask=fb.Mask(colors=colours[:3]))[0]
 
 
+def test_a_palettes_colours_count_and_not_its_indices():
+    mask = scene()[1]
+    colours = np.array([(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255)], np.uint8)
+    saved = Image.fromarray((3 - mask).astype(np.uint8))
+    saved.putpalette(colours[::-1].tobytes())
+    saved.save(file := io.BytesIO(), "PNG")
+    dataset = samples(1, mask=file.getvalue()).decode(mask=fb.Mask(colors=colours.tolist()))
+    assert np.array_equal(dataset[0]["mask"], mask)
+
+
 def test_each_crop_has_its_mask_and_an_absent_mask_stays_none():
     batch = one_batch(samples(2).decode(image=fb.RandomCrop(48, crops=5), mask=fb.Mask()))
     assert_aligned({"image": batch["image"][0], "mask": batch["mask"][0]})
@@ -318,6 +328,7 @@ JOINT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOINT)
 def test_augment_gives_a_library_all_the_columns(name):
     stack = np.stack([scene()[1] == number for number in (1, 2, 3)]).astype(np.uint8)

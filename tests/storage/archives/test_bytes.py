@@ -47,7 +47,7 @@ def test_streamed_shards_may_differ_in_compression_and_are_fetched_once(bucket, 
         pack(bucket / kind, members).rename(bucket / f"{shard}.tar")
 
     def epoch():
-        monkeypatch.setattr(tar_codecs, "_remembered", Kept(100))  # As in a new process.
+        monkeypatch.setattr(tar_codecs, "_remembered", Kept())  # As in a new process.
         store.reset()
         loader = fb.Loader(fb.read_webdataset(bucket()), 5, num_workers=0, output="numpy")
         assert [data for batch in loader for data in batch["b"]] == [

@@ -83,6 +83,7 @@ def test_workers_read_an_archive_that_the_parent_has_read(tmp_path, kind):
     assert contents(pickle.loads(pickle.dumps(dataset)), num_workers=4, shuffle=True) == FILES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_reader_takes_an_archive(where, kind):
     table, rows = pa.table({"id": range(3000)}), range(3000)
@@ -341,3 +342,25 @@ def test_an_archive_is_read_with_no_room_in_the_cache(where, monkeypatch, kind):
     monkeypatch.setenv("FOREBAY_CACHE_LIMIT", "1KB")
     pack(where / kind, FILES)
     assert contents(where(kind), shuffle=True) == FILES
+
+
+def test_overlapping_patterns_give_a_member_once(tmp_path):
+    archive = pack(tmp_path / "a.zip", {"a.txt": "", "a.md": "", "b.txt": ""})
+    assert list(contents(f"{archive}/{{*.txt,a*}}")) == ["a.md", "a.txt", "b.txt"]
+
+
+def test_every_type_of_regular_file_in_a_tar_is_read(tmp_path):
+    kinds = [tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE, tarfile.REGTYPE]
+    with tarfile.open(path := tmp_path / "a.tar", "w") as archive:
+        for number, kind in enumerate(kinds):
+            info = tarfile.TarInfo(f"{number}.txt")
+            info.type = kind
+            info.size = 1
+            archive.addfile(info, io.BytesIO(b"%d" % number))
+    assert contents(path) == {f"{n}.txt": b"%d" % n for n in range(4)}
+    assert [sample["txt"] for sample in fb.read_webdataset(path)] == list("0123")
+
+
+def test_a_hard_link_has_the_bytes_that_unpacking_gives_it(tmp_path):
+    members = [("a", "old"), link("b", "a"), ("a", "new"), ("c", "own"), link("c", "c")]
+    assert contents(pack(tmp_path / "a.tar", members)) == {"a": b"new", "b": b"old", "c": b"own"}

@@ -48,6 +48,7 @@ def saved(save, *arrays, **named):
     return stream.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["tar", "tar.gz"])
 def test_shards_give_every_sample_once_mixed_and_in_one_order_anywhere(bucket, store, ending):
     for part in range(4):
@@ -66,6 +67,7 @@ def test_shards_give_every_sample_once_mixed_and_in_one_order_anywhere(bucket, s
     assert len(remote) == 160 and remote[-1]["bin"] == payload(159)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["1KB", "3MB"])
 def test_shards_that_do_not_fit_in_the_cache_are_fetched_once_an_epoch(
     bucket, store, monkeypatch, limit
@@ -96,6 +98,7 @@ def resumed(source, monkeypatch, cache, before=lambda: None, share=0.9):
         return [batch for batch, _ in found[at + 1 :]], list(iter(loader))
 
 
+@pytest.mark.slow
 def test_resuming_late_in_a_remote_shard_does_not_fetch_its_middle(
     bucket, store, monkeypatch, tmp_path
 ):
@@ -248,6 +251,7 @@ ORDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("ending", ["tar", "tgz"])
 def test_members_that_are_not_adjacent_give_whole_samples(where, order, ending):
@@ -313,6 +317,7 @@ def test_a_tar_that_is_no_webdataset_gets_the_cause(tmp_path, found, message):
         list(fb.read_webdataset(pack(tmp_path / "0.tar", found)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["tar", "tgz"])
 @pytest.mark.parametrize("kept", [1_500_000, 512 * 3000, 20_992 + 1024])
 def test_a_truncated_shard_is_an_error_that_names_it(where, ending, kept):

@@ -102,6 +102,9 @@ class Reordered(Source):
     def fingerprint(self, shuffle_bytes: int) -> str:
         return f"{_described(self.chosen)} of {self.whole.fingerprint(shuffle_bytes)}"
 
+    def stored_fingerprint(self) -> str:
+        return f"{_described(self.chosen)} of {self.whole.stored_fingerprint()}"
+
     def rules(self) -> list[Decider]:
         return self.whole.rules()
 
@@ -131,6 +134,9 @@ class _ReorderedReader(CountedReader):
 
     def take(self, addresses: Indices, keys: Keys, held: Any = None) -> Samples:
         return self._whole.take(self._chosen[addresses], keys)
+
+    def hits(self) -> int:
+        return self._whole.hits()
 
     def close(self) -> None:
         self._whole.close()

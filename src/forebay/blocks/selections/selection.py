@@ -16,7 +16,7 @@ from forebay.blocks.routes import strand_starts
 from forebay.blocks.selections.reader import SelectionReader
 from forebay.blocks.selections.rule import Rule
 from forebay.blocks.selections.verdicts import Verdicts
-from forebay.blocks.source import EVERYTHING, Decider, JoinedParts, Outline, Source
+from forebay.blocks.source import ALL_LEFT, EVERYTHING, Decider, JoinedParts, Outline, Source
 from forebay.fetch.client import Session
 from forebay.formats.base import Bounds
 from forebay.formats.columns.recoding import Numbering, Scaling
@@ -110,7 +110,7 @@ class Selection(Source):
                 return ends
             if ends.max(initial=0) >= most:
                 return ends
-            stop = len(counts) if most > EVERYTHING // 2 else min(2 * judged + 1, len(counts))
+            stop = len(counts) if most > ALL_LEFT else min(2 * judged + 1, len(counts))
             self._judge(np.arange(stop))
 
     def addresses(self, indices: Indices) -> Indices:

@@ -12,7 +12,7 @@ from forebay._errors import UsageError
 from forebay.blocks.selections.rule import Rule
 from forebay.blocks.selections.values import Readers, Stages, Values, column_texts, text_of
 from forebay.blocks.source import Outline
-from forebay.order.hashing import Indices, Keys, derive, hash_each
+from forebay.order.hashing import Indices, Keys, derive, hash_each, uniform
 from forebay.samples.samples import Context, Samples
 from forebay.steps.step import Step
 from forebay.storage.files import encode
@@ -47,7 +47,7 @@ class Share:
         return identities
 
     def draws(self, identities: Keys) -> NDArray[np.float64]:
-        return (hash_each(identities, derive("split", self.seed)) >> 11) / (1 << 53)
+        return uniform(identities, derive("split", self.seed))
 
     def inside(self, identities: Keys) -> NDArray[np.bool_]:
         draws = self.draws(identities)

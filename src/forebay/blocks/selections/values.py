@@ -22,7 +22,7 @@ from forebay.order.addresses import blocks_among
 from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.order.orders import Given
 from forebay.order.permutation import shuffled
-from forebay.samples.samples import Context, Loose, Samples, check_columns, items
+from forebay.samples.samples import Context, Loose, Samples, check_columns, exact_array, items
 from forebay.steps.columns import Select
 from forebay.steps.step import Step, expanded, pruned, run_steps, spans_needed, steps_that_make
 from forebay.storage.files import total_size
@@ -61,7 +61,7 @@ class Stages(NamedTuple):
                 f"{values[odd[0]]!r:.60} in {self.made.origins.name(odd[0])}. Filter such "
                 "samples out, or give the reader fill_null=."
             )
-        return np.asarray(values)
+        return exact_array(values) if isinstance(values, list) else np.asarray(values)
 
 
 class Readers:
@@ -200,7 +200,7 @@ class Values:
             return join(arrays)  # type: ignore[no-any-return]
         values = [value for part in parts for value in items(part)]
         are_numbers = all(isinstance(value, int | float | np.number) for value in values)
-        return np.array(values) if are_numbers else values
+        return exact_array(values) if are_numbers else values
 
     def relabels(self, name: str, session: Session) -> bool:
         """Whether the steps change a column that has one value a file, such as a folder's label.

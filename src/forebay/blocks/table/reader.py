@@ -130,7 +130,7 @@ class TableReader(Reader):
         opened = [OpenRows(block.result(), block.file) for block in blocks]
         for block in blocks if table.fits else ():
             if not block.private:  # A block that is kept is not verified again.
-                table.kept.put((self._own, block.number), block, 0)
+                table.kept.put((self._own, block.number), block)
         found = table.gather(opened, which, rows) if opened else {}
         return table.samples(
             found, lambda: table.layout.files[addresses >> ROW_BITS], keys, origins

@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 
 from forebay._errors import FormatError, UsageError
 from forebay._memo import Memo
-from forebay.blocks.source import BLOCK, EVERYTHING, Outline, Reader, Source, as_categories
+from forebay.blocks.source import (
+    ALL_LEFT,
+    BLOCK,
+    Outline,
+    Reader,
+    Source,
+    as_categories,
+)
 from forebay.blocks.table.counting import RowCounter
 from forebay.blocks.table.groups import FolderGroups
 from forebay.blocks.table.reader import TableReader
@@ -29,7 +36,7 @@ from forebay.formats.layout import BlockLayout
 from forebay.order.addresses import blocks_among
 from forebay.order.draws import Groups
 from forebay.order.hashing import Indices, Keys, hash_each
-from forebay.samples.gather import check_fill, fill_nulls
+from forebay.samples.nulls import check_fill, fill_nulls
 from forebay.samples.samples import check_columns
 from forebay.steps.parse import Parse
 from forebay.steps.step import Step
@@ -83,7 +90,7 @@ class TableSource(Source):
         return bool((self.layout.rows >= 0).all())
 
     def ends(self, most: int) -> Indices:
-        if "count" not in self.memo.values and most < EVERYTHING // 2:
+        if "count" not in self.memo.values and most < ALL_LEFT:
             return self.counter.ends(most)
         self.count()
         return self.memo.get("ends", lambda: np.cumsum(self.layout.rows))

@@ -19,7 +19,8 @@ from forebay.formats.columns.recoding import Recoding
 from forebay.formats.layout import BlockLayout
 from forebay.order.addresses import by_value
 from forebay.order.hashing import Indices, Keys
-from forebay.samples.gather import fill_nulls, merge, unpacked
+from forebay.samples.gather import merge, unpacked
+from forebay.samples.nulls import fill_nulls
 from forebay.samples.samples import Origins, Samples
 from forebay.storage.files import File
 

@@ -16,15 +16,15 @@ import xxhash
 from forebay._errors import FormatError, UsageError
 from forebay._memo import Memo
 from forebay._progress import Progress
-from forebay.blocks.joined import Pipeline
+from forebay.blocks.pipeline import Pipeline
 from forebay.blocks.selections.values import Readers, Values
-from forebay.blocks.source import BLOCK, EVERYTHING, Decider, Outline, Reader, Source
+from forebay.blocks.source import ALL_LEFT, BLOCK, EVERYTHING, Decider, Outline, Reader, Source
 from forebay.blocks.text.openings import Opening, Openings
 from forebay.blocks.text.pages import Pages, check_fixed, made
 from forebay.blocks.text.tokenized import Tokenized
 from forebay.fetch.client import Session
 from forebay.formats.tokens.packing import Document, Overlong, PackedUnit, Packing
-from forebay.formats.tokens.rows import COLUMNS, end_to_end, model_columns
+from forebay.formats.tokens.rows import COLUMNS, IGNORED, end_to_end, model_columns
 from forebay.order.addresses import ROW_BITS, blocks_and_rows, by_value, known_ends, starts_of
 from forebay.order.hashing import Indices, Keys, derive, hash_each
 from forebay.ranks.board import find_board
@@ -139,7 +139,7 @@ class Packed(Source, Decider):
     def ends(self, most: int) -> Indices:
         rows = self.units.rows
         while len(ends := known_ends(rows)) < len(rows) and ends.max(initial=0) < most:
-            stop = len(rows) if most > EVERYTHING // 2 else min(2 * len(ends) + 1, len(rows))
+            stop = len(rows) if most > ALL_LEFT else min(2 * len(ends) + 1, len(rows))
             with Session() as session, self.reader(session) as reader:
                 reader.total(np.arange(stop))
         return ends
@@ -309,7 +309,9 @@ class _PackedReader(Reader):
     def _documents(self, samples: Samples) -> list[Document]:
         name = self._source.column
         columns = samples.columns("pack", [name])
-        labels = items(columns["labels"]) if "labels" in columns else [None] * len(samples)
+        labels: list[Any] = (
+            items(columns["labels"]) if "labels" in columns else [None] * len(samples)
+        )
         documents = []
         for at, (value, own) in enumerate(zip(items(columns[name]), labels, strict=True)):
             tokens = np.asarray(() if value is None else value)
@@ -319,5 +321,11 @@ class _PackedReader(Reader):
                     "list of token ids. Call tokenize first, or name another column=."
                 )
             is_per_token = own is not None and np.shape(own) == tokens.shape
+            is_mask = np.ndim(own) == 1 and (self._are_chats or IGNORED in own)
+            if is_mask and len(tokens) and not is_per_token:
+                raise FormatError(
+                    f"{samples.origins.name(at)} has {len(tokens):,} tokens and {len(own):,} "
+                    "labels, so pack cannot tell which tokens have a loss. Cut both alike."
+                )
             documents.append(Document(tokens, np.asarray(own) if is_per_token else None))
         return documents

@@ -38,7 +38,7 @@ class Pages:
         self.blocks = np.repeat(np.arange(len(outline)), counts)  # Each page's block.
         self.sizes = np.maximum(sizes // counts, 1)[self.blocks]
         self._outline = outline
-        self._members = Kept(0, KEPT_BLOCKS)
+        self._members = Kept(most_items=KEPT_BLOCKS)
 
     def of(self, addresses: Indices) -> Indices:
         blocks, rows = blocks_and_rows(addresses)
@@ -55,7 +55,7 @@ class Pages:
             return np.arange(start, min(start + step, (block[0] << ROW_BITS) + counts[0]))
         if (members := self._members.get(block[0])) is None:
             members = source.members(block, counts)
-            self._members.put(block[0], members, 0)
+            self._members.put(block[0], members)
         first, last = members.searchsorted([start, start + step])
         found: Indices = members[first:last]
         return found

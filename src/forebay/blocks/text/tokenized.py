@@ -10,7 +10,7 @@ import xxhash
 
 from forebay._errors import FormatError
 from forebay._memo import Memo
-from forebay.blocks.joined import Pipeline
+from forebay.blocks.pipeline import Pipeline
 from forebay.blocks.selections.selection import Selection
 from forebay.blocks.selections.values import Readers
 from forebay.blocks.source import Decider, Outline, Reader, Source

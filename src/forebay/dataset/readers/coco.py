@@ -3,7 +3,7 @@
 import os
 from typing import Unpack
 
-from forebay.blocks.joined import Pipeline
+from forebay.blocks.pipeline import Pipeline
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.history import options_for
 from forebay.dataset.readers.options import StoreOptions, reader

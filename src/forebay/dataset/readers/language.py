@@ -7,7 +7,7 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from forebay._errors import UsageError
+from forebay._errors import UsageError, whole_number
 from forebay.dataset.dataset import Dataset
 from forebay.dataset.readers.options import FileOptions, reader
 from forebay.dataset.readers.tables import read_table
@@ -15,7 +15,6 @@ from forebay.dataset.readers.text_options import text_encoding
 from forebay.fetch.access import Access
 from forebay.formats.base import Format, Opener
 from forebay.formats.tokens.format import TokenFiles
-from forebay.plan.samplers import whole_number
 from forebay.storage.compression import with_compressed
 from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import SourceLike

@@ -40,7 +40,8 @@ class Downloads:
 
     def want(self, spans: Sequence[Span], cache: Cache, counters: Counter[str]) -> list[Download]:
         """Fetch those of these spans that the cache lacks, and keep them until `release`."""
-        missing = [span for span in spans if not cache.has(span.entry)]
+        distinct = {span.entry: span for span in spans}
+        missing = [span for entry, span in distinct.items() if not cache.has(entry)]
         with self._lock:
             held = [self._hold(span, cache, counters, "cache") for span in missing]
             new = [download for download in held if download.holders == 1]

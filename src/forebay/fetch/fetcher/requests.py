@@ -1,6 +1,6 @@
 """Keep the link full: adapt the number of requests in flight, and repeat stragglers.
 
-A request blocks its own thread where the store allows, which takes half the CPU of an awaited one
+A request blocks its own thread where the store allows, which takes less CPU than an awaited one
 and none of the event loop's. All others run on the loop, as does whatever has failed once.
 """
 

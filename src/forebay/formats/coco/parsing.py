@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from forebay._errors import FormatError
 from forebay.formats.coco.shapes import pack_shape
+from forebay.order.addresses import edges_of
 
 
 class Parsed(NamedTuple):
@@ -108,6 +109,6 @@ def parse(text: Callable[[], str], url: str) -> Parsed:
         "iscrowd": pa.array(np.frombuffer(objects.crowds, np.uint8)[kept].astype(np.int64)),
         "segmentation": pa.array([objects.shapes[at] for at in kept.tolist()], pa.large_binary()),
     }
-    offsets = np.append(0, np.bincount(owners, minlength=len(images)).cumsum())
+    offsets = edges_of(np.bincount(owners, minlength=len(images)))
     columns |= {name: pa.LargeListArray.from_arrays(offsets, each) for name, each in lists.items()}
     return Parsed(pa.table(columns), names, ids)

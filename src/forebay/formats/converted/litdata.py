@@ -14,6 +14,7 @@ from forebay.fetch.access import Access
 from forebay.formats.base import Opener, Rows
 from forebay.formats.converted import shard_values as values
 from forebay.formats.converted.litdata_values import (
+    GROUP_ROWS,
     LEAVES,
     Node,
     bare_type,
@@ -46,7 +47,6 @@ from forebay.order.hashing import Indices
 from forebay.storage.compression import Inflater, inflate
 from forebay.storage.listing.listing import Listing
 
-GROUP_ROWS = 256  # The rows in an Arrow batch and, unless the index says otherwise, in a frame.
 TEXT_EXPANSION = 3  # The index does not tell what compressed frames hold, so this is a guess.
 MEDIA_ROW_BYTES = 16 << 10  # Rows that are larger when compressed are taken to be media.
 PLAIN = {"str", "int", "float", "bool", "bytes", "json", "pickle"}  # Leaves that Arrow may replace.

@@ -13,11 +13,11 @@ from forebay.formats.arrow.messages import MAGIC, Malformed, parse_footer
 from forebay.formats.arrow.walk import hop
 from forebay.formats.base import Column, Columns, Rows
 from forebay.formats.columns.categories import as_indices
+from forebay.formats.converted.litdata_values import GROUP_ROWS
 from forebay.formats.converted.shards import BLOCK_BYTES, ShardReader, damaged
 from forebay.order.hashing import Indices
 
 MARK = b"LDARW01\0"
-BATCH_ROWS = 256
 _TAIL_BYTES = 16 << 10  # Most footers fit, and then one request finds them.
 
 
@@ -80,16 +80,16 @@ def _read(source: ShardReader, rows: int, start: int, stop: int) -> pa.Table:
     fits = length + 12 <= len(tail)
     footer = tail[-12 - length : -12] if fits else source.get(end - length, end).tobytes()
     described, dictionaries, blocks = parse_footer(footer[:-10])
-    if len(blocks) != -(-rows // BATCH_ROWS):
+    if len(blocks) != -(-rows // GROUP_ROWS):
         data = source.get(begin, end).data
         parts = [data[first:last] for first, _, last in dictionaries + blocks]
         return open_messages(file, [described, *parts])[start:stop]
     schema = pa.ipc.read_schema(pa.py_buffer(described))
     tables = []
-    for first in range(start - start % BATCH_ROWS, stop, BATCH_ROWS):
-        at, body, after = (begin + place for place in blocks[first // BATCH_ROWS])
+    for first in range(start - start % GROUP_ROWS, stop, GROUP_ROWS):
+        at, body, after = (begin + place for place in blocks[first // GROUP_ROWS])
         wanted = slice(max(0, start - first), stop - first)
-        held = min(BATCH_ROWS, rows - first)
+        held = min(GROUP_ROWS, rows - first)
         part = wanted.start > 0 or wanted.stop < held
         batch = None
         if part and not file.place.local:

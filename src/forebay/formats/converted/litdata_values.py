@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from forebay.formats.converted import shard_values as values
 from forebay.formats.converted.shard_values import Encoding
 
+GROUP_ROWS = 256  # The rows in an Arrow batch and, unless the index says otherwise, in a frame.
+
 _REALS = dict(enumerate(("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")))
 # Most of torch's types have two codes. 10 is bfloat16, which LitData cannot write.
 TORCH_TYPES = {

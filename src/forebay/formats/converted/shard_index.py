@@ -12,6 +12,7 @@ import numpy as np
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
 from forebay.fetch.client import find_remote
+from forebay.storage.archives.contents import bare
 from forebay.storage.files import WEB, File
 from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import restarting
@@ -159,8 +160,7 @@ def _found(listing: Listing, numbers: Sequence[int]) -> list[FoundFile]:
 
 
 def _folder(index: File) -> str:
-    path = index.key.partition("?")[0] if index.place.scheme in WEB else index.key
-    return path.removesuffix(INDEX)
+    return bare(index.place, index.key).removesuffix(INDEX)
 
 
 def _key(index: ShardIndex, name: str) -> str:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from forebay._errors import FormatError
 from forebay._mapping import Buffer
+from forebay.fetch.ranged import records
 from forebay.order.hashing import Indices
 
 # What these functions raise for bytes that are damaged.
@@ -74,7 +75,7 @@ def gather(data: Buffer, starts: Indices, size: int) -> Buffer:
     """A copy of the `size` bytes at each of `starts`, one row each."""
     if not len(starts) or not size:
         return np.empty((len(starts), size), np.uint8)
-    return np.ndarray((len(data) - size + 1, size), np.uint8, data, strides=(1, 1))[starts]
+    return records(data, size)[starts].view(np.uint8).reshape(len(starts), size)
 
 
 def json_text(data: bytes) -> Any:

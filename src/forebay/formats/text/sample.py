@@ -8,6 +8,8 @@ import numpy as np
 from forebay.fetch.access import Access
 from forebay.formats.text.lines import after_last_break, after_next_break
 from forebay.formats.text.stream import TextUnpacker, cuttable, find_head
+from forebay.order.addresses import evenly_spread
+from forebay.storage.archives.contents import bare
 from forebay.storage.compression import codec_of_name
 from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing
@@ -40,11 +42,6 @@ class Excerpt(NamedTuple):
     stored: bytes | None  # The whole file, if that was fetched.
 
 
-def evenly_spread(last: int, count: int) -> list[int]:
-    """`count` numbers from 0 to `last`."""
-    return [last * at // max(count - 1, 1) for at in range(count)]
-
-
 def read_sample(listing: Listing, encoding: str, above: int, access: Access) -> list[Excerpt]:
     filled = np.flatnonzero(listing.sizes)
     total = listing.total_size
@@ -69,7 +66,7 @@ def _excerpt(
     if file.size <= places * size:
         size = file.size
         places = 1
-    elif codec_of_name(file.key):
+    elif codec_of_name(bare(file.place, file.key)):
         places = 1
     starts = evenly_spread(file.size - size, places)
     first, *others = access.read([Span(file, start, start + size) for start in starts])

@@ -15,12 +15,14 @@ from forebay.fetch.ranged import part_sizes
 from forebay.formats.base import Columns, Cut, Format, Opener, Rows
 from forebay.formats.tokens.files import TokenFile, describe
 from forebay.formats.tokens.rows import COLUMNS, STARTS, end_to_end, model_columns, padded_rows
+from forebay.order.addresses import evenly_spread
 from forebay.order.hashing import Indices
-from forebay.storage.files import Span
+from forebay.storage.archives.contents import bare
+from forebay.storage.files import File, Span
 from forebay.storage.listing.listing import Listing
 
 BLOCK_BYTES = 1 << 20
-MOST_LOOKED_UP = 64  # Of up to so many .bin files, an .idx that was not listed is looked for.
+PROBED = 64  # If none of so many .bin files has an .idx that was not listed, no other is asked.
 
 
 @dataclass(frozen=True)
@@ -36,24 +38,37 @@ class TokenFiles(Opener):
 
     def open(self, listing: Listing, columns: Sequence[str] | None, access: Access) -> Format:
         listed = listing.all_files()
-        indexes = {file.key[:-4]: file for file in listed if file.key.endswith(".idx")}
-        kept = [at for at, file in enumerate(listed) if not file.key.endswith(".idx")]
-        if lone := indexes.keys() - {listed[at].key[:-4] for at in kept}:
+        keys = [bare(file.place, file.key) for file in listed]
+        indexes = {key[:-4]: listed[at] for at, key in enumerate(keys) if key.endswith(".idx")}
+        kept = [at for at, key in enumerate(keys) if not key.endswith(".idx")]
+        if lone := indexes.keys() - {keys[at][:-4] for at in kept}:
             url = indexes[min(lone)].url
             raise FormatError(
                 f"{url} is an index with no tokens. Name its .bin file, or the folder."
             )
+        bins = [file for file in listed if file.key.endswith(".bin")]
+        indexes |= _indexes_beside([file for file in bins if file.key[:-4] not in indexes], access)
         dtype = None if self.dtype is None else np.dtype(self.dtype)
 
         def of_file(number: int) -> TokenFile:
             file = listed[number]
-            idx = None
-            if file.key.endswith(".bin") and (idx := indexes.get(stem := file.key[:-4])) is None:
-                idx = file_beside(file, f"{stem}.idx") if len(kept) <= MOST_LOOKED_UP else None
+            idx = indexes.get(keys[number][:-4]) if keys[number].endswith(".bin") else None
             with access.unchanged(file):
                 return describe(file, idx, dtype, access)
 
         return TokenFormat(listing.subset(np.array(kept)), list(access.each(of_file, kept)), self)
+
+
+def _indexes_beside(bins: list[File], access: Access) -> dict[str, File]:
+    """The .idx files that lie beside these files, by their keys without the ending."""
+
+    def look_up(files: list[File]) -> dict[str, File]:
+        found = access.each(lambda file: file_beside(file, f"{file.key[:-4]}.idx"), files)
+        return {idx.key[:-4]: idx for idx in found if idx is not None}
+
+    if len(bins) > PROBED and not look_up([bins[n] for n in evenly_spread(len(bins) - 1, PROBED)]):
+        return {}
+    return look_up(bins)
 
 
 class TokenFormat(Format):

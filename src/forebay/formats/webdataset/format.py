@@ -11,15 +11,15 @@ import numpy as np
 from forebay._errors import FormatError
 from forebay._progress import Progress
 from forebay.fetch.access import Access
-from forebay.fetch.inflated import CHUNK
-from forebay.fetch.members import chunk, in_chunks
+from forebay.fetch.inflated import CHUNK, chunk
+from forebay.fetch.members import in_chunks
 from forebay.fetch.ranged import part_sizes
 from forebay.fetch.tape import contents_file
 from forebay.fetch.tar_codecs import tar_codec
 from forebay.formats.base import Column, Columns, Cut, Format, Opener, Rows, Stored
 from forebay.formats.webdataset import dots, values
 from forebay.formats.webdataset.samples import MemberRule, TarSample
-from forebay.formats.webdataset.shard import TarShard
+from forebay.formats.webdataset.shard import FORMAT, TarShard
 from forebay.order.hashing import Indices
 from forebay.storage.archives.contents import TARS, is_named_as_compressed
 from forebay.storage.archives.tars import RECORD
@@ -160,7 +160,7 @@ class WebDatasetFormat(Format):
         self.fields = set(fields)
         self.integers = integers
         self._rule = rule
-        self.signature = repr((rule, fields, integers, pickles))
+        self.signature = repr((FORMAT, rule, fields, integers, pickles))
         parsers = {name: values.parser(name, pickles) for name in fields if name not in integers}
         self.parser = parsers.get if any(parsers.values()) else None
 

@@ -11,8 +11,7 @@ import xxhash
 from forebay._errors import FormatError
 from forebay._progress import Progress
 from forebay.fetch.access import Access
-from forebay.fetch.inflated import CHUNK
-from forebay.fetch.members import chunk
+from forebay.fetch.inflated import CHUNK, chunk
 from forebay.fetch.tape import WALK_AHEAD, Tape, contents_file
 from forebay.fetch.tar_codecs import tar_codec
 from forebay.formats.webdataset.samples import (
@@ -25,7 +24,7 @@ from forebay.formats.webdataset.samples import (
 from forebay.storage.archives.tars import RECORD, is_header
 from forebay.storage.files import File, Span, encode
 
-FORMAT = 1
+FORMAT = 2  # Entries of format 1 may lack members, so they are made again.
 BLOCKS_AHEAD = 2  # Each lane reads its own tar, so a few chunks ahead fill the link.
 # A compressed tar's end is out of reach. One of up to so many bytes is walked whole to find its
 # fields, which takes a second or two. In a larger one, so many blocks show them.
@@ -60,7 +59,7 @@ class TarShard:
         # samples, unless the field that holds it is passed over.
         return not self.is_compressed() and self._rule.fields is None
 
-    def samples(self, passed: Callable[[int], object] = int) -> list[TarSample]:
+    def samples(self, passed: Callable[[int], object] = lambda _: None) -> list[TarSample]:
         """All the tar's samples, from a walk through its headers that is made once a machine."""
 
         def find() -> list[Any]:
@@ -127,7 +126,8 @@ class TarShard:
     def blocks(self, first: int, fields: Collection[str], wanted: list[str]) -> Iterator[TarBlock]:
         """Stream the blocks while neighbours make whole samples. After that, use a full walk."""
         self._access.check(self.file)
-        self.is_compressed(from_start=first == 0)  # A resumed read need not fetch the first chunk.
+        # The codec is found and remembered now, so that a resumed read skips the first chunk.
+        self.is_compressed(from_start=first == 0)
         if not self._access.has_derived(self.file, self._name("samples")):
             for block in self._streamed(first, set(fields), wanted):
                 yield block

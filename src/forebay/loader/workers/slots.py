@@ -21,7 +21,7 @@ MOST_LENT = 8
 MOST_BATCH_MAPS = 32  # A worker keeps so many. Mapping a slot costs as much as copying into it.
 _ALIGNMENT = 64
 
-_batch_maps = Kept(0, MOST_BATCH_MAPS)
+_batch_maps = Kept(most_items=MOST_BATCH_MAPS)
 _forks = 0
 
 
@@ -40,7 +40,7 @@ def map_for_batch(descriptor: int, size: int) -> Buffer | None:
         with suppress(OSError):
             os.posix_fallocate(descriptor, 0, size)  # Or a lack of room would give SIGBUS later.
             mapped = map_file(descriptor, size, writable=True)
-            _batch_maps.put(key, mapped, 0)
+            _batch_maps.put(key, mapped)
     return mapped  # type: ignore[no-any-return]
 
 

@@ -176,7 +176,7 @@ class Follow(Step):
         if value is None:
             return None
         is_stack = self.is_stack(name)
-        mask = masks.open_mask(value, is_stack, context.session.read_samples)
+        mask = masks.open_mask(value, kind, is_stack, context.session.read_samples)
         moves = self._pending(name, kind.drawn_on, moves)
         if moves and kind.drawn_on is None:
             moves = self._since_size(mask.upright_size, moves)

@@ -7,7 +7,7 @@ import numpy as np
 
 from forebay.decoders.geometry import Pass
 from forebay.decoders.opening import open_picture
-from forebay.decoders.picture import MASK_OPTIONS, Decoded, Picture, Pixels, upright
+from forebay.decoders.picture import MASK_OPTIONS, Decoded, ImageOptions, Picture, Pixels, upright
 from forebay.decoders.render import render
 from forebay.decoders.stored import open_stored
 from forebay.order.hashing import Indices
@@ -17,15 +17,19 @@ from forebay.transforms.annotations import Mask
 
 PADDING = -1  # In the place of a row's or a column's number.
 MOST_BANDS = 4
+_IN_COLOUR = ImageOptions(resizes=False)
 
 
-def open_mask(value: Any, instances: bool, read: ReadSpans) -> Picture:
+def open_mask(value: Any, kind: Mask, instances: bool, read: ReadSpans) -> Picture:
     """Of a stack of `instances`, each is a band. A bad mask is a `ValueError`."""
-    if isinstance(value, Span):
-        return open_stored(value, read, MASK_OPTIONS)
-    is_array = isinstance(value, list) or (hasattr(value, "ndim") and value.ndim > 1)
-    if not is_array:
-        return open_picture(value, MASK_OPTIONS)
+
+    def opened(options: ImageOptions) -> Picture:
+        is_stored = isinstance(value, Span)
+        return open_stored(value, read, options) if is_stored else open_picture(value, options)
+
+    if not isinstance(value, list) and getattr(value, "ndim", 0) <= 1:
+        mask = opened(MASK_OPTIONS)
+        return opened(_IN_COLOUR) if mask.indexed and kind.colors is not None else mask
     array = np.asarray(value)
     if array.dtype.kind not in "biuf" or array.ndim not in (2, 3) or 0 in array.shape[-2:]:
         raise ValueError(f"it is an array of {array.dtype}, shaped {array.shape}, not (H, W)")

@@ -88,9 +88,9 @@ class Attach(Step):
         def checked(at: int) -> Found:
             if isinstance(problem := found[at], str):
                 raise SampleError(
-                    f"{samples.origins.name(at)} {problem}\nMend the row or the template, or pass "
-                    'on_error="skip" to Loader to train without it. on_missing="keep" gives None '
-                    "for an absent file."
+                    f"{samples.origins.name(at)} {problem}{self.folder.example()}\nMend the row or "
+                    'the template, or pass on_error="skip" to Loader to train without it. '
+                    'on_missing="keep" gives None for an absent file.'
                 )
             return problem
 
@@ -121,7 +121,7 @@ class Attach(Step):
             if file is not None:
                 found[at] = file.whole
             elif not self._keeps:
-                found[at] = f"names {self._where}/{name}, which is missing.{self.folder.example()}"
+                found[at] = f"names {self._where}/{name}, which is missing."
         return found
 
     @property

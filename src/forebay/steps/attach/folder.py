@@ -88,7 +88,7 @@ class WebFolder(Bookkeeping):
 
     @restarting
     def find(self, names: Sequence[str], session: Session) -> list[File | None]:
-        known = self._memo.get("known", lambda: Kept(0, 1 << 20))
+        known = self._memo.get("known", lambda: Kept(most_items=1 << 20))
         place, folder = self._memo.get(
             "place", lambda: Places(self._options, b"").locate(self._url)
         )
@@ -96,7 +96,7 @@ class WebFolder(Bookkeeping):
         keys = [posixpath.join(folder, quote(encode(name))) for name in new]
         for number, named, page in find_remote(place, keys) if keys else ():
             if named and page:
-                known.put(new[number], page.only_file(place), 0)
+                known.put(new[number], page.only_file(place))
         return list(map(known.get, names))
 
     def version(self) -> str:

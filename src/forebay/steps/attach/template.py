@@ -12,6 +12,7 @@ from forebay._errors import UsageError
 from forebay.samples.samples import check_columns
 from forebay.storage.listing.sources import absolute, describe
 from forebay.storage.places import URL
+from forebay.storage.redaction import redact
 
 # What a template may use of the column `path`, unless there is a column of that name.
 PATH_PARTS: dict[str, Callable[[str], str]] = {
@@ -74,7 +75,13 @@ class Template:
                 "The column may then hold whole paths."
             )
         fields[0] = fields[0]._replace(before=start)
-        return Template(absolute(folder or ".")[0], tuple(fields), before)
+        parsed = Template(absolute(folder or ".")[0], tuple(fields), before)
+        if "://" in folder and "?" in parsed.relative and redact(str(parsed)) != str(parsed):
+            raise UsageError(
+                f"the template under {describe([parsed.folder])} ends in a query, which attach "
+                "cannot send. Leave it out, and sign in with storage_options=."
+            )
+        return parsed
 
     def __str__(self) -> str:
         return f"{describe([self.folder])}/{self.relative}"

@@ -23,11 +23,11 @@ from forebay.steps.decode.checks import ViewCheck, check_is_image, other_formats
 from forebay.steps.decode.entry_points import use_entry_points
 from forebay.steps.decode.fusing import Fusion, split_transforms
 from forebay.steps.decode.moves import note_name, with_move
-from forebay.steps.decode.next_keys import NextKeys
 from forebay.steps.decode.recipes import Recipe, Transforms
 from forebay.steps.decode.shared_draws import share_draws
 from forebay.steps.decode.small_crops import crop_column
 from forebay.steps.decode.tiles import is_fetched_by_tiles, with_tiles
+from forebay.steps.next_keys import NextKeys
 from forebay.steps.step import SKIP_ADVICE, Step, name_value, never_skipped
 from forebay.storage.files import Span
 from forebay.transforms.annotations import Mask
@@ -149,7 +149,7 @@ class Decode(Step):
             later += steps
         if not later and fusion is None and self.noted is None:
             return (self,)
-        firsts = ((key if isinstance(key, str) else key[0]).partition(";")[0] for key in self._keys)
+        firsts = (first_names([key])[0] for key in self._keys)
         first = self._with(dict(zip(self._keys, map(fronts.get, firsts), strict=True)))
         first.fusion = fusion
         first._draws = self._draws  # So later steps get the same seeds, however this one is run.

@@ -1,5 +1,6 @@
 """Take a column's transforms apart: for the decoder, for a pass over the batch, and to floats."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -61,10 +62,11 @@ def split_transforms(
 
 
 def _full_name(transform: Any) -> str:
-    """With its library, since other libraries give their own transforms torchvision's names."""
+    """With its library, if torchvision has another transform of the same name."""
+    name = name_of(transform)
     library = type(transform).__module__.partition(".")[0]
-    is_plain = library in ("torchvision", "builtins", "__main__")
-    return name_of(transform) if is_plain else f"{library}'s {name_of(transform)}"
+    is_taken = hasattr(sys.modules.get("torchvision.transforms"), name)
+    return f"{library}'s {name}" if is_taken and library != "torchvision" else name
 
 
 def _may_follow_decoding(transforms: list[Any]) -> bool:

@@ -90,10 +90,10 @@ def _keeps_places(transform: Any) -> bool:
     name = library_name(transform)
     if isinstance(transform, _KEEP_PLACES) or name in _LIBRARY_KEEP_PLACES:
         return True
-    is_albumentations = kinds[0].__module__.startswith("albumentations.")
-    if is_albumentations and {"ImageOnlyTransform", "ToTensorV2"} & {k.__name__ for k in kinds}:
+    own = {kind.__name__ for kind in kinds if kind.__module__.startswith("albumentations.")}
+    if {"ImageOnlyTransform", "ToTensorV2"} & own:
         return True
-    is_known = name or is_albumentations or isinstance(transform, augmentations.RandomApply)
+    is_known = name or kinds[0].__name__ in own or isinstance(transform, augmentations.RandomApply)
     if is_known and kinds[0].__name__ in _CONTAINERS:
         return all(map(_keeps_places, transform.transforms))
     return False

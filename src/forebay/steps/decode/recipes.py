@@ -65,8 +65,7 @@ class Recipe:
         resizes = any(hasattr(one, "interpolation") for one in self.fused)
         self.options = replace(options, resizes=resizes)
         self._later: list[_Call | list[Transform]] = [
-            _Call(Caller(_Chain(run), salt)) if is_called(run[0]) else run
-            for salt, run in enumerate(runs)
+            _Call(_caller(run, salt)) if is_called(run[0]) else run for salt, run in enumerate(runs)
         ]
         self.random = any(map(looks_random, self.transforms))
         counts = [t.crops for t in self.transforms if isinstance(t, RandomTransform) and t.crops]
@@ -105,7 +104,7 @@ class Recipe:
             transforms = [link.transform for link in row]
             if row[0].is_called:
                 salt = -1 if row[0].slot is None else row[0].slot
-                self._later.append(_Call(Caller(_Chain(transforms), salt), row[0].conditions))
+                self._later.append(_Call(_caller(transforms, salt), row[0].conditions))
             else:
                 self._later.append(transforms)
 
@@ -178,6 +177,11 @@ class _Chain:
                 _albumentations(function, value) if is_albumentations(function) else function(value)
             )
         return value
+
+
+def _caller(functions: Sequence[Function], salt: int) -> Caller:
+    """The salts of `map` and its like count from 1, so those need a purpose of their own here."""
+    return Caller(_Chain(functions), salt, "transform" if salt > 0 else "function")
 
 
 def is_albumentations(function: Function) -> bool:

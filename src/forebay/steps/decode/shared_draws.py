@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forebay._errors import UsageError
+from forebay.steps.functions import name_of
 from forebay.transforms.base import BuiltIn
 from forebay.transforms.crops import Transform
 
@@ -53,7 +54,7 @@ def flatten(
 ) -> list[Link]:
     links = []
     for transform in transforms:
-        name = _library_name(transform)
+        name = _known_class(transform)
         if name == "Compose":
             links += flatten(transform.transforms, conditions, True)
         elif name == "Sequential":
@@ -109,7 +110,7 @@ def _pair_own_functions(column: list[Link], shared: set[int | None], first_slot:
     slots = itertools.count(first_slot)
     start: Link | None = None  # The first link of the row.
     for link in column:
-        own = _library_name(link.transform) in (None, "Lambda") and link.slot not in shared
+        own = _known_class(link.transform) in (None, "Lambda") and link.slot not in shared
         harmless = link.slot is None
         if not link.is_called or not (own or harmless):
             start = None
@@ -175,7 +176,7 @@ def _kind(transform: Any) -> object:
     """What a transform has in common with a copy that has other options."""
     if isinstance(transform, functools.partial):
         return _kind(transform.func)
-    if _library_name(transform) == "Lambda":
+    if _known_class(transform) == "Lambda":
         return _kind(transform.lambd)
     if hasattr(transform, "__name__"):
         return getattr(transform, "__code__", None) or transform.__name__
@@ -199,7 +200,7 @@ def _places(links: list[Link]) -> dict[object, tuple[str, set[object]]]:
     found: dict[object, tuple[str, set[object]]] = {}
 
     def visit(transform: Any, place: tuple[object, ...]) -> None:
-        name = getattr(transform, "__name__", type(transform).__name__)
+        name = name_of(transform)
         children = _children(transform)
         if not children:
             found.setdefault(_kind(transform), (name, set()))[1].add(place)
@@ -223,11 +224,11 @@ def _may_draw(transform: Any) -> bool:
     """Whether a transform may draw from the seeded generators when it is called."""
     if isinstance(transform, BuiltIn):
         return transform._random
-    name = _library_name(transform)
+    name = _known_class(transform)
     return name in (None, "Lambda", "Compose") or _DRAWS.search(name or "") is not None
 
 
-def _library_name(transform: Any) -> str | None:
+def _known_class(transform: Any) -> str | None:
     """The name of a transform's class, if that is torch's, torchvision's or a built-in one."""
     kind = type(transform)
     return (

@@ -136,16 +136,16 @@ def select(
     else:
         rows = []
         numbers = {name: at for at, name in enumerate(names)}
+        first_pattern: dict[int, str] = {}  # Of those that give a member.
         for rest in expand_braces("/".join(parts[fixed:])):
             if base + rest in numbers:
-                rows.append(numbers[base + rest])
+                found = [numbers[base + rest]]
             elif GLOB.search(rest):
-                rows += under(base, PathFilter(wanted, tuple(rest.split("/"))))
-            elif found := under(f"{base}{rest}/", PathFilter(wanted)):
-                rows += found
-            else:
+                found = under(base, PathFilter(wanted, tuple(rest.split("/"))))
+            elif not (found := under(f"{base}{rest}/", PathFilter(wanted))):
                 message = f"found no file at {url}/{base}{rest}. Check its spelling."
                 raise SourceError(message, out_of_reach=True)
+            rows += [at for at in found if first_pattern.setdefault(at, rest) == rest]
     for at in np.array(rows, np.int64)[contents.table[rows, 1] > DEFLATED].tolist():
         raise refusal(at)
     return rows, base

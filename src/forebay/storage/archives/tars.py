@@ -16,7 +16,7 @@ MOST_LINKS = 8  # The most hops from a link to its file.
 Read: TypeAlias = Callable[[int, int], memoryview]  # Gives fewer bytes where the tar ends.
 
 _ZEROS = bytes(RECORD)
-_FILES = b"0\07"
+_FILES = (ord("0"), ord("7"), 0)  # A file, a contiguous one, and a file in the oldest format.
 _HARD_LINK = ord("1")
 _SOFT_LINK = ord("2")
 _WITHOUT_DATA = b"123456"
@@ -33,6 +33,7 @@ class TarEntry(NamedTuple):
     start: int
     size: int
     link: bytes | None = None  # The name that it points to.
+    is_hard_link: bool = False
 
 
 def walk(read: Read, url: str, at: int = 0) -> Iterator[TarEntry]:
@@ -71,7 +72,7 @@ def walk(read: Read, url: str, at: int = 0) -> Iterator[TarEntry]:
         elif kind in (_HARD_LINK, _SOFT_LINK):
             target = notes.get(b"linkpath") or header[157:257].partition(b"\0")[0]
             target = link_target(tidy(name), target) if kind == _SOFT_LINK else tidy(target)
-            yield TarEntry(tidy(name), first, start, 0, target)
+            yield TarEntry(tidy(name), first, start, 0, target, kind == _HARD_LINK)
         at = first = start if kind in _WITHOUT_DATA else start + size + -size % RECORD
         if notes:
             notes = {}
@@ -81,15 +82,23 @@ def walk(read: Read, url: str, at: int = 0) -> Iterator[TarEntry]:
 
 def follow_links(entries: Iterable[TarEntry]) -> list[TarEntry]:
     """Give each link the data of its file. One that leads to no file in the tar stays a link."""
-    found = list(entries)
-    links = [at for at, entry in enumerate(found) if entry.link is not None]
-    named = {entry.name: entry for entry in found} if links else {}
-    for at in links:
+    found = []
+    named: dict[bytes | None, TarEntry] = {}
+    for entry in entries:
+        # As in unpacking, a later member of the same name does not change a hard link's data.
+        earlier = named.get(entry.link) if entry.is_hard_link else None
+        found.append(_with_data_of(earlier, entry) if earlier else entry)
+        named[entry.name] = found[-1]
+    for at in [at for at, entry in enumerate(found) if entry.link is not None]:
         target = found[at]
         for _ in range(MOST_LINKS):
             target = target if target.link is None else named.get(target.link, target)
-        found[at] = found[at]._replace(start=target.start, size=target.size, link=target.link)
+        found[at] = _with_data_of(target, found[at])
     return found
+
+
+def _with_data_of(target: TarEntry, link: TarEntry) -> TarEntry:
+    return link._replace(start=target.start, size=target.size, link=target.link)
 
 
 def is_header(record: bytes) -> bool:

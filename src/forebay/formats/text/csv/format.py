@@ -90,7 +90,7 @@ class CsvFormat(TextFormat):
         # The notes that apply go into the names of cached blocks. "strict" is for the files that
         # the first release may have misread, so that its blocks of them are not used.
         notes = {
-            "without totals": options.totals == "drop",
+            "without any totals": options.totals == "drop",
             "without units": options.units == "drop",
             f"escape {options.escape}": options.escape,
             "strict": self._shared_mark or titled or unseen_tabs,
@@ -102,7 +102,7 @@ class CsvFormat(TextFormat):
         self._numbers = NumberParser(kinds)
 
     def revision(self, file: File, block: int) -> str:
-        """A last block that was cached with no look for totals must not stand in for that look."""
+        """A last block has its own name, since one cached without it was not checked for totals."""
         if self._csv.totals or file.id in self._sampled_whole:
             return ""
         return "-checked" if self._is_last(file, block) else ""
@@ -173,7 +173,8 @@ class CsvFormat(TextFormat):
         encoding = self.encoding if cuttable(self.encoding) else "utf-8"
         row = None if self._csv.totals == "keep" else totals.candidate(end, encoding)
         # A row with no label is seldom one of totals, and not worth reading a large file again.
-        if row is None or not (row.labelled or file.id in self._sampled_whole):
+        is_worth_reading = self._csv.totals == "drop" or file.id in self._sampled_whole
+        if row is None or not (row.labelled or is_worth_reading):
             return end
         if file.id not in self._has_totals:
             texts = self._texts_in_turn(file, 0, access)

@@ -35,7 +35,7 @@ class NumberParser:
         self._mark = marks.pop() if len(marks) == 1 and self._types else None
         self._kernel_kinds = [_KERNEL_KINDS.get(type.id, 0) for type in self._types.values()]
         formats = ["i8" if kind == INTEGER else "f8" for kind in self._kernel_kinds]
-        self._named = None  # The same with the columns' names, if they are all numbers.
+        self._named = None  # The dtype of a row as one record, if every column is a number.
         if len(self._types) == len(kinds) > 1 and all(kinds):
             self._named = np.dtype({"names": list(kinds), "formats": formats}, align=True)
 

@@ -22,7 +22,8 @@ from forebay.formats.text.json.format import JsonlFormat, nested_too_deeply
 from forebay.formats.text.json.options import JsonOptions
 from forebay.formats.text.json.records import Record, Where, choose_list, records_of
 from forebay.formats.text.lines import Lines, shown
-from forebay.formats.text.sample import Excerpt, evenly_spread
+from forebay.formats.text.sample import Excerpt
+from forebay.order.addresses import evenly_spread
 from forebay.storage.compression import Inflater, codec_of_magic
 from forebay.storage.files import File
 from forebay.storage.listing.listing import Listing

@@ -23,6 +23,7 @@ from forebay.formats.text.json.values import build, build_sparse, common_type
 from forebay.formats.text.lines import BOM, Lines, TextDialect, shown
 from forebay.formats.text.sample import Excerpt, read_sample
 from forebay.formats.text.stream import to_utf8
+from forebay.storage.archives.contents import bare
 from forebay.storage.files import File
 from forebay.storage.listing.listing import Listing
 
@@ -145,7 +146,7 @@ def _refuse_documents(sample: Sequence[Excerpt], encoding: str, is_only_file: bo
     documents = {}
     for excerpt in sample:
         file = excerpt.file
-        if not (excerpt.whole and file.key.lower().endswith(JSON)):
+        if not (excerpt.whole and bare(file.place, file.key).lower().endswith(JSON)):
             return
         if len(excerpt.start.strip().splitlines()) > 1:
             return

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from contextlib import suppress
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from forebay._errors import FormatError
 from forebay.fetch.access import Access
 from forebay.formats.text.json.options import JSON, JSON_LINES, JsonlOptions
 from forebay.formats.text.json.records import Opening, read_opening
+from forebay.storage.compression import codec_of_name
 from forebay.storage.listing.listing import Listing
 
 _ENDINGS = re.compile(r"\.(jsonl?|ndjson|jsonlines)(\.\w+)?$", re.IGNORECASE)
@@ -36,9 +36,12 @@ def without_notes(listing: Listing, options: JsonlOptions, access: Access) -> Li
 
     def opening(numbers: list[int]) -> Opening | None:
         largest = numbers[listing.sizes[numbers].argmax()]
-        with suppress(FormatError):  # A note need not be readable.
+        try:
             return read_opening(listing.file(largest), options.encoding, access)
-        return None
+        except FormatError:
+            if codec_of_name(names[largest]):  # It is a damaged shard: notes are not compressed.
+                raise
+            return None
 
     if series:
         model, *openings = access.each(opening, [lines, *series.values()])

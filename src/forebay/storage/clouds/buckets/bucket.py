@@ -143,7 +143,7 @@ class Bucket(Cloud):
         query: Mapping[str, str],
         headers: dict[str, str] | None = None,
     ) -> tuple[Mapping[str, str], bytes]:
-        """A direct request as the login that owns `store`: the reply's headers and its body."""
+        """A direct request as `login`: the reply's headers and its body."""
         plain = BucketRequest(method, self._address, key, query, headers or {})
         signed = self.sign(plain, await self._credentials(login))
         # Some stores unpack an encoded object unless gzip is accepted. Google rewrites this header

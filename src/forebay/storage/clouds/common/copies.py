@@ -52,14 +52,14 @@ class WholeCopies(Kept):
     """The copies of the files that were used last, by their keys."""
 
     def __init__(self) -> None:
-        super().__init__(KEPT_COPIES)
+        super().__init__(most_items=KEPT_COPIES)
         self._lock = threading.Lock()
 
     def of(self, key: str) -> WholeCopy:
         """The file's copy, which may be empty or of another version."""
         with self._lock:
             copy = self.get(key) or WholeCopy()
-            self.put(key, copy, 1)
+            self.put(key, copy)
             return copy
 
 

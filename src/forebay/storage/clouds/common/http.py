@@ -11,9 +11,9 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
-from forebay.storage.clouds.common.options import (
-    is_true,
-)
+from humanfriendly import parse_timespan
+
+from forebay.storage.clouds.common.options import is_true
 from forebay.storage.faults import Fault, from_connection
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class HttpClient:
         import urllib3
 
         connect, read = (
-            value.total_seconds() if isinstance(value, timedelta) else float(value.rstrip("s"))
+            value.total_seconds() if isinstance(value, timedelta) else parse_timespan(value)
             for value in (options["connect_timeout"], options["read_timeout"])
         )
         settings: dict[str, Any] = {"maxsize": THREADS, "timeout": urllib3.Timeout(connect, read)}
@@ -38,7 +38,7 @@ class HttpClient:
         elif pem := options.get("root_certificate"):
             settings["ca_cert_data"] = os.fsdecode(pem)
         self._settings = settings
-        self._proxy = options.get("proxy_url") or _proxy_for(url)
+        self._proxy = _proxy_for(url, options)
         self._headers = options.get("default_headers", {})
         self._redirects = urllib3.Retry(
             None,
@@ -99,9 +99,15 @@ class HttpClient:
             raise from_connection(repr(getattr(error, "reason", error))) from None
 
 
-def _proxy_for(url: str) -> str | None:
-    from urllib.request import getproxies, proxy_bypass
+def _proxy_for(url: str, options: Mapping[str, Any]) -> str | None:
+    from urllib import request
 
     parts = urlsplit(url)
-    proxies = getproxies()
-    return None if proxy_bypass(parts.netloc) else proxies.get(parts.scheme, proxies.get("all"))
+    if stated := options.get("proxy_url"):
+        excluded = {"no": options.get("proxy_excludes", "")}
+        is_excluded = request.proxy_bypass_environment(parts.netloc, excluded)  # type: ignore[attr-defined]
+        return None if is_excluded else str(stated)
+    if request.proxy_bypass(parts.netloc):
+        return None
+    proxies = request.getproxies()
+    return proxies.get(parts.scheme, proxies.get("all"))

@@ -67,12 +67,13 @@ _quotas: dict[tuple[str, str, str], Quota] = defaultdict(Quota)
 
 
 class HubClient:
-    """Makes blocking requests. The token goes to the endpoint alone, not to the hosts of files."""
+    """Makes blocking requests. The token and the user's headers go to the endpoint alone."""
 
     def __init__(self, endpoint: str, token: str, client_options: Mapping[str, Any]) -> None:
         self.endpoint = endpoint
         self._token = token
-        self._client = HttpClient(endpoint, client_options)
+        self._headers = client_options.get("default_headers", {})
+        self._client = HttpClient(endpoint, {**client_options, "default_headers": {}})
 
     @contextmanager
     def open(
@@ -82,6 +83,7 @@ class HubClient:
         sent = dict(headers)
         if url.startswith(f"{self.endpoint}/"):
             kind = "API calls" if url.startswith(f"{self.endpoint}/api/") else "downloads"
+            sent = {**self._headers, **sent}
             if self._token:
                 sent["Authorization"] = f"Bearer {self._token}"
         else:

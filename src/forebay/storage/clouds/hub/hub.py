@@ -79,7 +79,7 @@ class Hub(BlockingCloud):
         # The commit of each file that was looked up, since it may still be open.
         self._commits: dict[FileVersion, str | None] = {}
         # Where downloads were redirected to. A request to such a link counts towards no limit.
-        self._links = Kept(KEPT_LINKS)
+        self._links = Kept(most_items=KEPT_LINKS)
 
     async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Wait for rate limits here, where the wait holds no thread and can be cancelled."""
@@ -115,7 +115,7 @@ class Hub(BlockingCloud):
             try:
                 _, reply, _ = self._client.follow(link, headers)
             except Fault:  # The link has expired.
-                self._links.put(entry, None, 1)
+                self._links.put(entry, None)
         if reply is None:
             address = self._address(entry.key)
             url = self._download_url(address, self._commit_with(address, entry))
@@ -124,7 +124,7 @@ class Hub(BlockingCloud):
                 bucket_now = HubTree(self._client, address.repository, None)
                 check_version(entry, bucket_now.existing(address.path))
             elif stop - start < entry.size:
-                self._links.put(entry, link, 1)
+                self._links.put(entry, link)
         return reply.data if reply.status == 206 else reply.data[start:stop]
 
     def _commit_with(self, address: HubAddress, entry: FileVersion) -> str | None:
