@@ -26,8 +26,9 @@ demo: .venv/.demo
 test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not slow"
 
+# A file's tests stay in one process, so that a cluster or a job of several ranks starts once.
 test-slow: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m slow
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m slow
 
 # The tests of images, numbers and gathered rows again, as where there is no compiler.
 test-no-kernel: install

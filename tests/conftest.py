@@ -35,8 +35,8 @@ for name in os.environ.keys() - {"FOREBAY_KERNEL"}:  # CI runs tests with the ke
         del os.environ[name]
 os.environ.update(OFFLINE)
 
-# `make test` leaves out the files whose paths begin so, and `make test-slow` runs them. Most start
-# clusters, ranks or compilers, wait through planted faults, or draw many thousands of samples.
+# Every test is slow in the files whose paths begin so. Most start clusters, ranks or compilers,
+# wait through planted faults, or draw many thousands of samples. Other files mark their slow ones.
 SLOW = (
     *("chaos/", "cli/", "gpu/", "integrations/", "ranks/", "share/"),
     *("test_docs", "test_shards_example", "test_slides_example"),
