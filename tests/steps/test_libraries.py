@@ -169,3 +169,9 @@ def deep_lake(folder):
     lake.commit()
     with pytest.raises(fb.SourceError, match="has changed"):
         batches(dataset, num_workers=1)
+
+
+def test_a_cache_that_a_select_has_filled_has_every_column(cache_dir):
+    cached = fb.from_sequence(pa.table({"id": range(4), "twice": range(0, 8, 2)})).cache("v1")
+    assert list(cached.select("id")) == [{"id": n} for n in range(4)]
+    assert list(cached) == [{"id": n, "twice": 2 * n} for n in range(4)]

@@ -52,16 +52,14 @@ class Pipeline(NamedTuple):
         self.columns()  # It raises for a step that names a column that is not there.
         steps, needed = pruned(self.steps)
         present = self.source.columns()
-        source = self.source
         if needed is not None and present:
-            source = source.only([name for name in present if name in needed])
+            source = self.source.only([name for name in present if name in needed])
+        else:
+            source = self.source.pruned()
         if self._caches_source() and not all(step.bulk for step in source.steps):
             steps = (self.steps[0], *pruned(self.steps[1:])[0])
-        if source is not self.source:
-            return Pipeline(source, steps)
-        if steps and steps[0].keeps_results:  # Its entries are named after all the stored values.
-            return Pipeline(self.source, steps)
-        return Pipeline(self.source.pruned(), steps)
+        # A cache's entries are named after all the stored values, and hold all the columns.
+        return Pipeline(self.source if steps and steps[0].keeps_results else source, steps)
 
     def _caches_source(self) -> bool:
         """Whether `cache()` comes first. It writes no column, but saves the source's own work."""
