@@ -23,6 +23,9 @@ def large(store):
 
 def test_a_request_that_hangs_in_mid_body_is_overtaken_by_a_repeat(store, serve, monkeypatch):
     files = blobs(store.root / "b", 400)
+    tiny = dict.fromkeys(sorted(files)[351:], b"x")  # They must not shrink the budget for repeats.
+    write(store.root / "b", tiny)
+    files |= tiny
     turns = itertools.count()
     released = threading.Event()
     gave_up = []

@@ -28,6 +28,7 @@ STRAGGLER_FACTOR = 5.0
 LEAST_STRAGGLER_S = 0.3
 REPEAT_SHARE = 0.03
 MOST_REPEATS = 2
+MOST_SAVED = 64  # The budget for repeats stops growing once it would pay for so many.
 WATCH_EVERY_S = 0.1
 
 Outcome = memoryview | Exception
@@ -105,7 +106,8 @@ class Requests:
         with self._lock:
             self._in_flight.add(request)
             request.crowded = len(self._in_flight) > FIRST_LIMIT
-            self._repeat_budget = min(self._repeat_budget + REPEAT_SHARE * size, 64.0 * size)
+            if self._repeat_budget < MOST_SAVED * size:  # A small request never lowers it.
+                self._repeat_budget += REPEAT_SHARE * size
             if not self._watching:
                 self._watching = True
                 self._loop.call_soon_threadsafe(self._watch)
