@@ -38,10 +38,11 @@ test-no-kernel: install
 
 # The core tests, on the lowest version of each library that pyproject.toml allows.
 LOWEST := .venv-lowest
-LOWEST_EXTRAS := $(addprefix --extra ,torch s3 gcs azure codecs hf fsspec)
-LOWEST_TOOLS := azure-storage-blob flask flask-cors hypothesis "moto[s3]" pandas psutil pyftpdlib \
-	pytest pytest-timeout torchvision
+LOWEST_EXTRAS := $(addprefix --extra ,torch s3 gcs azure codecs hf fsspec chats)
+LOWEST_TOOLS := azure-storage-blob flask flask-cors hypothesis "moto[s3]" pandas psutil pycocotools \
+	pyftpdlib pytest pytest-timeout "setuptools>=77" tiktoken torchvision
 LOWEST_TESTS := tests/release tests/order tests/formats tests/decoders tests/kernel tests/storage \
+	tests/language/test_tokenize.py \
 	--ignore tests/formats/columnar/test_huggingface.py --ignore tests/formats/columnar/test_labels.py
 
 $(LOWEST)/.done: $(BUILD)

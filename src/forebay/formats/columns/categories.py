@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types as kinds
 
+from forebay.formats.columns.views import as_arrow, as_numpy
 from forebay.order.hashing import Indices
 
 BLOBS = {pa.string(), pa.large_string(), pa.binary(), pa.large_binary()}
@@ -46,9 +47,7 @@ def listed(array: pa.Array) -> list[Any]:
 
 
 def as_indices(numbers: Indices) -> pa.Array:
-    """The numbers as an Arrow array. `pa.array` would do, but it imports pandas."""
-    buffer = pa.py_buffer(np.ascontiguousarray(numbers, np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, buffer])
+    return as_arrow(np.asarray(numbers, np.int64))
 
 
 def _numbers(array: pa.Array) -> Indices:
@@ -56,7 +55,7 @@ def _numbers(array: pa.Array) -> Indices:
     indices = array.cast(pa.int64())
     if indices.null_count:
         indices = indices.fill_null(as_indices(np.array([-1]))[0])
-    return np.from_dlpack(indices).view(np.int64)  # `to_numpy` would do, but it imports pandas.
+    return as_numpy(indices, np.int64)
 
 
 def _used(dictionary: pa.Array, codes: Indices) -> tuple[pa.Array, Indices]:

@@ -14,6 +14,7 @@ from forebay.formats.base import NULLS, Columns, Decoded
 from forebay.formats.columns import categories
 from forebay.formats.columns.pages import DenseRows
 from forebay.formats.columns.schema import numpy_type, plain
+from forebay.formats.columns.views import as_arrow
 from forebay.order.hashing import Indices
 
 
@@ -35,14 +36,7 @@ def as_table(decoded: Decoded) -> pa.Table:
     if not isinstance(decoded, np.ndarray):
         return decoded
     names = decoded.dtype.names or ()
-    columns = [np.ascontiguousarray(decoded[name]) for name in names]
-    arrays = [
-        pa.Array.from_buffers(
-            pa.from_numpy_dtype(each.dtype), len(each), [None, pa.py_buffer(each)]
-        )
-        for each in columns
-    ]
-    return pa.Table.from_arrays(arrays, list(names))
+    return pa.Table.from_arrays([as_arrow(decoded[name]) for name in names], list(names))
 
 
 def split_table(table: pa.Table) -> tuple[dict[str, NDArray[Any]], dict[str, pa.Array]]:

@@ -87,11 +87,11 @@ def as_table(file: File, arrays: Mapping[str, NDArray[Any]], types: Types) -> "p
             return None
     import pyarrow as pa
 
+    from forebay.formats.columns.views import as_arrow
+
     columns = {}
     for name, array in arrays.items():
-        flat = _cast(file, name, array, types).ravel()
-        kind = pa.from_numpy_dtype(flat.dtype)
-        column = pa.Array.from_buffers(kind, len(flat), [None, pa.py_buffer(flat)])
+        column = as_arrow(_cast(file, name, array, types).ravel())
         for size in reversed(array.shape[1:]):
             column = pa.FixedSizeListArray.from_arrays(column, size)
         columns[name] = column

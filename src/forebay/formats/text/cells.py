@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from forebay._errors import FormatError, UsageError
 from forebay.formats.columns.categories import BLOBS, is_categorical
 from forebay.formats.columns.declared import parse_type
+from forebay.formats.columns.views import as_numpy
 from forebay.formats.text.lines import shown
 
 # These stand for no value among numbers, booleans and times. In a column of text they are text.
@@ -214,7 +215,7 @@ def _has_codes(text: pa.Array, values: pa.Array) -> bool:
 def has_huge_floats(*arrays: pa.Array) -> bool:
     """Whether a whole number may have been rounded on its way into one of these."""
     parts = [
-        np.frombuffer(array.buffers()[1], np.float64, len(array), 8 * array.offset)
+        as_numpy(array, np.float64)
         for array in arrays
         if pa.types.is_float64(array.type) and len(array)
     ]

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from forebay.formats.columns.views import as_numpy
 from forebay.formats.text.cells import SPELLED, spells_number, tidy, ungroup
 from forebay.formats.text.csv.parsing import split_row
 from forebay.formats.text.lines import FILLER, Lines
@@ -79,5 +80,5 @@ def adds_up(blocks: Iterable[Sequence[pa.Array]], labelled: bool) -> bool:
 def _numbers(text: pa.Array, mark: str) -> NDArray[np.float64]:
     """The values that are numbers with this decimal mark, less zeros and NaN."""
     bare = ungroup(text.filter(pc.match_substring_regex(text, SPELLED[mark])), mark)
-    values = np.from_dlpack(bare.cast(pa.float64())) if bare else np.empty(0)
+    values = as_numpy(bare.cast(pa.float64()), np.float64) if bare else np.empty(0)
     return values.compress(np.isfinite(values) & (values != 0))
