@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import forebay as fb
-from tests.data import blobs, entries, loader
+from tests.data import blobs, entries, loader, until
 from tests.servers import load, read, write
 
 PATIENCE_S = 100
@@ -43,6 +43,16 @@ def test_a_request_that_hangs_in_mid_body_is_overtaken_by_a_repeat(store, serve,
     assert read("s3://b", read_timeout=2 * PATIENCE_S) == files
     assert not gave_up
     released.set()
+
+
+def test_a_file_that_is_twice_in_a_batch_is_fetched_ahead(store, cache_dir):
+    files = blobs(store.root / "b", 40)
+    twice = sorted([*range(len(files))] * 2)
+    batches = iter(loader(fb.read_files("s3://b"), 2, sampler=twice))
+    next(batches)
+    until(lambda: len(entries(cache_dir)) >= 4)  # The look-ahead starts at four batches.
+    assert len(list(batches)) == len(files) - 1
+    assert store.count("gets") == len(files)
 
 
 def test_credentials_may_come_from_a_coroutine_of_the_users(store, capfd):

@@ -285,6 +285,15 @@ def test_a_transform_that_cannot_be_followed_is_refused(transform):
         samples().decode(image=transform).decode(**FOLLOW)
 
 
+def test_a_users_image_only_transform_leaves_masks_and_boxes_in_place():
+    class Unchanged(A.ImageOnlyTransform):
+        def apply(self, image, **parameters):
+            return image
+
+    recipe = [fb.RandomCrop(48, flip=True), A.Compose([Unchanged(p=1)])]
+    assert_aligned(one_batch(samples().decode(image=recipe, **FOLLOW)))
+
+
 def test_a_letterbox_fits_and_pads():
     white = encode(np.full((10, 40, 3), 255, np.uint8))
     (sample,) = samples(1, image=white).decode(image=fb.Letterbox((30, 80), fill=114))
