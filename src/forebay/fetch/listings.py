@@ -16,7 +16,7 @@ from forebay.fetch.tar_codecs import tar_codec
 from forebay.storage.archives import tars, zips
 from forebay.storage.archives.contents import LINK, ArchiveMembers, suffix, tabulate, without_links
 from forebay.storage.archives.links import follow_links
-from forebay.storage.files import COMPRESSED_TAR, MEMBER_NUMBERS, TAR, File, Page, Span, encode
+from forebay.storage.files import COMPRESSED_TAR, MEMBER_NUMBERS, TAR, File, Place, Span, encode
 from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import describe, list_sources
 from forebay.storage.local import find_local
@@ -74,15 +74,13 @@ def list_files(
     return listing
 
 
-def file_beside(file: File, key: str) -> File | None:
-    """The file with this key in the same store, if there is one. Archives are not searched."""
-    pages: Iterator[tuple[bool, Page]] = iter(())
-    if file.place.local:
-        pages = find_local(key, lambda *_: False)
-    elif file.member is None:
-        pages = (found[1:] for found in find_remote(file.place, [key]))
-    found = [page.only_file(file.place) for is_file, page in pages if is_file and page]
-    return found[0] if found and file.member is None else None
+def files_named(place: Place, keys: Sequence[str]) -> list[File]:
+    """The files that these keys name. Folders are not listed, and archives are not searched."""
+    if place.local:
+        pages = [found for key in keys for found in find_local(key, lambda *_: False)]
+    else:
+        pages = [(is_file, page) for _, is_file, page in find_remote(place, keys)]
+    return [page.only_file(place) for is_file, page in pages if is_file and page]
 
 
 def _contents(session: Session, archive: File, progress: Progress) -> ArchiveMembers:

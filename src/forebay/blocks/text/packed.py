@@ -321,11 +321,16 @@ class _PackedReader(Reader):
                     "list of token ids. Call tokenize first, or name another column=."
                 )
             is_per_token = own is not None and np.shape(own) == tokens.shape
-            is_mask = np.ndim(own) == 1 and (self._are_chats or IGNORED in own)
-            if is_mask and len(tokens) and not is_per_token:
+            if not is_per_token and len(tokens) and self._is_loss_mask(own):
                 raise FormatError(
                     f"{samples.origins.name(at)} has {len(tokens):,} tokens and {len(own):,} "
                     "labels, so pack cannot tell which tokens have a loss. Cut both alike."
                 )
             documents.append(Document(tokens, np.asarray(own) if is_per_token else None))
         return documents
+
+    def _is_loss_mask(self, labels: Any) -> bool:
+        """Whether a document's labels are meant for its tokens, and are not its classes."""
+        if labels is None or np.ndim(labels) != 1:
+            return False
+        return self._are_chats or IGNORED in labels

@@ -11,12 +11,11 @@ import numpy as np
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
-from forebay.fetch.client import find_remote
+from forebay.fetch.listings import files_named
 from forebay.storage.archives.contents import bare
 from forebay.storage.files import WEB, File
 from forebay.storage.listing.listing import Listing
 from forebay.storage.listing.sources import restarting
-from forebay.storage.local import find_local
 
 INDEX = "index.json"
 MOST_INDEX_BYTES = 1 << 30  # A million shards take about half of this.
@@ -140,16 +139,9 @@ class ShardFinder:
     @restarting
     def _look_up(self, index: FoundFile, names: dict[str, str]) -> None:
         place = index.file.place
-        keys = list(names)
-        if place.local:
-            pages = [found for key in keys for found in find_local(key, lambda *_: False)]
-        else:
-            pages = [(named, page) for _, named, page in find_remote(place, keys)]
-        for named, page in pages:
-            if named:
-                file = page.only_file(place)
-                name = index.name.removesuffix(INDEX) + posixpath.normpath(names[file.key])
-                self._known[place, file.key] = FoundFile(name, file, index.origin)
+        for file in files_named(place, list(names)):
+            name = index.name.removesuffix(INDEX) + posixpath.normpath(names[file.key])
+            self._known[place, file.key] = FoundFile(name, file, index.origin)
 
 
 def _found(listing: Listing, numbers: Sequence[int]) -> list[FoundFile]:

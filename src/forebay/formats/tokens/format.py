@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from forebay._errors import FormatError
 from forebay.fetch.access import Access
-from forebay.fetch.listings import file_beside
+from forebay.fetch.listings import files_named
 from forebay.fetch.ranged import part_sizes
 from forebay.formats.base import Columns, Cut, Format, Opener, Rows
 from forebay.formats.tokens.files import TokenFile, describe
@@ -46,7 +46,7 @@ class TokenFiles(Opener):
             raise FormatError(
                 f"{url} is an index with no tokens. Name its .bin file, or the folder."
             )
-        bins = [file for file in listed if file.key.endswith(".bin")]
+        bins = [file for file in listed if file.key.endswith(".bin") and file.member is None]
         indexes |= _indexes_beside([file for file in bins if file.key[:-4] not in indexes], access)
         dtype = None if self.dtype is None else np.dtype(self.dtype)
 
@@ -63,12 +63,14 @@ def _indexes_beside(bins: list[File], access: Access) -> dict[str, File]:
     """The .idx files that lie beside these files, by their keys without the ending."""
 
     def look_up(files: list[File]) -> dict[str, File]:
-        found = access.each(lambda file: file_beside(file, f"{file.key[:-4]}.idx"), files)
-        return {idx.key[:-4]: idx for idx in found if idx is not None}
+        found = access.each(lambda file: files_named(file.place, [f"{file.key[:-4]}.idx"]), files)
+        return {idx.key[:-4]: idx for each in found for idx in each}
 
-    if len(bins) > PROBED and not look_up([bins[n] for n in evenly_spread(len(bins) - 1, PROBED)]):
-        return {}
-    return look_up(bins)
+    probes = set(evenly_spread(len(bins) - 1, PROBED) if len(bins) > PROBED else range(len(bins)))
+    indexes = look_up([bins[at] for at in probes])
+    if indexes:
+        indexes |= look_up([file for at, file in enumerate(bins) if at not in probes])
+    return indexes
 
 
 class TokenFormat(Format):

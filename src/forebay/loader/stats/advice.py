@@ -29,17 +29,11 @@ class Setup(NamedTuple):
     fetches_anew: bool = False  # Whether `shuffle="node"` would keep its files on their nodes.
 
 
-def _lasting_waits(stats: Mapping[str, float]) -> dict[str, float]:
-    """The wait for each stage. Start-up and a quick listing would outweigh any in a short run."""
-    waits = {stage: stats[f"{stage}_seconds"] for stage in STAGES}
-    if waits["listing"] < QUICK_LISTING_S:
-        del waits["listing"]
-    return waits
-
-
 def bottleneck(stats: Mapping[str, float]) -> str:
-    """Name what sets the pace."""
-    waits = _lasting_waits(stats)
+    """Name what sets the pace. Start-up and a quick listing are left out, as in `_paid_once`."""
+    waits = {stage: stats[f"{stage}_seconds"] for stage in STAGES}
+    if stats["listing_seconds"] < QUICK_LISTING_S:
+        del waits["listing"]
     waited = sum(waits.values())
     if waited <= NEGLIGIBLE * (waited + stats["training_seconds"]):
         return "training"
@@ -58,13 +52,16 @@ def bottleneck(stats: Mapping[str, float]) -> str:
 def advise(stats: Mapping[str, float], setup: Setup) -> str:
     if not stats["batches"]:
         return "No batch has been taken yet: ask again after some steps of training."
-    paid_once = stats["startup_seconds"]
-    if "listing" not in _lasting_waits(stats):
-        paid_once += stats["listing_seconds"]
     advice = _remedy(stats, setup)
-    if bottleneck(stats) != "training" and paid_once > stats["wait_seconds"] / 2:
+    if bottleneck(stats) != "training" and _paid_once(stats) > stats["wait_seconds"] / 2:
         return f"Most of the wait was for starting, which is paid once. {advice}"
     return advice
+
+
+def _paid_once(stats: Mapping[str, float]) -> float:
+    """The wait for start-up and a quick listing, which would outweigh any stage in a short run."""
+    listing = stats["listing_seconds"]
+    return stats["startup_seconds"] + (listing if listing < QUICK_LISTING_S else 0)
 
 
 def _remedy(stats: Mapping[str, float], setup: Setup) -> str:

@@ -88,9 +88,9 @@ class Attach(Step):
         def checked(at: int) -> Found:
             if isinstance(problem := found[at], str):
                 raise SampleError(
-                    f"{samples.origins.name(at)} {problem}{self.folder.example()}\nMend the row or "
-                    'the template, or pass on_error="skip" to Loader to train without it. '
-                    'on_missing="keep" gives None for an absent file.'
+                    f"{samples.origins.name(at)} {problem}\nMend the row or the template, or pass "
+                    'on_error="skip" to Loader to train without it. on_missing="keep" gives None '
+                    "for an absent file."
                 )
             return problem
 
@@ -117,11 +117,12 @@ class Attach(Step):
             elif not self._keeps:
                 found[at] = f"names no file, since it has a null where {template} needs a value."
         files = self.folder.find(list(names.values()), context.session)
+        example = "" if all(files) else self.folder.example()
         for (at, name), file in zip(names.items(), files, strict=True):
             if file is not None:
                 found[at] = file.whole
             elif not self._keeps:
-                found[at] = f"names {self._where}/{name}, which is missing."
+                found[at] = f"names {self._where}/{name}, which is missing.{example}"
         return found
 
     @property

@@ -82,14 +82,17 @@ def walk(read: Read, url: str, at: int = 0) -> Iterator[TarEntry]:
 
 def follow_links(entries: Iterable[TarEntry]) -> list[TarEntry]:
     """Give each link the data of its file. One that leads to no file in the tar stays a link."""
-    found = []
+    found = list(entries)
+    links = [at for at, entry in enumerate(found) if entry.link is not None]
+    if not links:
+        return found
     named: dict[bytes | None, TarEntry] = {}
-    for entry in entries:
+    for at, entry in enumerate(found):
         # As in unpacking, a later member of the same name does not change a hard link's data.
-        earlier = named.get(entry.link) if entry.is_hard_link else None
-        found.append(_with_data_of(earlier, entry) if earlier else entry)
-        named[entry.name] = found[-1]
-    for at in [at for at, entry in enumerate(found) if entry.link is not None]:
+        if entry.is_hard_link and entry.link in named:
+            found[at] = _with_data_of(named[entry.link], entry)
+        named[entry.name] = found[at]
+    for at in links:
         target = found[at]
         for _ in range(MOST_LINKS):
             target = target if target.link is None else named.get(target.link, target)
