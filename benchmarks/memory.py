@@ -1,4 +1,4 @@
-"""The memory of a run's whole process tree, sampled from the outside. Linux only.
+"""The memory of a run's whole process tree. Linux only.
 
 The measure is PSS, which splits each shared page among the processes that map it, so that a sum
 counts it once. Reading it walks the page tables, which takes CPU from the run. So it is read on a
@@ -38,9 +38,7 @@ class Watcher:
         if not anonymous or (now < self.due and anonymous < RISE * self.highest):
             return
         cpu = time.thread_time()
-        sizes = read(processes, "smaps_rollup", "Pss", "Pss_Anon", "Pss_Shmem")
-        private = sizes["Pss_Anon"] + sizes["Pss_Shmem"]
-        self.samples.append(Sample(now, sizes["Pss"] / 1e9, private / 1e9))
+        self.samples.append(take_sample(processes))
         self.due = now + (time.thread_time() - cpu) / CPU_SHARE
         self.highest = max(self.highest, anonymous)
 
@@ -52,6 +50,18 @@ class Watcher:
             f"memory{suffix}": max(sample.total for sample in inside),
             f"private{suffix}": max(sample.private for sample in inside),
         }
+
+
+def take_sample(processes: list[psutil.Process]) -> Sample:
+    now = time.monotonic()
+    sizes = read(processes, "smaps_rollup", "Pss", "Pss_Anon", "Pss_Shmem")
+    private = sizes["Pss_Anon"] + sizes["Pss_Shmem"]
+    return Sample(now, sizes["Pss"] / 1e9, private / 1e9)
+
+
+def own_tree() -> list[psutil.Process]:
+    """Give this process and all that descend from it."""
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
 
 def read(processes: list[psutil.Process], file: str, *names: str) -> dict[str, int]:

@@ -10,10 +10,9 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from benchmarks import workloads
 from benchmarks.job import Job
+from benchmarks.memory import own_tree
 from benchmarks.model import Figures, Row, Scenario, Suite, Target
 from benchmarks.suites.photos import contenders
 from benchmarks.workloads import photos
@@ -51,10 +50,6 @@ def half_cache(job: Job, *, epochs: int) -> Figures:
             time.sleep(2)  # The look-ahead is then equally full at each edge.
             sent.append(job.fetched())
     return {"hits": 100 * (1 - (sent[-1] - sent[0]) / (size * (epochs - 1)))}
-
-
-def _tree() -> list[psutil.Process]:
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
 
 def listing(job: Job) -> Figures:
@@ -97,7 +92,7 @@ def repeated(job: Job, *, loaders: int, epochs: int) -> Figures:
     def held() -> list[float]:
         gc.collect()
         time.sleep(1)
-        each = [(p.memory_full_info().pss / 1e6, p.num_threads(), p.num_fds()) for p in _tree()]
+        each = [(p.memory_full_info().pss / 1e6, p.num_threads(), p.num_fds()) for p in own_tree()]
         return [sum(values) for values in zip(*each, strict=True)]
 
     done, marks = 0, []

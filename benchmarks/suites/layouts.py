@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import json
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from PIL import Image
 from benchmarks import workloads
 from benchmarks.job import Job, measure
 from benchmarks.jpegs import jpeg, picture
+from benchmarks.memory import own_tree, take_sample
 from benchmarks.model import CPUS, Figures, Row, Scenario, Suite, Target
 from benchmarks.suites.photos import contenders
 from benchmarks.suites.photos.contenders import BATCH, SIZE, number
@@ -127,6 +129,7 @@ def detection(job: Job, *, workers: int | None = None) -> Figures:
         images = torch.utils.data.default_collate([each["image"] for each in samples])
         return batch | {"image": images, "image_id": [each["id"] for each in samples]}
 
+    @functools.cache  # This keeps the loader alive, so that its memory can be read at the end.
     def build() -> Iterable[Any]:
         if workers:
             dataset = Detection(job.folder / "images", str(annotations))
@@ -135,7 +138,12 @@ def detection(job: Job, *, workers: int | None = None) -> Figures:
         ours = ours.decode(image=fb.Letterbox(640, flip=True), boxes=fb.Boxes(along=["labels"]))
         return fb.Loader(ours, SMALL_BATCH, shuffle=True)
 
-    return measure(job, build, lambda batch: (batch["image"], batch["image_id"]), [used], epochs=3)
+    def unpack(batch: Any) -> tuple[Any, Any]:
+        return batch["image"], batch["image_id"]
+
+    figures = measure(job, build, unpack, [used], epochs=3)
+    # A later epoch is over too soon for the runner to sample its memory.
+    return figures | {"held": take_sample(own_tree()).private}
 
 
 def masked_photos(out: Path, scale: float) -> None:
@@ -236,11 +244,11 @@ def table(job: Job, *, prepared: bool) -> Figures:
 
 SCENARIOS = {
     "attach": Scenario("Photos from S3, by a CSV or by folders", ["first_batch", "first", "later"]),
-    "coco": Scenario("Detection at 640 pixels", ["first_batch", "later", "private", "private_3"]),
+    "coco": Scenario("Detection at 640 pixels", ["first_batch", "later", "private", "held"]),
     "pairs": Scenario("Crops of images and masks from S3", ["first_batch", "first", "later"]),
     "table": Scenario("A local CSV", ["first_batch", "first", "later"]),
 }
-HEADINGS = {"private_3": "Private memory in epoch 3, GB"}
+HEADINGS = {"held": "Private memory after three epochs, GB"}
 ROWS = [
     Row("attach/table", photos, described_photos, {"attached": True}),
     Row("attach/folders", photos, described_photos, {"attached": False}),
@@ -255,7 +263,7 @@ TARGETS = [
     Target("attach, cold", "attach/table:first", "attach/folders:first", at_least=0.9),
     Target("attach, warm", "attach/table:later", "attach/folders:later", at_least=0.9),
     Target("Detection", "coco/forebay:later", "coco/torchvision:later", at_least=2),
-    Target("Its memory", "coco/forebay:private_3", "coco/torchvision:private_3", at_most=1 / 3),
+    Target("Its memory", "coco/forebay:held", "coco/torchvision:held", at_most=1 / 3),
     Target("Pairs, cold", "pairs/forebay:first", "pairs/boto3:first", at_least=2.5),
     Target("A prepared table", "table/prepared:later", "table/numbers:later", at_least=0.7),
 ]
