@@ -23,6 +23,7 @@ import numpy as np
 import psutil
 
 from benchmarks import workloads
+from benchmarks.memory import own_tree
 from benchmarks.model import Figures
 
 
@@ -86,8 +87,8 @@ def fingerprint(ids: Any) -> np.ndarray:
 
 def disk_traffic() -> np.ndarray:
     """Bytes that this process and its descendants have read from disk and written to it."""
-    total, me = np.zeros(2), psutil.Process()
-    for process in [me, *me.children(recursive=True)]:
+    total = np.zeros(2)
+    for process in own_tree():
         try:
             counters = process.io_counters()
         except psutil.Error:  # it has just ended

@@ -17,6 +17,7 @@ import psutil
 
 from benchmarks import workloads
 from benchmarks.job import Job
+from benchmarks.memory import own_tree
 from benchmarks.model import CPUS, Figures, Row, Scenario, Suite, Target
 from benchmarks.suites.photos.contenders import BATCH, SIZE
 from benchmarks.workloads import photos
@@ -34,7 +35,7 @@ def role_of(process: psutil.Process) -> str:
 
 def cpu_seconds() -> Seconds:
     seconds = Seconds()
-    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+    for process in own_tree():
         role = role_of(process)
         seconds[role, None] += sum(process.cpu_times()[:2])
         for thread in process.threads() if role != "workers" else ():
